@@ -1,0 +1,28 @@
+"""Real servers and workers on loopback, for the tests, the demo, the chaos run and the benchmark.
+
+Each one starts on ``start()`` or on entering a ``with`` block, and none outlives this process.
+"""
+
+from harness.binaries import find_binary
+from harness.celery_processes import Beat, Worker
+from harness.journal import Journal, Run, max_overlap
+from harness.ports import release_port, reserve_port
+from harness.process import Process
+from harness.proxy import Proxy
+from harness.redis_server import RedisServer
+from harness.waiting import wait_until
+
+__all__ = [
+    "Beat",
+    "Journal",
+    "Process",
+    "Proxy",
+    "RedisServer",
+    "Run",
+    "Worker",
+    "find_binary",
+    "max_overlap",
+    "release_port",
+    "reserve_port",
+    "wait_until",
+]

@@ -1,0 +1,26 @@
+"""The one way to wait."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def wait_until(
+    condition: Callable[[], T],
+    what: str | Callable[[], str] = "a condition",
+    *,
+    timeout: float = 30,
+    interval: float = 0.02,
+) -> T:
+    """Return the first true value of ``condition()``, or raise ``TimeoutError``.
+
+    ``what`` ends the sentence "waited 30 s for ...". A function is called only on failure.
+    """
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {timeout:g} s for {what() if callable(what) else what}")
+        time.sleep(interval)
+    return value
