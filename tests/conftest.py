@@ -1,0 +1,36 @@
+"""Ends each test with the check for leaked keys, and adds logs to the report of a failure."""
+
+import os
+
+import pytest
+
+from harness import Journal
+from tests.support import journal
+from tests.support.fixtures import *  # noqa: F403  (here, they override pytest-celery's)
+from tests.support.leaks import check_for_leaks
+
+LOG_LINES = 150
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    # A hook, not a fixture: it has to run after a test that passed, while its workers still live.
+    result = yield
+    fixtures = getattr(item, "funcargs", {})
+    servers = [fixtures[name] for name in ("redis_server", "lock_server") if name in fixtures]
+    if servers and not item.get_closest_marker("leaves_keys"):
+        journal.open_all()
+        check_for_leaks([server.client for server in servers if server.alive])
+    return result
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed:
+        for process in item.launcher.processes if hasattr(item, "launcher") else []:
+            tail = process.logs().splitlines()[-LOG_LINES:]
+            report.sections.append((f"log of {process.name}", "\n".join(tail)))
+        if Journal.VARIABLE in os.environ and (runs := journal.runs()):
+            report.sections.append(("journal", "\n".join(map(str, runs[-LOG_LINES:]))))
+    return report

@@ -1,0 +1,143 @@
+"""The harness does what the other tests rely on."""
+
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import redis
+from celery import shared_task
+
+from harness import Proxy
+from harness.binaries import ROOT
+from tests.support import POOLS, TIMEOUT, journal, wait_until
+from tests.support.leaks import check_for_leaks
+
+
+@shared_task
+def plain(gate=None):
+    journal.work(gate=gate)
+    return "done"
+
+
+@shared_task(bind=True)
+def setting(self, name):
+    return self.app.conf[name]
+
+
+@pytest.fixture
+def proxy(redis_server):
+    with Proxy(redis_server.port) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def client(proxy):
+    with redis.Redis.from_url(proxy.url, socket_timeout=1) as client:
+        client.ping()
+        yield client
+
+
+@pytest.mark.parametrize("pool", [pool for pool in POOLS if pool != "solo"])
+def test_the_journal_sees_plain_tasks_overlap(celery_setup, pool):
+    results = [plain.delay("go") for _ in range(3)]
+    journal.wait_started(count=3)
+    journal.open("go")
+
+    assert [result.get(TIMEOUT) for result in results] == ["done"] * 3
+    assert journal.max_overlap() == 3
+    assert {run.task_id for run in journal.ended()} == {result.id for result in results}
+
+
+@pytest.mark.worker(count=0, pool="solo")
+@pytest.mark.settings(result_expires=77)
+def test_workers_and_other_threads_share_the_tests_settings(celery_setup, lock_proxy, lock_server):
+    celery_setup.start_worker(loglevel="WARNING")
+
+    with ThreadPoolExecutor() as threads:
+        assert threads.submit(lambda: setting.delay("result_expires").get(TIMEOUT)).result() == 77
+    assert setting.delay("singleton_lock_url").get(TIMEOUT) == lock_proxy.url
+    assert lock_proxy.target_port == lock_server.port
+
+
+def test_a_restarted_redis_is_empty_and_on_the_same_port(redis_server):
+    redis_server.client.set("key", 1)
+    redis_server.restart()
+
+    assert redis_server.client.dbsize() == 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_server_does_not_outlive_the_process_that_started_it(number):
+    script = (
+        "import harness, signal, time; signal.signal(signal.SIGINT, signal.default_int_handler);"
+        "server = harness.RedisServer().start(); server.freeze();"
+        "print(server.pid, flush=True); time.sleep(60)"
+    )
+    with subprocess.Popen(
+        [sys.executable, "-c", script], cwd=ROOT, stdout=subprocess.PIPE
+    ) as parent:
+        server = psutil.Process(int(parent.stdout.readline()))
+        parent.send_signal(number)
+
+    def gone():
+        try:
+            return server.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    assert wait_until(gone, "the server to end")
+
+
+def test_the_proxy_adds_latency(proxy, client):
+    proxy.latency = 0.2
+    start = time.monotonic()
+    client.ping()
+
+    assert time.monotonic() - start >= 0.2
+
+
+@pytest.mark.parametrize(
+    ("fault", "error"), [("refuse", redis.ConnectionError), ("blackhole", redis.TimeoutError)]
+)
+def test_a_fault_lasts_until_the_proxy_heals(proxy, client, fault, error):
+    getattr(proxy, fault)()
+    with pytest.raises(error):
+        client.ping()
+
+    proxy.heal()
+    assert client.ping()
+
+
+def test_a_cut_breaks_open_connections(proxy, client, redis_server):
+    before = client.client_id()
+    proxy.cut()
+    wait_until(lambda: not redis_server.client.client_list(client_id=[str(before)]))
+
+    assert client.client_id() != before
+
+
+@pytest.mark.parametrize(
+    ("hang", "error"), [(False, redis.ConnectionError), (True, redis.TimeoutError)]
+)
+def test_a_request_whose_reply_is_dropped_still_takes_effect(proxy, client, hang, error):
+    dropped = proxy.drop_reply(b"counter", skip=1, hang=hang)
+
+    assert client.incr("counter") == 1
+    with pytest.raises(error):
+        client.incr("counter")
+    assert dropped.is_set()
+    assert client.incr("counter") == 3
+
+
+def test_the_leak_check_catches_a_key_that_would_have_expired(start_redis):
+    client = start_redis().client
+    client.mset({"{singleton}:1:epoch": 1, "{singleton}:1:ran:a": 1, "foreign": 1})
+    check_for_leaks([client])
+
+    client.set("{singleton}:1:job:a", 1, px=900)
+    with pytest.raises(pytest.fail.Exception, match="job:a"):
+        check_for_leaks([client], timeout=1.2)
