@@ -1,0 +1,1 @@
+"""Small apps that use the library. The tests run them."""

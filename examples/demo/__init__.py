@@ -1,0 +1,1 @@
+"""Real workers against a real Redis, drawn as timelines: ``make demo``."""
