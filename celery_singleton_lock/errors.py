@@ -1,0 +1,37 @@
+"""The library's exceptions. Each is rebuilt from its ``args``, as pickle and result backends do."""
+
+
+class SingletonError(Exception):
+    """The base of every exception that this library raises."""
+
+
+class ConfigurationError(SingletonError, ValueError):
+    """A task option or a setting is wrong. The message says what to change."""
+
+
+class IdentityError(SingletonError, TypeError):
+    """An argument has no stable form, so it cannot identify a job or name a lock."""
+
+
+class DuplicateTask(SingletonError):
+    """The same job is queued or running, and the task has ``on_duplicate="raise"``."""
+
+    def __init__(self, task_id: str, task_name: str = "the task") -> None:
+        super().__init__(task_id, task_name)
+        self.task_id = task_id
+        self.task_name = task_name
+
+    def __str__(self) -> str:
+        return f"the same job already exists: {self.task_name}[{self.task_id}]"
+
+
+class LockLost(SingletonError):
+    """The lease has ended, and another holder may have the lock."""
+
+
+class LockUnavailable(SingletonError):
+    """A lock could not be had within the time allowed."""
+
+
+class ResultUnavailable(SingletonError):
+    """The call joined a job whose result this caller cannot read."""

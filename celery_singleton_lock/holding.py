@@ -1,0 +1,153 @@
+"""Taking locks where there is no message to put off: in ``hold()``, and in a direct call."""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from . import internals, interrupt, lease, locks, report, values
+from .envelope import random_name
+from .errors import ConfigurationError, LockUnavailable
+from .lease import Grant, Lease
+from .locks import Lock
+from .store import Bid, Store, Unavailable, locking_store
+
+if TYPE_CHECKING:
+    from celery import Celery
+
+    from .task import SingletonTask
+
+
+def waiter_name(hostname: str | None = None) -> str:
+    return f"{hostname or socket.gethostname()}/{os.getpid()}/{random_name()[:8]}"
+
+
+class hold:  # noqa: N801 - it reads as a function, like contextlib.suppress
+    """Takes the same locks as a task's ``locks``, anywhere::
+
+        with hold("account:7", wait=10) as lease:
+            ...
+
+    Names are literal. Raises ``LockUnavailable`` after ``wait`` seconds; by default that is a
+    little over one lease, which outlasts a dead holder. ``ttl`` defaults to ``singleton_lock_ttl``.
+    The block is never interrupted: it has ``lease.held``, ``lease.check()`` and ``lease.fence``.
+    """
+
+    def __init__(
+        self,
+        *names: str | Lock,
+        wait: float | timedelta | None = None,
+        ttl: float | timedelta | None = None,
+        app: Celery | None = None,
+    ) -> None:
+        self._needs = locks.needs(locks.declared(names))
+        if not self._needs:
+            raise ConfigurationError('hold() needs a lock, as in hold("account:7")')
+        self._wait = None if wait is None else values.seconds("wait", wait)
+        self._ttl = None if ttl is None else values.seconds("ttl", ttl, values.SHORTEST_LEASE)
+        self._app = app
+        self._leases: list[Lease] = []
+
+    def __enter__(self) -> Lease:
+        store = locking_store(self._app or internals.current_app())
+        if store:
+            bid = Bid(random_name(), self._needs, self._ttl or store.settings.ttl)
+            self._leases.append(taken := _take(store, bid, self._wait))
+        else:
+            self._leases.append(taken := Lease())
+        return taken
+
+    def __exit__(self, *_: object) -> None:
+        _give_back(self._leases.pop())
+
+
+def call_directly(
+    task: SingletonTask, body: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """``task(...)`` and ``task.apply()``: they take the locks and never merge."""
+    options = task.singleton_options
+    if not options.guarded:
+        return body(*args, **kwargs)
+    job = options.job_of_call(args, kwargs)
+    store = locking_store(task.app)
+    if not store:
+        return body(*args, **kwargs)
+    needs = [locks.Need(options.record(job.identity))] if job.identity else []
+    task_id = task.request.id if task.request.is_eager else None
+    ttl = options.ttl or store.settings.ttl
+    bid = Bid(random_name(), [*needs, *job.locks], ttl, task, task_id, max_hold=options.max_hold)
+    taken = _take(store, bid, None)
+    try:
+        if options.interrupts and isinstance(taken, Grant):
+            return interrupt.call(taken, body, args, kwargs)
+        return body(*args, **kwargs)
+    finally:
+        _give_back(taken)
+
+
+def _take(store: Store, bid: Bid, wait: float | None) -> Lease:
+    held, within = lease.already_held(), []
+    for need in bid.needs:
+        if need.record in held:
+            had, outer = held[need.record]
+            if need.limit < had.limit:
+                raise LockUnavailable(
+                    f"this thread already shares {need.label} with others, so it would wait for "
+                    "itself: take it with the smaller limit from the start"
+                )
+            outer.check()
+            within.append(outer)
+    bid.needs = [need for need in bid.needs if need.record not in held]
+    if bid.needs:
+        taken: Lease = _wait_for(store, bid, 1.2 * bid.ttl if wait is None else wait, within)
+    else:
+        taken = Lease(max(outer.fence for outer in within), bid.task, within)
+    lease.enter(taken)
+    return taken
+
+
+def _give_back(taken: Lease) -> None:
+    lease.leave(taken)
+    if isinstance(taken, Grant):
+        taken.release()
+
+
+def _wait_for(store: Store, bid: Bid, wait: float, within: list[Lease]) -> Grant:
+    deadline, wakeups = monotonic() + wait, None
+    try:
+        while True:
+            asked_at, need = monotonic(), None
+            try:
+                verdict = store.acquire(bid, patience=bid.ttl if wakeups else 0)
+            except Unavailable as error:
+                why = f"Redis cannot be used ({error})"
+            else:
+                if verdict.kind == "run":
+                    return Grant(store, bid, verdict, asked_at, within)
+                bid.ticket, need = verdict.ticket, bid.needs[verdict.lock - 1]
+                why = f"{need.label} is taken"
+                if verdict.grace:
+                    why = "Redis forgot its locks a moment ago, and grants none for one lease"
+            left = deadline - monotonic()
+            if left <= 0:
+                who = bid.task.name if bid.task else "hold()"
+                raise LockUnavailable(f"{who} waited {wait:g} s: {why}")
+            if wakeups:
+                wakeups.wait(min(left, 1, bid.ttl / 3))
+            elif need:  # Listen first, then line up, so that no wake-up is missed.
+                report.waiting(bid, need)
+                bid.waiter = waiter_name()
+                wakeups = store.wakeups(bid.waiter)
+            else:
+                time.sleep(min(left, 0.2))
+    except BaseException:
+        lease.release(store, bid)
+        raise
+    finally:
+        if wakeups:
+            wakeups.close()

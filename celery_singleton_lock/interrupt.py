@@ -1,0 +1,100 @@
+"""Raises ``LockLost`` in a running body, and nowhere else.
+
+A main thread gets a signal and a greenlet a throw. Other threads cannot be interrupted safely.
+Either way the stack is looked at first; if the moment is wrong, there is another try shortly.
+"""
+
+from __future__ import annotations
+
+import importlib
+import signal
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from types import FrameType
+from typing import Any
+
+from celery import Task
+
+from . import threads
+from .errors import LockLost
+from .lease import Grant
+
+#: Ignored by default, and unused by Celery.
+_SIGNAL = signal.SIGURG
+
+_in_main_thread: list[Grant] = []
+
+
+def call(
+    lease: Grant, body: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """Runs the body so that losing the lease interrupts it."""
+    on_main_thread = False
+    if threads.green():
+        greenlet = importlib.import_module("greenlet").getcurrent()
+        lease.interrupt = partial(threads.in_foreground, partial(_throw, lease, greenlet))
+    elif on_main_thread := threading.current_thread() is threading.main_thread():
+        _listen()
+        _in_main_thread.append(lease)
+        lease.interrupt = partial(_start_signalling, lease)
+    try:
+        if lease.ended:
+            raise LockLost(lease.ended)
+        return body(*args, **kwargs)
+    finally:
+        lease.interrupt = None
+        if on_main_thread:
+            _in_main_thread.remove(lease)
+
+
+def _in_body(frame: FrameType | None) -> bool:
+    """False in this library, in a retry being published, and where an exception would be lost."""
+    if frame is None or frame.f_code is call.__code__:
+        return False
+    if frame.f_globals.get("__name__", "").startswith("celery."):
+        return False
+    while frame and frame.f_code is not call.__code__:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package in (__package__, "logging") and frame.f_code.co_name != "__call__":
+            return False
+        if frame.f_code is Task.retry.__code__ or frame.f_code.co_name == "__del__":
+            return False
+        frame = frame.f_back
+    return frame is not None
+
+
+@cache
+def _listen() -> None:
+    signal.signal(_SIGNAL, _on_signal)
+
+
+def _start_signalling(lease: Grant) -> None:
+    def insist() -> None:
+        while lease.interrupt:
+            signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
+            time.sleep(0.02)
+
+    threading.Thread(target=insist, daemon=True).start()
+
+
+def _on_signal(_: int, frame: FrameType | None) -> None:
+    for lease in _in_main_thread:
+        if lease.ended and lease.interrupt and _in_body(frame):
+            lease.interrupt = None
+            raise LockLost(lease.ended)
+
+
+def _throw(lease: Grant, greenlet: Any) -> None:
+    def from_hub() -> None:
+        if lease.interrupt and _in_body(greenlet.gr_frame):
+            lease.interrupt = None
+            greenlet.throw(LockLost(lease.ended))
+        elif lease.interrupt:
+            lease.interrupt()
+
+    if threads.green() == "gevent":
+        importlib.import_module("gevent").get_hub().loop.run_callback(from_hub)
+    else:
+        importlib.import_module("eventlet.hubs").get_hub().schedule_call_global(0, from_hub)

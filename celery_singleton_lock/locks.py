@@ -1,0 +1,121 @@
+"""Named locks: how they are declared, and how a call's arguments fill their names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import date, time
+from decimal import Decimal
+from enum import Enum
+from string import Formatter
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from . import values
+from .errors import ConfigurationError, IdentityError
+
+UNLIMITED = 1_000_000_000
+MAX_LOCKS = 100
+MAX_NAME = 1024
+
+
+@dataclass(frozen=True, init=False)
+class Lock:
+    """A resource that jobs share.
+
+    ``Lock("a")`` admits one holder, ``Lock("a", limit=3)`` three, and ``Lock("a", shared=True)``
+    any number of readers. Where holders name different limits the smallest applies, so a plain
+    ``"a"`` is the writer to those readers.
+    """
+
+    name: str
+    limit: int
+
+    def __init__(self, name: str, limit: int | None = None, *, shared: bool = False) -> None:
+        if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME:
+            raise ConfigurationError(
+                f"a lock's name must be a string of 1 to {MAX_NAME} characters; "
+                f"this {type(name).__name__} is not"
+            )
+        if limit is None:
+            limit = UNLIMITED if values.flag("shared", shared) else 1
+        if not re.fullmatch(r"\s*0*[1-9][0-9]*\s*", str(limit)):
+            raise ConfigurationError(f"a lock's limit must be a whole number from 1, not {limit!r}")
+        object.__setattr__(self, "name", name)
+        object.__setattr__(self, "limit", min(int(limit), UNLIMITED))
+
+
+class Need(NamedTuple):
+    """A seat that a holder needs in one record: a job's or a named lock's."""
+
+    record: str
+    limit: int = 1
+    label: str = "its job"  # for logs and errors, so free of arguments
+
+    @property
+    def lock(self) -> str | None:
+        return self.record[5:] if self.record.startswith("lock:") else None
+
+
+def declared(locks: Any) -> tuple[Lock, ...]:
+    """Locks as a user lists them: names and ``Lock`` objects, or a single one."""
+    if isinstance(locks, (str, Lock)):
+        locks = [locks]
+    if not isinstance(locks, (list, tuple, set, frozenset)) or len(locks) > MAX_LOCKS:
+        raise ConfigurationError(
+            f"locks must be a list of at most {MAX_LOCKS} names or Lock objects, "
+            'such as ["account:{account_id}"]'
+        )
+    return tuple(lock if isinstance(lock, Lock) else Lock(lock) for lock in locks)
+
+
+def parameters_in(template: str) -> set[str]:
+    try:
+        fields = [(field, how) for _, field, _, how in Formatter().parse(template)]
+    except ValueError as error:
+        raise ConfigurationError(f"the lock {template!r} is not a template: {error}") from None
+    if any(how for _, how in fields):
+        raise ConfigurationError(f"the lock {template!r} may not use !r, !s or !a: remove it")
+    return {re.split(r"[.\[]", field)[0] for field, _ in fields if field is not None}
+
+
+class _Names(Formatter):
+    def format_field(self, value: Any, format_spec: str) -> str:
+        if isinstance(value, Enum):
+            value = value.value
+        if value is not None and not isinstance(
+            value, (str, int, float, Decimal, UUID, date, time)
+        ):
+            raise TypeError
+        return format(value, format_spec)
+
+
+def _fill(template: str, arguments: Mapping[str, Any]) -> str:
+    try:
+        name = _Names().vformat(template, (), arguments)
+    except (LookupError, AttributeError, TypeError, ValueError):
+        raise IdentityError(
+            f"this call cannot fill the lock {template!r}: each field must exist, "
+            "and be a string, a number, a UUID, a date or None"
+        ) from None
+    if len(name) > MAX_NAME:
+        raise IdentityError(
+            f"this call makes the lock {template!r} over {MAX_NAME} characters long"
+        )
+    return name
+
+
+def needs(locks: Iterable[Lock], arguments: Mapping[str, Any] | None = None) -> list[Need]:
+    """The seats to take, in the order to line up for them. Without arguments, names are literal.
+
+    The narrowest comes first. Between equal limits, that is the one that depends on the call.
+    """
+    named = [
+        (lock, lock.name if arguments is None else _fill(lock.name, arguments)) for lock in locks
+    ]
+    named.sort(key=lambda pair: (pair[0].limit, pair[0].name == pair[1], pair[1]))
+    unique: dict[str, Need] = {}
+    for lock, name in named:
+        unique.setdefault(name, Need(f"lock:{name}", lock.limit, f"the lock {lock.name!r}"))
+    return list(unique.values())

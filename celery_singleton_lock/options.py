@@ -1,0 +1,127 @@
+"""A task's options, checked once, and what they make of a call."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from kombu.exceptions import EncodeError
+
+from . import internals, locks, values
+from .errors import ConfigurationError
+from .identity import Identity, as_received
+
+if TYPE_CHECKING:
+    from .task import SingletonTask
+
+POLICIES = ("join", "raise", "rerun", "latest", "wait", "allow")
+_OPTIONS = (
+    "unique_on",
+    "on_duplicate",
+    "min_interval",
+    "locks",
+    "lock_ttl",
+    "max_hold",
+    "on_lock_lost",
+)
+# Options of other libraries, which would otherwise be ignored in silence.
+_FOREIGN = {
+    "once": "unique_on and on_duplicate",
+    "raise_on_duplicate": 'on_duplicate="raise"',
+    "lock_expiry": "max_hold",
+    "queue_lock": "on_duplicate",
+    "running_lock": "on_duplicate",
+}
+
+
+class Job(NamedTuple):
+    """What one call needs. Under ``"allow"`` it has no identity."""
+
+    identity: str | None
+    locks: Sequence[locks.Need]
+
+
+class Options:
+    def __init__(self, task: SingletonTask) -> None:
+        self._task = task
+        self.name: str = task.name or type(task).__name__
+        try:
+            _refuse_misspelt(type(task))
+            self._read(task)
+        except ConfigurationError as error:
+            raise ConfigurationError(f"{self.name}: {error}") from None
+
+    def _read(self, task: SingletonTask) -> None:
+        self.policy = values.choice("on_duplicate", task.on_duplicate, POLICIES)
+        self.locks = locks.declared(task.locks or ())
+        unique_on = _unbound(task, "unique_on")
+        if self.name.startswith("celery."):  # Celery's own tasks, which inherit from task_cls too
+            self.policy, self.locks, unique_on = "allow", (), None
+        elif self.policy == "allow" and "unique_on" in vars(type(task)) and unique_on is not None:
+            raise ConfigurationError('on_duplicate="allow" has no identity: remove unique_on')
+        self.merges = self.policy not in ("wait", "allow")
+        #: With neither an identity nor a lock, the task is an ordinary one.
+        self.guarded = self.policy != "allow" or bool(self.locks)
+        #: Whether its messages take a ticket as soon as they arrive.
+        self.lines_up = self.policy == "wait" or bool(self.locks)
+
+        self.min_interval = values.seconds("min_interval", task.min_interval or 0)
+        if self.min_interval and self.guarded and self.policy not in ("join", "raise"):
+            raise ConfigurationError(
+                f'min_interval needs on_duplicate="join" or "raise", not "{self.policy}"'
+            )
+        self.ttl = self.max_hold = None
+        if task.lock_ttl is not None:
+            self.ttl = values.seconds("lock_ttl", task.lock_ttl, values.SHORTEST_LEASE)
+        if task.max_hold is not None:
+            self.max_hold = values.seconds("max_hold", task.max_hold, 0.1)
+        on_lock_lost = values.choice("on_lock_lost", task.on_lock_lost, ("interrupt", "continue"))
+        self.interrupts = on_lock_lost == "interrupt"
+
+        self.identity = Identity(self.name, task.run, unique_on, task.serializer or "json")
+        for lock in self.locks:
+            self.identity.require(f"the lock {lock.name!r}", locks.parameters_in(lock.name))
+
+    def record(self, identity: str) -> str:
+        return f"job:{self.name}:{identity}"
+
+    def job(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Job:
+        """The job of a message that a worker has received."""
+        arguments = self.identity.bind(args, kwargs)
+        identity = None if self.policy == "allow" else self.identity.of(arguments)
+        return Job(identity, locks.needs(self.locks, arguments) if self.locks else ())
+
+    def job_of_call(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], serializer: str | None = None
+    ) -> Job:
+        """The job that a worker would make of these arguments."""
+        serializer = serializer or self._task.serializer
+        try:
+            args, kwargs = internals.dump_models(self._task, args, kwargs, serializer)
+            args, kwargs = as_received(args, kwargs, serializer)
+        except EncodeError:
+            pass  # A direct call needs no serializer, and a publish will raise this itself.
+        return self.job(args, kwargs)
+
+
+def _unbound(task: SingletonTask, name: str) -> Any:
+    """A function given as an option becomes a method of the task, though it expects no ``self``."""
+    value = getattr(task, name)
+    if inspect.ismethod(value) and value.__self__ is task:
+        first = next(iter(inspect.signature(value.__func__).parameters), None)
+        return value if first == "self" else value.__func__
+    return value
+
+
+def _refuse_misspelt(cls: type) -> None:
+    """Celery accepts any keyword in ``@app.task(...)``, so a typo would change nothing."""
+    if not internals.is_decorated(cls):
+        return
+    for name in vars(cls):
+        if name.startswith("_") or hasattr(cls.__base__, name):
+            continue
+        meant = _FOREIGN.get(name) or "".join(difflib.get_close_matches(name, _OPTIONS, 1, 0.8))
+        if meant:
+            raise ConfigurationError(f"there is no option {name!r}: use {meant}")

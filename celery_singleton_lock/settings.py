@@ -1,0 +1,104 @@
+"""The app's settings, checked once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from . import values
+from .errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from celery import Celery
+
+DEFAULT_TTL = 30.0
+_REDIS_SCHEMES = {"redis", "rediss", "redis+socket", "socket", "sentinel"}
+_INHERITED = ("master_name", "sentinel_kwargs", "credential_provider")
+
+
+@dataclass(frozen=True)
+class Settings:
+    url: str = field(repr=False)
+    #: The setting that the URL comes from.
+    source: str
+    #: Keywords for ``redis.Redis``, and ``master_name`` and ``sentinel_kwargs`` for Sentinel.
+    options: Mapping[str, Any] = field(repr=False)
+    #: What every key starts with: one hash tag, then the format's version.
+    prefix: str
+    ttl: float
+    allow_eviction: bool
+    #: Seconds after which the broker may deliver an unacknowledged message again.
+    visibility: float
+
+    @property
+    def memory(self) -> float:
+        """How long a marker is kept: until any copy of a message has come."""
+        return max(self.visibility, 3600) + 600
+
+    @classmethod
+    def of(cls, app: Celery) -> Settings:
+        conf = app.conf
+        source, url, inherited, shared_prefix = _find_redis(conf)
+        options = conf.get("singleton_lock_options") or {}
+        if not isinstance(options, Mapping):
+            raise ConfigurationError("singleton_lock_options must be a dict of redis-py's options")
+        prefix = conf.get("singleton_lock_prefix") or "singleton"
+        if not isinstance(prefix, str) or prefix.startswith("}"):
+            raise ConfigurationError("singleton_lock_prefix must be a string not starting with '}'")
+        ttl = conf.get("singleton_lock_ttl")
+        eviction = conf.get("singleton_lock_allow_eviction") or False
+        visibility = (conf.broker_transport_options or {}).get("visibility_timeout") or 3600
+        return cls(
+            url=url,
+            source=source,
+            options={**inherited, **options},
+            prefix=f"{shared_prefix}{{{prefix}}}:1:",
+            ttl=values.seconds(
+                "singleton_lock_ttl",
+                DEFAULT_TTL if ttl in (None, "") else ttl,
+                values.SHORTEST_LEASE,
+            ),
+            allow_eviction=values.flag("singleton_lock_allow_eviction", eviction),
+            visibility=float(visibility),
+        )
+
+
+def _text(url: Any) -> str:
+    return (";".join(url) if isinstance(url, (list, tuple)) else str(url or "")).strip()
+
+
+def _find_redis(conf: Any) -> tuple[str, str, dict[str, Any], str]:
+    """The setting's name, its URL, the options that go with it, and its ``global_keyprefix``.
+
+    Apps that share a server by that prefix must not share their jobs either.
+    """
+    if url := _text(conf.get("singleton_lock_url")):
+        return "singleton_lock_url", url, {}, ""
+    for source, url, transport, tls, parts in (
+        (
+            "broker_url",
+            _text(conf.broker_url or conf.broker_write_url),
+            conf.broker_transport_options or {},
+            conf.broker_use_ssl,
+            {"username": "broker_user", "password": "broker_password"},
+        ),
+        (
+            "result_backend",
+            _text(conf.result_backend),
+            conf.result_backend_transport_options or {},
+            conf.redis_backend_use_ssl,
+            {part: f"redis_{part}" for part in ("host", "port", "db", "username", "password")}
+            | {"credential_provider": "redis_backend_credential_provider"},
+        ),
+    ):
+        if url.partition("://")[0].lower() in _REDIS_SCHEMES:
+            options = {part: conf.get(name) for part, name in parts.items() if conf.get(name)}
+            options |= {name: transport[name] for name in _INHERITED if transport.get(name)}
+            if isinstance(tls, Mapping) and tls:
+                options |= {"ssl": True, **tls}
+            return source, url, options, transport.get("global_keyprefix") or ""
+    raise ConfigurationError(
+        "celery-singleton-lock needs a Redis server, and neither the broker nor the result backend "
+        "is one. Set singleton_lock_url, for example to 'redis://my-host:6379/0'."
+    )

@@ -1,0 +1,43 @@
+"""The only code that knows Redis."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+from ..settings import Settings
+from .server import Unavailable
+from .store import Store
+from .terms import Bid, Call, Outcome, Restorable, Verdict
+
+if TYPE_CHECKING:
+    from celery import Celery
+
+__all__ = [
+    "Bid",
+    "Call",
+    "Outcome",
+    "Restorable",
+    "Store",
+    "Unavailable",
+    "Verdict",
+    "locking_store",
+    "stand_ins",
+    "store_of",
+]
+
+_stores: WeakKeyDictionary[Celery, Store] = WeakKeyDictionary()
+
+#: While the test helpers are on, the last of these serves every app.
+stand_ins: list[Store] = []
+
+
+def store_of(app: Celery) -> Store:
+    if stand_ins:
+        return stand_ins[-1]
+    return _stores.get(app) or _stores.setdefault(app, Store(Settings.of(app)))
+
+
+def locking_store(app: Celery) -> Store | None:
+    """None where nothing locks: under ``task_always_eager``, without the test helpers."""
+    return None if app.conf.task_always_eager and not stand_ins else store_of(app)

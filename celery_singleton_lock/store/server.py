@@ -1,0 +1,83 @@
+"""What a process knows of its Redis server: which epoch it is in, and whether it answers."""
+
+from __future__ import annotations
+
+import logging
+from time import monotonic
+from typing import Any
+
+import redis
+
+from .. import report, threads
+from ..settings import Settings
+from .address import Address, Node
+from .scripts import script
+
+
+class Unavailable(Exception):
+    """Redis did not answer, or refused. The script may or may not have run."""
+
+
+def info_of(connection: Any) -> dict[str, str]:
+    """``INFO``, or nothing where the server bars it."""
+    connection.send_command("INFO")
+    try:
+        lines = connection.read_response().decode().splitlines()
+    except redis.ResponseError:
+        return {}
+    return dict(line.split(":", 1) for line in lines if ":" in line)
+
+
+class Server:
+    def __init__(self, settings: Settings) -> None:
+        self.address = Address(settings)
+        self.epoch_key = f"{settings.prefix}epoch".encode()
+        self.epoch = b""
+        self.node: Node | None = None
+        self.info: dict[str, str] = {}
+        self.failure = ""
+        #: Until then, those who cannot afford to wait do not try.
+        self.resting_until = 0.0
+        self._warned_at = -float("inf")
+
+    def greet(self, connection: Any) -> None:
+        """Learns the epoch through this connection, starting a new one if Redis has forgotten."""
+        self.info = info_of(connection)
+        policy = self.info.get("maxmemory_policy", "")
+        expiry = policy and ("sweep" if policy.startswith("volatile") else "ttl")
+        known = self.epoch
+        arguments = (self.epoch_key, known, self.info.get("run_id", ""), expiry)
+        connection.send_command("EVAL", script("epoch").source, 1, *arguments)
+        self.epoch = connection.read_response()
+        if known and known.split()[0] != self.epoch.split()[0]:
+            same = known.split(b" ")[3] == self.epoch.split(b" ")[3]
+            self._warn(
+                "forgot",
+                "Redis at %s has forgotten its locks (%s). For one lease, running holders "
+                "restore theirs and no other is granted.",
+                "it was flushed" if same else "it restarted or failed over",
+            )
+
+    def evicts_locks(self) -> str | None:
+        """The eviction policy, if it can take a lock away."""
+        policy = self.info.get("maxmemory_policy", "")
+        limited = self.info.get("maxmemory", "0") != "0"
+        return policy if limited and policy.startswith("allkeys") else None
+
+    def failed(self, error: Exception, spent: float) -> Unavailable:
+        # A refused connection is cheap to try again. A timeout is not.
+        self.resting_until = monotonic() + min(4 * spent, 10)
+        self.failure = f"{type(error).__name__}: {error}"
+        if monotonic() - self._warned_at > 10:
+            self._warned_at = monotonic()
+            self._warn(
+                "unavailable",
+                "Redis at %s cannot be used (%s). Calls are still published, "
+                "and jobs wait until it is back.",
+                self.failure,
+            )
+        return Unavailable(self.failure)
+
+    def _warn(self, action: str, message: str, cause: str) -> None:
+        where = self.address.describe(self.node)
+        threads.in_foreground(lambda: report.log(logging.WARNING, action, message, where, cause))

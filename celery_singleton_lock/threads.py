@@ -1,0 +1,79 @@
+"""Real threads, also where gevent or eventlet has patched them into greenlets.
+
+A greenlet that never yields would stop a green heartbeat. A real thread goes on, but may not
+touch green locks, which logging and signals use: it hands such work back with ``in_foreground``.
+"""
+
+from __future__ import annotations
+
+import importlib
+import logging
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from kombu.utils.compat import detect_environment
+
+from . import report
+
+_errands: deque[Callable[[], object]] = deque()
+_runner: list[threading.Thread] = []
+os.register_at_fork(after_in_child=_runner.clear)
+
+
+def green() -> str | None:
+    """The library that has patched this process, if any."""
+    environment: str = detect_environment()
+    return None if environment == "default" else environment
+
+
+def _original(module: str, name: str) -> Any:
+    if green() == "gevent":
+        return importlib.import_module("gevent.monkey").get_original(module, name)
+    if green() == "eventlet":
+        return getattr(importlib.import_module("eventlet.patcher").original(module), name)
+    return getattr(importlib.import_module(module), name)
+
+
+def repeat(step: Callable[[], float]) -> None:
+    """Calls ``step`` for ever in a real thread, pausing for the seconds that it returns."""
+    sleep = _original("time", "sleep")
+
+    def loop() -> None:
+        while True:
+            sleep(_survive(step) or 0.1)
+
+    if green() and not _runner:
+        _runner.append(threading.Thread(target=_run_errands, daemon=True))
+        _runner[0].start()
+    _original("_thread", "start_new_thread")(loop, ())
+
+
+def in_foreground(errand: Callable[[], object]) -> None:
+    if _runner:
+        _errands.append(errand)
+    else:
+        errand()
+
+
+def _run_errands() -> None:
+    while True:
+        for _ in range(len(_errands)):
+            _survive(_errands.popleft())
+        time.sleep(0.05)
+
+
+def _survive(step: Callable[[], Any]) -> Any:
+    try:
+        return step()
+    except Exception as error:
+        failure = error
+        in_foreground(
+            lambda: report.logger.log(
+                logging.ERROR, "A background step failed", exc_info=failure, extra={"action": "bug"}
+            )
+        )
+        return None

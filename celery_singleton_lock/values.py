@@ -1,0 +1,44 @@
+"""Reads option values as people write them: ``"30"`` from the environment, or ``"Join"``."""
+
+from __future__ import annotations
+
+import math
+from datetime import timedelta
+from typing import Any
+
+from .errors import ConfigurationError
+
+LONGEST = timedelta(days=3650).total_seconds()
+#: A heartbeat needs a few ticks within one lease.
+SHORTEST_LEASE = 0.5
+
+_FLAGS = {"true": True, "yes": True, "on": True, "1": True}
+_FLAGS |= {"false": False, "no": False, "off": False, "0": False, "": False}
+
+
+def seconds(name: str, value: Any, least: float = 0) -> float:
+    try:
+        number = value.total_seconds() if isinstance(value, timedelta) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if isinstance(value, bool) or not least <= number <= LONGEST:
+        raise ConfigurationError(
+            f"{name} must be a number of seconds or a timedelta, "
+            f"from {least:g} s to ten years, not {value!r}"
+        )
+    return number
+
+
+def choice(name: str, value: object, choices: tuple[str, ...]) -> str:
+    word = str(value).strip().lower()
+    if word not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise ConfigurationError(f"{name} must be one of {listed}, not {value!r}")
+    return word
+
+
+def flag(name: str, value: object) -> bool:
+    try:
+        return _FLAGS[str(value).strip().lower()]
+    except KeyError:
+        raise ConfigurationError(f"{name} must be true or false, not {value!r}") from None

@@ -1,0 +1,11 @@
+"""The worker's side.
+
+In the main process a message gets its token (``request``), and may wait in ``line``. In the pool
+it makes its ``attempt``, or is ``put_off``. A prefork child has the main process's ``cover``.
+"""
+
+from . import startup
+from .attempt import deliver, finish, is_delivery
+from .request import watch_requests
+
+__all__ = ["deliver", "finish", "is_delivery", "startup", "watch_requests"]

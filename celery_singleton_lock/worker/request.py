@@ -1,0 +1,96 @@
+"""A message in the main process: it gets its token here, and here its violent ends are seen."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from celery import signals
+from kombu.utils.imports import symbol_by_name
+
+from .. import internals
+from ..envelope import random_name
+from ..store import Bid, Unavailable, store_of
+from .attempt import abandon
+from .delivery import RECEIPT, bid_of
+
+if TYPE_CHECKING:
+    from ..task import SingletonTask
+    from .cover import Cover
+
+    Request = Any
+else:
+    Request = object
+
+
+class WatchedRequest(Request):
+    """Mixed into the task's own ``Request`` class."""
+
+    #: Set where the pool has child processes.
+    cover: Cover | None = None
+    #: Whether Celery has given up on it while its body may still run.
+    cut_off = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.token, self.received_at = random_name(), monotonic()
+        self.write_receipt(None)
+
+    def write_receipt(self, waiter: str | None) -> None:
+        receipt = (self.token, self.received_at, self.content_type, waiter)
+        self.request_dict["properties"] = {**self.request_dict["properties"], RECEIPT: receipt}
+
+    def bid(self) -> Bid | None:
+        try:
+            return bid_of(self.task, internals.context_of(self), store_of(self.app))[0]
+        except Exception:  # The pool meets the same error, and fails the task with it.
+            return None
+
+    def mark(self, **facts: Any) -> None:
+        if bid := self.bid():
+            with suppress(Unavailable):
+                store_of(self.app).mark(bid, **facts)
+
+    def on_accepted(self, pid: int, time_accepted: float) -> None:
+        if self.cover:
+            self.cover.watch(pid, self)
+        super().on_accepted(pid, time_accepted)
+
+    def on_timeout(self, soft: bool, timeout: float) -> None:
+        if not soft:
+            self._cut_off()
+        super().on_timeout(soft, timeout)
+
+    def terminate(self, *args: Any, **kwargs: Any) -> None:
+        self._cut_off()
+        super().terminate(*args, **kwargs)
+
+    def cancel(self, *args: Any, **kwargs: Any) -> None:
+        self._cut_off()
+        super().cancel(*args, **kwargs)
+
+    def _cut_off(self) -> None:
+        """Its outcome is about to show. The locks stay until the body has really stopped."""
+        self.cut_off = True
+        self.mark(sealed=True)
+
+    def on_failure(
+        self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False
+    ) -> Any:
+        if self.cover and not return_ok:  # Free a dead child's locks before its job is requeued.
+            self._cut_off()
+            self.cover.release_if_dead(self.worker_pid)
+        return super().on_failure(exc_info, send_failed_event, return_ok)
+
+
+def watch_requests(task: SingletonTask) -> None:
+    base = symbol_by_name(task.Request)
+    if task.singleton_options.guarded and not issubclass(base, WatchedRequest):
+        task.Request = type(base.__name__, (WatchedRequest, base), {})
+
+
+@signals.task_revoked.connect  # type: ignore[untyped-decorator]
+def _withdraw_revoked(sender: Any, request: Any, terminated: bool = False, **_: Any) -> None:
+    if hasattr(sender, "singleton_options") and not terminated:
+        abandon(sender, request)
