@@ -35,7 +35,7 @@ class Lock:
     def __init__(self, name: str, limit: int | None = None, *, shared: bool = False) -> None:
         if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME:
             raise ConfigurationError(
-                f"a lock's name must be a string of 1 to {MAX_NAME} characters; "
+                f"locks are named by strings of 1 to {MAX_NAME} characters; "
                 f"this {type(name).__name__} is not"
             )
         if limit is None:

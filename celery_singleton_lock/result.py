@@ -106,8 +106,8 @@ class JoinedResult(OwnResult):
                 return
             if self.finished:
                 raise ResultUnavailable(
-                    f"this call joined the job {self.id} within min_interval, and that result is "
-                    "gone. Keep result_expires above min_interval."
+                    f"this call joined the job {self.id} within min_interval, and that result "
+                    "is gone. Keep result_expires above min_interval."
                 )
             waited = time.monotonic() - started
             if timeout is not None and waited >= timeout:

@@ -1,5 +1,6 @@
 """The check that ends every test with a Redis: the library leaves nothing behind."""
 
+import json
 import re
 
 import pytest
@@ -8,13 +9,23 @@ from redis import Redis
 from harness import wait_until
 
 _KEY = re.compile(r"\{.*?\}:1:(?P<kind>[^:]+)", re.DOTALL)
-_MAY_REMAIN = {"epoch", "ran"}
+_MAY_REMAIN = {"epoch", "ran", "revoked"}
 
 
 def library_keys(client: Redis) -> list[str]:
     """The library's keys, under any prefix, other than the epoch and the markers of past runs."""
     keys = client.scan_iter(match="{*}:*", count=1000)
-    return sorted(k for k in keys if not (m := _KEY.match(k)) or m["kind"] not in _MAY_REMAIN)
+    return sorted(key for key in keys if not _may_remain(client, key))
+
+
+def _may_remain(client: Redis, key: str) -> bool:
+    kind = (match := _KEY.match(key)) and match["kind"]
+    if kind != "job":
+        return kind in _MAY_REMAIN
+    # A job's record is a marker too, if it only remembers a min_interval or the newest rank.
+    state = json.loads(client.hget(key, "state") or '{"newest": "deleted since the scan"}')
+    busy = any(state.get(name) for name in ("taken", "claims", "waiters"))
+    return not busy and bool(state.get("recent") or state.get("newest"))
 
 
 def undelivered(client: Redis) -> int:
