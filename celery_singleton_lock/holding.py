@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import internals, interrupt, lease, locks, report, values
 from .envelope import random_name
-from .errors import ConfigurationError, LockUnavailable
+from .errors import LockUnavailable
 from .lease import Grant, Lease
 from .locks import Lock
 from .store import Bid, Store, Unavailable, locking_store
@@ -45,9 +45,7 @@ class hold:  # noqa: N801 - it reads as a function, like contextlib.suppress
         ttl: float | timedelta | None = None,
         app: Celery | None = None,
     ) -> None:
-        self._needs = locks.needs(locks.declared(names))
-        if not self._needs:
-            raise ConfigurationError('hold() needs a lock, as in hold("account:7")')
+        self._needs = locks.named(names)
         self._wait = None if wait is None else values.seconds("wait", wait)
         self._ttl = None if ttl is None else values.seconds("ttl", ttl, values.SHORTEST_LEASE)
         self._app = app
@@ -104,7 +102,7 @@ def _take(store: Store, bid: Bid, wait: float | None) -> Lease:
             within.append(outer)
     bid.needs = [need for need in bid.needs if need.record not in held]
     if bid.needs:
-        taken: Lease = _wait_for(store, bid, 1.2 * bid.ttl if wait is None else wait, within)
+        taken: Lease = _wait_for(store, bid, store.usual_wait(bid) if wait is None else wait, within)
     else:
         taken = Lease(max(outer.fence for outer in within), bid.task, within)
     lease.enter(taken)

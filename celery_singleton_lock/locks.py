@@ -111,11 +111,18 @@ def needs(locks: Iterable[Lock], arguments: Mapping[str, Any] | None = None) -> 
 
     The narrowest comes first. Between equal limits, that is the one that depends on the call.
     """
-    named = [
+    filled = [
         (lock, lock.name if arguments is None else _fill(lock.name, arguments)) for lock in locks
     ]
-    named.sort(key=lambda pair: (pair[0].limit, pair[0].name == pair[1], pair[1]))
+    filled.sort(key=lambda pair: (pair[0].limit, pair[0].name == pair[1], pair[1]))
     unique: dict[str, Need] = {}
-    for lock, name in named:
+    for lock, name in filled:
         unique.setdefault(name, Need(f"lock:{name}", lock.limit, f"the lock {lock.name!r}"))
     return list(unique.values())
+
+
+def named(names: tuple[str | Lock, ...]) -> list[Need]:
+    """The seats for locks whose names are literal, as in ``hold()``."""
+    if not names:
+        raise ConfigurationError('name at least one lock, as in hold("account:7")')
+    return needs(declared(names[0] if len(names) == 1 else names))

@@ -90,6 +90,8 @@ class JoinedResult(OwnResult):
         on_message: Callable[[dict[str, Any]], object] | None,
         on_interval: Callable[[], object] | None,
     ) -> None:
+        if self.app.conf.task_always_eager:
+            raise ResultUnavailable(f"this call joined {self.id}, which only pretends to run")
         if isinstance(self.backend, RPCBackend):
             raise ResultUnavailable(
                 f"this call joined the job {self.id}, and rpc:// sends a result to its first "

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from celery import Celery
 
 DEFAULT_TTL = 30.0
+DEFAULT_VISIBILITY = 3600.0
 _REDIS_SCHEMES = {"redis", "rediss", "redis+socket", "socket", "sentinel"}
 _INHERITED = ("master_name", "sentinel_kwargs", "credential_provider")
 
@@ -27,14 +28,14 @@ class Settings:
     #: What every key starts with: one hash tag, then the format's version.
     prefix: str
     ttl: float
-    allow_eviction: bool
+    allow_eviction: bool = False
     #: Seconds after which the broker may deliver an unacknowledged message again.
-    visibility: float
+    visibility: float = DEFAULT_VISIBILITY
 
     @property
     def memory(self) -> float:
         """How long a marker is kept: until any copy of a message has come."""
-        return max(self.visibility, 3600) + 600
+        return max(self.visibility, DEFAULT_VISIBILITY) + 600
 
     @classmethod
     def of(cls, app: Celery) -> Settings:
@@ -48,7 +49,7 @@ class Settings:
             raise ConfigurationError("singleton_lock_prefix must be a string not starting with '}'")
         ttl = conf.get("singleton_lock_ttl")
         eviction = conf.get("singleton_lock_allow_eviction") or False
-        visibility = (conf.broker_transport_options or {}).get("visibility_timeout") or 3600
+        visibility = (conf.broker_transport_options or {}).get("visibility_timeout")
         return cls(
             url=url,
             source=source,
@@ -60,7 +61,7 @@ class Settings:
                 values.SHORTEST_LEASE,
             ),
             allow_eviction=values.flag("singleton_lock_allow_eviction", eviction),
-            visibility=float(visibility),
+            visibility=float(visibility or DEFAULT_VISIBILITY),
         )
 
 

@@ -61,6 +61,10 @@ class Store:
         """A third of a lease, and often enough to restore a long one within any grace period."""
         return min(ttl, self.settings.ttl) / 3
 
+    def usual_wait(self, bid: Bid) -> float:
+        """How long a direct call waits for its locks: enough to outlast a dead holder."""
+        return 1.2 * bid.ttl
+
     def claim(self, call: Call) -> Verdict:
         return Verdict(**self.run("claim", (call.record, "revoked"), self._call(call)))
 
