@@ -1,14 +1,22 @@
 """The examples run, and show what they say they show."""
 
+import contextlib
+import os
 import re
+import sqlite3
 import subprocess
 import sys
 
 import pytest
+from celery import shared_task
+from prometheus_client import CollectorRegistry
+from prometheus_client.multiprocess import MultiProcessCollector
 
+from celery_singleton_lock import SingletonTask
 from harness import Beat, Worker, wait_until
 from harness.binaries import ROOT
-from tests.support import need
+from tests.support import journal, need
+from tests.support.leaks import library_keys
 
 
 def test_the_demo_measures_overlap_without_the_base_class_and_none_with_it():
@@ -41,3 +49,79 @@ def test_the_beat_app_never_overlaps_on_two_workers(redis_server):
     assert [event for _, event in events[:6]] == ["Refreshing", "Refreshed"] * 3
     assert beat.logs().count("Sending due task") > len(events) / 2
     assert "Traceback" not in logs + beat.logs()
+
+
+SAVE_THROUGHOUT_A_RUN = """
+import sys
+from examples.django_app.models import Article
+
+article = Article.objects.create(text="first draft")
+print(flush=True)
+sys.stdin.readline()
+for number in range(20):
+    article.text = f"Version {number}"
+    article.save()
+"""
+
+
+def test_the_django_app_indexes_the_last_save_with_one_follow_up(redis_server, tmp_path):
+    database = tmp_path / "articles.sqlite3"
+    env = {"REDIS_URL": redis_server.url, "DATABASE": str(database)}
+    django = [sys.executable, "-m", "django"]
+    how = {"cwd": ROOT, "env": os.environ | env}
+    how["env"]["DJANGO_SETTINGS_MODULE"] = "examples.django_app.settings"
+    subprocess.run([*django, "migrate", "--run-syncdb"], check=True, **how)
+
+    def indexed():
+        with contextlib.closing(sqlite3.connect(database)) as connection:
+            return connection.execute("SELECT words FROM django_app_searchentry").fetchall()
+
+    shell = [*django, "shell", "--verbosity=0", "-c", SAVE_THROUGHOUT_A_RUN]
+    with (
+        Worker("examples.django_app", env=env) as worker,
+        subprocess.Popen(shell, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **how) as saver,
+    ):
+        wait_until(lambda: "Indexing article" in worker.logs(), "the first run")
+        worker.freeze()  # so that the run stays open, however slow the saves are
+        saver.communicate(b"\n")
+        worker.thaw()
+        wait_until(lambda: indexed() == [("19 version",)], "the last save in the index")
+        wait_until(lambda: not library_keys(redis_server.client), "no job left")
+
+    assert worker.logs().count("Indexing article") == 2
+
+
+@shared_task(base=SingletonTask, locks=["printer"])
+def measured(document):
+    journal.work(document, gate="print")
+
+
+@shared_task(base=SingletonTask, max_hold=0.2)
+def hung():
+    journal.work("hung", gate="never")
+
+
+@pytest.mark.worker(count=0)
+def test_the_signals_feed_prometheus(celery_setup, tmp_path):
+    (tmp_path / "metrics").mkdir()
+    env = {"PROMETHEUS_MULTIPROC_DIR": str(tmp_path / "metrics")}
+    celery_setup.start_worker(env=env, settings={"include": ["examples.metrics"]})
+
+    def sample(name, task):
+        registry = CollectorRegistry()
+        MultiProcessCollector(registry, tmp_path / "metrics")
+        return registry.get_sample_value(f"singleton_{name}", {"task": task.name})
+
+    measured.delay("a")
+    journal.wait_started()
+    celery_setup.app.send_task(measured.name, ["a"])
+    measured.delay("b")
+    hung.delay()
+    wait_until(lambda: sample("waiting_total", measured) == 2, "the follower and b to wait")
+    journal.open("print")
+
+    wait_until(lambda: sample("hold_seconds_count", measured) == 2, "both runs to be counted")
+    wait_until(lambda: sample("merged_total", measured) == 1, "the follower to be counted")
+    wait_until(lambda: sample("lost_total", hung) == 1, "the hung job to be counted")
+    assert sample("wait_seconds_count", measured) == 2
+    assert sample("wait_seconds_sum", measured) > 0

@@ -1,6 +1,7 @@
 """Starts a Redis and two workers, and plays the scenes."""
 
 import contextlib
+import logging
 import os
 import sys
 import time
@@ -17,6 +18,8 @@ def heading(text: str) -> None:
 
 def main() -> None:
     began = time.monotonic()
+    # A job that outlives its lease on purpose would be reported as possibly hung.
+    logging.getLogger("celery_singleton_lock").setLevel(logging.ERROR)
     with contextlib.ExitStack() as stack:
         redis = stack.enter_context(RedisServer())
         # The environment is read by the workers, and Celery prefers it to any setting.

@@ -1,0 +1,67 @@
+"""The code in the README and the docs runs, and their links lead somewhere."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from harness import Worker
+from harness.binaries import ROOT
+from tests.support import TIMEOUT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def save_files(page, directory):
+    """Writes each code block that opens with a file's name."""
+    for name, code in re.findall(r"```python\n# (\S+\.py)\n(.*?)```", page.read_text(), re.DOTALL):
+        (directory / name).write_text(code)
+
+
+def python(*args, cwd, env):
+    return subprocess.run(
+        [sys.executable, *args],
+        cwd=cwd,
+        env=os.environ | env,
+        capture_output=True,
+        text=True,
+        timeout=2 * TIMEOUT,
+        check=False,
+    )
+
+
+@pytest.mark.core
+def test_the_readme_runs_as_written(redis_server, tmp_path):
+    save_files(ROOT / "README.md", tmp_path)
+    session = re.search(r"```pycon\n(.*?)```", PAGES[0].read_text(), re.DOTALL)[1]
+    (tmp_path / "session.txt").write_text(session)
+    env = {"REDIS_URL": redis_server.url, "PYTHONPATH": str(ROOT)}
+
+    with Worker("tasks", env=env, cwd=tmp_path) as worker:
+        done = python("-m", "doctest", "-v", "session.txt", cwd=tmp_path, env=env)
+
+    assert done.returncode == 0, done.stdout
+    assert "4 passed" in done.stdout
+    assert worker.logs().count("] received") == 1
+
+
+def test_the_testing_page_runs_without_a_server(tmp_path):
+    save_files(ROOT / "README.md", tmp_path)
+    save_files(ROOT / "docs" / "testing.md", tmp_path)
+    env = {"REDIS_URL": f"redis+socket://{tmp_path}/none.sock", "PYTHONPATH": str(ROOT)}
+
+    done = python("-m", "pytest", "-q", cwd=tmp_path, env=env)
+
+    assert "2 passed" in done.stdout, done.stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
