@@ -13,6 +13,7 @@ from .errors import (
 from .holding import hold
 from .lease import Lease
 from .locks import Lock
+from .ops.status import LockStatus
 from .task import SingletonTask
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "Lease",
     "Lock",
     "LockLost",
+    "LockStatus",
     "LockUnavailable",
     "ResultUnavailable",
     "SingletonError",

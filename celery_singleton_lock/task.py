@@ -14,6 +14,7 @@ from . import publish, worker
 from .holding import call_directly
 from .lease import Lease, lease_of
 from .locks import Lock
+from .ops.status import LockStatus, of_call
 from .options import Options
 from .result import OwnResult
 
@@ -94,6 +95,10 @@ class SingletonTask(Task):
     def lease(self) -> Lease:
         """In a body: its ``fence``, ``held`` and ``check()``."""
         return lease_of(self)
+
+    def lock_status(self, /, *args: Any, **kwargs: Any) -> LockStatus:
+        """What the job of these arguments is doing or waiting for. It changes nothing."""
+        return of_call(self, args, kwargs)
 
     def apply_async(
         self,

@@ -11,6 +11,7 @@ from celery import bootsteps, signals
 from .. import heartbeat, internals
 from ..errors import ConfigurationError
 from ..store import Store, Unavailable, store_of
+from . import sweeper
 from .cover import Cover
 from .line import Line, send_back
 from .request import WatchedRequest
@@ -79,6 +80,7 @@ class SingletonStep(bootsteps.StartStopStep):
         self._line: Line | None = None
         self._cover: Cover | None = None
         self._stranded: list[WatchedRequest] = []
+        sweeper.start(self._store)
 
     def _admit(self, request: Any) -> bool:
         if not isinstance(request, WatchedRequest):

@@ -1,0 +1,79 @@
+"""``celery singleton``. Every ``celery`` run imports this, so the work is imported on use."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+from celery.bin.base import JSON_ARRAY, JSON_OBJECT
+
+_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_target = click.argument("target")
+_args = click.option("--args", type=JSON_ARRAY, help="With a task name: its arguments, as JSON.")
+_kwargs = click.option("--kwargs", type=JSON_OBJECT, help="And its keyword arguments.")
+
+
+def _run(name: str, **options: Any) -> None:
+    from .ops import commands
+
+    context = click.get_current_context()
+    context.exit(int(commands.run(getattr(commands, name), context.obj.app, **options)))
+
+
+@click.group()
+def singleton() -> None:
+    """Inspect and repair the locks of singleton tasks.
+
+    Exit codes: 0 done, 1 refused or a fault found, 2 wrong usage or settings, 3 nothing found,
+    4 Redis cannot be used.
+    """
+
+
+@singleton.command("list")
+@click.option("--task", metavar="NAME", help="Only this task's jobs and locks.")
+@_json
+def list_all(**options: Any) -> None:
+    """Show running, waiting and queued jobs, and held locks."""
+    _run("list_all", **options)
+
+
+@singleton.command()
+@_target
+@_args
+@_kwargs
+@_json
+def why(**options: Any) -> None:
+    """Say what TARGET is doing or waiting for.
+
+    TARGET is a task id, a lock name, or a task name with --args or --kwargs.
+    """
+    _run("why", **options)
+
+
+@singleton.command()
+@_target
+@_args
+@_kwargs
+@click.option("--force", is_flag=True, help="Also from a live holder, which gets LockLost.")
+@_json
+def release(**options: Any) -> None:
+    """Free a dead holder's locks, or a queued job's claim.
+
+    TARGET is a task id, a lock name, or a task name with --args or --kwargs.
+    """
+    _run("release", **options)
+
+
+@singleton.command()
+@click.option("--dry-run", is_flag=True, help="Change nothing.")
+@_json
+def sweep(**options: Any) -> None:
+    """Delete keys that have lapsed, and repair TTLs."""
+    _run("sweep", say=lambda line: click.echo(line, err=options["as_json"]), **options)
+
+
+@singleton.command()
+@_json
+def doctor(**options: Any) -> None:
+    """Check the server and the app's settings."""
+    _run("doctor", **options)

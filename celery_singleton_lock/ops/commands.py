@@ -1,0 +1,169 @@
+"""What each command does, as data for ``--json``, as text, and as an exit code."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Callable
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import click
+
+from .. import report
+from ..errors import ConfigurationError, LockUnavailable
+from ..store import Unavailable, admin, store_of
+from ..store.admin import Entry
+from . import status, words
+from .doctor import examine
+
+if TYPE_CHECKING:
+    from celery import Celery
+
+
+class Exit(IntEnum):
+    OK = 0
+    REFUSED = FAULT = 1
+    USAGE = 2
+    NOT_FOUND = 3
+    UNAVAILABLE = 4
+
+
+class Answer(NamedTuple):
+    data: object
+    text: str
+    code: Exit = Exit.OK
+
+
+def run(command: Callable[..., Answer], app: Celery, as_json: bool, **options: Any) -> int:
+    report.logger.addHandler(logging.NullHandler())  # The command says itself what went wrong.
+    try:
+        answer = command(app, **options)
+    except (ConfigurationError, LockUnavailable, Unavailable) as error:
+        message = f"Redis cannot be used ({error})" if type(error) is Unavailable else str(error)
+        click.echo(f"Error: {words.printable(message)}", err=True)
+        code = Exit.USAGE if isinstance(error, ConfigurationError) else Exit.UNAVAILABLE
+        answer = Answer({"error": message}, "", code)
+    if text := json.dumps(answer.data, default=_public) if as_json else answer.text:
+        click.echo(text)
+    return answer.code
+
+
+def _public(value: object) -> dict[str, Any]:
+    return {name: field for name, field in vars(value).items() if not name.startswith("_")}
+
+
+def list_all(app: Celery, task: str | None) -> Answer:
+    entries, grace = admin.look_at_all(store_of(app))
+    waiters = Counter(entry._record for entry in entries if entry.state == "waiting")
+    if task:  # Its locks are shown with whoever holds them.
+        records = {entry._record for entry in entries if entry.task == task}
+        entries = [entry for entry in entries if entry._record in records]
+    seats = [entry for entry in entries if entry.lock and entry.state != "waiting"]
+    seats.sort(key=lambda seat: seat._record)
+    jobs = status.jobs_in(e for e in entries if e.task or e.state == "waiting")
+    jobs = sorted((job for job in jobs if task in (None, job.task)), key=lambda job: job.task or "")
+
+    def behind(entry: Entry) -> int:
+        return waiters[entry._record] - (entry.place or 0)
+
+    def row(entry: Entry) -> tuple[object, ...]:
+        lease = entry.lease_left if entry.pid else None
+        return (
+            entry.state + (" (overdue)" if entry.overdue else ""),
+            *(entry.task or "hold()", entry.task_id, entry.worker, entry.pid),
+            *map(words.span, (entry.age, entry.last_heartbeat, lease)),
+            behind(entry),
+        )
+
+    def awaited(job: Entry) -> str | None:
+        if job.place:
+            return job.lock or "its turn"
+        return f"due in {words.span(job.due_in)}" if job.due_in else None
+
+    heads = ("STATE", "TASK", "ID", "WORKER", "PID", "AGE", "BEAT", "LEASE", "WAITERS")
+    parts = [] if jobs or seats else ["Nothing is running, waiting or queued."]
+    if jobs:
+        rows = ((*row(job), job.merged, awaited(job)) for job in jobs)
+        parts.append(words.table((*heads, "MERGED", "WAITS FOR"), rows))
+    if seats:
+        rows = ((seat.lock, words.limit(seat.limit), *row(seat)) for seat in seats)
+        parts.append(words.table(("LOCK", "LIMIT", *heads), rows))
+    if grace:
+        parts.append(words.grace(grace))
+    data = {
+        name: [_public(entry) | {"waiters": behind(entry)} for entry in listed]
+        for name, listed in (("jobs", jobs), ("locks", seats))
+    }
+    return Answer({**data, "grace": grace}, "\n\n".join(parts))
+
+
+def _find(app: Celery, target: str, args: Any, kwargs: Any) -> status.LockStatus:
+    app.loader.import_default_modules()
+    task = app.tasks.get(target)
+    if not hasattr(task, "singleton_options"):
+        if task or args is not None or kwargs is not None:
+            raise ConfigurationError(f"{target!r} is not a singleton task of this app")
+        return status.of_name(store_of(app), target)
+    try:
+        return status.of_call(task, args or (), kwargs or {})
+    except TypeError as error:
+        raise ConfigurationError(
+            f"{error}. Name one job with --args or --kwargs, or see `list --task {target}`."
+        ) from None
+
+
+def why(app: Celery, target: str, args: Any, kwargs: Any) -> Answer:
+    found = _find(app, target, args, kwargs)
+    return Answer(found, str(found), Exit.NOT_FOUND if found.state == "idle" else Exit.OK)
+
+
+def release(app: Celery, target: str, args: Any, kwargs: Any, force: bool) -> Answer:
+    found = _find(app, target, args, kwargs)
+    outcomes = status.release(store_of(app), found, target, force=force)
+    lines = [] if outcomes else ["Nothing to release.", str(found)]
+    for entry, outcome in outcomes:
+        said = "has let go already."
+        if outcome == "refused":
+            said = f"is alive on {entry.worker} (pid {entry.pid}). --force takes its locks anyway."
+        elif outcome == "released" and entry.state == "running":
+            said = "has lost its locks. If it is alive, it learns so at its next heartbeat."
+        elif outcome == "released":
+            said = "is no longer joined by new calls. If its message exists, it still runs."
+        lines.append(words.printable(f"{outcome.capitalize()}: {words.who(entry)} {said}"))
+    kinds = {outcome for _, outcome in outcomes}
+    code = (
+        Exit.REFUSED if "refused" in kinds else Exit.OK if "released" in kinds else Exit.NOT_FOUND
+    )
+    data = [_public(entry) | {"outcome": outcome} for entry, outcome in outcomes]
+    return Answer({"outcomes": data}, "\n".join(lines), code)
+
+
+def sweep(app: Celery, dry_run: bool, say: Callable[[str], None]) -> Answer:
+    """Says each key as it goes, so that a sweep that is cut short has still named them."""
+    names: dict[str, list[str]] = {"deleted": [], "repaired": [], "foreign": []}
+    total, would = 0, "would be " if dry_run else ""
+    for number, page in enumerate(admin.sweep(store_of(app), dry_run=dry_run), 1):
+        total += len(page)
+        for name, fate in page:
+            if fate != "kept":
+                names[fate].append(name)
+                what = "not ours, left alone" if fate == "foreign" else would + fate
+                say(f"{what}: {words.printable(name)}")
+        if number % 100 == 0:
+            click.echo(f"About {number * admin.PAGE:,} keys scanned, {total:,} ours...", err=True)
+    done = ", ".join(f"{len(names[fate]):,} {would}{fate}" for fate in ("deleted", "repaired"))
+    text = f"{words.count(total, 'key')} checked: {done}."
+    return Answer({"dry_run": dry_run, "checked": total, **names}, text)
+
+
+def doctor(app: Celery) -> Answer:
+    app.loader.import_default_modules()
+    findings, rows = examine(app), list[tuple[str, str, str]]()
+    for finding in findings:
+        rows.append((finding.level, finding.check, finding.found))
+        if finding.advice:
+            rows.append(("", "", f"-> {finding.advice}"))
+    code = Exit.FAULT if any(finding.level == "fault" for finding in findings) else Exit.OK
+    return Answer({"findings": findings}, words.table(("LEVEL", "CHECK", "FOUND"), rows), code)

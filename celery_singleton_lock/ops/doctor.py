@@ -1,0 +1,149 @@
+"""Checks the server and the app's settings. A finding that is not "ok" says what to change."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import median
+from typing import TYPE_CHECKING, Any, Literal
+
+from celery.schedules import crontab, maybe_schedule
+
+from ..result import shares_results, stores_results
+from ..store import Store, Unavailable, admin, store_of
+from . import words
+
+if TYPE_CHECKING:
+    from celery import Celery
+
+
+@dataclass(frozen=True)
+class Finding:
+    #: A fault breaks a promise or stops jobs. A warning costs time or messages.
+    level: Literal["ok", "warning", "fault"]
+    check: str
+    found: str
+    advice: str = ""
+
+
+def _check(name: str, found: str, advice: str, *, warn: object, fault: object = False) -> Finding:
+    if warn or fault:
+        return Finding("fault" if fault else "warning", name, found, advice)
+    return Finding("ok", name, found)
+
+
+def examine(app: Celery) -> list[Finding]:
+    store, findings = store_of(app), list[Finding]()
+    try:
+        findings.extend(_server(store))
+    except Unavailable as error:
+        found = f"{store.server.address.describe(store.server.node)} cannot be used: {error}"
+        advice = f"Check that {store.settings.source} names a master that is up and runs scripts."
+        findings.append(Finding("fault", "server", found, advice))
+    return [*findings, *_app(app, store.settings.visibility)]
+
+
+def _server(store: Store) -> Iterator[Finding]:
+    store.link.greet()
+    server, settings = store.server, store.settings
+    where = f"{server.address.describe(server.node)}, from {settings.source}"
+    yield Finding("ok", "server", f"{where}, prefix {settings.prefix}")
+    latency = median(admin.round_trip(store) for _ in range(9)) * 1000
+    advice = "Each call and each job pays this twice. Use a server nearer to the app."
+    yield _check("latency", f"{latency:.2f} ms", advice, warn=latency > 50)
+    if server.info:
+        yield from _info(store, server.info)
+    else:
+        advice = "Allow INFO, or see for yourself that maxmemory-policy is not allkeys-*."
+        yield Finding("warning", "info", "the server bars INFO, so little can be checked", advice)
+
+    fates = Counter(fate for page in admin.sweep(store, dry_run=True) for _, fate in page)
+    found = f"{fates.total():,} in all, {fates['deleted']:,} lapsed, "
+    found += f"{fates['repaired']:,} with a missing or unwanted TTL"
+    yield _check("keys", found, "Run `singleton sweep`.", warn=fates["repaired"])
+    if fates["foreign"]:
+        found = f"{words.count(fates['foreign'], 'key')} under the prefix with no deadline"
+        advice = "`singleton sweep --dry-run` names them. Delete them, or change the prefix."
+        yield Finding("warning", "keys", found, advice)
+    if grace := admin.look(store, ()).grace:
+        advice = "Wait. If it happens often, find what restarts or flushes the server."
+        yield Finding("warning", "grace", words.grace(grace), advice)
+
+
+def _info(store: Store, info: Mapping[str, str]) -> Iterator[Finding]:
+    valkey = info.get("valkey_version")
+    version = valkey or info.get("redis_version", "unknown")
+    found, old = f"{'Valkey' if valkey else 'Redis'} {version}", version[:2] in ("2.", "3.", "4.")
+    yield _check("version", found, "Use Redis 5 or later.", warn=False, fault=old)
+
+    policy, evicts = info.get("maxmemory_policy", "unknown"), store.server.evicts_locks()
+    found = f"{policy}: a lock can be evicted while its job runs" if evicts else policy
+    advice = "Set maxmemory-policy to noeviction or volatile-*, or use another server."
+    fault = evicts and not store.settings.allow_eviction
+    yield _check("eviction", found, advice, warn=evicts, fault=fault)
+    evicted = int(info.get("evicted_keys", 0))
+    advice = "The server has been full, and results may have been lost. Raise maxmemory."
+    yield _check("evicted keys", f"{evicted:,}", advice, warn=evicted)
+
+    used, most = (int(info.get(name, 0)) / 2**20 for name in ("used_memory", "maxmemory"))
+    found = f"{used:,.1f} MB of {most:,.1f} MB" if most else f"{used:,.1f} MB, no limit"
+    advice = "A full server grants no locks unless it can evict. Raise maxmemory."
+    full = 0 < most <= used and policy == "noeviction"
+    yield _check("memory", found, advice, warn=0 < 0.9 * most < used, fault=full)
+
+    failed = "err" in (info.get("rdb_last_bgsave_status"), info.get("aof_last_write_status"))
+    found = "AOF" if info.get("aof_enabled") == "1" else "no AOF; holders restore their locks"
+    advice = "Redis may refuse writes until it can save. Check its disk and its log."
+    yield _check("persistence", "the last save failed" if failed else found, advice, warn=failed)
+
+    replica = info.get("role") == "slave"
+    found = f"master with {words.count(int(info.get('connected_slaves', 0)), 'replica')}"
+    advice = f"Point {store.settings.source} at the master, or at Sentinel."
+    yield _check("replication", "a replica" if replica else found, advice, warn=0, fault=replica)
+
+
+def _app(app: Celery, visibility: float) -> Iterator[Finding]:
+    conf = app.conf
+    tasks = {
+        name: task
+        for name, task in sorted(app.tasks.items())
+        if hasattr(task, "singleton_options") and task.singleton_options.guarded
+    }
+    advice = "Give a task base=SingletonTask, and see that the app given to -A imports it."
+    yield _check("tasks", words.count(len(tasks), "singleton task"), advice, warn=not tasks)
+    if conf.task_always_eager:
+        yield Finding("warning", "eager", "nothing locks", "Turn task_always_eager off.")
+    merging = (task for task in tasks.values() if task.singleton_options.merges)
+    if any(stores_results(task) and not shares_results(task) for task in merging):
+        advice = "Use a result_backend that all callers can read, such as Redis."
+        yield Finding("warning", "results", "a joined call cannot read its result", advice)
+
+    redelivers = str(conf.broker_url).startswith(("redis", "sentinel", "sqs"))
+    for name, task in tasks.items():
+        limit = task.time_limit or conf.task_time_limit or task.soft_time_limit
+        limit = limit or conf.task_soft_time_limit or task.singleton_options.max_hold
+        if redelivers and limit and limit >= visibility:
+            found = (
+                f"{name} may run for {limit:g} s, and messages come again after {visibility:g} s"
+            )
+            advice = f"Raise visibility_timeout in broker_transport_options above {limit:g}."
+            yield Finding("warning", "visibility", found, advice)
+
+    for name, entry in conf.beat_schedule.items():
+        task, period = tasks.get(entry.get("task")), _period(entry.get("schedule"))
+        if task and period and 0.9 < task.singleton_options.min_interval / period < 1.1:
+            found = f"{name!r} ticks every {period:g} s, which is about {task.name}'s min_interval"
+            advice = (
+                f"A tick that is a little early is dropped. Set min_interval to {period / 2:g}."
+            )
+            yield Finding("warning", "min_interval", found, advice)
+
+
+def _period(schedule: Any) -> float | None:
+    """The shortest time between two ticks, if that is known."""
+    if isinstance(schedule, crontab):
+        ticks = sorted(60 * hour + minute for hour in schedule.hour for minute in schedule.minute)
+        return float(60 * min(b - a for a, b in pairwise([*ticks, ticks[0] + 24 * 60])))
+    return getattr(maybe_schedule(schedule), "seconds", None)

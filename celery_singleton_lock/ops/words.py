@@ -1,0 +1,114 @@
+"""Entries as sentences and as tables."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+from ..locks import UNLIMITED
+from ..store.admin import Entry
+
+_SHOWN = 10
+
+
+def printable(text: object) -> str:
+    """Names come from arguments, and must not reach a terminal as control characters."""
+    if (text := str(text)).isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def span(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    if seconds < 120:
+        return f"{seconds:.{int(seconds < 10)}f}s"
+    hours, minutes = divmod(int(seconds // 60), 60)
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{int(seconds % 60):02}s"
+
+
+def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    cells = [heads, *([printable("-" if cell is None else cell) for cell in row] for row in rows)]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    padded = (
+        "  ".join(cell + " " * (w - _width(cell)) for cell, w in zip(row, widths, strict=True))
+        for row in cells
+    )
+    return "\n".join(line.rstrip() for line in padded)
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    spacing = (c for c in text if not unicodedata.combining(c))
+    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in spacing)
+
+
+def who(entry: Entry) -> str:
+    if not entry.task:
+        return "A hold() block"
+    return f"{entry.task}[{entry.task_id or ('direct call' if entry.pid else 'id not known')}]"
+
+
+def limit(number: int | None) -> str:
+    return "shared" if number == UNLIMITED else str(number)
+
+
+def grace(seconds: float) -> str:
+    return (
+        "Redis has forgotten its locks (a restart, flush or failover). For up to "
+        f"{span(seconds)} more, running holders restore theirs and no other is granted."
+    )
+
+
+def describe(entry: Entry) -> list[str]:
+    """A sentence, and indented ones that add to it."""
+    name, left = who(entry), span(entry.lease_left)
+    where = f"on {entry.worker} (pid {entry.pid})"
+    if entry.state == "running":
+        lines = [f"{name} has been running for {span(entry.age)} {where}."]
+        beat = f"was {span(entry.last_heartbeat)} ago"
+        lines.append(
+            f"It has missed a heartbeat (the last {beat}) and may be dead. "
+            f"Its locks free in {left}."
+            if entry.overdue
+            else f"Its last heartbeat {beat}. If it has died, its locks free in {left}."
+        )
+    elif entry.state == "waiting":
+        what = f"the lock {entry.lock!r}" if entry.lock else "its turn at the job"
+        lines = [f"{name} is waiting {where}, number {entry.place} in line for {what}."]
+    elif entry.state == "reserved":
+        lines = [f"{name} has a seat reserved {where}, and waits for a pool slot or another lock."]
+        lines.append(f"If that process has died, the seat frees in {left}.")
+    elif entry.state == "finished":
+        lines = [f"{name} has finished. Under min_interval, calls join it for {left} more."]
+    else:
+        what = "waits to be retried" if entry.state == "retrying" else "is queued"
+        due = f", and is due in {span(entry.due_in)}" if entry.due_in else ""
+        lines = [f"{name} {what}. It was sent {span(entry.age)} ago{due}."]
+        if entry.overdue:
+            lines.append("It is overdue: its queue has a backlog or no worker, or was purged.")
+            lines.append("The next call sends a new message.")
+    if entry.merged:
+        lines.append(f"{count(entry.merged, 'call')} merged into it.")
+    return [lines[0], *(f"  {line}" for line in lines[1:])]
+
+
+def describe_all(entries: Sequence[Entry]) -> list[str]:
+    lines = [line for entry in entries[:_SHOWN] for line in describe(entry)]
+    return [*lines, f"And {len(entries) - _SHOWN} more."] if entries[_SHOWN:] else lines
+
+
+def describe_lock(name: str, entries: Sequence[Entry]) -> list[str]:
+    seats = [entry for entry in entries if entry.state != "waiting"]
+    how = "is free"
+    if seats:
+        smallest = limit(min(seat.limit or 1 for seat in seats))
+        how = f"has {count(len(seats), 'holder')} (limit: {smallest})"
+    waiting = f", with {len(entries) - len(seats)} waiting" if entries != seats else ""
+    lead = f"The lock {name!r} {how}{waiting}{':' if seats else '.'}"
+    return [lead, *(f"  {line}" for line in describe_all(seats))]
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
