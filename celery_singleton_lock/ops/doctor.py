@@ -122,8 +122,7 @@ def _app(app: Celery, visibility: float) -> Iterator[Finding]:
 
     redelivers = str(conf.broker_url).startswith(("redis", "sentinel", "sqs"))
     for name, task in tasks.items():
-        limit = task.time_limit or conf.task_time_limit or task.soft_time_limit
-        limit = limit or conf.task_soft_time_limit or task.singleton_options.max_hold
+        limit = task.time_limit or task.soft_time_limit or task.singleton_options.max_hold
         if redelivers and limit and limit >= visibility:
             found = (
                 f"{name} may run for {limit:g} s, and messages come again after {visibility:g} s"

@@ -1,0 +1,31 @@
+"""Runs ``celery singleton`` in the test's own process, which saves starting Python each time."""
+
+import json
+from types import SimpleNamespace
+from typing import Any
+
+from celery import Celery
+from click.testing import CliRunner, Result
+
+from celery_singleton_lock.cli import singleton
+from celery_singleton_lock.locks import Need
+from celery_singleton_lock.store import Bid, store_of
+
+PREFIX = "{singleton}:1:"
+
+
+def cli(app: Celery, *words: str) -> Result:
+    return CliRunner().invoke(
+        singleton, words, obj=SimpleNamespace(app=app), catch_exceptions=False
+    )
+
+
+def data(app: Celery, *words: str) -> Any:
+    return json.loads(cli(app, *words, "--json").stdout)
+
+
+def abandon(app: Celery, *names: str, ttl: float = 600, token: str = "abandoned") -> Bid:
+    """Takes locks as a process that dies at once: nothing renews or releases them."""
+    bid = Bid(token, [Need(f"lock:{name}") for name in names], ttl)
+    assert store_of(app).acquire(bid).kind == "run"
+    return bid
