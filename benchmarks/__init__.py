@@ -1,0 +1,1 @@
+"""This library beside plain Celery and its peers, on real Redis servers and workers."""

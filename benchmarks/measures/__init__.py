@@ -1,0 +1,20 @@
+"""The measures, by name. Each is given the ``Bench``, and yields its tables."""
+
+from benchmarks.measures import load, memory, network, throughput, waiting
+
+MEASURES = {
+    "jobs": throughput.jobs,
+    "results": throughput.results,
+    "duplicates": throughput.duplicates,
+    "round-trips": network.round_trips,
+    "latency": network.latency,
+    "one-lock": waiting.one_lock,
+    "many-locks": waiting.many_locks,
+    "backlog": waiting.backlog,
+    "redis-memory": memory.in_redis,
+    "worker-memory": memory.in_the_worker,
+    "leases": load.leases,
+    "many-jobs": load.many_jobs,
+    "live-locks": load.live_locks,
+    "scripts": load.scripts,
+}
