@@ -19,7 +19,7 @@ lint: $(VENV)/.has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-chaos: $(VENV)/.has-harness redis
+chaos: $(VENV)/.has-chaos redis
 	$(BIN)/python -m chaos $(ARGS)
 
 bench: $(VENV)/.has-bench redis

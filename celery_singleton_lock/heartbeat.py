@@ -28,6 +28,9 @@ def renew(store: Store, leases: Sequence[Grant]) -> None:
     asked_at = monotonic()
     try:
         epoch, lost = store.renew([(lease.bid, lease.restorable()) for lease in leases])
+        for lease in leases:
+            if lease.released and lease.epoch != epoch:  # It was restored just after its release.
+                store.release(lease.bid)
     except Unavailable as error:
         for lease in leases:
             lease.renew_at = monotonic() + min(1, lease.bid.ttl / 20)

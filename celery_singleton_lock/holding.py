@@ -61,29 +61,27 @@ class hold:  # noqa: N801 - it reads as a function, like contextlib.suppress
         return taken
 
     def __exit__(self, *_: object) -> None:
-        _give_back(self._leases.pop())
+        # Threads can share this object, and a web framework may leave it in another thread.
+        taken = ([each for each in self._leases if lease.is_mine(each)] or self._leases)[-1]
+        self._leases.remove(taken)
+        _give_back(taken)
 
 
 def call_directly(
-    task: SingletonTask, body: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    task: SingletonTask, body: Callable[[], Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     """``task(...)`` and ``task.apply()``: they take the locks and never merge."""
     options = task.singleton_options
-    if not options.guarded:
-        return body(*args, **kwargs)
-    job = options.job_of_call(args, kwargs)
-    store = locking_store(task.app)
-    if not store:
-        return body(*args, **kwargs)
+    job = options.job_of_call(args, kwargs) if options.guarded else None
+    if not (job and (store := locking_store(task.app))):
+        return interrupt.call(Lease(), body, interrupts=False)
     needs = [locks.Need(options.record(job.identity))] if job.identity else []
     task_id = task.request.id if task.request.is_eager else None
     ttl = options.ttl or store.settings.ttl
     bid = Bid(random_name(), [*needs, *job.locks], ttl, task, task_id, max_hold=options.max_hold)
     taken = _take(store, bid, None)
     try:
-        if options.interrupts and isinstance(taken, Grant):
-            return interrupt.call(taken, body, args, kwargs)
-        return body(*args, **kwargs)
+        return interrupt.call(taken, body, interrupts=options.interrupts)
     finally:
         _give_back(taken)
 
@@ -102,7 +100,9 @@ def _take(store: Store, bid: Bid, wait: float | None) -> Lease:
             within.append(outer)
     bid.needs = [need for need in bid.needs if need.record not in held]
     if bid.needs:
-        taken: Lease = _wait_for(store, bid, store.usual_wait(bid) if wait is None else wait, within)
+        taken: Lease = _wait_for(
+            store, bid, store.usual_wait(bid) if wait is None else wait, within
+        )
     else:
         taken = Lease(max(outer.fence for outer in within), bid.task, within)
     lease.enter(taken)

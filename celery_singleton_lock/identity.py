@@ -32,15 +32,15 @@ class _Unstable(Exception):
     """Says what a value is, without saying what it holds."""
 
 
-def as_received(
-    args: Sequence[Any], kwargs: Mapping[str, Any], serializer: str
-) -> tuple[Sequence[Any], Mapping[str, Any]]:
-    """The arguments as a worker will see them: JSON, for one, turns a dict's keys into strings."""
-    if _CARRIED_AS_IS.issuperset(map(type, (*args, *kwargs.values()))):
-        return args, kwargs
-    content_type, encoding, data = serialization.dumps((args, kwargs), serializer)
-    args, kwargs = serialization.loads(data, content_type, encoding, accept=[content_type])
-    return args, kwargs
+def as_received(value: Any, serializer: str) -> Any:
+    """A value as a worker will see it: JSON, for one, turns a dict's keys into strings."""
+    if type(value) in _CARRIED_AS_IS:
+        return value
+    try:
+        content_type, encoding, data = serialization.dumps([value], serializer)
+        return serialization.loads(data, content_type, encoding, accept=[content_type])[0]
+    except KombuError:  # A direct call needs no serializer, and a publish raises this itself.
+        return value
 
 
 def _form(value: Any, depth: int = 0) -> str:
@@ -103,11 +103,13 @@ class Identity:
             if default is not _P.empty:
                 self._defaults[p.name] = default
                 forms = self._default_forms[p.name] = set()
-                with suppress(_Unstable, KombuError):
+                with suppress(_Unstable):
                     forms.add(_form(default))
-                    forms.add(_form(as_received([default], {}, serializer)[0][0]))
+                    forms.add(_form(as_received(default, serializer)))
         self._function = unique_on if callable(unique_on) else None
         self._names = self._asked_by(unique_on) if self._function else self._listed(unique_on)
+        #: The parameters that it depends on.
+        self.uses = self.parameters if self._function else self._names
 
     def _listed(self, unique_on: Any) -> list[str]:
         if unique_on is None:
@@ -149,6 +151,9 @@ class Identity:
         except TypeError as error:
             raise TypeError(f"{self._name}(): {error}") from None
 
+    def is_default(self, name: str, value: Any) -> bool:
+        return self._defaults.get(name, _P.empty) is value
+
     def of(self, arguments: dict[str, Any]) -> str:
         if self._function:
             keywords = dict(arguments)
@@ -161,7 +166,7 @@ class Identity:
         return hashlib.blake2s(text.encode("utf-8", "surrogatepass"), digest_size=16).hexdigest()
 
     def _part(self, name: str, value: Any) -> str:
-        if name in self._defaults and value is self._defaults[name]:
+        if self.is_default(name, value):
             return ""
         try:
             form = _form(value)

@@ -10,7 +10,7 @@ import importlib
 import signal
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from functools import cache, partial
 from types import FrameType
 from typing import Any
@@ -19,7 +19,7 @@ from celery import Task
 
 from . import threads
 from .errors import LockLost
-from .lease import Grant
+from .lease import Grant, Lease
 
 #: Ignored by default, and unused by Celery.
 _SIGNAL = signal.SIGURG
@@ -27,22 +27,22 @@ _SIGNAL = signal.SIGURG
 _in_main_thread: list[Grant] = []
 
 
-def call(
-    lease: Grant, body: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Any:
-    """Runs the body so that losing the lease interrupts it."""
+def call(lease: Lease, body: Callable[[], Any], *, interrupts: bool) -> Any:
+    """Runs a body. This frame marks where it begins, also for an enclosing body's lease."""
+    if not (interrupts and isinstance(lease, Grant)):
+        return body()
     on_main_thread = False
     if threads.green():
         greenlet = importlib.import_module("greenlet").getcurrent()
         lease.interrupt = partial(threads.in_foreground, partial(_throw, lease, greenlet))
-    elif on_main_thread := threading.current_thread() is threading.main_thread():
+    elif on_main_thread := threading.get_ident() == threading.main_thread().ident:
         _listen()
         _in_main_thread.append(lease)
         lease.interrupt = partial(_start_signalling, lease)
     try:
         if lease.ended:
             raise LockLost(lease.ended)
-        return body(*args, **kwargs)
+        return body()
     finally:
         lease.interrupt = None
         if on_main_thread:
@@ -51,18 +51,19 @@ def call(
 
 def _in_body(frame: FrameType | None) -> bool:
     """False in this library, in a retry being published, and where an exception would be lost."""
-    if frame is None or frame.f_code is call.__code__:
-        return False
-    if frame.f_globals.get("__name__", "").startswith("celery."):
+    if frame is None or _package(frame) in (__package__, "celery"):
         return False
     while frame and frame.f_code is not call.__code__:
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package in (__package__, "logging") and frame.f_code.co_name != "__call__":
+        if _package(frame) in (__package__, "logging") and frame.f_code.co_name != "__call__":
             return False
         if frame.f_code is Task.retry.__code__ or frame.f_code.co_name == "__del__":
             return False
         frame = frame.f_back
     return frame is not None
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 @cache

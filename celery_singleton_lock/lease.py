@@ -68,10 +68,13 @@ def lease_of(task: Task) -> Lease:
     )
 
 
+def is_mine(lease: Lease) -> bool:
+    return lease._owner == (os.getpid(), get_ident())
+
+
 def already_held() -> dict[str, tuple[Need, Lease]]:
     """What this thread or greenlet holds, by record. A context can be copied to another."""
-    me = os.getpid(), get_ident()
-    mine = (lease for lease in _entered.get() if lease._owner == me)
+    mine = filter(is_mine, _entered.get())
     return {need.record: (need, lease) for lease in mine for need in lease._needs}
 
 
@@ -90,7 +93,7 @@ class Grant(Lease):
         self._needs = bid.needs
         self.store, self.bid = store, bid
         self.started = asked_at
-        self.sealed = False
+        self.sealed = self.released = False
         #: Why it has ended, once it has.
         self.ended: str | None = None
         #: Set while a body that can be interrupted runs.
@@ -101,7 +104,7 @@ class Grant(Lease):
 
     def renewed(self, asked_at: float, epoch: str) -> None:
         """Times count from before the request was sent, so they end before the server's do."""
-        self._epoch = epoch
+        self.epoch = epoch
         self.renew_at = asked_at + self.store.beat_every(self.bid.ttl)
         self.give_up_at = asked_at + self.bid.ttl * 0.8
 
@@ -109,7 +112,7 @@ class Grant(Lease):
         now = monotonic()
         if now >= self.give_up_at:  # Another holder may have come and gone.
             return None
-        return Restorable(self._epoch, self.fence, now - self.started, self.sealed)
+        return Restorable(self.epoch, self.fence, now - self.started, self.sealed)
 
     def check(self) -> None:
         if not self.ended and monotonic() >= self.give_up_at:
@@ -136,6 +139,7 @@ class Grant(Lease):
     def release(self, outcome: Outcome = "lost", **facts: Any) -> None:
         if heartbeat.drop(self):
             self.ended = "the lock was released"
+        self.released = True
         release(self.store, self.bid, outcome, **facts)
         report.released(self.bid, monotonic() - self.started)
 

@@ -7,8 +7,6 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kombu.exceptions import EncodeError
-
 from . import internals, locks, values
 from .errors import ConfigurationError
 from .identity import Identity, as_received
@@ -81,29 +79,32 @@ class Options:
         self.interrupts = on_lock_lost == "interrupt"
 
         self.identity = Identity(self.name, task.run, unique_on, task.serializer or "json")
+        self._used = set(self.identity.uses if self.policy != "allow" else ())
         for lock in self.locks:
-            self.identity.require(f"the lock {lock.name!r}", locks.parameters_in(lock.name))
+            self._used |= (names := locks.parameters_in(lock.name))
+            self.identity.require(f"the lock {lock.name!r}", names)
 
     def record(self, identity: str) -> str:
         return f"job:{self.name}:{identity}"
 
     def job(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Job:
         """The job of a message that a worker has received."""
-        arguments = self.identity.bind(args, kwargs)
-        identity = None if self.policy == "allow" else self.identity.of(arguments)
-        return Job(identity, locks.needs(self.locks, arguments) if self.locks else ())
+        return self._job(self.identity.bind(args, kwargs))
 
     def job_of_call(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], serializer: str | None = None
     ) -> Job:
         """The job that a worker would make of these arguments."""
         serializer = serializer or self._task.serializer
-        try:
-            args, kwargs = internals.dump_models(self._task, args, kwargs, serializer)
-            args, kwargs = as_received(args, kwargs, serializer)
-        except EncodeError:
-            pass  # A direct call needs no serializer, and a publish will raise this itself.
-        return self.job(args, kwargs)
+        arguments = self.identity.bind(*internals.dump_models(self._task, args, kwargs, serializer))
+        for name in self._used:
+            if not self.identity.is_default(name, arguments[name]):
+                arguments[name] = as_received(arguments[name], serializer)
+        return self._job(arguments)
+
+    def _job(self, arguments: dict[str, Any]) -> Job:
+        identity = None if self.policy == "allow" else self.identity.of(arguments)
+        return Job(identity, locks.needs(self.locks, arguments) if self.locks else ())
 
 
 def _unbound(task: SingletonTask, name: str) -> Any:
@@ -119,8 +120,9 @@ def _refuse_misspelt(cls: type) -> None:
     """Celery accepts any keyword in ``@app.task(...)``, so a typo would change nothing."""
     if not internals.is_decorated(cls):
         return
+    inherited = dir(cls.__base__)  # Not hasattr: reading `app` would bind the base to an app.
     for name in vars(cls):
-        if name.startswith("_") or hasattr(cls.__base__, name):
+        if name.startswith("_") or name in inherited:
             continue
         meant = _FOREIGN.get(name) or "".join(difflib.get_close_matches(name, _OPTIONS, 1, 0.8))
         if meant:

@@ -46,7 +46,7 @@ class OwnResult(AsyncResult):
     def forget(self) -> None:
         """Leaves a result that other calls share to expire by itself."""
         with suppress(Unavailable):
-            if not (self.claim and store_of(self.app).is_shared(*self.claim)):
+            if not (self.claim and store_of(self.app).is_shared(self.id, *self.claim)):
                 super().forget()
 
     def revoke(self, *args: Any, **kwargs: Any) -> None:
@@ -108,8 +108,8 @@ class JoinedResult(OwnResult):
                 return
             if self.finished:
                 raise ResultUnavailable(
-                    f"this call joined the job {self.id} within min_interval, and that result "
-                    "is gone. Keep result_expires above min_interval."
+                    f"this call joined the job {self.id} within min_interval, and that "
+                    "result is gone. Keep result_expires above min_interval."
                 )
             waited = time.monotonic() - started
             if timeout is not None and waited >= timeout:

@@ -27,9 +27,10 @@ def _locked(call: Callable[..., Any]) -> Callable[..., Any]:
     def __call__(self: SingletonTask, /, *args: Any, **kwargs: Any) -> Any:  # noqa: N807
         if type(self).__call__ is not __call__:  # A subclass has the locks, and calls super().
             return call(self, *args, **kwargs)
+        body = partial(call, self, *args, **kwargs)
         if worker.is_delivery(self.request):
-            return worker.deliver(self, partial(call, self), args, kwargs)
-        return call_directly(self, partial(call, self), args, kwargs)
+            return worker.deliver(self, body)
+        return call_directly(self, body, args, kwargs)
 
     __call__.takes_locks = True  # type: ignore[attr-defined]
     return __call__
@@ -82,9 +83,11 @@ class SingletonTask(Task):
 
     @classmethod
     def bind(cls, app: Celery) -> Celery:
+        own = vars(cls)
+        opts_out = own.get("track_started") is False and "singleton_tracks_started" not in own
         super().bind(app)
-        if cls.track_started:
-            cls.singleton_tracks_started, cls.track_started = True, False
+        if cls.track_started or opts_out:
+            cls.singleton_tracks_started, cls.track_started = bool(cls.track_started), False
         return app
 
     @cached_property

@@ -171,8 +171,9 @@ class Store:
         for batch in _batches(task_ids, 2000):
             self.run("revoke", ("revoked",), {"ids": batch, "memory": _ms(_REVOKED_FOR)})
 
-    def is_shared(self, record: str, gen: str) -> bool:
-        return bool(self.run("shared", (record, f"ran:gen:{gen}"), {"gen": gen})["shared"])
+    def is_shared(self, task_id: str, record: str, gen: str) -> bool:
+        names = (record, f"ran:gen:{gen}")
+        return bool(self.run("shared", names, {"gen": gen, "id": task_id})["shared"])
 
     def _names(self, bid: Bid) -> list[str]:
         return [name for need in bid.needs for name in (need.record, f"line:{need.record}")]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -40,16 +40,14 @@ def is_delivery(request: Context) -> bool:
     )
 
 
-def deliver(
-    task: SingletonTask, body: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Any:
+def deliver(task: SingletonTask, body: Callable[[], Any]) -> Any:
     request = task.request
     request.headers, request.singleton_attempt = request.headers or {}, None
     if not task.singleton_options.guarded:
         _track_started(task, request)
-        return body(*args, **kwargs)
+        return body()
     attempt = request.singleton_attempt = Attempt(task, request)
-    return attempt.start(body, args, kwargs)
+    return attempt.start(body)
 
 
 def finish(task: SingletonTask, state: str | None) -> None:
@@ -94,9 +92,7 @@ class Attempt:
         self._lease: lease.Grant | None = None
         self._outcome: Outcome | None = None
 
-    def start(
-        self, body: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Any:
+    def start(self, body: Callable[[], Any]) -> Any:
         short_waits = iter(_SHORT_WAITS)
         while True:
             asked_at = monotonic()
@@ -105,9 +101,7 @@ class Attempt:
             except Unavailable:
                 verdict = Verdict("wait")
             if verdict.kind == "run":
-                return self._run(
-                    lease.Grant(self._store, self._bid, verdict, asked_at), body, args, kwargs
-                )
+                return self._run(lease.Grant(self._store, self._bid, verdict, asked_at), body)
             if verdict.kind == "follow":
                 if shared := self._read_outcome(verdict.id):
                     return self._follow(verdict.id, shared)
@@ -119,23 +113,14 @@ class Attempt:
             else:
                 self._put_off(verdict)
 
-    def _run(
-        self,
-        grant: lease.Grant,
-        body: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-    ) -> Any:
+    def _run(self, grant: lease.Grant, body: Callable[[], Any]) -> Any:
         self._lease = grant
         lease.enter(grant)
         self._request.headers[HEADER] = self._call.envelope.header()  # A retry carries it on.
         succeeded = False
         try:
             _track_started(self._task, self._request)
-            if self._options.interrupts:
-                value = interrupt.call(grant, body, args, kwargs)
-            else:
-                value = body(*args, **kwargs)
+            value = interrupt.call(grant, body, interrupts=self._options.interrupts)
             succeeded = True
             return value
         except (Retry, Ignore):

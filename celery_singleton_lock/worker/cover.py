@@ -51,7 +51,7 @@ class Cover:
     def release_if_dead(self, pid: int | None) -> None:
         child = self._children.get(pid or 0)
         if pid and child and _is_dead(pid):
-            if bid := child.request.bid():
+            if self._unfinished(child.request) and (bid := child.request.bid()):
                 lease.release(self._store, bid)
             if self._children.get(pid) is child:
                 self._children.pop(pid, None)
@@ -59,6 +59,9 @@ class Cover:
     def release_dead(self) -> None:
         for pid in self._children.copy():
             self.release_if_dead(pid)
+
+    def _unfinished(self, request: WatchedRequest) -> bool:
+        return request.cut_off or self._pipeline.is_running(request)
 
     def _tend(self) -> float:
         self.release_dead()
@@ -69,7 +72,7 @@ class Cover:
             ttl = request.task.singleton_options.ttl or self._store.settings.ttl
             if now - child.renewed_at < self._store.beat_every(ttl):
                 continue
-            if (request.cut_off or self._pipeline.is_running(request)) and (bid := request.bid()):
+            if self._unfinished(request) and (bid := request.bid()):
                 due.append((child, bid))
         if due:
             with suppress(Unavailable):

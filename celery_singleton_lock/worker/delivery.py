@@ -73,7 +73,8 @@ def _envelope_for(task: SingletonTask, request: Context, stored: bool) -> tuple[
     # A sender may use one id twice. The due time or the Redis broker's tag tells such calls apart.
     mark = request.eta or (request.properties or {}).get("delivery_tag")
     name = hashlib.blake2s(f"{task.name} {request.id} {request.retries} {mark}".encode())
-    firm = any((request.callbacks, request.errbacks, request.chain, request.chord, request.group))
+    firm = any((request.callbacks, request.errbacks, request.chord, request.group))
+    firm = firm or request.chain is not None  # A chain's last step has an empty one.
     watched = firm or (stored and BEAT_HEADER not in (request.headers or ()))
     envelope = Envelope(request.id, name.hexdigest()[:24], watched=watched, firm=firm)
     return envelope, not (mark or was_redelivered(request))

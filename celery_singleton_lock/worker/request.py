@@ -67,7 +67,7 @@ class WatchedRequest(Request):
         super().terminate(*args, **kwargs)
 
     def cancel(self, *args: Any, **kwargs: Any) -> None:
-        self._cut_off()
+        self.cut_off = True  # No outcome shows, and this runs in a signal handler: no I/O here.
         super().cancel(*args, **kwargs)
 
     def _cut_off(self) -> None:

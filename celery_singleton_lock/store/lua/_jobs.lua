@@ -58,13 +58,18 @@ local function vouch(job, gen, due)
   claim.ends = math.max(claim.doubt, claim.horizon or 0) + a.memory
 end
 
--- Message `a` will not run. Other messages of its claim may, so a shared claim only loses its id.
+-- The message that the claim names will not run, but another of its messages may.
+local function disown(claim)
+  claim.id, claim.kind, claim.ends = nil, claim.kind == 'later' and 'later' or 'now', now + a.ttl
+end
+
+local function heed_revoke(claim, revoked)
+  if claim.id and redis.call('ZSCORE', revoked, claim.id) then disown(claim) end
+end
+
+-- Message `a` will not run.
 local function withdraw(job)
   local claim = job.state.claims[a.gen or a.call]
   if not claim or claim.call ~= a.call then return end
-  if claim.shared then
-    claim.id, claim.kind, claim.ends = nil, claim.kind == 'later' and 'later' or 'now', now + a.ttl
-  else
-    job.state.claims[a.gen or a.call] = nil
-  end
+  if claim.shared then disown(claim) else job.state.claims[a.gen or a.call] = nil end
 end

@@ -36,12 +36,13 @@ local function place_latest(job, due)
 end
 
 local function claim_serves(claim, due, revoked)
+  heed_revoke(claim, revoked)
   if claim.kind ~= 'retry' and (claim.route ~= a.route or claim.due > due + 50) then return false end
   -- "raise" promises the caller no run, so the claim need only be alive.
   if claim.expires and a.policy ~= 'raise' and claim.expires < now + (a.expires or math.huge) then
     return false
   end
-  return certain(claim) and not redis.call('ZSCORE', revoked, claim.id)
+  return certain(claim)
 end
 
 -- What the call duplicates, its generation, and whether that is sure to serve the call.

@@ -20,6 +20,7 @@ local function follow(run, claim)
     run_changed(job)
     if not a.watched and certain(run) and not run.sealed then return {kind = 'joined', id = run.id} end
   elseif claim then
+    if claim.kind == 'retry' then heed_revoke(claim, KEYS[extra + 3]) end
     if claim.kind ~= 'retry' then return end
     if not a.watched and certain(claim) then return {kind = 'joined', id = claim.id} end
     claim.shared = true

@@ -32,7 +32,7 @@ local function finish(job)
   end
   if over and (run.shared or run.lent or state.recent) then
     local needed = math.max(now, run.horizon or 0, state.recent and state.recent.ends or 0)
-    leave_marker(KEYS[markers + 2], {id = run.id, readable = a.readable, ends = needed + a.memory})
+    leave_marker(KEYS[markers + 2], {id = run.id, readable = a.readable, lent = run.lent, ends = needed + a.memory})
   end
 end
 
