@@ -1,0 +1,273 @@
+"""Pins each private name of Celery's that ``internals.py`` uses, and what it relies on it for."""
+
+import ast
+import copy
+import inspect
+import threading
+from collections import deque
+from pathlib import Path
+
+import celery
+import pydantic
+import pytest
+from celery import Celery, Task, _state, bootsteps, shared_task, signals
+from celery.worker import state
+from celery.worker.control import Panel, inspect_command
+from kombu.asynchronous.semaphore import LaxBoundedSemaphore
+from kombu.common import QoS
+
+from celery_singleton_lock import internals
+from tests.support import TIMEOUT, journal, wait_until
+
+pytestmark = [pytest.mark.core, pytest.mark.worker(count=0)]
+
+#: What the worker's main process has seen.
+seen = {"diverted": [], "requests": {}}
+
+
+class Probe(bootsteps.StartStopStep):
+    """Uses a ``Pipeline`` as the library does. A request whose id starts with "held" is held."""
+
+    requires = ("celery.worker.consumer.tasks:Tasks",)
+
+    def __init__(self, consumer, **kwargs):
+        super().__init__(consumer, **kwargs)
+        seen["pipeline"] = internals.Pipeline(consumer)
+        seen["pipeline"].divert(self.gate)
+
+    def gate(self, request):
+        seen["diverted"].append(request.id)
+        seen["requests"][request.id] = request
+        return request.id.startswith("held")
+
+
+@signals.worker_init.connect
+def install_probe(sender, **_):
+    if sender.app.conf.get("probe"):
+        sender.app.steps["consumer"].add(Probe)
+        internals.visit_revokes(lambda app, ids: journal.work("revoke", app=app.main, ids=ids))
+
+
+@inspect_command()
+def probe(panel, action, task_id=None):
+    pipeline, request = seen["pipeline"], seen["requests"].get(task_id)
+    if action == "diverted":
+        return seen["diverted"]
+    if action == "prefetch":
+        return panel.consumer.qos.value
+    if action == "running":
+        return [each.id for each in pipeline.running()]
+    if action == "context":
+        return described(internals.context_of(request))
+    return getattr(pipeline, action)(*[request] if request else [])
+
+
+def described(context):
+    names = ("id", "args", "kwargs", "retries", "parent_id", "called_directly", "headers")
+    workflow = ("callbacks", "errbacks", "chain", "chord", "group")
+    return copy.deepcopy({name: getattr(context, name) for name in names + workflow})
+
+
+@shared_task(bind=True)
+def plain(self, *args, gate=None):
+    journal.work(gate=gate)
+    return described(self.request)
+
+
+@pytest.fixture
+def ask(celery_setup):
+    celery_setup.start_worker(settings={"probe": True}, concurrency=1)
+
+    def ask(action, task_id=None):
+        arguments = {"action": action, "task_id": task_id}
+        (reply,) = celery_setup.app.control.broadcast(
+            "probe", arguments, reply=True, limit=1, timeout=TIMEOUT
+        )
+        (answer,) = reply.values()
+        assert not (isinstance(answer, dict) and "error" in answer), answer
+        return answer
+
+    return ask
+
+
+def send(ask, task_id, *args, **options):
+    result = plain.apply_async(args, task_id=task_id, **options)
+    wait_until(lambda: task_id in ask("diverted"), "the gate to see the request")
+    return result
+
+
+def test_every_underscored_name_in_internals_is_one_that_this_file_pins():
+    nodes = list(ast.walk(ast.parse(Path(internals.__file__).read_text())))
+    names = {node.value for node in nodes if isinstance(node, ast.Constant)} | {
+        node.attr
+        for node in nodes
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) != "self"
+    }
+
+    assert {name for name in names if isinstance(name, str) and name.startswith("_")} == {
+        "_decorated",
+        "_dump_pydantic_arguments",
+        "_get_active_apps",
+        "_payload",
+        "_waiting",
+    }
+
+
+def test_only_a_class_that_the_decorator_made_is_marked_decorated():
+    class Written(Task):
+        def run(self):
+            pass
+
+    made = Celery(set_as_current=False).task(described, base=Written, lazy=False)
+
+    assert internals.is_decorated(type(made))
+    assert not internals.is_decorated(Written)
+
+
+class Account(pydantic.BaseModel):
+    number: int
+
+
+@pytest.mark.parametrize("serializer", ["json", "pickle"])
+def test_models_are_dumped_as_apply_async_dumps_them(serializer, monkeypatch):
+    app, sent = Celery(set_as_current=False, broker="memory://"), []
+    monkeypatch.setattr(app, "send_task", lambda _, *arguments, **__: sent.extend(arguments))
+
+    @app.task(pydantic=True, serializer=serializer, lazy=False)
+    def sync(account: Account, other: Account):
+        pass
+
+    args, kwargs = (Account(number=1),), {"other": Account(number=2)}
+    sync.apply_async(args, kwargs)
+    dumped = internals.dump_models(sync, args, kwargs, serializer)
+
+    assert (list(dumped[0]), dumped[1]) == (list(sent[0]), sent[1])
+    assert hasattr(sync, "_dump_pydantic_arguments") == (celery.version_info >= (5, 7))
+
+
+def test_a_thread_with_no_current_app_finds_the_only_one_defined(monkeypatch):
+    app, found = Celery("only"), []
+    assert app in _state._get_active_apps()
+    monkeypatch.setattr(_state, "_get_active_apps", lambda: [app])
+    monkeypatch.setattr(_state, "default_app", None)
+
+    def look():
+        found.extend([_state.get_current_app().main, internals.current_app()])
+
+    thread = threading.Thread(target=look)
+    thread.start()
+    thread.join()
+
+    assert found == ["default", app]
+
+
+@pytest.mark.parametrize("name", ["revoke", "terminate"])
+def test_revoke_commands_are_in_the_panel_and_take_a_task_id(name):
+    assert "task_id" in inspect.signature(Panel.data[name]).parameters
+
+
+def test_the_workers_state_has_the_collections_that_the_pipeline_reads():
+    assert "no such id" not in state.revoked
+    assert isinstance(state.revoked_stamps, dict)
+    assert list(state.reserved_requests) == list(state.active_requests) == []
+
+
+def test_the_pools_semaphore_keeps_its_waiters_in_a_deque_of_calls():
+    semaphore = LaxBoundedSemaphore(0)
+
+    semaphore.acquire(print, "request")
+
+    assert semaphore._waiting == deque([(print, ("request",), {})])
+
+
+def test_an_unlimited_prefetch_is_zero_and_stays_so():
+    qos = QoS(print, 0)
+
+    assert qos.increment_eventually() == qos.value == 0
+
+
+@pytest.mark.leaves_keys
+def test_the_gate_sees_each_request_when_it_is_due(ask):
+    plain.apply_async(task_id="not due", countdown=600)
+    results = [send(ask, "now"), send(ask, "later", countdown=0.1)]
+
+    assert [result.get(TIMEOUT)["id"] for result in results] == ["now", "later"]
+    assert ask("diverted") == ["now", "later"]
+
+
+def test_a_held_request_can_be_set_aside_and_hurried_past_the_pools_queue(ask):
+    send(ask, "running", kwargs={"gate": "go"})
+    journal.wait_started()
+    queued, _ = send(ask, "queued"), send(ask, "held")
+
+    assert ask("in_pool", "held")
+    ask("set_aside", "held")
+    assert not ask("in_pool", "held")
+    ask("hurry", "held")
+    assert ask("in_pool", "held")
+    assert (ask("is_running", "held"), ask("is_running", "running")) == (False, True)
+    assert ask("running") == ["running"]
+
+    journal.open("go")
+    queued.get(TIMEOUT)
+    assert [run.task_id for run in journal.runs()] == ["running", "held", "queued"]
+    wait_until(lambda: not ask("in_pool", "held"), "the request to leave the pool")
+
+
+@pytest.mark.leaves_keys
+def test_a_forgotten_request_is_unknown_to_the_worker(celery_setup, ask):
+    def known():
+        (tasks,) = (
+            celery_setup.app.control.inspect(timeout=TIMEOUT, limit=1).query_task("held").values()
+        )
+        return list(tasks)
+
+    send(ask, "held")
+    assert known() == ["held"]
+
+    ask("forget", "held")
+
+    assert known() == []
+
+
+def test_the_prefetch_limit_can_be_raised_and_lowered(ask):
+    before = ask("prefetch")
+
+    assert ask("can_hold")
+    assert ask("widen")
+    assert ask("prefetch") == before + 1
+    ask("narrow")
+    assert ask("prefetch") == before
+
+
+def test_the_main_process_reads_a_request_as_its_task_will(ask):
+    options = {"link": plain.si(), "link_error": plain.si(), "chain": [plain.si()]}
+
+    result = send(ask, "first", 7, headers={"tenant": "a"}, parent_id="parent", **options)
+
+    context = ask("context", "first")
+    assert all(context[name] for name in ("callbacks", "errbacks", "chain"))
+    in_the_task = result.get(TIMEOUT)
+    assert context.pop("headers")["tenant"] == in_the_task.pop("headers")["tenant"] == "a"
+    assert context == in_the_task
+
+
+@pytest.mark.leaves_keys
+def test_revokes_are_heard_and_mark_their_requests(celery_setup, ask):
+    control = celery_setup.app.control
+    send(ask, "held")
+    send(ask, "held, expiring", expires=600)
+    assert not ask("may_be_revoked", "held")
+    assert ask("may_be_revoked", "held, expiring")
+
+    control.revoke("held")
+    control.revoke(["a", "b"])
+    control.broadcast("terminate", {"signal": "SIGTERM", "task_id": "c"})
+
+    heard = [run.details for run in journal.wait_ended("revoke", 3)]
+    assert heard == [{"app": "tests", "ids": ids} for ids in (["held"], ["a", "b"], ["c"])]
+    assert ask("may_be_revoked", "held")
+
+    send(ask, "held, stamped")
+    control.revoke_by_stamped_headers({"batch": "7"})
+    wait_until(lambda: ask("may_be_revoked", "held, stamped"), "the stamp to be revoked")

@@ -1,0 +1,216 @@
+"""A worker that stops, stalls or loses its broker holds a lock for as long as the body runs."""
+
+import ctypes
+import signal
+import time
+
+import pytest
+from celery import shared_task, uuid
+
+from celery_singleton_lock import SingletonTask
+from harness import Proxy
+from tests.support import TIMEOUT, TTL, journal
+from tests.support.deliveries import is_alive, wait_in_line, wait_until_settled
+from tests.support.leaks import library_keys
+
+pytestmark = pytest.mark.worker(concurrency=2)
+
+long_lease = pytest.mark.settings(singleton_lock_ttl=600)
+
+
+def hang_the_first_time():
+    earlier = journal.runs()
+    alone = not any(run.end is None and is_alive(run.pid) for run in earlier)
+    journal.work(gate=None if earlier else "go", alone=alone)
+    return "done"
+
+
+@shared_task(base=SingletonTask)
+def job():
+    return hang_the_first_time()
+
+
+@shared_task(base=SingletonTask, acks_late=True)
+def acks_late():
+    return hang_the_first_time()
+
+
+@shared_task(base=SingletonTask, on_duplicate="rerun")
+def rerun():
+    return hang_the_first_time()
+
+
+@shared_task(base=SingletonTask, bind=True, on_duplicate="rerun", unique_on=[])
+def stall(self, library=None):
+    with journal.record():
+        if library:  # A call through PyDLL keeps the GIL. One through CDLL only never yields.
+            getattr(ctypes, library)(None).sleep(3 * TTL)
+    return self.lease.held
+
+
+@pytest.fixture
+def broker_proxy(celery_setup, redis_server):
+    """Starts a worker that reaches its broker, and nothing else, through this proxy."""
+    celery_setup.configure(singleton_lock_url=redis_server.url)
+    with Proxy(redis_server.port) as proxy:
+        celery_setup.start_worker(settings={"broker_url": proxy.url})
+        yield proxy
+
+
+@pytest.mark.core
+@pytest.mark.leaves_keys
+def test_a_call_made_a_lease_after_the_worker_was_killed_runs_within_five_seconds(celery_setup):
+    first = job.delay()
+    journal.wait_started()
+    celery_setup.worker.kill()
+    lapsed_at = time.monotonic() + TTL
+    celery_setup.start_worker()
+    time.sleep(max(lapsed_at - time.monotonic(), 0))
+
+    second = job.delay()
+
+    assert second.get(5) == "done"
+    assert [run.task_id for run in journal.runs()] == [first.id, second.id]
+
+
+@pytest.mark.settings(singleton_lock_ttl=2 * TTL)
+@pytest.mark.worker(count=2)
+def test_a_call_made_once_a_killed_worker_has_missed_a_heartbeat_is_not_lost(celery_setup):
+    job.delay()
+    (run,) = journal.wait_started()
+    next(worker for worker in celery_setup.workers if run.pid in worker.child_pids()).kill()
+    time.sleep(1.1 * TTL)
+
+    second = job.delay()
+
+    assert not second.joined
+    assert second.get(TIMEOUT) == "done"
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads", "gevent"])
+def test_a_lock_is_held_through_a_warm_shutdown_until_the_body_ends(celery_setup, pool):
+    first = rerun.delay()
+    journal.wait_started()
+    celery_setup.worker.signal(signal.SIGTERM)
+    celery_setup.wait_for_log("Warm shutdown")
+    lapsed_at = time.monotonic() + 1.5 * TTL
+    celery_setup.start_worker(args=["--queues=spare"])
+
+    second = rerun.apply_async(queue="spare")
+    wait_in_line(celery_setup, second)
+    time.sleep(max(lapsed_at - time.monotonic(), 0))
+    journal.open("go")
+
+    assert first.get(TIMEOUT) == second.get(TIMEOUT) == "done"
+    assert journal.max_overlap() == 1
+
+
+@long_lease
+@pytest.mark.parametrize("pool", ["prefork", "solo"])
+def test_a_warm_shutdown_leaves_no_lock_behind(celery_setup, redis_server, pool):
+    first = job.delay()
+    journal.wait_started()
+    celery_setup.worker.signal(signal.SIGTERM)
+    celery_setup.wait_for_log("Warm shutdown")
+    assert job.delay().joined
+
+    journal.open("go")
+    celery_setup.worker.wait()
+
+    assert first.get(TIMEOUT) == "done"
+    assert library_keys(redis_server.client) == []
+
+
+@long_lease
+@pytest.mark.parametrize("pool", ["prefork", "solo", "gevent", "eventlet"])
+def test_a_cold_shutdown_frees_the_lock_once_the_body_has_stopped(celery_setup, pool):
+    job.delay()
+    journal.wait_started()
+
+    celery_setup.worker.signal(signal.SIGQUIT)
+    celery_setup.worker.wait()
+    celery_setup.start_worker()
+
+    assert job.delay().get(TIMEOUT) == "done"
+    assert [run.details["alone"] for run in journal.runs()] == [True, True]
+
+
+@long_lease
+def test_a_job_that_a_cold_shutdown_gives_back_runs_on_the_next_worker(celery_setup):
+    result = acks_late.delay()
+    journal.wait_started()
+
+    celery_setup.worker.signal(signal.SIGQUIT)
+    celery_setup.worker.wait()
+    celery_setup.start_worker()
+
+    assert result.get(TIMEOUT) == "done"
+    assert [run.task_id for run in journal.runs()] == [result.id] * 2
+
+
+@pytest.mark.worker(count=0)
+def test_a_lock_is_held_while_the_broker_is_out_of_reach(celery_setup, broker_proxy):
+    first = rerun.delay()
+    journal.wait_started()
+    broker_proxy.refuse()
+    celery_setup.wait_for_log("Connection to broker lost")
+    lapsed_at = time.monotonic() + 1.5 * TTL
+    celery_setup.start_worker()
+
+    second = rerun.delay()
+    wait_in_line(celery_setup, second)
+    time.sleep(max(lapsed_at - time.monotonic(), 0))
+    journal.open("go")
+
+    assert first.get(TIMEOUT) == second.get(TIMEOUT) == "done"
+    assert journal.max_overlap() == 1
+
+
+@long_lease
+@pytest.mark.worker(count=0)
+def test_a_job_runs_once_though_a_lost_connection_gives_its_message_back(
+    celery_setup, broker_proxy, redis_server
+):
+    result = acks_late.delay()
+    journal.wait_started()
+    broker_proxy.cut()
+    celery_setup.wait_for_log("Connected to redis", count=2)
+    follower = acks_late.apply_async(task_id=uuid())
+    wait_in_line(celery_setup, follower)
+
+    journal.open("go")
+
+    assert result.get(TIMEOUT) == follower.get(TIMEOUT) == "done"
+    wait_until_settled(redis_server)
+    assert len(journal.runs()) == 1
+
+
+@long_lease
+@pytest.mark.worker(count=0)
+@pytest.mark.settings(worker_cancel_long_running_tasks_on_connection_loss=True)
+def test_a_job_that_a_lost_connection_cancels_runs_again_once_it_has_stopped(
+    celery_setup, broker_proxy
+):
+    result = acks_late.delay()
+    journal.wait_started()
+
+    broker_proxy.cut()
+
+    runs = journal.wait_started(count=2)
+    assert [(run.task_id, run.details["alone"]) for run in runs] == [(result.id, True)] * 2
+
+
+@pytest.mark.parametrize(
+    ("pool", "library"), [("prefork", "PyDLL"), ("gevent", "CDLL"), ("eventlet", "CDLL")]
+)
+def test_a_body_that_stalls_its_process_for_three_leases_runs_alone(celery_setup, pool, library):
+    first = stall.delay(library)
+    journal.wait_started()
+    celery_setup.start_worker(pool="solo", args=["--queues=spare"])
+
+    second = stall.apply_async(queue="spare")
+
+    assert first.get(TIMEOUT) is second.get(TIMEOUT) is True
+    stalled, _ = journal.ended()
+    assert stalled.end - stalled.start >= 3 * TTL
+    assert journal.max_overlap() == 1
