@@ -24,8 +24,6 @@ def need(*binaries: str) -> str:
     if path := find_binary(*binaries):
         return path
     reason = f"{' or '.join(binaries)} is not installed"
-    if set(binaries) <= set(os.environ.get("CI_UNAVAILABLE", "").split()):
-        pytest.skip(f"{reason}, and CI found no package of it for this machine")
     if os.environ.get("CI", "").lower() == "true":
         pytest.fail(reason)
     return pytest.skip(reason)
