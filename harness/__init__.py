@@ -9,6 +9,8 @@ from harness.journal import Journal, Run, max_overlap
 from harness.ports import release_port, reserve_port
 from harness.process import Process
 from harness.proxy import Proxy
+from harness.rabbitmq import RabbitMQ
+from harness.redis_groups import RedisCluster, SentinelGroup
 from harness.redis_server import RedisServer
 from harness.waiting import wait_until
 
@@ -17,8 +19,11 @@ __all__ = [
     "Journal",
     "Process",
     "Proxy",
+    "RabbitMQ",
+    "RedisCluster",
     "RedisServer",
     "Run",
+    "SentinelGroup",
     "Worker",
     "find_binary",
     "max_overlap",
