@@ -1,0 +1,31 @@
+"""Putting jobs in line in a known order, and looking at the lines."""
+
+from typing import Any
+
+from redis import Redis
+
+from harness import wait_until
+
+#: A lease that outlasts every timeout in a test, so nothing passes because it lapsed.
+LONG_TTL = 90
+
+
+def in_line(setup: Any, result: Any) -> Any:
+    """Waits until the job has reached a worker and found that it must wait."""
+    setup.wait_for_log(f"[{result.id}] waits for")
+    return result
+
+
+def tickets(client: Redis) -> int:
+    """How many tickets stand in all lines."""
+    return sum(client.zcard(key) for key in client.scan_iter("{*}:1:line:*", count=1000))
+
+
+def wait_for_tickets(client: Redis, count: int) -> None:
+    wait_until(lambda: tickets(client) == count, lambda: f"{count} tickets, not {tickets(client)}")
+
+
+def redeliver(app: Any, older_than: float = 0.001) -> None:
+    """The Redis broker's look for unacknowledged messages, which a worker takes only rarely."""
+    with app.connection_for_write(transport_options={"visibility_timeout": older_than}) as broker:
+        broker.default_channel.qos.restore_visible(num=1000, interval=1)
