@@ -1,0 +1,58 @@
+"""Runs workers under faults, checks their history, and exits with 1 on a violation."""
+
+import argparse
+import random
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from chaos import checker, driver, log, report
+from chaos.history import History
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m chaos", description=__doc__)
+    add = parser.add_argument
+    add("--seed", type=int, default=random.randrange(10**6), help="default: a random one")
+    add("--seconds", type=_positive, default=60, help="how long calls and faults go on (60)")
+    add("--rate", type=_positive, default=12, help="calls a second (12)")
+    add("--keep", action="store_true", help="keep the history and logs of a good run too")
+    add("--break-lock", action="store_true", help="give each worker locks of its own; must fail")
+    add("--check", type=Path, metavar="DIRECTORY", help="only check a history that was kept")
+    options = parser.parse_args()
+    if options.check:
+        return _check(options.check)
+
+    directory = Path(tempfile.mkdtemp(prefix=f"chaos-{options.seed}-"))
+    print(f"seed {options.seed}, {options.seconds:g} s, in {directory}", flush=True)
+    driver.run(
+        directory,
+        seed=options.seed,
+        seconds=options.seconds,
+        rate=options.rate,
+        broken=options.break_lock,
+    )
+    status = _check(directory)
+    if status or options.keep:
+        print(f"The history and logs are kept in {directory}")
+    else:
+        shutil.rmtree(directory)
+    return status
+
+
+def _check(directory: Path) -> int:
+    history = History(log.read(directory / "history.jsonl"))
+    violations = checker.violations(history)
+    print(*report.lines(history, violations), sep="\n")
+    return 1 if violations else 0
+
+
+def _positive(text: str) -> float:
+    if not float(text) > 0:
+        raise argparse.ArgumentTypeError("must be above 0")
+    return float(text)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

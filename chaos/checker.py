@@ -1,0 +1,166 @@
+"""Reads a history, and yields what is wrong with it.
+
+No fault excuses an overlap, a fence out of order or a lost update. A call may lack an outcome only
+if the broker itself lost its message. The other checks say which faults excuse them, and why.
+"""
+
+import itertools
+from collections.abc import Iterator
+
+from chaos.history import Event, History, grouped
+
+#: The kinds of call that are never served by another call's run.
+UNMERGED = ("latest", "wait", "transfer", "audit", "limited", "held")
+
+
+def overlap(history: History) -> Iterator[str]:
+    """A resource never has more live holders than the smallest of their limits."""
+    for name, runs in history.holders().items():
+        inside = []
+        for run in runs:
+            inside = [*(other for other in inside if other.live > run.at), run]
+            if len(inside) > min(other.limits[name] for other in inside):
+                yield f"{name} was held at once by {', '.join(map(str, inside))}"
+
+
+def fence_order(history: History) -> Iterator[str]:
+    """No fence is given twice, and of two holders that exclude each other the later's is higher."""
+    for fence, runs in grouped(history.runs.values(), lambda run: run.fence).items():
+        if len(runs) > 1:
+            yield f"{', '.join(map(str, runs))} share the fence {fence}"
+    for name, runs in history.holders().items():
+        highest = highest_alone = 0
+        for run in runs:
+            alone = run.limits[name] == 1
+            if run.fence < (highest if alone else highest_alone):
+                yield f"{run} has a lower fence than an earlier holder of {name}"
+            highest = max(highest, run.fence)
+            highest_alone = max(highest_alone, run.fence if alone else 0)
+
+
+def lost_update(history: History) -> Iterator[str]:
+    """Each accepted write adds one to the last, and only a holder that is not live is refused."""
+    for counter in history.events["counter"]:
+        for before, after in itertools.pairwise([0, *counter["writes"]]):
+            if after != before + 1:
+                yield f"{counter['name']} went from {before} to {after}"
+    for run in history.runs.values():
+        if run.fenced is not None and run.live > run.fenced:
+            yield f"{run} was fenced off while it was live"
+
+
+def lost_call(history: History) -> Iterator[str]:
+    """Every call is accepted, and ends with the outcome of a run that may serve it."""
+    excused = excused_calls(history)
+    lost = {event["id"] for event in history.events["lost"]}
+    for call in history.calls:
+        if call["call"] not in excused and (fault := _fault_in_outcome(history, call, lost)):
+            yield f"{_name(call)} {fault}"
+
+
+def _fault_in_outcome(history: History, call: Event, lost: set[str]) -> str | None:
+    if "error" in call:
+        return f"raised {call['error']}"
+    result = history.results.get(call["id"], {"state": "PENDING", "error": None})
+    if run := history.served_by(call):
+        fits = run.call == call["call"] if call["kind"] in UNMERGED else run.job == call["job"]
+        return None if fits else f"got the outcome of {run}"
+    if result["error"] == "LockLost":  # A follower of a lost run must run itself, not share this.
+        own = call.get("head", call["id"])
+        if own in lost or any(run.end is None for run in history.runs_by_id[own]):
+            return None
+    if (call["kind"], result["state"]) == ("latest", "REVOKED"):
+        return None  # See stale_arguments.
+    if (call["kind"], result["error"]) == ("held", "LockUnavailable"):
+        return None
+    return f"ended as {result['state']} {result['error'] or ''}".strip()
+
+
+def stale_result(history: History) -> Iterator[str]:
+    """A call is not merged into a run whose result could be read; under "rerun", one that began.
+
+    A holder that is cut off cannot say that it has ended, which excuses the former.
+    """
+    stored = {e["id"]: e["at"] for e in history.events["stored"] if e["state"] != "IGNORED"}
+    for call in history.calls:
+        if not (run := history.served_by(call)):
+            continue
+        run = history.runs_by_id[run.id][-1]  # If it ran again, the first result is still shown.
+        if call["kind"] == "rerun" and run.at < call["at"]:
+            yield f"{_name(call)} was merged into {run}, which had begun"
+        stored_at = stored.get(run.id, call["at"])
+        if run.at < stored_at < call["at"] and not history.disturbed(run.node, run.at, stored_at):
+            yield f"{_name(call)} was merged into {run}, which had ended"
+
+
+def stale_arguments(history: History) -> Iterator[str]:
+    """Under "latest", only a newer call replaces one, and an older one never runs after a newer.
+
+    The order of calls is kept in Redis. So it is excused for a job that was called while the
+    caller may have been cut off, or that Redis forgot in mid-course.
+    """
+    excused = excused_calls(history)
+    runs_of = grouped(history.runs.values(), lambda run: run.job)
+    latest = (call for call in history.calls if call["kind"] == "latest" and "id" in call)
+    for job, calls in grouped(latest, lambda call: call["job"]).items():
+        runs = [run for run in runs_of[job] if run.live is not None]
+        revoked = [c for c in calls if history.results.get(c["id"], {}).get("state") == "REVOKED"]
+        if any(call["call"] in excused for call in calls):
+            continue
+        if len(revoked) == len(calls) and not runs_of[job]:
+            yield f"every call of {job} was replaced"
+        if any(history.disturbed("caller", call["at"], call["at"]) for call in calls):
+            continue
+        if calls[-1] in revoked and not history.forgot(calls[0]["at"], calls[-1]["at"]):
+            yield f"{_name(calls[-1])} was replaced, and no call is newer"
+        for earlier, later in itertools.pairwise(runs):
+            if later.call < earlier.call and not history.forgot(calls[0]["at"], later.at):
+                yield f"{later} came after {earlier}"
+
+
+def ran_twice(history: History) -> Iterator[str]:
+    """A message whose run has ended does not run again.
+
+    Excused are a run whose release or ack a fault may have stopped, and one that Redis forgot.
+    """
+    for runs in history.runs_by_id.values():
+        # A retry is a new message, and hold() knows nothing of messages.
+        copies = [run for run in runs if not run.retries and not run.job.startswith("held-")]
+        for first, second in itertools.pairwise(copies):
+            if first.end is None or history.forgot(first.at, second.at):
+                continue
+            if not history.disturbed(first.node, first.end, first.end):
+                yield f"{first} had ended, and its message came again as {second}"
+
+
+def left_behind(history: History) -> Iterator[str]:
+    """Once the faults end, the work ends too, and leaves only markers that expire."""
+    for leftover in history.events["leftover"]:
+        yield f"{leftover['what']}: {leftover['why']}"
+
+
+def excused_calls(history: History) -> set[int]:
+    """The calls whose message the broker lost."""
+    dropped = history.dropped_by_broker()
+    return {call["call"] for call in history.calls if {call.get("id"), call.get("head")} & dropped}
+
+
+def _name(call: Event) -> str:
+    return f"call {call['call']} ({call['kind']}, {call['job']}, id {call.get('id')})"
+
+
+CHECKS = (
+    overlap,
+    fence_order,
+    lost_update,
+    lost_call,
+    stale_result,
+    stale_arguments,
+    ran_twice,
+    left_behind,
+)
+
+
+def violations(history: History) -> dict[str, list[str]]:
+    """What each check found, for those that found something."""
+    return {check.__name__: found for check in CHECKS if (found := list(check(history)))}

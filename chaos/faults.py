@@ -1,0 +1,166 @@
+"""What goes wrong. Each fault undoes itself before it returns.
+
+Workers, the network and Redis each have a lane of faults, and the lanes run at the same time.
+The seed fixes their order, victims and lengths, but not how they interleave with the work.
+"""
+
+import contextlib
+import os
+import random
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from chaos import log
+from chaos.cluster import TTL, VISIBILITY, WORKERS, Cluster
+from harness import wait_until
+
+#: Well inside a lease, about its end, beyond it, and long enough for a second delivery.
+LENGTHS = (TTL / 4, TTL * 0.9, TTL * 1.5, VISIBILITY + 1.5)
+
+
+def kill_child(cluster: Cluster, node: str, seconds: float) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(_busy_child(cluster, node), signal.SIGKILL)
+
+
+def freeze_child(cluster: Cluster, node: str, seconds: float) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(_busy_child(cluster, node), signal.SIGSTOP)
+    time.sleep(seconds)
+    cluster.workers[node].thaw()
+
+
+def kill_worker(cluster: Cluster, node: str, seconds: float) -> None:
+    cluster.workers[node].restart()
+
+
+def freeze_worker(cluster: Cluster, node: str, seconds: float) -> None:
+    """For longer than a lease, so that a holder wakes up with a stale one."""
+    cluster.workers[node].freeze()
+    time.sleep(TTL + seconds / 2)
+    cluster.workers[node].thaw()
+
+
+def stop_worker(cluster: Cluster, node: str, seconds: float) -> None:
+    """As a deploy does: a warm shutdown, and a kill if that takes too long."""
+    worker = cluster.workers[node]
+    worker.signal(signal.SIGTERM)
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        worker.wait(seconds)
+    worker.restart()
+
+
+def delay(cluster: Cluster, node: str, seconds: float) -> None:
+    cluster.proxies[node].latency = TTL / 10
+    time.sleep(seconds)
+    cluster.proxies[node].latency = 0
+
+
+def cut(cluster: Cluster, node: str, seconds: float) -> None:
+    cluster.proxies[node].cut()
+
+
+def refuse(cluster: Cluster, node: str, seconds: float) -> None:
+    cluster.proxies[node].refuse()
+    time.sleep(seconds)
+    cluster.proxies[node].heal()
+
+
+def blackhole(cluster: Cluster, node: str, seconds: float) -> None:
+    """What was sent meanwhile reaches Redis late, when its sender has given up."""
+    cluster.proxies[node].blackhole()
+    time.sleep(seconds)
+    cluster.proxies[node].heal()
+
+
+def drop_replies(cluster: Cluster, node: str, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+
+    def is_script(request: bytes) -> bool:
+        return b"EVALSHA" in request and time.monotonic() < deadline
+
+    while (left := deadline - time.monotonic()) > 0:
+        cluster.proxies[node].drop_reply(is_script, skip=1).wait(left)
+
+
+def restart_redis(cluster: Cluster, node: str, seconds: float) -> None:
+    cluster.redis.stop()
+    time.sleep(seconds / 4)
+    cluster.redis.start()
+
+
+def flush_redis(cluster: Cluster, node: str, seconds: float) -> None:
+    cluster.redis.client.flushall()
+
+
+def freeze_redis(cluster: Cluster, node: str, seconds: float) -> None:
+    cluster.redis.freeze()
+    time.sleep(seconds / 2)
+    cluster.redis.thaw()
+
+
+def _busy_child(cluster: Cluster, node: str) -> int:
+    """The child that was last seen in a body."""
+    children = cluster.workers[node].child_pids()
+    if not children:
+        raise ProcessLookupError
+    busy = [start["pid"] for start in _under_way(cluster) if start["pid"] in children]
+    return (busy or children)[-1]
+
+
+def _await_a_run(cluster: Cluster, node: str) -> None:
+    """A fault proves most when it strikes a holder."""
+    now = time.monotonic()
+
+    def started() -> bool:
+        return any(start["node"] == node and start["at"] > now for start in _under_way(cluster))
+
+    if node in WORKERS:
+        with contextlib.suppress(TimeoutError):
+            wait_until(started, timeout=1, interval=0.03)
+
+
+def _under_way(cluster: Cluster) -> list[dict]:
+    """The starts of recent runs that have not ended."""
+    recent = log.read(cluster.directory / "history.jsonl", last_bytes=8000)
+    ended = {event["run"] for event in recent if event["event"] == "end"}
+    return [event for event in recent if event["event"] == "start" and event["run"] not in ended]
+
+
+class Lane(NamedTuple):
+    name: str
+    #: The mean time between faults.
+    pause: float
+    #: Each fault, and the nodes that it can strike.
+    faults: dict[Callable[[Cluster, str, float], None], tuple[str, ...]]
+
+    def run(self, cluster: Cluster, seed: int, over: threading.Event) -> None:
+        rng = random.Random(f"{seed} {self.name}")
+        while True:  # Dealt like cards, so that even a short run sees most kinds.
+            for fault in rng.sample(list(self.faults), len(self.faults)):
+                node, seconds = rng.choice(self.faults[fault]), rng.choice(LENGTHS)
+                if over.wait(rng.uniform(0.2, 1.8) * self.pause):
+                    return
+                _await_a_run(cluster, node)
+                began = time.monotonic()
+                fault(cluster, node, seconds)
+                log.record("fault", kind=fault.__name__, node=node, at=began, end=time.monotonic())
+
+
+_WORKERS = tuple(WORKERS)
+_PREFORK = tuple(node for node, (pool, _) in WORKERS.items() if pool == "prefork")
+_CLIENTS = ("caller", *WORKERS)
+LANES = [
+    Lane(
+        "workers",
+        2,
+        dict.fromkeys([kill_child, freeze_child], _PREFORK)
+        | dict.fromkeys([kill_worker, freeze_worker, stop_worker], _WORKERS),
+    ),
+    Lane("network", 2, dict.fromkeys([delay, cut, refuse, blackhole, drop_replies], _CLIENTS)),
+    Lane("redis", 12, dict.fromkeys([restart_redis, flush_redis, freeze_redis], ("redis",))),
+]

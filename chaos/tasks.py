@@ -1,0 +1,169 @@
+"""The app under test: a task for each policy and kind of lock, all with one body.
+
+Each takes a ``plan``: the call's number, its job, and how its body is to behave.
+"""
+
+import json
+import os
+import time
+import uuid
+
+from celery import Celery, signals
+from celery.worker.request import Request
+
+from celery_singleton_lock import Lease, Lock, LockLost, SingletonTask, hold
+from celery_singleton_lock.signals import call_merged, lock_lost
+from chaos import counter
+from chaos.log import record
+
+SETTINGS = "CHAOS_SETTINGS"
+STEP = 0.05
+POOL_LIMIT = 2
+READER = 1_000_000
+
+app = Celery("chaos")
+app.add_defaults(lambda: json.loads(os.environ[SETTINGS]))
+
+
+class Failed(Exception):
+    """A run that went wrong by plan, or was fenced off. Its argument names the run."""
+
+
+class RecordedRequest(Request):
+    """Records that a message is given up for good, which is the only way a worker can lose one."""
+
+    def acknowledge(self):
+        record("acked", id=self.id, message=self.request_dict["chaos_message"])
+        super().acknowledge()
+
+    def reject(self, requeue=False):
+        if not requeue:
+            record("acked", id=self.id, message=self.request_dict["chaos_message"])
+        super().reject(requeue)
+
+
+def singleton(**options):
+    if options.get("on_duplicate") != "allow":
+        options["unique_on"] = ["key"]
+    return app.task(base=SingletonTask, bind=True, Request=RecordedRequest, **options)
+
+
+@singleton()
+def join(self, key, plan):
+    return work(self, self.lease, plan, {plan["job"]: 1})
+
+
+@singleton(autoretry_for=(Failed, LockLost), max_retries=None, default_retry_delay=0.3)
+def retry(self, key, plan):
+    return work(self, self.lease, plan, {plan["job"]: 1})
+
+
+@singleton(on_duplicate="raise")
+def refuse(self, key, plan):
+    return work(self, self.lease, plan, {plan["job"]: 1})
+
+
+@singleton(on_duplicate="rerun", locks=["account-{key}"])
+def rerun(self, key, plan):
+    return work(self, self.lease, plan, {plan["job"]: 1, f"account-{key}": 1})
+
+
+@singleton(on_duplicate="latest")
+def latest(self, key, plan):
+    return work(self, self.lease, plan, {plan["job"]: 1})
+
+
+@singleton(on_duplicate="wait", on_lock_lost="continue")
+def wait(self, key, plan):
+    return work(self, self.lease, plan, {plan["job"]: 1})
+
+
+@singleton(on_duplicate="allow", locks=["account-{key}", "account-{other}"])
+def transfer(self, key, other, plan):
+    return work(self, self.lease, plan, {f"account-{key}": 1, f"account-{other}": 1})
+
+
+@singleton(on_duplicate="allow", locks=[Lock("account-{key}", shared=True)])
+def audit(self, key, plan):
+    return work(self, self.lease, plan, {f"account-{key}": READER})
+
+
+@singleton(on_duplicate="allow", locks=[Lock("pool", limit=POOL_LIMIT)])
+def limited(self, key, plan):
+    return work(self, self.lease, plan, {"pool": POOL_LIMIT})
+
+
+@app.task(bind=True, Request=RecordedRequest)
+def held(self, key, plan):
+    with hold(f"account-{key}", wait=2) as lease:
+        return work(self, lease, plan, {f"account-{key}": 1})
+
+
+@app.task(Request=RecordedRequest)
+def tail(run):
+    return run
+
+
+def work(task, lease: Lease, plan: dict, limits: dict[str, int]) -> str:
+    """A slow read-modify-write of each resource that it should have alone. Returns the run's name.
+
+    ``limits`` says how many holders each resource admits. It repeats the task's options, so that
+    the checker does not learn them from the package.
+    """
+    run, fence, request = uuid.uuid4().hex[:12], lease.fence, task.request
+    about = {"call": plan["call"], "job": plan["job"], "id": request.id, "retries": request.retries}
+    record("start", run=run, fence=fence, limits=limits, **about)
+    try:
+        _check(lease, run)
+        values = {name: counter.read(name, fence, run) for name in limits if limits[name] == 1}
+        for _ in range(plan["steps"]):
+            time.sleep(STEP)
+            if plan["careful"]:  # Otherwise, after a pause, only the fence guards the writes.
+                _check(lease, run)
+        for name, value in values.items():
+            counter.write(name, fence, run, value + 1)
+    except counter.FencedOff:
+        record("fenced", run=run)
+        _check(lease, run)
+        raise Failed(run) from None
+    _check(lease, run)
+    record("end", run=run)
+    if plan["fails"] and not request.retries:
+        raise Failed(run)
+    return run
+
+
+def _check(lease: Lease, run: str) -> None:
+    before = time.monotonic()  # A pause may follow the check, so a later time proves nothing.
+    lease.check()
+    record("live", run=run, at=before)
+
+
+@lock_lost.connect
+def _lost(task_id, reason, **_):
+    record("lost", id=task_id, reason=reason)
+
+
+@call_merged.connect
+def _merged(task_id, into, **_):
+    record("merged", id=task_id, into=into)
+
+
+@signals.task_postrun.connect
+def _stored(task_id, state, **_):
+    record("stored", id=task_id, state=state)
+
+
+@signals.before_task_publish.connect
+def _name_message(headers, **_):
+    headers["chaos_message"] = uuid.uuid4().hex[:12]
+
+
+@signals.after_task_publish.connect
+def _sent(headers, **_):
+    record("sent", id=headers["id"], message=headers["chaos_message"])
+
+
+@signals.task_received.connect
+def _received(request, **_):
+    record("received", id=request.id, message=request.request_dict["chaos_message"])
