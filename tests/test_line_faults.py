@@ -7,7 +7,7 @@ import pytest
 from celery import shared_task
 from celery.exceptions import TaskRevokedError
 
-from celery_singleton_lock import SingletonTask, hold
+from celery_singleton_lock import Lock, SingletonTask, hold
 from harness import Proxy
 from tests.support import TIMEOUT, TTL, journal, wait_until
 from tests.support.leaks import undelivered
@@ -31,6 +31,12 @@ def print_at_desk(name):
     return name
 
 
+@shared_task(base=SingletonTask, locks=["table:{target}", Lock("table:{source}", shared=True)])
+def copy(source, target):
+    journal.work(target)
+    return target
+
+
 def labels():
     return [run.label for run in journal.runs()]
 
@@ -50,6 +56,19 @@ def test_a_lost_wake_up_only_costs_time(celery_setup, lock_server):
 
     assert get(results) == labels() == [0, 1]
     celery_setup.wait_for_log("Redis bars the channels")
+
+
+def test_crossing_lock_orders_do_not_deadlock_where_wake_ups_are_barred(celery_setup, lock_server):
+    lock_server.client.execute_command("ACL", "SETUSER", "default", "resetchannels")
+    with hold("table:b"):
+        with hold("table:a"):
+            older = in_line(celery_setup, copy.delay("b", "a"))
+            younger = in_line(celery_setup, copy.delay("a", "b"))
+        # The older is given a, and lines up for b behind the younger, which then wants a.
+        wait_until(lambda: tickets(lock_server.client, "table:b") == 2, "both to wait for b")
+
+    assert get([older, younger]) == ["a", "b"]
+    assert journal.max_overlap() == 1
 
 
 def test_a_worker_listens_again_after_its_connections_to_the_locks_break(

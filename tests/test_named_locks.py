@@ -201,13 +201,22 @@ def test_transfers_in_a_circle_never_deadlock(celery_setup):
         assert max_overlap(run for run in journal.runs() if account in run.label) == 1
 
 
-def test_a_job_takes_all_its_locks_or_none(celery_setup):
+def test_a_job_is_in_no_ones_way_at_a_lock_that_it_has_not_reached(celery_setup):
     with hold("account:b"):
         result = in_line(celery_setup, transfer.delay("b", "c"))
         charge.delay("c").get(TIMEOUT)
         assert labels() == ["c"]
 
     result.get(TIMEOUT)
+
+
+def test_a_job_with_two_locks_is_not_starved_by_jobs_that_need_only_one(celery_setup):
+    with hold("account:b"):
+        in_line(celery_setup, transfer.delay("a", "b"))
+        later = [in_line(celery_setup, charge.delay(account)) for account in "ab"]
+    finish(later)
+
+    assert labels()[0] == "ab"
 
 
 @pytest.mark.worker(count=2, concurrency=3)

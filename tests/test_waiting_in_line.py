@@ -5,8 +5,9 @@ import statistics
 
 import pytest
 from celery import chain, shared_task
+from celery.signals import worker_init
 
-from celery_singleton_lock import SingletonTask, hold
+from celery_singleton_lock import SingletonTask, hold, internals
 from tests.support import POOLS, TIMEOUT, journal
 from tests.support.lines import LONG_TTL, in_line, wait_for_tickets
 
@@ -31,6 +32,12 @@ def unrelated(value=None, seconds=0):
     return value
 
 
+@worker_init.connect
+def act_like_a_broker_that_cannot_hold(sender, **_):
+    if sender.app.conf.get("test_cannot_hold"):
+        internals.Pipeline.can_hold = lambda self: False
+
+
 def labels():
     return [run.label for run in journal.runs() if run.label != "unrelated"]
 
@@ -43,7 +50,7 @@ def test_under_wait_all_calls_run_in_order_and_leave_the_pool_to_others(celery_s
     assert unrelated.delay("ran").get(TIMEOUT) == "ran"
     journal.open("go")
     assert [result.get(TIMEOUT) for result in results] == labels() == list(range(30))
-    assert {(result.joined) for result in results} == {False}
+    assert {result.joined for result in results} == {False}
     assert {run.retries for run in journal.runs()} == {0}
 
 
@@ -138,3 +145,35 @@ def test_once_its_line_is_gone_a_worker_prefetches_no_more_than_before(celery_se
 
     (stats,) = celery_setup.app.control.inspect(timeout=TIMEOUT, limit=1).stats().values()
     assert stats["prefetch_count"] == 1
+
+
+@pytest.mark.worker(concurrency=1)
+@pytest.mark.parametrize(
+    "extra_settings",
+    [
+        {"task_acks_late": True, "worker_prefetch_multiplier": 1},
+        {"worker_disable_prefetch": True},
+        {"task_default_rate_limit": "50/s"},
+    ],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_waiters_leave_the_pool_to_others_however_the_worker_takes_messages(celery_setup):
+    with hold("printer"):
+        results = [in_line(celery_setup, print_page.delay(n)) for n in range(3)]
+        assert unrelated.delay("ran").get(TIMEOUT) == "ran"
+
+    assert [result.get(TIMEOUT) for result in results] == labels() == [0, 1, 2]
+
+
+@pytest.mark.worker(concurrency=1)
+@pytest.mark.settings(test_cannot_hold=True)
+def test_a_worker_that_cannot_hold_messages_puts_its_waiters_off(celery_setup):
+    with hold("printer"):
+        results = [print_page.delay(n) for n in range(3)]
+        for result in results:
+            celery_setup.wait_for_log(f"[{result.id}] received", count=2)
+        assert unrelated.delay("ran").get(TIMEOUT) == "ran"
+        assert labels() == []
+
+    assert [result.get(TIMEOUT) for result in results] == sorted(labels()) == [0, 1, 2]
+    assert {run.retries for run in journal.runs()} == {0}

@@ -16,9 +16,9 @@ def in_line(setup: Any, result: Any) -> Any:
     return result
 
 
-def tickets(client: Redis) -> int:
-    """How many tickets stand in all lines."""
-    return sum(client.zcard(key) for key in client.scan_iter("{*}:1:line:*", count=1000))
+def tickets(client: Redis, lock: str = "") -> int:
+    """How many tickets stand in all lines, or in one lock's."""
+    return sum(client.zcard(key) for key in client.scan_iter(f"{{*}}:1:line:*{lock}", count=1000))
 
 
 def wait_for_tickets(client: Redis, count: int) -> None:
