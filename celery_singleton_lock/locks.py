@@ -72,12 +72,12 @@ def declared(locks: Any) -> tuple[Lock, ...]:
 
 def parameters_in(template: str) -> set[str]:
     try:
-        fields = [(field, how) for _, field, _, how in Formatter().parse(template)]
+        fields = [field[1:] for field in Formatter().parse(template)]
     except ValueError as error:
         raise ConfigurationError(f"the lock {template!r} is not a template: {error}") from None
-    if any(how for _, how in fields):
-        raise ConfigurationError(f"the lock {template!r} may not use !r, !s or !a: remove it")
-    return {re.split(r"[.\[]", field)[0] for field, _ in fields if field is not None}
+    if any(conversion or "{" in (spec or "") for _, spec, conversion in fields):
+        raise ConfigurationError(f"the lock {template!r} may not use !r, !s, !a or a nested field")
+    return {re.split(r"[.\[]", name)[0] for name, _, _ in fields if name is not None}
 
 
 class _Names(Formatter):

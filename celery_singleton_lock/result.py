@@ -94,8 +94,8 @@ class JoinedResult(OwnResult):
             raise ResultUnavailable(f"this call joined {self.id}, which only pretends to run")
         if isinstance(self.backend, RPCBackend):
             raise ResultUnavailable(
-                f"this call joined the job {self.id}, and rpc:// sends a result to its first "
-                "caller only. Use a result backend that stores results, such as Redis or a database."
+                f"this call joined {self.id}, and rpc:// sends a result to its first "
+                "caller only. Use a result backend that stores results, such as Redis."
             )
         started, seen = time.monotonic(), None
         while True:

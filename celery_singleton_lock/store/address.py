@@ -48,7 +48,6 @@ class Address:
             "retry": Retry(NoBackoff(), 0),
         }
         self._sentinel_options = self._options.pop("sentinel_kwargs", None) or {}
-        self.max_connections = int(self._options.pop("max_connections", None) or 10)
         #: Whether the server can change while the old one still answers.
         self.moves = self._scheme == "sentinel"
         if self.moves and not self._master:
@@ -57,11 +56,12 @@ class Address:
                 "singleton_lock_options, or in the transport options that go with that URL"
             )
         try:
+            self.max_connections = int(self._options.pop("max_connections", None) or 10)
             self.connection(self._nodes[0])
+            self.connection(self._nodes[0], self._sentinel_options)
         except (TypeError, ValueError, redis.RedisError) as error:
             raise ConfigurationError(
-                f"redis-py refuses an option in {settings.source} or singleton_lock_options: "
-                f"{error}"
+                f"an option in {settings.source} or singleton_lock_options is wrong: {error}"
             ) from None
 
     def _read(self, settings: Settings) -> tuple[dict[str, Any], list[Node]]:
@@ -85,7 +85,10 @@ class Address:
             ) from None
         options = {**settings.options, **parsed[0]}
         if isinstance(provider := options.get("credential_provider"), str):
-            options["credential_provider"] = symbol_by_name(provider)()
+            try:
+                options["credential_provider"] = symbol_by_name(provider)()
+            except (ImportError, AttributeError, ValueError) as error:
+                raise ConfigurationError(f"cannot load the credential_provider: {error}") from None
         if options.get("credential_provider"):
             options |= {"username": None, "password": None}
         if isinstance(required := options.get("ssl_cert_reqs"), str):

@@ -94,6 +94,7 @@ class Store:
                 "firm": envelope.firm,
                 "alone": call.alone,
                 "first_delivery": call.first_delivery,
+                "redelivered": call.redelivered,
                 "ordered": call.policy == "wait",
             }
             if not envelope.gen and call.policy not in ("wait", "allow"):

@@ -37,6 +37,7 @@ class Call:
     expires: float | None = None
     #: Whether a marker under its name must be an earlier call's, since its sender reuses ids.
     first_delivery: bool = False
+    redelivered: bool = False
     #: Whether it runs even if its generation has, because that result cannot be read.
     alone: bool = False
 

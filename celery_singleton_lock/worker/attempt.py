@@ -15,7 +15,7 @@ from .. import interrupt, lease, report
 from ..envelope import HEADER
 from ..result import shares_results
 from ..store import Outcome, Unavailable, Verdict, store_of
-from .delivery import ask, bid_of, ignores_result, receipt_of, was_redelivered
+from .delivery import ask, bid_of, ignores_result, receipt_of
 from .put_off import backoff, put_off
 
 if TYPE_CHECKING:
@@ -198,7 +198,7 @@ class Attempt:
         return bool(
             request.eta
             or self._call.envelope.put_offs
-            or was_redelivered(request)
+            or self._call.redelivered
             or now - receipt_of(request).at > self._store.settings.visibility / 2
             or (self._lease and now - self._lease.started > self._bid.ttl / 3)
         )

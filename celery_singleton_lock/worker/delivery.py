@@ -45,9 +45,9 @@ def bid_of(task: SingletonTask, request: Context, store: Store) -> tuple[Bid, Ca
     ttl = options.ttl or store.settings.ttl
     stored = not ignores_result(task, request) and stores_results(task)
 
-    envelope, first_delivery = Envelope.read(request.headers, request.id), False
+    envelope, ambiguous = Envelope.read(request.headers, request.id), False
     if not envelope:
-        envelope, first_delivery = _envelope_for(task, request, stored)
+        envelope, ambiguous = _envelope_for(task, request, stored)
     elif envelope.gen and envelope.job and envelope.job != job.identity:
         # The caller runs other code than this worker, and made its claim under another identity.
         stray = Call(envelope, options.record(envelope.job), options.policy, ttl)
@@ -61,7 +61,8 @@ def bid_of(task: SingletonTask, request: Context, store: Store) -> tuple[Bid, Ca
     call = Call(envelope, options.record(job.identity or envelope.call), options.policy, ttl)
     call.stored, call.pinned = stored and envelope.watched, envelope.watched
     call.retry, call.parent = bool(request.retries), request.parent_id
-    call.first_delivery = first_delivery
+    call.redelivered = bool((request.delivery_info or {}).get("redelivered"))
+    call.first_delivery = ambiguous and not call.redelivered
     needs = (Need(call.record), *job.locks)
     bid = Bid(receipt.token, needs, ttl, task, request.id, request.hostname, options.max_hold, call)
     bid.waiter, bid.ticket = receipt.waiter, envelope.ticket
@@ -69,7 +70,7 @@ def bid_of(task: SingletonTask, request: Context, store: Store) -> tuple[Bid, Ca
 
 
 def _envelope_for(task: SingletonTask, request: Context, stored: bool) -> tuple[Envelope, bool]:
-    """For a message that went around ``apply_async``; and whether it is surely no copy."""
+    """For a message not sent by ``apply_async``; and whether another may have its name."""
     # A sender may use one id twice. The due time or the Redis broker's tag tells such calls apart.
     mark = request.eta or (request.properties or {}).get("delivery_tag")
     name = hashlib.blake2s(f"{task.name} {request.id} {request.retries} {mark}".encode())
@@ -77,11 +78,7 @@ def _envelope_for(task: SingletonTask, request: Context, stored: bool) -> tuple[
     firm = firm or request.chain is not None  # A chain's last step has an empty one.
     watched = firm or (stored and BEAT_HEADER not in (request.headers or ()))
     envelope = Envelope(request.id, name.hexdigest()[:24], watched=watched, firm=firm)
-    return envelope, not (mark or was_redelivered(request))
-
-
-def was_redelivered(request: Context) -> bool:
-    return bool((request.delivery_info or {}).get("redelivered"))
+    return envelope, not mark
 
 
 def ask(store: Store, bid: Bid, call: Call, **how: Any) -> Verdict:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from celery import bootsteps, signals
 
-from .. import heartbeat, internals
+from .. import heartbeat, internals, report
 from ..errors import ConfigurationError
 from ..store import Store, Unavailable, store_of
 from . import sweeper
@@ -50,6 +51,11 @@ def _check_server(store: Store) -> None:
     """Also reads the epoch, which children inherit. A server that is down is no reason to stop."""
     with suppress(Unavailable):
         store.link.greet()
+        if not store.server.info:
+            message = (
+                "Redis bars INFO, so a failover or an eviction policy goes unseen. Allow +info."
+            )
+            report.log(logging.WARNING, "no_info", message)
     if (policy := store.server.evicts_locks()) and not store.settings.allow_eviction:
         raise ConfigurationError(
             f"Redis has maxmemory-policy {policy}, and may evict a lock while its job runs. "

@@ -23,6 +23,11 @@ local function open_job(key, line)
   return job
 end
 
+local function leave_marker(key, marker)
+  redis.call('SET', key, cjson.encode(marker))
+  keep_until(key, marker.ends)
+end
+
 local function run_changed(job)
   job.changed[job.state.run] = true
 end

@@ -3,7 +3,7 @@
 --         lock is its job: its own marker, its generation's marker, the revoked ids
 --   a     token, limits, ttl, grace, holder (what the seat says of it); max_hold, beat
 --         to wait in line: waiter, patience, ticket, ordered; reserve stops short of a lease
---         for a message: call, gen, rank, retry, watched, firm, alone, first_delivery;
+--         for a message: call, gen, rank, retry, watched, firm, alone, first_delivery, redelivered;
 --         for one that made no claim: arrived, and what claim.lua takes
 --   reply 'run' with the fence, 'ready', 'wait', 'follow', 'joined', 'copy', 'replaced' or 'again'
 --include records lines jobs place
@@ -12,7 +12,7 @@ local token, holder, extra = a.token, a.holder, 2 * #a.limits + 1
 local job = a.call and open_job(KEYS[2], KEYS[3])
 local locks = open_locks(2, #a.limits)
 local grace_ends = forgot == 'forgot' and born + a.grace or 0
-local outcome
+local outcome, has_copies
 
 local function follow(run, claim)
   if run and run.gen == a.gen then
@@ -36,7 +36,11 @@ end
 local function screen()
   local markers = redis.call('MGET', KEYS[extra + 1], KEYS[extra + 2])
   outcome = markers[2]
-  if markers[1] and not a.first_delivery then return {kind = 'copy'} end
+  has_copies = markers[1] and cjson.decode(markers[1]).pending
+  if markers[1] and not (has_copies or a.first_delivery) then return {kind = 'copy'} end
+  if a.redelivered and not markers[1] then -- the first delivery may be waiting too, and must hear of this
+    leave_marker(KEYS[extra + 1], {pending = true, ends = now + a.memory})
+  end
   if job.state.run == token then return end -- the reply to this very request was lost
   if job.run and job.run.call == a.call then
     -- The broker may hold no other copy now, so this one waits to see whether the first dies.
@@ -104,7 +108,11 @@ local function line_up(closed)
     -- A job's own record is kept only if it is contended: each kept seat costs a heartbeat.
     if i < closed and (seated or lock ~= job or a.ordered) then
       reserve(i, a.ticket)
-      verdict.keeps, advanced = true, advanced or seated and lock ~= job
+      verdict.keeps = true
+      if lock ~= job then
+        advanced = advanced or seated
+        verdict.delay = 3000 -- a crossing can form later, and its wake-up can be lost
+      end
     else
       put(lock, token, false)
     end
@@ -118,7 +126,12 @@ local function line_up(closed)
   count_on(lock, a.waiter, now + a.patience)
   if verdict.keeps and (lock.state.kept or 0) > 0 then
     settle_crossing(lock, mine)
-    verdict.delay = 1000 -- ask again, in case a wake-up is lost
+    verdict.delay = 1000
+  end
+  local newest = a.rank and not a.firm and job.state.newest
+  if newest then -- the call that this one replaces need not wait for its turn to learn that
+    if newest.token and newest.token ~= token then wake(job, newest.token, newest.waiter) end
+    newest.token, newest.waiter = token, a.waiter
   end
   return verdict
 end
@@ -137,7 +150,7 @@ local function grant()
     seat.limit = a.limits[i]
     if locks[i] == job then
       local past = job.state.run == token and job.run or a.gen and job.state.claims[a.gen] or {}
-      seat.call, seat.gen, seat.stored, seat.copied = a.call, a.gen, a.stored, past.copied
+      seat.call, seat.gen, seat.stored, seat.copied = a.call, a.gen, a.stored, past.copied or has_copies or nil
       seat.lent, seat.merged, seat.horizon = past.lent, past.merged, past.horizon
       seat.shared = past.shared or (a.gen and a.gen ~= a.call and not a.retry) or nil
       job.state.run = token

@@ -8,11 +8,6 @@
 --           'waiting'                        it will be back
 --include records lines jobs
 
-local function leave_marker(key, marker)
-  redis.call('SET', key, cjson.encode(marker))
-  keep_until(key, marker.ends)
-end
-
 local function finish(job)
   local state, markers = job.state, 2 * #a.limits + 1
   local run = state.run == a.token and job.run
