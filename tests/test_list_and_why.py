@@ -73,7 +73,7 @@ def test_a_waiting_job_is_traced_to_the_holder_of_its_lock(celery_setup):
         assert f"on {worker} (pid {run.pid})" in told.stdout
         assert "If it has died, its locks free in" in told.stdout
     assert "has 1 holder (limit: 1), with 2 waiting" in cli(app, "why", "account:7").stdout
-    assert data(app, "why", first.id)["state"] == "running"
+    assert cli(app, "why", first.id).stdout.count("has been running") == 1
 
     listed = data(app, "list")
     assert [(job["task_id"], job["state"]) for job in listed["jobs"]] == [
@@ -81,6 +81,7 @@ def test_a_waiting_job_is_traced_to_the_holder_of_its_lock(celery_setup):
         (second.id, "waiting"),
         (third.id, "waiting"),
     ]
+    assert [job["waiters"] for job in listed["jobs"]] == [2, 1, 0]
     running, waiting, _ = listed["jobs"]
     assert (running["worker"], running["pid"], running["merged"]) == (worker, run.pid, 1)
     assert 0 <= running["last_heartbeat"] <= running["age"]

@@ -68,13 +68,16 @@ def list_all(app: Celery, task: str | None) -> Answer:
     def behind(entry: Entry) -> int:
         return waiters[entry._record] - (entry.place or 0)
 
+    blocked = Counter[str]()  # A job is in the way of those behind it at any of its locks.
+    for entry in entries:
+        blocked[entry._token] += behind(entry) if entry.pid else 0
+
     def row(entry: Entry) -> tuple[object, ...]:
         lease = entry.lease_left if entry.pid else None
         return (
             entry.state + (" (overdue)" if entry.overdue else ""),
             *(entry.task or "hold()", entry.task_id, entry.worker, entry.pid),
             *map(words.span, (entry.age, entry.last_heartbeat, lease)),
-            behind(entry),
         )
 
     def awaited(job: Entry) -> str | None:
@@ -85,18 +88,19 @@ def list_all(app: Celery, task: str | None) -> Answer:
     heads = ("STATE", "TASK", "ID", "WORKER", "PID", "AGE", "BEAT", "LEASE", "WAITERS")
     parts = [] if jobs or seats else ["Nothing is running, waiting or queued."]
     if jobs:
-        rows = ((*row(job), job.merged, awaited(job)) for job in jobs)
+        rows = ((*row(job), blocked[job._token], job.merged, awaited(job)) for job in jobs)
         parts.append(words.table((*heads, "MERGED", "WAITS FOR"), rows))
     if seats:
-        rows = ((seat.lock, words.limit(seat.limit), *row(seat)) for seat in seats)
+        rows = ((seat.lock, words.limit(seat.limit), *row(seat), behind(seat)) for seat in seats)
         parts.append(words.table(("LOCK", "LIMIT", *heads), rows))
     if grace:
         parts.append(words.grace(grace))
     data = {
-        name: [_public(entry) | {"waiters": behind(entry)} for entry in listed]
-        for name, listed in (("jobs", jobs), ("locks", seats))
+        "jobs": [_public(job) | {"waiters": blocked[job._token]} for job in jobs],
+        "locks": [_public(seat) | {"waiters": behind(seat)} for seat in seats],
+        "grace": grace,
     }
-    return Answer({**data, "grace": grace}, "\n\n".join(parts))
+    return Answer(data, "\n\n".join(parts))
 
 
 def _find(app: Celery, target: str, args: Any, kwargs: Any) -> status.LockStatus:

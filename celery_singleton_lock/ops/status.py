@@ -94,10 +94,7 @@ def _status(
     locks = {name: [entry for entry in snapshot.entries if entry.lock == name] for name in names}
     lines = [*words.describe_all(jobs), *notes]
     for name, entries in locks.items():
-        if jobs and [(e._token, e.state) for e in entries] == [(jobs[0]._token, "running")]:
-            lines.append(f"It holds the lock {name!r}, and nobody waits for that.")
-        else:
-            lines += words.describe_lock(name, entries)
+        lines += words.describe_lock(name, entries, jobs)
     if snapshot.grace:
         lines.append(words.grace(snapshot.grace))
     text = "\n".join(map(words.printable, lines))

@@ -99,15 +99,18 @@ def describe_all(entries: Sequence[Entry]) -> list[str]:
     return [*lines, f"And {len(entries) - _SHOWN} more."] if entries[_SHOWN:] else lines
 
 
-def describe_lock(name: str, entries: Sequence[Entry]) -> list[str]:
+def describe_lock(name: str, entries: Sequence[Entry], described: Sequence[Entry]) -> list[str]:
     seats = [entry for entry in entries if entry.state != "waiting"]
     how = "is free"
     if seats:
         smallest = limit(min(seat.limit or 1 for seat in seats))
         how = f"has {count(len(seats), 'holder')} (limit: {smallest})"
     waiting = f", with {len(entries) - len(seats)} waiting" if entries != seats else ""
+    known = {entry._token for entry in described}
+    lines = [f"{who(seat)}, as above." for seat in seats if seat._token in known]
+    lines += describe_all([seat for seat in seats if seat._token not in known])
     lead = f"The lock {name!r} {how}{waiting}{':' if seats else '.'}"
-    return [lead, *(f"  {line}" for line in describe_all(seats))]
+    return [lead, *(f"  {line}" for line in lines)]
 
 
 def count(number: int, noun: str) -> str:
