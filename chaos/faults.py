@@ -41,7 +41,7 @@ def kill_worker(cluster: Cluster, node: str, seconds: float) -> None:
 def freeze_worker(cluster: Cluster, node: str, seconds: float) -> None:
     """For longer than a lease, so that a holder wakes up with a stale one."""
     cluster.workers[node].freeze()
-    time.sleep(TTL + seconds / 2)
+    time.sleep(max(seconds, TTL * 1.25))
     cluster.workers[node].thaw()
 
 
@@ -113,15 +113,17 @@ def _busy_child(cluster: Cluster, node: str) -> int:
 
 
 def _await_a_run(cluster: Cluster, node: str) -> None:
-    """A fault proves most when it strikes a holder."""
+    """A fault proves most when it strikes a holder. Redis should forget one that has far to go."""
     now = time.monotonic()
 
-    def started() -> bool:
-        return any(start["node"] == node and start["at"] > now for start in _under_way(cluster))
+    def is_target(start: dict) -> bool:
+        fits = start["seconds"] > TTL if node == "redis" else start["node"] == node
+        return fits and start["at"] > now
 
-    if node in WORKERS:
+    if node != "caller":
         with contextlib.suppress(TimeoutError):
-            wait_until(started, timeout=1, interval=0.03)
+            timeout = 6 if node == "redis" else 1
+            wait_until(lambda: any(map(is_target, _under_way(cluster))), timeout=timeout)
 
 
 def _under_way(cluster: Cluster) -> list[dict]:
@@ -162,5 +164,5 @@ LANES = [
         | dict.fromkeys([kill_worker, freeze_worker, stop_worker], _WORKERS),
     ),
     Lane("network", 2, dict.fromkeys([delay, cut, refuse, blackhole, drop_replies], _CLIENTS)),
-    Lane("redis", 12, dict.fromkeys([restart_redis, flush_redis, freeze_redis], ("redis",))),
+    Lane("redis", 8, dict.fromkeys([restart_redis, flush_redis, freeze_redis], ("redis",))),
 ]

@@ -38,6 +38,8 @@ class Run:
     fence: int
     limits: dict[str, int]
     retries: int
+    #: How long it meant to work.
+    seconds: float = 0
     live: float | None = None
     #: When the counter refused it.
     fenced: float | None = None

@@ -112,7 +112,7 @@ def work(task, lease: Lease, plan: dict, limits: dict[str, int]) -> str:
     """
     run, fence, request = uuid.uuid4().hex[:12], lease.fence, task.request
     about = {"call": plan["call"], "job": plan["job"], "id": request.id, "retries": request.retries}
-    record("start", run=run, fence=fence, limits=limits, **about)
+    record("start", run=run, fence=fence, limits=limits, seconds=plan["steps"] * STEP, **about)
     try:
         _check(lease, run)
         values = {name: counter.read(name, fence, run) for name in limits if limits[name] == 1}

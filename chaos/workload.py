@@ -14,6 +14,8 @@ from chaos.log import record
 #: is wrongly dropped shows only if no later one makes up for it.
 ROUND = 100
 KEYS = 2
+#: The steps of a run that outlasts a lease, and so lives on renewals.
+LONG = 50
 WEIGHTS = {
     "join": 4,
     "chain": 2,
@@ -51,10 +53,9 @@ def make_calls(seed: int, seconds: float, rate: float) -> None:
 def _call(rng: random.Random, number: int, kind: str, key: str, other: str) -> None:
     task = getattr(tasks, "join" if kind in ("chain", "send_task") else kind)
     job = f"{task.__name__}-{key}"
-    # A few outlast a lease, so that they live on renewals.
-    (steps,) = rng.choices([0, 2, 6, 50], [25, 45, 28, 2])
+    (steps,) = rng.choices([0, 2, 6, LONG], [25, 44, 28, 3])
     plan = {"call": number, "job": job, "steps": steps}
-    plan |= {"careful": rng.random() < 0.4, "fails": rng.random() < 0.1}
+    plan |= {"careful": rng.random() < 0.4 or steps == LONG, "fails": rng.random() < 0.1}
     args = (key, other, plan) if kind == "transfer" else (key, plan)
     countdown = rng.choice([None, None, None, 0.5])
     call: dict[str, Any] = {"call": number, "kind": kind, "job": job, "at": time.monotonic()}
