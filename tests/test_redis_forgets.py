@@ -8,7 +8,7 @@ from celery import shared_task
 from celery_singleton_lock import LockUnavailable, SingletonTask, hold
 from harness import RedisCluster, SentinelGroup
 from tests.support import TIMEOUT, journal, need, wait_until
-from tests.support.leaks import check_for_leaks, library_keys
+from tests.support.leaks import check_for_leaks, library_keys, undelivered
 
 #: Long enough for a restart or a failover on a busy machine.
 LEASE = 5
@@ -70,6 +70,8 @@ def test_a_holder_outlives_the_restart_of_a_redis_that_is_also_the_broker(
 ):
     job.apply_async(ignore_result=True)
     journal.wait_started()
+    # Celery 5.7.0 exits if its Redis broker goes while a message is unacknowledged.
+    wait_until(lambda: not undelivered(redis_server.client), "the acknowledgement")
     redis_server.restart()
     job.apply_async(ignore_result=True)
     time.sleep(LEASE + 2)
@@ -129,7 +131,9 @@ def test_a_holder_outlives_a_sentinel_failover_that_loses_its_lock(celery_setup,
     assert library_keys(group.master.client)
     assert not library_keys(group.replica.client)
 
+    time.sleep(LEASE / 2)  # by when the heartbeat has a connection to the old master
     group.fail_over()  # The old master still answers, and takes writes.
+    wait_until(lambda: library_keys(group.replica.client), "the holder to move", timeout=LEASE)
 
     assert_it_goes_on_alone(holder)
     assert "it restarted or failed over" in celery_setup.logs()

@@ -7,7 +7,7 @@ from celery import shared_task
 
 from celery_singleton_lock import LockUnavailable, SingletonTask, hold
 from tests.support import TIMEOUT, TTL, journal, wait_until
-from tests.support.leaks import library_keys
+from tests.support.leaks import library_keys, undelivered
 
 #: Longer than any wait in a test, so a lock that is free in time was released and did not lapse.
 LONG = 100
@@ -124,6 +124,8 @@ def test_a_job_survives_the_loss_of_a_redis_that_is_also_the_broker(
 ):
     pausing.delay()
     journal.wait_started("delivered")
+    # Celery 5.7.0 exits if its Redis broker goes while a message is unacknowledged.
+    wait_until(lambda: not undelivered(redis_server.client), "the acknowledgement")
     redis_server.stop()
     journal.open("start")
     # Under gevent the publish does not fail: it waits for the broker.
@@ -218,12 +220,14 @@ def test_a_lost_reply_never_makes_a_job_wait_on_itself(celery_setup, lock_proxy,
 
 @either_way
 @quick_timeout
-def test_a_lost_reply_never_makes_hold_wait_on_itself(app, lock_proxy, hang):
+def test_a_lost_reply_never_makes_hold_wait_on_itself(app, lock_proxy, hang, caplog):
+    caplog.set_level("INFO")
     lost = lock_proxy.drop_reply(REQUESTS["acquire"], hang=hang)
 
     with hold("ledger", wait=TIMEOUT) as lease:
         assert lost.is_set()
         assert lease.held
+    assert "waits for" not in caplog.text
 
 
 @either_way
