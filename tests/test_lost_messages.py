@@ -98,9 +98,11 @@ def paused_before_publishing(task):
 @pytest.mark.core
 def test_the_very_next_call_after_result_revoke_runs(celery_setup, busy_worker):
     first = job.delay()
+    celery_setup.worker.freeze()  # The next call comes before any worker has heard.
 
     first.revoke()
     second = job.delay()
+    celery_setup.worker.thaw()
     celery_setup.wait_for_log("flagged as revoked")
     journal.open("backlog")
 
@@ -231,8 +233,9 @@ def test_neither_caller_is_told_of_a_job_whose_publish_fails(celery_setup, broke
     task = celery_setup.app.tasks[f"{__name__}.{name}"]
     with paused_before_publishing(task) as first:
         broker_proxy.refuse()
-        with pytest.raises(OperationalError):
-            task.delay()
+        for ignore_result in (False, True):
+            with pytest.raises(OperationalError):
+                task.apply_async(ignore_result=ignore_result)
     with pytest.raises(OperationalError):
         first.result()
 
