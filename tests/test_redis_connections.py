@@ -92,7 +92,7 @@ def test_an_acl_user_without_info_is_warned_and_works(assert_locks_work, celery_
     url = add_user(server, "~*", "&*", "+@all", "-@dangerous")
 
     assert_locks_work(server, singleton_lock_url=url)
-    assert "INFO" in "".join(line for line in celery_setup.logs().split("\n") if "WARNING" in line)
+    assert celery_setup.logs().count("bars INFO") == 1
 
 
 @pytest.fixture

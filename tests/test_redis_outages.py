@@ -125,7 +125,8 @@ def test_a_job_survives_the_loss_of_a_redis_that_is_also_the_broker(
     pausing.delay()
     journal.wait_started("delivered")
     # Celery 5.7.0 exits if its Redis broker goes while a message is unacknowledged.
-    wait_until(lambda: not undelivered(redis_server.client), "the acknowledgement")
+    if pool != "solo":  # which notices nothing until its task has ended
+        wait_until(lambda: not undelivered(redis_server.client), "the acknowledgement")
     redis_server.stop()
     journal.open("start")
     # Under gevent the publish does not fail: it waits for the broker.
