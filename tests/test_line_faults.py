@@ -2,6 +2,7 @@
 
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from celery import shared_task
@@ -135,23 +136,28 @@ def test_a_worker_that_shuts_down_leaves_the_line_and_gives_its_waiters_back(
     assert get(results) == sorted(labels()) == list(range(5))
 
 
-@pytest.mark.settings(broker_transport_options={"visibility_timeout": 3})
+@pytest.mark.settings(broker_transport_options={"visibility_timeout": 5})
 @both_loops
 def test_waiting_past_the_visibility_timeout_keeps_the_order_and_runs_nothing_twice(
     celery_setup, redis_server
 ):
     def came_round_twice():
-        redeliver(celery_setup.app, older_than=3)
+        redeliver(celery_setup.app, older_than=5)
         return all(celery_setup.logs().count(f"[{r.id}] received") >= 3 for r in results)
 
-    with hold("printer"):
-        results = [in_line(celery_setup, print_page.delay(n)) for n in range(6)]
+    def wait_behind_them():
+        with hold("printer", wait=LONG_TTL):
+            journal.work("never left the line")
+
+    with ThreadPoolExecutor() as threads, hold("printer"):
+        results = [in_line(celery_setup, print_page.delay(n)) for n in range(3)]
+        threads.submit(wait_behind_them)
         wait_until(came_round_twice, "the waiters to be put off twice", interval=0.2)
-        wait_for_tickets(redis_server.client, 6)
+        wait_for_tickets(redis_server.client, 4)
 
     get(results)
     drain(redis_server)
-    assert labels() == list(range(6))
+    assert labels() == [0, 1, 2, "never left the line"]
     assert {run.retries for run in journal.runs()} == {0}
 
 
