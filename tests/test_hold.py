@@ -111,6 +111,7 @@ def test_after_its_wait_a_hold_raises_and_keeps_nothing(app, redis_server):
         assert is_free_for_others("a")
 
 
+@pytest.mark.settings(singleton_lock_ttl=0.5)  # it keeps trying to release for one lease
 def test_without_redis_a_hold_raises_after_its_wait(app, lock_proxy):
     lock_proxy.refuse()
 
