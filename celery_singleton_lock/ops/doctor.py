@@ -135,7 +135,7 @@ def _app(app: Celery, visibility: float) -> Iterator[Finding]:
         if task and period and 0.9 < task.singleton_options.min_interval / period < 1.1:
             found = f"{name!r} ticks every {period:g} s, which is about {task.name}'s min_interval"
             advice = (
-                f"A tick that is a little early is dropped. Set min_interval to {period / 2:g}."
+                f"A tick that is a little early is dropped. Set min_interval to {0.75 * period:g}."
             )
             yield Finding("warning", "min_interval", found, advice)
 
