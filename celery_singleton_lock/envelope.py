@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -14,6 +15,10 @@ BEAT_HEADER = "celery_beat_task"
 
 def random_name() -> str:
     return os.urandom(12).hex()
+
+
+def waiter_name(hostname: str | None = None) -> str:
+    return f"{hostname or socket.gethostname()}/{os.getpid()}/{random_name()[:8]}"
 
 
 @dataclass(slots=True)

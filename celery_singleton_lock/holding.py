@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
@@ -11,7 +9,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from . import internals, interrupt, lease, locks, report, values
-from .envelope import random_name
+from .envelope import random_name, waiter_name
 from .errors import LockUnavailable
 from .lease import Grant, Lease
 from .locks import Lock
@@ -21,10 +19,6 @@ if TYPE_CHECKING:
     from celery import Celery
 
     from .task import SingletonTask
-
-
-def waiter_name(hostname: str | None = None) -> str:
-    return f"{hostname or socket.gethostname()}/{os.getpid()}/{random_name()[:8]}"
 
 
 class hold:  # noqa: N801 - it reads as a function, like contextlib.suppress
@@ -138,7 +132,7 @@ def _wait_for(store: Store, bid: Bid, wait: float, within: list[Lease]) -> Grant
             if wakeups:
                 wakeups.wait(min(left, 1, bid.ttl / 3))
             elif need:  # Listen first, then line up, so that no wake-up is missed.
-                report.waiting(bid, need)
+                report.waiting(bid, verdict)
                 bid.waiter = waiter_name()
                 wakeups = store.wakeups(bid.waiter)
             else:

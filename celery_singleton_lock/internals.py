@@ -72,6 +72,19 @@ class Pipeline:
         adjustable = hasattr(consumer.qos, "increment_eventually")
         return adjustable and not detect_quorum_queues(consumer.app, driver)[0]
 
+    def outlive_connection(self) -> None:
+        """Celery 5.7 exits if a Redis broker goes away while a message is unacknowledged, as a
+        held one is: it closes the channel after the transport has dropped its settings."""
+        connection = self._consumer.connection
+        transport, collect = connection.transport, connection.collect
+
+        def collect_but_keep_settings(*args: Any, **kwargs: Any) -> None:
+            collect(*args, **kwargs)
+            transport.client = connection
+
+        if transport.driver_type == "redis":
+            connection.collect = collect_but_keep_settings
+
     def set_aside(self, request: Any) -> None:
         self._state.reserved_requests.discard(request)
 

@@ -68,6 +68,14 @@ def lease_of(task: Task) -> Lease:
     )
 
 
+def running_job() -> str | None:
+    """The id of the delivered job that this code runs in, if it is a singleton's."""
+    for lease in _entered.get():
+        if isinstance(lease, Grant) and lease.bid.call:
+            return lease.bid.task_id
+    return None
+
+
 def is_mine(lease: Lease) -> bool:
     return lease._owner == (os.getpid(), get_ident())
 
@@ -105,7 +113,7 @@ class Grant(Lease):
     def renewed(self, asked_at: float, epoch: str) -> None:
         """Times count from before the request was sent, so they end before the server's do."""
         self.epoch = epoch
-        self.renew_at = asked_at + self.store.beat_every(self.bid.ttl)
+        self.renew_at = asked_at + self.store.settings.beat_every(self.bid.ttl)
         self.give_up_at = asked_at + self.bid.ttl * 0.8
 
     def restorable(self) -> Restorable | None:

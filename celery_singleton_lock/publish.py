@@ -13,6 +13,7 @@ from celery.utils.time import maybe_iso8601, maybe_make_aware
 from . import report
 from .envelope import BEAT_HEADER, HEADER, Envelope, random_name
 from .errors import DuplicateTask
+from .lease import running_job
 from .locks import Need
 from .result import JoinedResult, OwnResult, shares_results, stores_results
 from .store import Bid, Call, Store, Unavailable, Verdict, locking_store, stand_ins
@@ -80,8 +81,7 @@ def _call(task: SingletonTask, store: Store, identity: str | None, options: dict
     )
     call.stored = not options.get("ignore_result", task.ignore_result) and stores_results(task)
     call.wants_result = envelope.watched = call.stored
-    if running := task.app.current_worker_task:
-        call.parent = running.request.id
+    call.parent = running_job()
     call.expires = _seconds_until(options.get("expires", task.expires))
     if _is_tick(options):
         call.wants_result, envelope.watched = False, call.stored and shares_results(task)

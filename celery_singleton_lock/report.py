@@ -13,8 +13,7 @@ from . import signals
 if TYPE_CHECKING:
     from celery import Task
 
-    from .locks import Need
-    from .store import Bid
+    from .store import Bid, Verdict
 
 logger = logging.getLogger("celery_singleton_lock")
 
@@ -52,7 +51,8 @@ def lost(bid: Bid, held: float, reason: str) -> None:
     _send(signals.lock_lost, bid, held=held, reason=reason)
 
 
-def waiting(bid: Bid, need: Need | None) -> None:
+def waiting(bid: Bid, verdict: Verdict | None) -> None:
+    need = bid.needs[verdict.lock - 1] if verdict and verdict.lock else None
     _about(logging.INFO, "waiting", bid, "waits for %s", need.label if need else "its turn")
     signals.job_waiting.send(bid.task, task_id=bid.task_id, lock=need and need.lock)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from . import values
@@ -32,7 +33,11 @@ class Settings:
     #: Seconds after which the broker may deliver an unacknowledged message again.
     visibility: float = DEFAULT_VISIBILITY
 
-    @property
+    def beat_every(self, ttl: float) -> float:
+        """A third of a lease, and often enough to restore a long one within any grace period."""
+        return min(ttl, self.ttl) / 3
+
+    @cached_property
     def memory(self) -> float:
         """How long a marker is kept: until any copy of a message has come."""
         return max(self.visibility, DEFAULT_VISIBILITY) + 600

@@ -110,8 +110,9 @@ class SingletonTask(Task):
         *positional: Any,
         **options: Any,
     ) -> Any:
-        names = ("task_id", "producer", "link", "link_error", "shadow")
-        options.update(zip(names, positional, strict=False))
+        if positional:
+            names = ("task_id", "producer", "link", "link_error", "shadow")
+            options.update(zip(names, positional, strict=False))
         send = partial(super().apply_async, args, kwargs)
         if not self.singleton_options.guarded:
             return send(**options)

@@ -7,7 +7,7 @@ from celery import shared_task
 
 from celery_singleton_lock import LockUnavailable, SingletonTask, hold
 from tests.support import TIMEOUT, TTL, journal, wait_until
-from tests.support.leaks import library_keys, undelivered
+from tests.support.leaks import library_keys
 
 #: Longer than any wait in a test, so a lock that is free in time was released and did not lapse.
 LONG = 100
@@ -124,9 +124,6 @@ def test_a_job_survives_the_loss_of_a_redis_that_is_also_the_broker(
 ):
     pausing.delay()
     journal.wait_started("delivered")
-    # Celery 5.7.0 exits if its Redis broker goes while a message is unacknowledged.
-    if pool != "solo":  # which notices nothing until its task has ended
-        wait_until(lambda: not undelivered(redis_server.client), "the acknowledgement")
     redis_server.stop()
     journal.open("start")
     # Under gevent the publish does not fail: it waits for the broker.

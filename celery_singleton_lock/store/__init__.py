@@ -9,6 +9,7 @@ from ..settings import Settings
 from .server import Unavailable
 from .store import Store
 from .terms import Bid, Call, Outcome, Restorable, Verdict
+from .wakeups import Wakeups
 
 if TYPE_CHECKING:
     from celery import Celery
@@ -21,6 +22,7 @@ __all__ = [
     "Store",
     "Unavailable",
     "Verdict",
+    "Wakeups",
     "locking_store",
     "stand_ins",
     "store_of",
@@ -40,4 +42,4 @@ def store_of(app: Celery) -> Store:
 
 def locking_store(app: Celery) -> Store | None:
     """None where nothing locks: under ``task_always_eager``, without the test helpers."""
-    return None if app.conf.task_always_eager and not stand_ins else store_of(app)
+    return None if app.conf["task_always_eager"] and not stand_ins else store_of(app)

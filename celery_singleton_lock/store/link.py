@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import os
-import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
 
 import redis
 
 from .scripts import script
 from .server import Server, Unavailable
-
-T = TypeVar("T")
 
 _links: weakref.WeakSet[Link] = weakref.WeakSet()
 
@@ -29,23 +27,59 @@ os.register_at_fork(after_in_child=_leave_connections_to_the_parent)
 
 
 class _Wire:
-    """A connection, and how many replies on it nobody has waited for."""
+    """One connection."""
 
     def __init__(self, server: Server) -> None:
+        self._server = server
         self.node = server.node = server.address.locate()
         self.connection = server.address.connection(self.node)
-        self.unread = 0
+        self._loaded: set[str] = set()
+        self._unread = 0  # replies that nobody has waited for
 
-    def read(self) -> Any:
-        while self.unread:
-            self.unread -= 1
+    def greet(self) -> None:
+        self._skip_unread()
+        self._server.greet(self.connection)
+
+    def command(self, *words: bytes | str | int) -> Any:
+        self.connection.send_command(*words)
+        return self._read()
+
+    def run(self, name: str, keys: Sequence[bytes], arguments: bytes, wait: bool) -> Any:
+        server = self._server
+        for _ in range(4):
+            loaded = name in self._loaded
+            call = (b"EVALSHA", script(name).sha) if loaded else (b"EVAL", script(name).source)
+            words = (*call, b"%d" % (len(keys) + 1), server.epoch_key, *keys)
+            words += (server.epoch, arguments)
+            packed = b"".join([b"$%d\r\n%b\r\n" % (len(word), word) for word in words])
+            self.connection.send_packed_command([b"*%d\r\n%b" % (len(words), packed)], False)
+            if loaded and not wait:
+                self._unread += 1
+                return b""
+            try:
+                reply = self._read()
+            except redis.exceptions.NoScriptError:
+                self._loaded.clear()
+                continue
+            self._loaded.add(name)
+            if reply is not None:
+                return reply
+            self.greet()
+        raise redis.ResponseError("the epoch keeps changing")
+
+    def _skip_unread(self) -> None:
+        while self._unread:
+            self._unread -= 1
             with suppress(redis.ResponseError):
                 self.connection.read_response()
+
+    def _read(self) -> Any:
+        self._skip_unread()
         return self.connection.read_response()
 
 
 class Link:
-    """Safe to share between threads or greenlets.
+    """Safe to share between threads or greenlets. It takes no lock, so a fork cannot strand one.
 
     A ``background`` link belongs to one thread, which has the time to keep trying a server that
     is down and to ask Sentinel where the master is. Others learn of both through the ``Server``.
@@ -59,96 +93,59 @@ class Link:
         _links.add(self)
 
     def reset(self) -> None:
-        self._idle: list[_Wire] = []
-        self._loaded: set[str] = set()
-        self._slots: AbstractContextManager[Any] = nullcontext()
-        if not self._background:
-            self._slots = threading.Semaphore(self._server.address.max_connections)
+        #: One entry for each connection that may be opened, with the last used on top.
+        self._idle: list[_Wire | None] = [None] * self._server.address.max_connections
 
-    def run(
-        self, name: str, keys: Sequence[bytes], arguments: bytes, *, wait: bool = True
-    ) -> bytes:
+    def run(self, name: str, keys: Sequence[bytes], arguments: bytes, wait: bool = True) -> Any:
         """A script's reply. Without ``wait`` it is only sent, and may be lost."""
-        server = self._server
-
-        def send(wire: _Wire) -> bytes:
-            for _ in range(4):
-                known = name in self._loaded
-                call = (b"EVALSHA", script(name).sha) if known else (b"EVAL", script(name).source)
-                words = (
-                    *call,
-                    b"%d" % (len(keys) + 1),
-                    server.epoch_key,
-                    *keys,
-                    server.epoch,
-                    arguments,
-                )
-                packed = b"".join([b"$%d\r\n%b\r\n" % (len(word), word) for word in words])
-                wire.connection.send_packed_command([b"*%d\r\n%b" % (len(words), packed)], False)
-                if known and not wait:
-                    wire.unread += 1
-                    return b"{}"
-                try:
-                    reply: bytes | None = wire.read()
-                except redis.exceptions.NoScriptError:
-                    self._loaded.clear()
-                    continue
-                self._loaded.add(name)
-                if reply is not None:
-                    return reply
-                server.greet(wire.connection)
-            raise redis.ResponseError("the epoch keeps changing")
-
-        return self._use(send)
+        return self._use(_Wire.run, name, keys, arguments, wait)
 
     def command(self, *words: bytes | str | int) -> Any:
-        def send(wire: _Wire) -> Any:
-            wire.connection.send_command(*words)
-            return wire.read()
-
-        return self._use(send)
+        return self._use(_Wire.command, *words)
 
     def greet(self) -> None:
         """Reads the server's facts anew."""
-        self._idle.clear()
-        self.command("PING")
+        self._use(_Wire.greet)
 
-    def _use(self, action: Callable[[_Wire], T]) -> T:
-        server = self._server
-        with self._slots:
-            started = monotonic()
+    def _use(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        server, idle = self._server, self._idle
+        while True:
             if self._background:
-                self._follow_master(started)
-            elif started < server.resting_until:
+                self._follow_master()
+            elif server.resting_until and monotonic() < server.resting_until:
                 raise Unavailable(server.failure)
-            while True:
-                wire, reused = None, False
+            try:
+                wire = idle.pop()
+                break
+            except IndexError:
+                time.sleep(0.001)
+        started, sound = monotonic(), None
+        try:
+            if wire and wire.node == server.node:
                 try:
-                    with suppress(IndexError):
-                        wire = self._idle.pop()
-                    reused = wire is not None and wire.node == server.node
-                    if wire is None or not reused:
-                        wire = _Wire(server)
-                        self._loaded.clear()
-                        server.greet(wire.connection)
-                    result = action(wire)
-                except BaseException as error:
-                    if wire:  # It may have a reply on its way.
-                        wire.connection.disconnect()
-                    if not isinstance(error, (redis.RedisError, OSError)):
-                        raise
-                    self._idle.clear()
-                    # A kept connection may be closed, or lead to a former master. Every script
-                    # is safe to run twice, so a new one gets a try.
-                    if not reused or isinstance(error, redis.TimeoutError):
-                        raise server.failed(error, monotonic() - started) from None
-                else:
-                    server.resting_until = 0
-                    self._idle.append(wire)
-                    return result
+                    result = action(wire, *arguments)
+                    sound = wire
+                except redis.TimeoutError:
+                    raise
+                except (redis.RedisError, OSError):
+                    # It may be closed, or lead to a former master. A script is safe to run twice.
+                    wire.connection.disconnect()
+            if not sound:
+                wire = _Wire(server)
+                wire.greet()
+                result = action(wire, *arguments)
+                sound = wire
+        except (redis.RedisError, OSError) as error:
+            raise server.failed(error, monotonic() - started) from None
+        finally:
+            if wire and not sound:  # It may have a reply on its way.
+                wire.connection.disconnect()
+            idle.append(sound)
+        server.resting_until = 0
+        return result
 
-    def _follow_master(self, now: float) -> None:
-        if self._server.address.moves and now - self._located_at > 0.5:
+    def _follow_master(self) -> None:
+        if self._server.address.moves and monotonic() - self._located_at > 0.5:
             with suppress(redis.RedisError):
                 self._server.node = self._server.address.locate()
             self._located_at = monotonic()

@@ -27,13 +27,18 @@ class Wakeups:
         self._refused = False
         self.wait(0)
 
+    @property
+    def socket(self) -> Any:
+        """For an event loop to watch. Each ``wait`` may replace it."""
+        return self._connection and self._connection._sock
+
     def wait(self, timeout: float) -> list[tuple[str, str]]:
         """The tokens that were woken, each with the record that it has news of."""
         woken = []
         try:
             connection = self._listening()
             while connection and connection.can_read(timeout):
-                kind, *_, text = connection.read_response()
+                kind, *_, text = connection.read_response(push_request=True)
                 self._heard_at, self._pinged, timeout = time.monotonic(), False, 0
                 if kind == b"message":
                     token, key = text.decode("utf-8", "surrogatepass").split(" ", 1)
@@ -47,7 +52,8 @@ class Wakeups:
             report.log(logging.WARNING, "no_channel", message, self._prefix)
         except (redis.RedisError, OSError):
             self.close()
-        time.sleep(timeout)
+        if timeout:
+            time.sleep(timeout)
         return woken
 
     def _listening(self) -> Any:
@@ -64,7 +70,7 @@ class Wakeups:
             self._node, self._heard_at, self._pinged = server.node, now, False
             self._connection = server.address.connection(server.node)
             self._connection.send_command("SUBSCRIBE", self._channel)
-            self._connection.read_response()
+            self._connection.read_response(push_request=True)
         return self._connection
 
     def close(self) -> None:

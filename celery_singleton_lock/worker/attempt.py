@@ -169,9 +169,7 @@ class Attempt:
         if put_off(self._task, self._request, envelope, backoff(envelope)):
             self._outcome = "waiting"
             if not envelope.put_offs:
-                report.waiting(
-                    self._bid, self._bid.needs[verdict.lock - 1] if verdict.lock else None
-                )
+                report.waiting(self._bid, verdict)
             raise Ignore
         time.sleep(1)
 

@@ -70,7 +70,7 @@ class Cover:
         for child in self._children.copy().values():
             request = child.request
             ttl = request.task.singleton_options.ttl or self._store.settings.ttl
-            if now - child.renewed_at < self._store.beat_every(ttl):
+            if now - child.renewed_at < self._store.settings.beat_every(ttl):
                 continue
             if self._unfinished(request) and (bid := request.bid()):
                 due.append((child, bid))

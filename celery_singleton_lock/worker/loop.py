@@ -1,44 +1,65 @@
-"""Hands work from another thread to the one in which the consumer handles messages."""
+"""Brings wake-ups and ticks to where the consumer handles messages."""
 
 from __future__ import annotations
 
-import socket
-from collections import deque
+import threading
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
+
+from ..store import Wakeups
+
+_TICK = 0.2
 
 
 class Loop:
-    def __init__(self, consumer: Any) -> None:
+    def __init__(
+        self,
+        consumer: Any,
+        wakeups: Wakeups,
+        on_wake: Callable[[str, str], None],
+        on_tick: Callable[[], None],
+    ) -> None:
         self._hub, self._timer = consumer.hub, consumer.timer
-        self._work: deque[Callable[[], object]] = deque()
+        self._wakeups, self._on_wake, self._on_tick = wakeups, on_wake, on_tick
+        self._socket: Any = None
+        self._descriptor = -1
+        self.closed = False
         if self._hub:
-            self._bell, self._rope = socket.socketpair()
-            self._bell.setblocking(False)
-            self._rope.setblocking(False)
-            self._hub.add_reader(self._bell, self._answer)
-
-    def soon(self, work: Callable[[], object]) -> None:
-        if (
-            not self._hub
-        ):  # Without an event loop, Celery starts a due countdown from its timer too.
-            self._timer.call_after(0, work)
-            return
-        self._work.append(work)
-        with suppress(OSError):  # It is full, and so rings already; or it is closed.
-            self._rope.send(b"!")
-
-    def _answer(self) -> None:
-        with suppress(BlockingIOError):
-            self._bell.recv(65536)
-        for _ in range(
-            len(self._work)
-        ):  # The solo pool runs jobs here, so leave the rest for later.
-            self._work.popleft()()
+            self._tick()
+        else:
+            threading.Thread(target=self._relay, daemon=True).start()
 
     def close(self) -> None:
+        self.closed = True
         if self._hub:
-            self._hub.remove(self._bell)
-            self._bell.close()
-            self._rope.close()
+            self._watch(None)
+            self._wakeups.close()
+
+    def _tick(self) -> None:
+        if not self.closed:
+            self._timer.call_after(_TICK, self._tick)
+            self._hear()
+            self._on_tick()
+
+    def _hear(self) -> None:
+        woken = self._wakeups.wait(0)
+        self._watch(self._wakeups.socket)
+        for token, record in woken:
+            self._on_wake(token, record)
+
+    def _watch(self, socket: Any) -> None:
+        if socket is not self._socket:
+            if self._socket:
+                self._hub.remove(self._descriptor)  # A closed socket no longer knows its own.
+            if socket:
+                self._descriptor = socket.fileno()
+                self._hub.add_reader(self._descriptor, self._hear)
+            self._socket = socket
+
+    def _relay(self) -> None:
+        """Without an event loop, Celery starts a due countdown from its timer too."""
+        while not self.closed:
+            for token, record in self._wakeups.wait(_TICK):
+                self._timer.call_after(0, self._on_wake, (token, record))
+            self._timer.call_after(0, self._on_tick)
+        self._wakeups.close()

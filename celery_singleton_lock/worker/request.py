@@ -10,10 +10,11 @@ from celery import signals
 from kombu.utils.imports import symbol_by_name
 
 from .. import internals
-from ..envelope import random_name
+from ..envelope import HEADER, random_name
 from ..store import Bid, Unavailable, store_of
 from .attempt import abandon
 from .delivery import RECEIPT, bid_of
+from .put_off import put_off
 
 if TYPE_CHECKING:
     from ..task import SingletonTask
@@ -46,6 +47,15 @@ class WatchedRequest(Request):
             return bid_of(self.task, internals.context_of(self), store_of(self.app))[0]
         except Exception:  # The pool meets the same error, and fails the task with it.
             return None
+
+    def was_put_off(self) -> bool:
+        header = self.request_dict.get(HEADER)
+        return isinstance(header, dict) and "put_offs" in header
+
+    def send_back(self) -> bool:
+        """Puts a held message off. It keeps its number, and lines up again when it arrives."""
+        bid, context = self.bid(), internals.context_of(self)
+        return bool(bid and bid.call and put_off(self.task, context, bid.call.envelope))
 
     def mark(self, **facts: Any) -> None:
         if bid := self.bid():

@@ -14,7 +14,7 @@ from ..errors import ConfigurationError
 from ..store import Store, Unavailable, store_of
 from . import sweeper
 from .cover import Cover
-from .line import Line, send_back
+from .line import Line
 from .request import WatchedRequest
 
 if TYPE_CHECKING:
@@ -101,6 +101,7 @@ class SingletonStep(bootsteps.StartStopStep):
             self._cover = Cover(self._store, self._pipeline)
             signals.worker_shutdown.connect(self._last_look)
         if self._pipeline.can_hold():
+            self._pipeline.outlive_connection()
             default = self._store.settings.ttl
             patience = min(default, *(options.ttl or default for options in _guarded(consumer.app)))
             self._line = Line(self._store, consumer, self._pipeline, patience)
@@ -108,7 +109,7 @@ class SingletonStep(bootsteps.StartStopStep):
         # may take an hour, or have lost it. If it does come back, it is dropped as a copy.
         if consumer.connection.transport.driver_type == "amqp":
             self._stranded = []
-        self._stranded = [request for request in self._stranded if not send_back(request)]
+        self._stranded = [request for request in self._stranded if not request.send_back()]
 
     def stop(self, consumer: Any) -> None:
         if self._line:

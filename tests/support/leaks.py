@@ -20,7 +20,7 @@ def library_keys(client: Redis) -> list[str]:
 
 def _may_remain(client: Redis, key: str) -> bool:
     kind = (match := _KEY.match(key)) and match["kind"]
-    if kind != "job":
+    if kind != "job" or client.type(key) == "string":
         return kind in _MAY_REMAIN
     # A job's record is a marker too, if it only remembers a min_interval or the newest rank.
     state = json.loads(client.hget(key, "state") or '{"newest": "deleted since the scan"}')

@@ -1,8 +1,8 @@
 -- Opens every script but epoch.lua.
 --   KEYS[1]  the epoch
 --   ARGV[1]  the epoch's id as the client knows it
---   ARGV[2]  the script's arguments, as one JSON object; what is false or zero is left out
--- Times are milliseconds on the server's clock. The reply is JSON, or nil if the epoch has changed.
+--   ARGV[2]  the script's arguments, as one JSON object; what is unset is left out
+-- Times are milliseconds on the server's clock. The reply is JSON or empty; nil if the epoch has changed.
 
 local epoch = redis.call('HMGET', KEYS[1], 'id', 'stamp')
 if epoch[1] ~= ARGV[1] then return false end

@@ -1,7 +1,7 @@
 -- Decides what becomes of a delivered message, and takes all its locks or none.
 --   KEYS  epoch; record and line of each lock, narrowest first; and for a message, whose first
 --         lock is its job: its own marker, its generation's marker, the revoked ids
---   a     token, limits, ttl, grace, holder (what the seat says of it); max_hold, beat
+--   a     token, limits, ttl, beat, holder (what the seat says of it); max_hold, grace
 --         to wait in line: waiter, patience, ticket, ordered; reserve stops short of a lease
 --         for a message: call, gen, rank, retry, watched, firm, alone, first_delivery, redelivered;
 --         for one that made no claim: arrived, and what claim.lua takes
@@ -11,7 +11,7 @@
 local token, holder, extra = a.token, a.holder, 2 * #a.limits + 1
 local job = a.call and open_job(KEYS[2], KEYS[3])
 local locks = open_locks(2, #a.limits)
-local grace_ends = forgot == 'forgot' and born + a.grace or 0
+local grace_ends = forgot == 'forgot' and born + (a.grace or a.ttl) or 0
 local outcome, has_copies
 
 local function follow(run, claim)
@@ -66,12 +66,13 @@ end
 
 -- The first lock that the token cannot have now.
 local function first_closed()
+  if now < grace_ends then -- all are closed: choose the one whose line sets the job's turn
+    local i = job and locks[2] and not a.ordered and 2 or 1
+    locks[i].state.closed = math.max(locks[i].state.closed or 0, grace_ends)
+    for _, lock in ipairs(locks) do put(lock, token, false) end
+    return i
+  end
   for i, lock in ipairs(locks) do
-    if now < grace_ends then
-      lock.state.closed = math.max(lock.state.closed or 0, grace_ends)
-      put(lock, token, false)
-      return i
-    end
     call_next(lock)
     if not seat_of(lock, token) and (lock.state.waiters or not has_room(lock, a.limits[i])) then return i end
   end

@@ -8,4 +8,4 @@ if job.state.claims[a.gen] or a.rank then
   vouch(job, a.gen, a.due)
   save(job)
 end
-return '{}'
+return ''

@@ -15,4 +15,4 @@ if job.state.run == a.token then
   run_changed(job)
   save(job)
 end
-return '{}'
+return ''

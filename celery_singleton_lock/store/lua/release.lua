@@ -44,4 +44,4 @@ for i, lock in ipairs(open_locks(2, #a.limits)) do
   put(lock, a.token, false)
 end
 save_all()
-return '{}'
+return ''

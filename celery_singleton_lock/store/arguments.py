@@ -1,0 +1,114 @@
+"""The scripts' keys and arguments. Times become milliseconds, and what is unset is left out."""
+
+from __future__ import annotations
+
+import os
+import socket
+from typing import Any
+
+from ..settings import Settings
+from .terms import Bid, Call, Restorable
+
+Fields = dict[str, Any]
+
+
+def ms(seconds: float) -> int:
+    return int(seconds * 1000)
+
+
+def present(**fields: Any) -> Fields:
+    return {name: value for name, value in fields.items() if value}
+
+
+def lock_keys(bid: Bid) -> list[str]:
+    return [name for need in bid.needs for name in (need.record, f"line:{need.record}")]
+
+
+def marker_keys(call: Call) -> tuple[str, str]:
+    envelope = call.envelope
+    return f"ran:call:{envelope.call}", f"ran:gen:{envelope.gen or envelope.call}"
+
+
+def message(call: Call, settings: Settings) -> Fields:
+    """What every script is told of a message."""
+    envelope = call.envelope
+    fields = {"call": envelope.call, "ttl": ms(call.ttl), "memory": ms(settings.memory)}
+    if envelope.gen:
+        fields["gen"] = envelope.gen
+    if envelope.rank:
+        fields["rank"] = envelope.rank
+    if call.retry:
+        fields["retry"] = True
+    if call.stored:
+        fields["stored"] = True
+    return fields
+
+
+def placing(call: Call, settings: Settings) -> Fields:
+    """What decides whether a call can join another, or be joined."""
+    fields = message(call, settings)
+    fields["policy"] = call.policy
+    if call.wants_result:
+        fields["wants_result"] = True
+    if call.parent or call.pinned or call.route or call.delay:
+        fields |= present(parent=call.parent, pinned=call.pinned, route=call.route)
+        fields |= present(delay=ms(call.delay))
+    if call.expires is not None:
+        fields["expires"] = ms(call.expires)
+    return fields
+
+
+def delivery(call: Call, settings: Settings) -> Fields:
+    """What decides whether a delivered message runs."""
+    envelope = call.envelope
+    if envelope.gen or call.policy in ("wait", "allow"):
+        fields = message(call, settings)
+    else:  # It made no claim, and makes one now.
+        fields = placing(call, settings) | {
+            "arrived": True,
+            "id": envelope.id,
+            "gen": envelope.call,
+        }
+    return fields | present(
+        watched=envelope.watched,
+        firm=envelope.firm,
+        alone=call.alone,
+        first_delivery=call.first_delivery,
+        redelivered=call.redelivered,
+        ordered=call.policy == "wait",
+    )
+
+
+def seats(bid: Bid, settings: Settings) -> Fields:
+    return {
+        "token": bid.token,
+        "limits": [need.limit for need in bid.needs],
+        "ttl": ms(bid.ttl),
+        "beat": ms(1.5 * settings.beat_every(bid.ttl)),  # after this, it has missed one
+    }
+
+
+def holder(bid: Bid) -> Fields:
+    fields = {"worker": bid.hostname or socket.gethostname(), "pid": os.getpid()}
+    if bid.task:
+        fields["task"] = bid.task.name
+    if bid.task_id:
+        fields["id"] = bid.task_id
+    return fields
+
+
+def cap(bid: Bid, max_hold: float) -> float:
+    """When the locks free at the latest: a little after the body is told to stop."""
+    return max_hold + min(1.0, bid.ttl / 2)
+
+
+def renewal(bid: Bid, own: Restorable | None, settings: Settings) -> Fields:
+    fields = seats(bid, settings)
+    if own:
+        seat = holder(bid) | present(fence=str(own.fence), sealed=own.sealed)
+        if call := bid.call:
+            seat |= present(call=call.envelope.call, gen=call.envelope.gen, stored=call.stored)
+        fields |= {"epoch": own.epoch, "seat": seat, "age": ms(own.age)}
+        if bid.max_hold:
+            fields["left"] = ms(cap(bid, bid.max_hold) - own.age)
+    return fields
