@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -15,6 +14,12 @@ BEAT_HEADER = "celery_beat_task"
 
 def random_name() -> str:
     return os.urandom(12).hex()
+
+
+def header_of(request: Any, name: str) -> Any:
+    """A message's header. Celery leaves ``request.headers`` unfilled if one of them is named
+    "headers", as with Sentry and Datadog; under protocol 1 it fills only that."""
+    return request.get(name) or (request.get("headers") or {}).get(name)
 
 
 def waiter_name(hostname: str | None = None) -> str:
@@ -50,9 +55,9 @@ class Envelope:
         return header
 
     @classmethod
-    def read(cls, headers: Mapping[str, Any] | None, task_id: str) -> Envelope | None:
+    def read(cls, request: Any, task_id: str) -> Envelope | None:
         """None if there is no envelope for this id, in a format that this release knows."""
-        header = headers.get(HEADER) if headers else None
+        header = header_of(request, HEADER)
         if (
             not isinstance(header, dict)
             or header.get("v") != VERSION

@@ -103,9 +103,9 @@ def keep(lease: Grant) -> None:
     start()
 
 
-def drop(lease: Grant) -> bool:
+def drop(token: str) -> bool:
     """Stops renewing it. True for the first to ask."""
-    return _heart.leases.pop(lease.bid.token, None) is not None
+    return _heart.leases.pop(token, None) is not None
 
 
 def owe(store: Store, ttl: float, debt: Callable[[Store], None]) -> None:

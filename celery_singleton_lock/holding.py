@@ -8,6 +8,8 @@ from datetime import timedelta
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from celery import current_task
+
 from . import internals, interrupt, lease, locks, report, values
 from .envelope import random_name, waiter_name
 from .errors import LockUnavailable
@@ -93,6 +95,7 @@ def _take(store: Store, bid: Bid, wait: float | None) -> Lease:
             outer.check()
             within.append(outer)
     bid.needs = [need for need in bid.needs if need.record not in held]
+    bid.nested = bool(held or current_task)
     if bid.needs:
         taken: Lease = _wait_for(
             store, bid, store.usual_wait(bid) if wait is None else wait, within
@@ -130,7 +133,7 @@ def _wait_for(store: Store, bid: Bid, wait: float, within: list[Lease]) -> Grant
                 who = bid.task.name if bid.task else "hold()"
                 raise LockUnavailable(f"{who} waited {wait:g} s: {why}")
             if wakeups:
-                wakeups.wait(min(left, 1, bid.ttl / 3))
+                wakeups.wait(min(left, 0.5, bid.ttl / 3))
             elif need:  # Listen first, then line up, so that no wake-up is missed.
                 report.waiting(bid, verdict)
                 bid.waiter = waiter_name()

@@ -1,4 +1,4 @@
-"""Every use of a name that Celery does not document. ``tests/test_internals.py`` pins each."""
+"""Every use of Celery's private names and worker state. ``tests/test_internals.py`` pins each."""
 
 from __future__ import annotations
 

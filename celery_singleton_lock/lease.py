@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -35,7 +36,6 @@ class Lease:
         self.fence: int = fence or time.time_ns() // 1000
         self._task = task
         self._within = within  # the enclosing leases whose locks it enters again
-        self._needs: Sequence[Need] = ()
         self._owner = os.getpid(), get_ident()
 
     @property
@@ -82,8 +82,8 @@ def is_mine(lease: Lease) -> bool:
 
 def already_held() -> dict[str, tuple[Need, Lease]]:
     """What this thread or greenlet holds, by record. A context can be copied to another."""
-    mine = filter(is_mine, _entered.get())
-    return {need.record: (need, lease) for lease in mine for need in lease._needs}
+    grants = (each for each in _entered.get() if isinstance(each, Grant) and is_mine(each))
+    return {n.record: (n, each) for each in grants if not each.released for n in each.bid.needs}
 
 
 class Grant(Lease):
@@ -98,7 +98,6 @@ class Grant(Lease):
         within: Sequence[Lease] = (),
     ) -> None:
         super().__init__(int(verdict.fence), bid.task, within)
-        self._needs = bid.needs
         self.store, self.bid = store, bid
         self.started = asked_at
         self.sealed = self.released = False
@@ -131,29 +130,28 @@ class Grant(Lease):
         super().check()
 
     def lose(self, reason: str) -> None:
-        if heartbeat.drop(self):  # Several threads can notice. One gets here.
-            self.ended = reason
-            threads.in_foreground(
-                partial(report.lost, self.bid, monotonic() - self.started, reason)
-            )
+        self.ended = self.ended or reason
+        if heartbeat.drop(self.bid.token):  # Several threads can notice. One gets here.
             if interrupt := self.interrupt:
                 interrupt()
+            # The network is likely bad, so a log handler or a receiver may block.
+            tell = partial(report.lost, self.bid, monotonic() - self.started, reason)
+            threads.in_foreground(lambda: threading.Thread(target=tell).start())
 
     def seal(self, interval: float) -> None:
         self.sealed = True
-        with suppress(Unavailable):  # Callers cannot join through a server that is down, either.
+        with suppress(Unavailable):  # Then the release will do it, as soon as Redis answers.
             self.store.mark(self.bid, sealed=True, interval=interval)
 
     def release(self, outcome: Outcome = "lost", **facts: Any) -> None:
-        if heartbeat.drop(self):
-            self.ended = "the lock was released"
-        self.released = True
+        self.ended, self.released = self.ended or "the lock was released", True
         release(self.store, self.bid, outcome, **facts)
         report.released(self.bid, monotonic() - self.started)
 
 
 def release(store: Store, bid: Bid, outcome: Outcome = "lost", **facts: Any) -> None:
     """Frees whatever the bid's token has, now or as soon as Redis answers."""
+    heartbeat.drop(bid.token)
     try:
         store.release(bid, outcome, **facts)
     except Unavailable:

@@ -14,9 +14,8 @@ from . import report
 from .envelope import BEAT_HEADER, HEADER, Envelope, random_name
 from .errors import DuplicateTask
 from .lease import running_job
-from .locks import Need
 from .result import JoinedResult, OwnResult, shares_results, stores_results
-from .store import Bid, Call, Store, Unavailable, Verdict, locking_store, stand_ins
+from .store import Call, Store, Unavailable, Verdict, locking_store, stand_ins
 
 if TYPE_CHECKING:
     from .task import SingletonTask
@@ -88,7 +87,7 @@ def _call(task: SingletonTask, store: Store, identity: str | None, options: dict
     if not options:
         return call
 
-    call.parent = options.get("parent_id") or call.parent
+    call.parent = call.parent or options.get("parent_id")
     call.delay = max(_seconds_until(options.get("countdown") or options.get("eta")) or 0, 0)
     route = [getattr(options.get(name), "name", options.get(name)) for name in _ROUTE]
     if any(part is not None for part in route):
@@ -97,7 +96,7 @@ def _call(task: SingletonTask, store: Store, identity: str | None, options: dict
         envelope.watched = envelope.firm = True
     if task_id and options.get("retries"):
         call.retry = True
-        before = Envelope.read(options.get("headers"), task_id) or _own_envelope(task, task_id)
+        before = Envelope.read(task.request, task_id) or Envelope.read(options, task_id)
         envelope.gen = (before and before.gen) or envelope.call if rules.merges else None
         if before:
             envelope.firm = before.firm
@@ -106,11 +105,6 @@ def _call(task: SingletonTask, store: Store, identity: str | None, options: dict
         envelope.firm = True
     call.pinned = bool(task_id) or envelope.firm
     return call
-
-
-def _own_envelope(task: SingletonTask, task_id: str) -> Envelope | None:
-    """``retry(headers=...)`` replaces the headers that would have carried it."""
-    return Envelope.read(task.request.headers, task_id)
 
 
 def _claim(task: SingletonTask, store: Store, call: Call) -> Verdict | None:
@@ -136,7 +130,7 @@ def _join(task: SingletonTask, claim: Verdict, options: dict[str, Any]) -> Joine
 
 def _withdraw(store: Store, call: Call) -> None:
     with suppress(Unavailable):  # Nobody joins a claim that was never confirmed.
-        store.release(Bid(random_name(), [Need(call.record)], call.ttl, call=call))
+        store.withdraw(call)
 
 
 def _unjoined(result: Any) -> Any:

@@ -53,7 +53,10 @@ def lost(bid: Bid, held: float, reason: str) -> None:
 
 def waiting(bid: Bid, verdict: Verdict | None) -> None:
     need = bid.needs[verdict.lock - 1] if verdict and verdict.lock else None
-    _about(logging.INFO, "waiting", bid, "waits for %s", need.label if need else "its turn")
+    what = need.label if need else "its job"
+    if verdict and (verdict.grace or verdict.outage):
+        need, what = None, "Redis"
+    _about(logging.INFO, "waiting", bid, "waits for %s", what)
     signals.job_waiting.send(bid.task, task_id=bid.task_id, lock=need and need.lock)
 
 

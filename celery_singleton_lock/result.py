@@ -14,7 +14,7 @@ from celery.exceptions import TimeoutError as ResultTimeout
 from celery.result import AsyncResult, assert_will_not_block
 
 from .errors import ResultUnavailable
-from .store import Unavailable, store_of
+from .store import Unavailable, locking_store, store_of
 
 if TYPE_CHECKING:
     from celery import Task
@@ -52,7 +52,8 @@ class OwnResult(AsyncResult):
     def revoke(self, *args: Any, **kwargs: Any) -> None:
         # Workers hear of it a moment later. The very next call must not join this job.
         with suppress(Unavailable):
-            store_of(self.app).revoke([self.id])
+            if store := locking_store(self.app):
+                store.revoke([self.id])
         super().revoke(*args, **kwargs)
 
 

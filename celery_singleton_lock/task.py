@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from functools import cached_property, partial, wraps
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from celery import Task
@@ -23,16 +23,16 @@ if TYPE_CHECKING:
 
 
 def _locked(call: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(call)
+    # No functools.wraps: Celery's annotations would unwrap it.
     def __call__(self: SingletonTask, /, *args: Any, **kwargs: Any) -> Any:  # noqa: N807
-        if type(self).__call__ is not __call__:  # A subclass has the locks, and calls super().
+        if self._outermost_call is not __call__:  # A subclass has the locks, and calls super().
             return call(self, *args, **kwargs)
         body = partial(call, self, *args, **kwargs)
         if worker.is_delivery(self.request):
             return worker.deliver(self, body)
         return call_directly(self, body, args, kwargs)
 
-    __call__.takes_locks = True  # type: ignore[attr-defined]
+    __call__.takes_locks = __call__  # type: ignore[attr-defined]
     return __call__
 
 
@@ -70,6 +70,7 @@ class SingletonTask(Task):
     #: ``track_started``. Celery would store STARTED for every delivery, also over a finished
     #: job's result, so this class stores it once the locks are taken.
     singleton_tracks_started = False
+    _outermost_call: Any
 
     def __init__(self) -> None:
         super().__init__()
@@ -80,6 +81,8 @@ class SingletonTask(Task):
         super().__init_subclass__(**kwargs)
         if not vars(cls.__call__).get("takes_locks"):
             cls.__call__ = _locked(cls.__call__)  # type: ignore[method-assign]
+        # Noted now, because tracers such as Sentry's wrap __call__ later.
+        cls._outermost_call = staticmethod(vars(cls.__call__)["takes_locks"])
 
     @classmethod
     def bind(cls, app: Celery) -> Celery:

@@ -38,12 +38,12 @@ def _original(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
-def repeat(step: Callable[[], float]) -> None:
-    """Calls ``step`` for ever in a real thread, pausing for the seconds that it returns."""
+def repeat(step: Callable[[], float], until: Callable[[], bool] = lambda: False) -> None:
+    """Calls ``step`` again and again in a real thread, pausing for the seconds that it returns."""
     sleep = _original("time", "sleep")
 
     def loop() -> None:
-        while True:
+        while not until():
             sleep(_survive(step) or 0.1)
 
     if green() and not _runner:

@@ -192,3 +192,35 @@ def test_a_body_enters_its_own_lock_again_and_its_neighbour_in_the_pool_cannot(c
     journal.open("go")
     result.get(TIMEOUT)
     assert [run.label for run in journal.runs()] == ["task", "settled"]
+
+
+@shared_task(base=SingletonTask)
+def hold_later(account):
+    journal.work("outer", gate="go")
+    work_under(f"account:{account}", "inner")
+
+
+@pytest.mark.worker(concurrency=1)
+def test_a_running_job_takes_a_lock_that_is_reserved_for_the_job_behind_it(celery_setup):
+    outer = hold_later.delay(7)
+    journal.wait_started("outer")
+    behind = [charge.delay(7), in_line(celery_setup, charge.delay(7))]
+    journal.open("go")
+
+    outer.get(TIMEOUT)
+    assert [result.get(TIMEOUT) for result in behind] == [7, 7]
+    assert [run.label for run in journal.runs()] == ["outer", "inner", "task", "task"]
+
+
+def test_a_hold_that_was_left_in_another_thread_can_be_taken_again(app):
+    held = hold("a", app=app)
+    context = contextvars.copy_context()
+    first = context.run(held.__enter__)
+    with ThreadPoolExecutor() as threads:
+        threads.submit(held.__exit__, None, None, None).result()
+
+    def again():
+        with hold("a", wait=0, app=app) as lease:
+            return lease.held, lease.fence > first.fence
+
+    assert context.run(again) == (True, True)

@@ -32,6 +32,19 @@ _SCHEMES = {
 _INHERITED = re.compile(r"ssl.*|host|port|db|username|password|credential_provider|unix_.*")
 
 
+class _Credentials(redis.CredentialProvider):
+    """A provider that cannot fetch its token is one more way for Redis to be out of reach."""
+
+    def __init__(self, provider: redis.CredentialProvider) -> None:
+        self._provider = provider
+
+    def get_credentials(self) -> tuple[str] | tuple[str, str]:
+        try:
+            return self._provider.get_credentials()
+        except Exception as error:
+            raise redis.ConnectionError(f"credential_provider: {type(error).__name__}") from None
+
+
 class Address:
     """One server, the master that Sentinel names, or the Cluster node that has the hash tag."""
 
@@ -91,6 +104,7 @@ class Address:
                 raise ConfigurationError(f"cannot load the credential_provider: {error}") from None
         if options.get("credential_provider"):
             options |= {"username": None, "password": None}
+            options["credential_provider"] = _Credentials(options["credential_provider"])
         if isinstance(required := options.get("ssl_cert_reqs"), str):
             options["ssl_cert_reqs"] = required.lower().removeprefix("cert_")
         port = 26379 if self._scheme == "sentinel" else 6379

@@ -109,6 +109,7 @@ def renewal(bid: Bid, own: Restorable | None, settings: Settings) -> Fields:
         if call := bid.call:
             seat |= present(call=call.envelope.call, gen=call.envelope.gen, stored=call.stored)
         fields |= {"epoch": own.epoch, "seat": seat, "age": ms(own.age)}
+        fields["grace"] = ms(settings.ttl if bid.needs[-1].lock else bid.ttl)
         if bid.max_hold:
             fields["left"] = ms(cap(bid, bid.max_hold) - own.age)
     return fields

@@ -6,6 +6,7 @@ import json
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
+from ..locks import Need
 from ..settings import Settings
 from . import arguments
 from .arguments import Fields, lock_keys, marker_keys, ms, present
@@ -60,6 +61,10 @@ class Store:
         # A lost confirmation only costs a message, unless it is to replace an older call.
         self.run("confirm", (call.record,), fields, wait=call.policy == "latest")
 
+    def withdraw(self, call: Call) -> None:
+        """Takes back the claim of a message that will not run."""
+        self.release(Bid(call.envelope.call, [Need(call.record)], call.ttl, call=call))
+
     def acquire(self, bid: Bid, *, patience: float = 0, reserve: bool = False) -> Verdict:
         """Takes the locks. With ``patience``, the bid lines up for that long if it must."""
         names, fields = lock_keys(bid), arguments.seats(bid, self.settings)
@@ -72,6 +77,7 @@ class Store:
             fields["ticket"] = bid.ticket
         if patience:
             fields |= {"waiter": bid.waiter, "patience": ms(patience), "reserve": reserve}
+            fields["nested"] = bid.nested
         if bid.call:
             names += (*marker_keys(bid.call), "revoked")
             fields |= arguments.delivery(bid.call, self.settings)
@@ -92,6 +98,7 @@ class Store:
         self, bid: Bid, *, sealed: bool = False, copied: bool = False, interval: float = 0
     ) -> None:
         fields = present(token=bid.token, sealed=sealed, copied=copied, interval=ms(interval))
+        self.server.resting_until = 0  # It cannot be made up for later, so it is worth a wait.
         self.run("mark", (bid.needs[0].record,), fields)
 
     def release(
@@ -118,7 +125,7 @@ class Store:
     def tend(
         self, waiter: str, records: Sequence[str], patience: float, unwanted: Collection[str] = ()
     ) -> Lines:
-        """Keeps a waiter's places for ``patience`` seconds. With none, it gives them all up."""
+        """Keeps a waiter's places for ``patience`` seconds."""
         epoch, reserved, absent = "", [], set[str]()
         fields = {"waiter": waiter, "patience": ms(patience), "leave": not patience}
         fields["unwanted"] = dict.fromkeys(unwanted, True)
@@ -128,6 +135,9 @@ class Store:
             reserved += [(token, batch[index - 1]) for index, token in reply["reserved"]]
             absent.update(batch[index - 1] for index in reply["absent"])
         return Lines(epoch, reserved, absent)
+
+    def leave(self, waiter: str, records: Sequence[str]) -> None:
+        self.tend(waiter, records, 0)
 
     def wakeups(self, waiter: str) -> Wakeups:
         return Wakeups(self.server, self.settings.prefix, waiter)

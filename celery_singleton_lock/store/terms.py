@@ -40,6 +40,8 @@ class Call:
     redelivered: bool = False
     #: Whether it runs even if its generation has, because that result cannot be read.
     alone: bool = False
+    #: The claim that its caller made under another identity.
+    stray: Call | None = None
 
 
 @dataclass(slots=True)
@@ -57,6 +59,8 @@ class Bid:
     #: The process in whose name it lines up, and its number in line.
     waiter: str | None = None
     ticket: str | None = None
+    #: Whether it comes from a running job or another lock's holder.
+    nested: bool = False
 
 
 class Verdict(NamedTuple):
@@ -77,8 +81,9 @@ class Verdict(NamedTuple):
     keeps: bool = False
     #: Milliseconds after which to ask again, since no wake-up may come.
     delay: int = 0
-    #: Whether it waits because Redis has forgotten its locks.
+    #: Whether it waits because Redis has forgotten its locks, or does not answer.
     grace: bool = False
+    outage: bool = False
     #: Whether the run in its way is about to release.
     ending: bool = False
     #: The id, merged calls and age of a run that looks hung.

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from celery import signals, states
-from celery.exceptions import Ignore, Retry
+from celery.exceptions import Ignore, Retry, SoftTimeLimitExceeded
 
 from .. import interrupt, lease, report
 from ..envelope import HEADER
@@ -53,8 +54,8 @@ def deliver(task: SingletonTask, body: Callable[[], Any]) -> Any:
 def finish(task: SingletonTask, state: str | None) -> None:
     request = task.request
     if attempt := getattr(request, "singleton_attempt", None):
+        attempt.finish(state)  # If a soft time limit lands in this, task_postrun does it again.
         request.singleton_attempt = None
-        attempt.finish(state)
     elif is_delivery(request):  # It failed before its attempt, in before_start for one.
         request.singleton_attempt = None
         abandon(task, request)
@@ -99,7 +100,7 @@ class Attempt:
             try:
                 verdict = ask(self._store, self._bid, self._call)
             except Unavailable:
-                verdict = Verdict("wait")
+                verdict = Verdict("wait", outage=True)
             if verdict.kind == "run":
                 return self._run(lease.Grant(self._store, self._bid, verdict, asked_at), body)
             if verdict.kind == "follow":
@@ -116,7 +117,7 @@ class Attempt:
     def _run(self, grant: lease.Grant, body: Callable[[], Any]) -> Any:
         self._lease = grant
         lease.enter(grant)
-        self._request.headers[HEADER] = self._call.envelope.header()  # A retry carries it on.
+        setattr(self._request, HEADER, self._call.envelope.header())  # A retry carries it on.
         succeeded = False
         try:
             _track_started(self._task, self._request)
@@ -171,7 +172,8 @@ class Attempt:
             if not envelope.put_offs:
                 report.waiting(self._bid, verdict)
             raise Ignore
-        time.sleep(1)
+        with suppress(SoftTimeLimitExceeded):  # That is for a body, and none has started.
+            time.sleep(1)
 
     def finish(self, state: str | None) -> None:
         outcome = self._outcome or _OUTCOMES.get(state, "lost")

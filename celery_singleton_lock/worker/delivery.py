@@ -5,8 +5,8 @@ from __future__ import annotations
 import hashlib
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .. import lease, report
-from ..envelope import BEAT_HEADER, Envelope, random_name
+from .. import report
+from ..envelope import BEAT_HEADER, Envelope, header_of, random_name
 from ..locks import Need
 from ..result import stores_results
 from ..store import Bid, Call, Store, Verdict
@@ -45,13 +45,13 @@ def bid_of(task: SingletonTask, request: Context, store: Store) -> tuple[Bid, Ca
     ttl = options.ttl or store.settings.ttl
     stored = not ignores_result(task, request) and stores_results(task)
 
-    envelope, ambiguous = Envelope.read(request.headers, request.id), False
+    envelope, ambiguous = Envelope.read(request, request.id), False
+    stray = None
     if not envelope:
         envelope, ambiguous = _envelope_for(task, request, stored)
     elif envelope.gen and envelope.job and envelope.job != job.identity:
         # The caller runs other code than this worker, and made its claim under another identity.
         stray = Call(envelope, options.record(envelope.job), options.policy, ttl)
-        lease.release(store, Bid(receipt.token, [Need(stray.record)], ttl, call=stray))
         envelope = Envelope(
             envelope.id, envelope.call, watched=envelope.watched, firm=envelope.firm
         )
@@ -63,6 +63,7 @@ def bid_of(task: SingletonTask, request: Context, store: Store) -> tuple[Bid, Ca
     call.retry, call.parent = bool(request.retries), request.parent_id
     call.redelivered = bool((request.delivery_info or {}).get("redelivered"))
     call.first_delivery = ambiguous and not call.redelivered
+    call.stray = stray
     needs = (Need(call.record), *job.locks)
     bid = Bid(receipt.token, needs, ttl, task, request.id, request.hostname, options.max_hold, call)
     bid.waiter, bid.ticket = receipt.waiter, envelope.ticket
@@ -76,7 +77,7 @@ def _envelope_for(task: SingletonTask, request: Context, stored: bool) -> tuple[
     name = hashlib.blake2s(f"{task.name} {request.id} {request.retries} {mark}".encode())
     firm = any((request.callbacks, request.errbacks, request.chord, request.group))
     firm = firm or request.chain is not None  # A chain's last step has an empty one.
-    watched = firm or (stored and BEAT_HEADER not in (request.headers or ()))
+    watched = firm or (stored and not header_of(request, BEAT_HEADER))
     envelope = Envelope(request.id, name.hexdigest()[:24], watched=watched, firm=firm)
     return envelope, not mark
 
@@ -84,6 +85,9 @@ def _envelope_for(task: SingletonTask, request: Context, stored: bool) -> tuple[
 def ask(store: Store, bid: Bid, call: Call, **how: Any) -> Verdict:
     """``store.acquire``, keeping in the envelope what the message has been given."""
     envelope = call.envelope
+    if call.stray:
+        store.withdraw(call.stray)
+        call.stray = None
     while True:
         verdict = store.acquire(bid, **how)
         bid.ticket = envelope.ticket = verdict.ticket

@@ -22,7 +22,7 @@ MAX_HELD = 20_000
 MAX_HOLD = 600
 
 _READY = Verdict("ready")
-_ASK_LATER = Verdict("wait", delay=1)
+_ASK_LATER = Verdict("wait", delay=1, outage=True)
 
 
 class Line:
@@ -68,7 +68,7 @@ class Line:
         records = records_of(self._tickets())
         tickets, self._waiting = sorted(self._waiting.values(), key=Ticket.order), {}
         with suppress(Unavailable):
-            self._store.tend(self._waiter, records, patience=0)
+            self._store.leave(self._waiter, records)
         for ticket in tickets:
             self._pipeline.forget(ticket.request)
         return [ticket.request for ticket in tickets]

@@ -10,7 +10,7 @@ from celery import signals
 from kombu.utils.imports import symbol_by_name
 
 from .. import internals
-from ..envelope import HEADER, random_name
+from ..envelope import HEADER, header_of, random_name
 from ..store import Bid, Unavailable, store_of
 from .attempt import abandon
 from .delivery import RECEIPT, bid_of
@@ -49,7 +49,7 @@ class WatchedRequest(Request):
             return None
 
     def was_put_off(self) -> bool:
-        header = self.request_dict.get(HEADER)
+        header = header_of(self.request_dict, HEADER)
         return isinstance(header, dict) and "put_offs" in header
 
     def send_back(self) -> bool:

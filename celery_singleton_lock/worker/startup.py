@@ -115,9 +115,9 @@ class SingletonStep(bootsteps.StartStopStep):
         if self._line:
             self._stranded += self._line.close()
             self._line = None
-            for request in self._pipeline.running():
-                if isinstance(request, WatchedRequest) and not request.acknowledged:
-                    request.mark(copied=True)
+        for request in self._pipeline.running():
+            if isinstance(request, WatchedRequest) and not request.acknowledged:
+                request.mark(copied=True)
 
     shutdown = stop
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from .. import threads
 from ..store import Bid, Store, Unavailable, Verdict
 
 if TYPE_CHECKING:
@@ -56,17 +55,16 @@ class Keeper:
         #: For each round, the tokens that should ask again: called unheard, or dropped.
         self.rounds: deque[set[str]] = deque()
         self.redis_down = self.stopped = False
-        threading.Thread(target=self._run, daemon=True).start()
+        threads.repeat(self._round, until=lambda: self.stopped)
 
-    def _run(self) -> None:
-        while not self.stopped:
-            try:
-                self.rounds.append(self._tend())
-                self.redis_down = False
-            except Unavailable:
-                self.rounds.append(set())
-                self.redis_down = True
-            time.sleep(min(1, self._patience / 3))
+    def _round(self) -> float:
+        try:
+            self.rounds.append(self._tend())
+            self.redis_down = False
+        except Unavailable:
+            self.rounds.append(set())
+            self.redis_down = True
+        return min(1, self._patience / 3)
 
     def _tend(self) -> set[str]:
         started, tickets = monotonic(), self._tickets()

@@ -9,7 +9,7 @@ local function open_job(key, line)
   local job = open(key, line)
   local state = job.state
   for gen, claim in pairs(state.claims or {}) do
-    if claim.ends <= now then
+    if claim.ends <= now or claim.epoch ~= born then -- one from before a failover may have run
       state.claims[gen] = nil
     elseif claim.kind == 'retry' and claim.doubt <= now then
       claim.kind = 'now' -- its backoff is over and it may be lost, so another message may run
@@ -57,7 +57,7 @@ local function vouch(job, gen, due)
   if not claim or claim.kind == 'retry' and claim.call ~= a.call then return end
   if claim.kind == 'later' and certain(claim) and claim.due < due then return end
   if claim.id and claim.doubt <= now then claim.patience = math.min(2 * (claim.patience or 1), 8) end
-  claim.id, claim.call, claim.epoch, claim.due = a.id, a.call, born, due
+  claim.id, claim.call, claim.due = a.id, a.call, due
   claim.route, claim.stored, claim.expires = a.route, a.stored, a.expires and now + a.expires
   claim.doubt = math.min(math.max(now, due) + a.ttl * (claim.patience or 1), claim.expires or math.huge)
   claim.ends = math.max(claim.doubt, claim.horizon or 0) + a.memory

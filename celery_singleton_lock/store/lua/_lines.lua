@@ -39,7 +39,8 @@ local function call_next(record)
     if ends and (now < (state.closed or 0) or not has_room(record, limit)) then return end
     redis.call('ZREM', record.line, first)
     if ends and not seat_of(record, token) then
-      put(record, token, {limit = limit, ends = ends, waiter = waiter, task = ticket[4], id = ticket[5]})
+      put(record, token, {limit = limit, since = now, ends = ends, waiter = waiter,
+        task = ticket[4], id = ticket[5]})
       wake(record, token, waiter)
     end
   end

@@ -1,7 +1,8 @@
 -- Where a call belongs: with a run, with a claim, or in a claim of its own.
 
 local function new_claim(job, gen, kind, due)
-  local claim = {kind = kind, call = a.call, since = now, due = due, doubt = due + a.ttl, ends = due + a.ttl}
+  local claim = {kind = kind, call = a.call, epoch = born, since = now, due = due,
+    doubt = due + a.ttl, ends = due + a.ttl}
   job.state.claims[gen] = claim
   return claim
 end
@@ -77,7 +78,8 @@ local function place(job, revoked)
     new_claim(job, a.call, a.delay and 'later' or 'now', due)
     return {kind = 'own', gen = a.call, due = due}
   end
-  if original.call == a.call then return {kind = 'own', gen = gen, due = due} end
+  -- Its own claim: the request is repeated, or the message has lost its envelope on the way.
+  if original.call == a.call or a.arrived and original.id == a.id then return {kind = 'own', gen = gen, due = due} end
 
   original.merged = (original.merged or 0) + 1
   local verdict = {kind = 'own', gen = gen, due = due}

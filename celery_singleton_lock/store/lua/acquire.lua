@@ -2,7 +2,7 @@
 --   KEYS  epoch; record and line of each lock, narrowest first; and for a message, whose first
 --         lock is its job: its own marker, its generation's marker, the revoked ids
 --   a     token, limits, ttl, beat, holder (what the seat says of it); max_hold, grace
---         to wait in line: waiter, patience, ticket, ordered; reserve stops short of a lease
+--         to wait in line: waiter, patience, ticket, ordered, nested; reserve stops short of a lease
 --         for a message: call, gen, rank, retry, watched, firm, alone, first_delivery, redelivered;
 --         for one that made no claim: arrived, and what claim.lua takes
 --   reply 'run' with the fence, 'ready', 'wait', 'follow', 'joined', 'copy', 'replaced' or 'again'
@@ -12,6 +12,7 @@ local token, holder, extra = a.token, a.holder, 2 * #a.limits + 1
 local job = a.call and open_job(KEYS[2], KEYS[3])
 local locks = open_locks(2, #a.limits)
 local grace_ends = forgot == 'forgot' and born + (a.grace or a.ttl) or 0
+local who = a.waiter and {waiter = a.waiter, task = holder.task, id = holder.id}
 local outcome, has_copies
 
 local function follow(run, claim)
@@ -64,6 +65,23 @@ local function screen()
   end
 end
 
+-- A job that asks for more locks while it runs may occupy the pool slot, or hold the other lock,
+-- that a reservation is waiting for. So it takes a reservation that has stalled.
+local function take_stalled(lock, limit)
+  local taken = false
+  for other, seat in pairs(all_seats(lock)) do
+    if seat and not seat.fence and now - seat.since >= 500 then
+      put(lock, other, false)
+      wake(lock, other, seat.waiter)
+      taken = true
+    end
+  end
+  if taken and has_room(lock, limit) then
+    redis.call('ZREM', lock.line, ticket_of(token, limit, who))
+    put(lock, token, {limit = limit, since = now, ends = now + a.ttl, waiter = who.waiter})
+  end
+end
+
 -- The first lock that the token cannot have now.
 local function first_closed()
   if now < grace_ends then -- all are closed: choose the one whose line sets the job's turn
@@ -74,12 +92,14 @@ local function first_closed()
   end
   for i, lock in ipairs(locks) do
     call_next(lock)
+    if a.nested and a.waiter and not seat_of(lock, token) then take_stalled(lock, a.limits[i]) end
     if not seat_of(lock, token) and (lock.state.waiters or not has_room(lock, a.limits[i])) then return i end
   end
 end
 
 local function reserve(i, kept)
-  put(locks[i], token, {limit = a.limits[i], ends = now + a.patience, waiter = a.waiter,
+  local since = (seat_of(locks[i], token) or {}).since or now
+  put(locks[i], token, {limit = a.limits[i], since = since, ends = now + a.patience, waiter = a.waiter,
     task = holder.task, id = holder.id, kept = kept})
 end
 
@@ -102,7 +122,6 @@ end
 -- Keeps the seats before the closed lock and lines up for that one only, so a job that waits for
 -- a narrow lock is in no wide lock's way.
 local function line_up(closed)
-  local who = {waiter = a.waiter, task = holder.task, id = holder.id}
   local verdict, advanced = {kind = 'wait', lock = closed}, false
   for i, lock in ipairs(locks) do
     local seated = seat_of(lock, token)

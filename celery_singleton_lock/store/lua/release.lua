@@ -16,7 +16,11 @@ local function finish(job)
   if a.outcome ~= 'lost' and (a.copied or run and run.copied) then
     leave_marker(KEYS[markers + 1], {ends = now + a.memory})
   end
-  if a.rank and a.outcome ~= 'retry' and state.newest and not state.newest.contested then state.newest = nil end
+  -- The newest rank is kept while an older message, or this one, may still come.
+  local newest = a.rank and state.newest
+  if newest and not newest.contested and not next(state.claims) and (newest.rank == '0' or over and newest.rank == a.rank) then
+    state.newest = nil
+  end
   if not (run and run.gen) then return end
 
   if over and a.interval and a.outcome ~= 'failure' then

@@ -1,7 +1,7 @@
 -- Extends leases, and restores those that Redis has forgotten.
 --   KEYS  epoch; record and line of each lock of each lease
 --   a     leases: token, limits, ttl, beat; from the holder itself also epoch (in which it was
---         last renewed) and seat (what to restore)
+--         last renewed), grace and seat (what to restore)
 --   reply the epoch, and the tokens that are lost
 --include records lines
 
@@ -15,7 +15,9 @@ local function make_room(lock, limit)
 end
 
 local function restored(lease, lock, i)
-  if not lease.seat or lease.epoch == born or not make_room(lock, lease.limits[i]) then return end
+  -- After the grace period, another holder may have come and gone.
+  if not lease.seat or lease.epoch == born or now >= born + lease.grace then return end
+  if not make_room(lock, lease.limits[i]) then return end
   local seat = {limit = lease.limits[i], since = now - lease.age, cap = lease.left and now + lease.left}
   for name, value in pairs(lease.seat) do seat[name] = value end
   if i == 1 and seat.call then -- who follows it, and whether it has copies, was forgotten too
