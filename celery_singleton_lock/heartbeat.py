@@ -103,6 +103,10 @@ def keep(lease: Grant) -> None:
     start()
 
 
+def leases() -> list[Grant]:
+    return list(_heart.leases.copy().values())
+
+
 def drop(token: str) -> bool:
     """Stops renewing it. True for the first to ask."""
     return _heart.leases.pop(token, None) is not None

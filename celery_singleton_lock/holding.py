@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
@@ -112,8 +113,16 @@ def _give_back(taken: Lease) -> None:
         taken.release()
 
 
+def _event_loop_runs() -> bool:
+    try:
+        return bool(asyncio.get_running_loop())
+    except RuntimeError:
+        return False
+
+
 def _wait_for(store: Store, bid: Bid, wait: float, within: list[Lease]) -> Grant:
-    deadline, wakeups = monotonic() + wait, None
+    started, wakeups = monotonic(), None
+    deadline = started + wait
     try:
         while True:
             asked_at, need = monotonic(), None
@@ -128,10 +137,15 @@ def _wait_for(store: Store, bid: Bid, wait: float, within: list[Lease]) -> Grant
                 why = f"{need.label} is taken"
                 if verdict.grace:
                     why = "Redis forgot its locks a moment ago, and grants none for one lease"
+                if need.limit == 1 and _event_loop_runs() and lease.held_by_this_thread(need):
+                    deadline, why = (
+                        0,
+                        f"another coroutine has {need.label}, and waiting would block it",
+                    )
             left = deadline - monotonic()
             if left <= 0:
                 who = bid.task.name if bid.task else "hold()"
-                raise LockUnavailable(f"{who} waited {wait:g} s: {why}")
+                raise LockUnavailable(f"{who} waited {monotonic() - started:.1f} s: {why}")
             if wakeups:
                 wakeups.wait(min(left, 0.5, bid.ttl / 3))
             elif need:  # Listen first, then line up, so that no wake-up is missed.

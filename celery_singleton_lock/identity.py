@@ -83,7 +83,7 @@ def _plainer(value: Any) -> Any:
         return kind, {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if hasattr(type(value), "model_dump"):
         return kind, dict(value)
-    raise _Unstable(f"holds a {kind}, which has no stable form")
+    raise _Unstable(f"holds a value of type {kind}, which has no stable form")
 
 
 class Identity:
@@ -160,7 +160,14 @@ class Identity:
             keywords.update(keywords.pop(self._extra) if self._extra else {})
             if self._names != ["**"]:
                 keywords = {name: keywords[name] for name in self._names if name in keywords}
-            text = self._part("the value of unique_on", self._function(**keywords))
+            try:
+                value = self._function(**keywords)
+            except (AttributeError, LookupError, TypeError) as error:
+                raise IdentityError(
+                    f"{self._name}: the unique_on function raised {type(error).__name__}. It gets "
+                    "the arguments as a worker receives them, so a pydantic model is a dict."
+                ) from error
+            text = self._part("the value of unique_on", value)
         else:
             text = "".join([self._part(name, arguments[name]) for name in self._names])
         return hashlib.blake2s(text.encode("utf-8", "surrogatepass"), digest_size=16).hexdigest()

@@ -80,6 +80,11 @@ def is_mine(lease: Lease) -> bool:
     return lease._owner == (os.getpid(), get_ident())
 
 
+def held_by_this_thread(need: Need) -> bool:
+    """In any of its contexts."""
+    return any(is_mine(each) and need in each.bid.needs for each in heartbeat.leases())
+
+
 def already_held() -> dict[str, tuple[Need, Lease]]:
     """What this thread or greenlet holds, by record. A context can be copied to another."""
     grants = (each for each in _entered.get() if isinstance(each, Grant) and is_mine(each))

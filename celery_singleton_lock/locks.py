@@ -96,8 +96,8 @@ def _fill(template: str, arguments: Mapping[str, Any]) -> str:
         name = _Names().vformat(template, (), arguments)
     except (LookupError, AttributeError, TypeError, ValueError):
         raise IdentityError(
-            f"this call cannot fill the lock {template!r}: each field must exist, "
-            "and be a string, a number, a UUID, a date or None"
+            f"this call cannot fill the lock {template!r}: each field must exist, and be a string, "
+            "a number, a UUID, a date or None. A dict's or a model's is written {a[b]}"
         ) from None
     if len(name) > MAX_NAME:
         raise IdentityError(
@@ -123,6 +123,6 @@ def needs(locks: Iterable[Lock], arguments: Mapping[str, Any] | None = None) -> 
 
 def named(names: tuple[str | Lock, ...]) -> list[Need]:
     """The seats for locks whose names are literal, as in ``hold()``."""
-    if not names:
-        raise ConfigurationError('name at least one lock, as in hold("account:7")')
+    if not names or any(isinstance(name, (int, float)) for name in names):
+        raise ConfigurationError('name the locks by strings, as in hold("account:7", wait=10)')
     return needs(declared(names[0] if len(names) == 1 else names))

@@ -29,6 +29,7 @@ _FOREIGN = {
     "once": "unique_on and on_duplicate",
     "raise_on_duplicate": 'on_duplicate="raise"',
     "lock_expiry": "max_hold",
+    "lock_timeout": "max_hold, or lock_ttl",
     "queue_lock": "on_duplicate",
     "running_lock": "on_duplicate",
 }

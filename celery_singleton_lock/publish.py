@@ -39,9 +39,11 @@ def publish(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     options: dict[str, Any],
-    send: Callable[..., Any],
-) -> Any:
+    send: Callable[..., OwnResult],
+) -> OwnResult:
     rules = task.singleton_options
+    if not rules.guarded:
+        return _unjoined(send(**options))
     job = rules.job_of_call(args, kwargs, options.get("serializer"))
     store = locking_store(task.app)
     if not store:
@@ -133,7 +135,8 @@ def _withdraw(store: Store, call: Call) -> None:
         store.withdraw(call)
 
 
-def _unjoined(result: Any) -> Any:
+def _unjoined(result: OwnResult) -> OwnResult:
+    """An eager result is of Celery's own class."""
     result.joined = False
     return result
 

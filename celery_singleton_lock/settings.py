@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 DEFAULT_TTL = 30.0
 DEFAULT_VISIBILITY = 3600.0
+_NAMES = ("url", "options", "prefix", "ttl", "allow_eviction")
 _REDIS_SCHEMES = {"redis", "rediss", "redis+socket", "socket", "sentinel"}
 _INHERITED = ("master_name", "sentinel_kwargs", "credential_provider")
 
@@ -45,6 +47,7 @@ class Settings:
     @classmethod
     def of(cls, app: Celery) -> Settings:
         conf = app.conf
+        _refuse_misspelt(conf)
         source, url, inherited, shared_prefix = _find_redis(conf)
         options = conf.get("singleton_lock_options") or {}
         if not isinstance(options, Mapping):
@@ -68,6 +71,14 @@ class Settings:
             allow_eviction=values.flag("singleton_lock_allow_eviction", eviction),
             visibility=float(visibility or DEFAULT_VISIBILITY),
         )
+
+
+def _refuse_misspelt(conf: Any) -> None:
+    for key in list(conf):
+        ours = re.fullmatch(r"(?:celery_)?singleton_lock_(.*)", str(key).lower())
+        if ours and ours[1] not in (*_NAMES, "expiry"):  # That one is celery-singleton's.
+            known = ", ".join(f"singleton_lock_{name}" for name in _NAMES)
+            raise ConfigurationError(f"there is no setting {key}: use one of {known}")
 
 
 def _text(url: Any) -> str:

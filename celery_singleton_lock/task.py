@@ -112,14 +112,16 @@ class SingletonTask(Task):
         kwargs: Mapping[str, Any] | None = None,
         *positional: Any,
         **options: Any,
-    ) -> Any:
+    ) -> OwnResult:
         if positional:
             names = ("task_id", "producer", "link", "link_error", "shadow")
             options.update(zip(names, positional, strict=False))
         send = partial(super().apply_async, args, kwargs)
-        if not self.singleton_options.guarded:
-            return send(**options)
         return publish.publish(self, args or (), kwargs or {}, options, send)
+
+    if TYPE_CHECKING:
+
+        def delay(self, *args: Any, **kwargs: Any) -> OwnResult: ...
 
     @_locked
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """``hold()`` takes the tasks' locks in any process, and locks are re-entrant."""
 
+import asyncio
 import contextvars
 import itertools
 import statistics
@@ -224,3 +225,15 @@ def test_a_hold_that_was_left_in_another_thread_can_be_taken_again(app):
             return lease.held, lease.fence > first.fence
 
     assert context.run(again) == (True, True)
+
+
+def test_a_coroutine_does_not_block_the_loop_waiting_for_its_neighbour(app):
+    async def work():
+        with hold("a", wait=TIMEOUT, app=app):
+            await asyncio.sleep(0)
+
+    async def both():
+        await asyncio.gather(work(), work())
+
+    with pytest.raises(LockUnavailable, match="another coroutine"):
+        asyncio.run(both())

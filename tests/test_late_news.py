@@ -128,3 +128,23 @@ def test_a_call_is_published_when_the_credential_provider_fails(app, redis_serve
     job.delay()
 
     assert redis_server.client.llen("celery") == 1
+
+
+@shared_task(base=SingletonTask)
+def restartable():
+    journal.work("run", gate="go")
+    return "done"
+
+
+def test_a_call_just_after_a_terminate_starts_the_job_again(celery_setup):
+    first = restartable.delay()
+    journal.wait_started()
+    celery_setup.worker.signal(signal.SIGSTOP)  # so that the call comes before the worker hears
+    first.revoke(terminate=True)
+    second = restartable.delay()
+    celery_setup.worker.signal(signal.SIGCONT)
+
+    assert not second.joined
+    journal.wait_started(count=2)
+    journal.open("go")
+    assert second.get(TIMEOUT) == "done"

@@ -19,7 +19,7 @@ FAR = 9_000_000_000_000
 SEVEN = "32a7d5885ba49abbce3f40ad8fb71bcf"
 
 
-@shared_task(base=SingletonTask, name="sync", min_interval=60)
+@shared_task(base=SingletonTask, name="stored", min_interval=60)
 def sync(account):
     pass
 
@@ -68,7 +68,7 @@ SEAT = {"limit": 1, "ends": FAR, "fence": "5", "epoch": "1000", "since": 1, "bea
 SEAT |= {
     "worker": "w",
     "pid": 1,
-    "task": "sync",
+    "task": "stored",
     "id": "it",
     "call": "c",
     "gen": "g",
@@ -97,7 +97,7 @@ RECENT = {"id": "it", "gen": "g", "stored": True, "finished": True, "ends": FAR}
     ids=["queued", "running", "recent"],
 )
 def test_a_stored_job_is_joined(store_record, state, seats):
-    store_record(f"job:sync:{SEVEN}", state, **seats)
+    store_record(f"job:stored:{SEVEN}", state, **seats)
 
     assert sync.delay(7).id == "it"
 

@@ -6,6 +6,7 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Callable
+from difflib import get_close_matches
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -60,6 +61,8 @@ def list_all(app: Celery, task: str | None) -> Answer:
     if task:  # Its locks are shown with whoever holds them.
         records = {entry._record for entry in entries if entry.task == task}
         entries = [entry for entry in entries if entry._record in records]
+        if not entries:
+            _task_named(app, task)
     seats = [entry for entry in entries if entry.lock and entry.state != "waiting"]
     seats.sort(key=lambda seat: seat._record)
     jobs = status.jobs_in(e for e in entries if e.task or e.state == "waiting")
@@ -103,13 +106,21 @@ def list_all(app: Celery, task: str | None) -> Answer:
     return Answer(data, "\n\n".join(parts))
 
 
+def _task_named(app: Celery, name: str) -> Any:
+    app.loader.import_default_modules()
+    names = [each for each, task in app.tasks.items() if hasattr(task, "singleton_options")]
+    if name not in names:
+        near = [each for each in names if each.endswith(name)] or get_close_matches(name, names)
+        hint = f": did you mean {near[0]}?" if near else ""
+        raise ConfigurationError(f"{name!r} is not a singleton task of this app{hint}")
+    return app.tasks[name]
+
+
 def _find(app: Celery, target: str, args: Any, kwargs: Any) -> status.LockStatus:
     app.loader.import_default_modules()
-    task = app.tasks.get(target)
-    if not hasattr(task, "singleton_options"):
-        if task or args is not None or kwargs is not None:
-            raise ConfigurationError(f"{target!r} is not a singleton task of this app")
+    if target not in app.tasks and args is None and kwargs is None:
         return status.of_name(store_of(app), target)
+    task = _task_named(app, target)
     try:
         return status.of_call(task, args or (), kwargs or {})
     except TypeError as error:
@@ -127,6 +138,8 @@ def release(app: Celery, target: str, args: Any, kwargs: Any, force: bool) -> An
     found = _find(app, target, args, kwargs)
     outcomes = status.release(store_of(app), found, target, force=force)
     lines = [] if outcomes else ["Nothing to release.", str(found)]
+    if found.state in ("waiting", "reserved"):
+        lines.append("To cancel a job that waits, use `celery control revoke`.")
     for entry, outcome in outcomes:
         said = "has let go already."
         if outcome == "refused":

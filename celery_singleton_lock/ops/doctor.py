@@ -80,6 +80,8 @@ def _info(store: Store, info: Mapping[str, str]) -> Iterator[Finding]:
 
     policy, evicts = info.get("maxmemory_policy", "unknown"), store.server.evicts_locks()
     found = f"{policy}: a lock can be evicted while its job runs" if evicts else policy
+    if policy.startswith("allkeys") and not evicts:
+        found += ", which evicts nothing while no maxmemory is set"
     advice = "Set maxmemory-policy to noeviction or volatile-*, or use another server."
     fault = evicts and not store.settings.allow_eviction
     yield _check("eviction", found, advice, warn=evicts, fault=fault)
@@ -113,6 +115,11 @@ def _app(app: Celery, visibility: float) -> Iterator[Finding]:
     }
     advice = "Give a task base=SingletonTask, and see that the app given to -A imports it."
     yield _check("tasks", words.count(len(tasks), "singleton task"), advice, warn=not tasks)
+    for name, task in sorted(app.tasks.items()):
+        options = vars(type(task)).keys() & {"unique_on", "on_duplicate", "locks", "lock_ttl"}
+        if options and not hasattr(task, "singleton_options"):
+            found = f"{name} sets {min(options)}, but nothing locks it"
+            yield Finding("warning", "base", found, "Give it base=SingletonTask.")
     if conf.task_always_eager:
         yield Finding("warning", "eager", "nothing locks", "Turn task_always_eager off.")
     merging = (task for task in tasks.values() if task.singleton_options.merges)
@@ -122,8 +129,10 @@ def _app(app: Celery, visibility: float) -> Iterator[Finding]:
 
     redelivers = str(conf.broker_url).startswith(("redis", "sentinel", "sqs"))
     for name, task in tasks.items():
-        limit = task.time_limit or task.soft_time_limit or task.singleton_options.max_hold
-        if redelivers and limit and limit >= visibility:
+        limit = float(
+            task.time_limit or task.soft_time_limit or task.singleton_options.max_hold or 0
+        )
+        if redelivers and limit >= visibility:
             found = (
                 f"{name} may run for {limit:g} s, and messages come again after {visibility:g} s"
             )

@@ -84,6 +84,7 @@ def of_name(store: Store, name: str) -> LockStatus:
         if entry._record in records and entry.task_id != name and entry.state in _SEATED
     ]
     unknown = f"No lock named {name!r} is taken, and no job with that id is running or queued."
+    unknown += " It may have ended: ask the result backend."
     locks = [entry.lock for entry in own if entry.lock]
     return _status(snapshot, jobs_in(own) + ahead, locks, [] if own else [unknown, _UNSEEN])
 

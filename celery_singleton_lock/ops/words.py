@@ -87,8 +87,8 @@ def describe(entry: Entry) -> list[str]:
         due = f", and is due in {span(entry.due_in)}" if entry.due_in else ""
         lines = [f"{name} {what}. It was sent {span(entry.age)} ago{due}."]
         if entry.overdue:
-            lines.append("It is overdue: its queue has a backlog or no worker, or was purged.")
-            lines.append("The next call sends a new message.")
+            lines.append("It is overdue: its queue has a backlog or no worker, or was purged,")
+            lines.append("or a dead worker had fetched it. The next call sends a new message.")
     if entry.merged:
         lines.append(f"{count(entry.merged, 'call')} merged into it.")
     return [lines[0], *(f"  {line}" for line in lines[1:])]
@@ -109,6 +109,8 @@ def describe_lock(name: str, entries: Sequence[Entry], described: Sequence[Entry
     known = {entry._token for entry in described}
     lines = [f"{who(seat)}, as above." for seat in seats if seat._token in known]
     lines += describe_all([seat for seat in seats if seat._token not in known])
+    if not described:  # The question was about the lock itself.
+        lines += describe_all([entry for entry in entries if entry.state == "waiting"])
     lead = f"The lock {name!r} {how}{waiting}{':' if seats else '.'}"
     return [lead, *(f"  {line}" for line in lines)]
 

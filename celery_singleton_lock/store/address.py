@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import redis
 from kombu.utils.imports import symbol_by_name
 from redis.backoff import NoBackoff
-from redis.connection import parse_url
+from redis.connection import URL_QUERY_ARGUMENT_PARSERS, parse_url
 from redis.crc import key_slot
 from redis.retry import Retry
 
@@ -45,6 +46,18 @@ class _Credentials(redis.CredentialProvider):
             raise redis.ConnectionError(f"credential_provider: {type(error).__name__}") from None
 
 
+def _typed(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Options from the environment are strings. They are read as they would be in a URL."""
+    typed = dict(options)
+    for name, read in URL_QUERY_ARGUMENT_PARSERS.items():
+        if isinstance(typed.get(name), str):
+            try:
+                typed[name] = read(typed[name])  # type: ignore[operator]
+            except ValueError as error:
+                raise ConfigurationError(f"{name} in singleton_lock_options: {error}") from None
+    return typed
+
+
 class Address:
     """One server, the master that Sentinel names, or the Cluster node that has the hash tag."""
 
@@ -60,7 +73,7 @@ class Address:
             "protocol": 2,
             "retry": Retry(NoBackoff(), 0),
         }
-        self._sentinel_options = self._options.pop("sentinel_kwargs", None) or {}
+        self._sentinel_options = _typed(self._options.pop("sentinel_kwargs", None) or {})
         #: Whether the server can change while the old one still answers.
         self.moves = self._scheme == "sentinel"
         if self.moves and not self._master:
@@ -96,7 +109,7 @@ class Address:
                 f"{settings.source} is not a valid Redis URL. Check its port and database number, "
                 "and percent-encode special characters in its password."
             ) from None
-        options = {**settings.options, **parsed[0]}
+        options = {**_typed(settings.options), **parsed[0]}
         if isinstance(provider := options.get("credential_provider"), str):
             try:
                 options["credential_provider"] = symbol_by_name(provider)()

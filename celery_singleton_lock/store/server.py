@@ -53,8 +53,8 @@ class Server:
             same = known.split(b" ")[3] == self.epoch.split(b" ")[3]
             self._warn(
                 "forgot",
-                "Redis at %s has forgotten its locks (%s). For one lease, running holders "
-                "restore theirs and no other is granted.",
+                "Redis at %s has forgotten its locks since this process last used it (%s). For one "
+                "lease from then, running holders restore theirs and no other is granted.",
                 "it was flushed" if same else "it restarted or failed over",
             )
 

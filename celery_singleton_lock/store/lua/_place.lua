@@ -51,7 +51,7 @@ local function find_original(job, due, revoked)
   local run, recent = job.run, job.state.recent
   local function foreign(entry) return not a.parent or entry.id ~= a.parent end
   if not a.delay and a.policy ~= 'rerun' then
-    if run and run.gen and not run.sealed and foreign(run) then
+    if run and run.gen and not run.sealed and foreign(run) and not redis.call('ZSCORE', revoked, run.id) then
       run_changed(job)
       return run, run.gen, certain(run)
     end
