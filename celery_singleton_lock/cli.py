@@ -1,4 +1,4 @@
-"""``celery singleton``. Every ``celery`` run imports this, so the work is imported on use."""
+"""``celery singleton``. Every ``celery`` run imports this, so it only declares the commands."""
 
 from __future__ import annotations
 

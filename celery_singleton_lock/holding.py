@@ -138,10 +138,8 @@ def _wait_for(store: Store, bid: Bid, wait: float, within: list[Lease]) -> Grant
                 if verdict.grace:
                     why = "Redis forgot its locks a moment ago, and grants none for one lease"
                 if need.limit == 1 and _event_loop_runs() and lease.held_by_this_thread(need):
-                    deadline, why = (
-                        0,
-                        f"another coroutine has {need.label}, and waiting would block it",
-                    )
+                    why = f"another coroutine has {need.label}, and waiting would block it"
+                    deadline = started
             left = deadline - monotonic()
             if left <= 0:
                 who = bid.task.name if bid.task else "hold()"

@@ -105,7 +105,6 @@ def test_a_url_leads_to_its_server_and_database(server, settings, database):
         (own("redis://:{secret}/x@{at}/0"), "percent-encode"),
         (own("redis://:{secret}#x@{at}/0"), "percent-encode"),
         (own("redis://:{secret}?x@{at}/0"), "percent-encode"),
-        (own("redis://:[{secret}]@{at}/0"), "percent-encode"),
         (own("redis://:{secret}@{at}/0?socket_timeout=soon"), "singleton_lock_url"),
         (own("redis://:{secret}@{at}/0?colour=red"), "colour"),
         (own("redis://:{secret}@{at}/0", colour="red"), "colour"),

@@ -129,9 +129,9 @@ def _app(app: Celery, visibility: float) -> Iterator[Finding]:
 
     redelivers = str(conf.broker_url).startswith(("redis", "sentinel", "sqs"))
     for name, task in tasks.items():
-        limit = float(
-            task.time_limit or task.soft_time_limit or task.singleton_options.max_hold or 0
-        )
+        limits: tuple[Any, ...] = (task.time_limit, conf.task_time_limit, task.soft_time_limit)
+        limits += (conf.task_soft_time_limit, task.singleton_options.max_hold)
+        limit = float(next(filter(None, limits), 0))
         if redelivers and limit >= visibility:
             found = (
                 f"{name} may run for {limit:g} s, and messages come again after {visibility:g} s"
