@@ -56,11 +56,7 @@ class _Wire:
             if loaded and not wait:
                 self._unread += 1
                 return b""
-            try:
-                reply = self._read()
-            except redis.exceptions.NoScriptError:
-                self._loaded.clear()
-                continue
+            reply = self._read()
             self._loaded.add(name)
             if reply is not None:
                 return reply
@@ -70,8 +66,10 @@ class _Wire:
     def _skip_unread(self) -> None:
         while self._unread:
             self._unread -= 1
-            with suppress(redis.ResponseError):
+            try:
                 self.connection.read_response()
+            except redis.ResponseError:
+                self._loaded.clear()
 
     def _read(self) -> Any:
         self._skip_unread()
@@ -128,7 +126,8 @@ class Link:
                 except redis.TimeoutError:
                     raise
                 except (redis.RedisError, OSError):
-                    # It may be closed, or lead to a former master. A script is safe to run twice.
+                    # It may be closed, lead to a former master, or have lost its scripts. A new
+                    # one gets a try, as every script is safe to run twice.
                     wire.connection.disconnect()
             if not sound:
                 wire = _Wire(server)
