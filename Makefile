@@ -3,7 +3,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 # The tests mostly wait, so more of them run at once than a small machine has cores.
-JOBS ?= 4
+JOBS ?= 5
 BIN := $(VENV)/bin
 
 .PHONY: test demo lint chaos bench redis

@@ -85,34 +85,38 @@ class _Heart:
         return _TICK if self.leases else _IDLE_TICK
 
 
-_heart = _Heart()
-os.register_at_fork(after_in_child=_heart.__init__)  # type: ignore[misc]
+_hearts: dict[int, _Heart] = {}
+
+
+def _heart() -> _Heart:
+    """This process's. A forked one has neither the threads nor the leases of its parent."""
+    return _hearts.get(os.getpid()) or _hearts.setdefault(os.getpid(), _Heart())
 
 
 def start() -> None:
-    while _heart.unstarted:
+    while _heart().unstarted:
         try:
-            step = _heart.unstarted.pop()
+            step = _heart().unstarted.pop()
         except IndexError:  # Another thread took it.
             return
         threads.repeat(step)
 
 
 def keep(lease: Grant) -> None:
-    _heart.leases[lease.bid.token] = lease
+    _heart().leases[lease.bid.token] = lease
     start()
 
 
 def leases() -> list[Grant]:
-    return list(_heart.leases.copy().values())
+    return list(_heart().leases.copy().values())
 
 
 def drop(token: str) -> bool:
     """Stops renewing it. True for the first to ask."""
-    return _heart.leases.pop(token, None) is not None
+    return _heart().leases.pop(token, None) is not None
 
 
 def owe(store: Store, ttl: float, debt: Callable[[Store], None]) -> None:
     """Tries a release again until Redis takes it, or the lease is over anyway."""
-    _heart.debts.append((store, monotonic() + ttl, debt))
+    _heart().debts.append((store, monotonic() + ttl, debt))
     start()

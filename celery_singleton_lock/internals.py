@@ -102,6 +102,14 @@ class Pipeline:
     def in_pool(self, request: Any) -> bool:
         return request in self._state.reserved_requests or self.is_running(request)
 
+    def is_flooded(self) -> bool:
+        """Whether the pool has far more to do than the worker would ever have fetched."""
+        return bool(0 < 2 * self._consumer.max_prefetch_count < len(self._state.reserved_requests))
+
+    def is_stopping(self) -> bool:
+        flags = (self._state.should_stop, self._state.should_terminate)
+        return any(flag is not None and flag is not False for flag in flags)
+
     def is_running(self, request: Any) -> bool:
         return request in self._state.active_requests
 
@@ -119,6 +127,8 @@ class Pipeline:
         """
         self._state.task_reserved(request)
         request.singleton_hurried = True
+        for callback in self._consumer.on_task_message:  # the autoscaler's
+            callback(request)
         self._to_pool(request)
         queue = getattr(getattr(self._consumer.controller, "semaphore", None), "_waiting", None)
         if queue and queue[-1][1] == (request,):

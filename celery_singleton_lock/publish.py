@@ -66,11 +66,10 @@ def publish(
         if claim:
             _withdraw(store, call)
         raise
-    if claim:
+    if claim and getattr(result, "id", None) == envelope.id:  # A base class may not have sent it.
         with suppress(Unavailable):
             store.confirm(call, claim.due)
-        if isinstance(result, OwnResult):
-            result.claim, result.lent = (call.record, envelope.gen or ""), True
+        result.claim, result.lent = (call.record, envelope.gen or ""), True
     return result
 
 
@@ -137,7 +136,8 @@ def _withdraw(store: Store, call: Call) -> None:
 
 def _unjoined(result: OwnResult) -> OwnResult:
     """An eager result is of Celery's own class."""
-    result.joined = False
+    if result is not None:
+        result.joined = False
     return result
 
 

@@ -116,6 +116,6 @@ def _find_redis(conf: Any) -> tuple[str, str, dict[str, Any], str]:
                 options |= {"ssl": True, **tls}
             return source, url, options, transport.get("global_keyprefix") or ""
     raise ConfigurationError(
-        "celery-singleton-lock needs a Redis server, and neither the broker nor the result backend "
+        "SingletonTask needs a Redis server, and neither the broker nor the result backend "
         "is one. Set singleton_lock_url, for example to 'redis://my-host:6379/0'."
     )

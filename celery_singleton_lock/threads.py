@@ -20,8 +20,8 @@ from kombu.utils.compat import detect_environment
 from . import report
 
 _errands: deque[Callable[[], object]] = deque()
-_runner: list[threading.Thread] = []
-os.register_at_fork(after_in_child=_runner.clear)
+#: The processes in which a greenlet runs them.
+_runs_errands: set[int] = set()
 
 
 def green() -> str | None:
@@ -46,14 +46,14 @@ def repeat(step: Callable[[], float], until: Callable[[], bool] = lambda: False)
         while not until():
             sleep(_survive(step) or 0.1)
 
-    if green() and not _runner:
-        _runner.append(threading.Thread(target=_run_errands, daemon=True))
-        _runner[0].start()
+    if green() and os.getpid() not in _runs_errands:
+        _runs_errands.add(os.getpid())
+        threading.Thread(target=_run_errands, daemon=True).start()
     _original("_thread", "start_new_thread")(loop, ())
 
 
 def in_foreground(errand: Callable[[], object]) -> None:
-    if _runner:
+    if os.getpid() in _runs_errands:
         _errands.append(errand)
     else:
         errand()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import time
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from time import monotonic
@@ -14,16 +13,6 @@ import redis
 
 from .scripts import script
 from .server import Server, Unavailable
-
-_links: weakref.WeakSet[Link] = weakref.WeakSet()
-
-
-def _leave_connections_to_the_parent() -> None:
-    for link in _links:
-        link.reset()
-
-
-os.register_at_fork(after_in_child=_leave_connections_to_the_parent)
 
 
 class _Wire:
@@ -87,12 +76,9 @@ class Link:
         self._server = server
         self._background = background
         self._located_at = monotonic()
-        self.reset()
-        _links.add(self)
-
-    def reset(self) -> None:
-        #: One entry for each connection that may be opened, with the last used on top.
-        self._idle: list[_Wire | None] = [None] * self._server.address.max_connections
+        #: One entry for each connection that may be opened, with the last used on top. By process
+        #: id, because uWSGI forks without Python's hooks.
+        self._idle: dict[int, list[_Wire | None]] = {}
 
     def run(self, name: str, keys: Sequence[bytes], arguments: bytes, wait: bool = True) -> Any:
         """A script's reply. Without ``wait`` it is only sent, and may be lost."""
@@ -106,7 +92,9 @@ class Link:
         self._use(_Wire.greet)
 
     def _use(self, action: Callable[..., Any], *arguments: Any) -> Any:
-        server, idle = self._server, self._idle
+        server, pid = self._server, os.getpid()
+        if (idle := self._idle.get(pid)) is None:
+            idle = self._idle.setdefault(pid, [None] * server.address.max_connections)
         while True:
             if self._background:
                 self._follow_master()

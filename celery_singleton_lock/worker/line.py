@@ -20,6 +20,8 @@ from .ticket import Keeper, Ticket, records_of
 MAX_HELD = 20_000
 #: Well below RabbitMQ's consumer_timeout and the default visibility timeouts.
 MAX_HOLD = 600
+#: Seconds after which the loop gets back to Celery. The solo pool runs jobs in it.
+_SLICE = 0.1
 
 _READY = Verdict("ready")
 _ASK_LATER = Verdict("wait", delay=1, outage=True)
@@ -40,9 +42,10 @@ class Line:
         self._max_hold = min(store.settings.visibility / 2, MAX_HOLD)
         self._waiting: dict[str, Ticket] = {}
         self._starting: dict[str, Ticket] = {}
+        self._due: list[Ticket] = []  # to ask again, the first last
         self._mutex = threading.RLock()
         self._keeper = Keeper(store, self._waiter, patience, self._tickets)
-        self._loop = Loop(consumer, store.wakeups(self._waiter), self._advance, self._review)
+        self._loop = Loop(consumer, store.wakeups(self._waiter), self._advance, self._tick)
 
     def admit(self, request: WatchedRequest) -> bool:
         """Takes a request that should line up; false for one that can go straight to the pool."""
@@ -82,7 +85,7 @@ class Line:
 
     def _advance(self, token: str, woken_at: str | None = None) -> None:
         with self._mutex:
-            if not (ticket := self._waiting.get(token)):
+            if not (ticket := self._waiting.get(token)) or self._pipeline.is_stopping():
                 return
             bid = ticket.bid
             has_its_only_lock = (
@@ -91,14 +94,22 @@ class Line:
             verdict = ticket.verdict = _READY if has_its_only_lock else self._ask(ticket)
             if verdict.kind == "wait" or token not in self._waiting:  # or closed meanwhile
                 ticket.ask_at = monotonic() + (min(verdict.delay / 1000, 5) or float("inf"))
+                ticket.stalled |= verdict.outage or verdict.grace
                 return
             self._starting[token] = ticket
             self._leave(ticket)
         if verdict.kind == "joined":  # Nothing can observe it, so it needs no pool slot to end.
             report.merged(bid.task, bid.task_id, verdict.id)
             self._discard(ticket, "merged")
+        elif self._is_hoarded(ticket) and ticket.request.send_back():
+            self._discard(ticket, "waiting")
         else:
             self._pipeline.hurry(ticket.request)
+
+    def _is_hoarded(self, ticket: Ticket) -> bool:
+        """After an outage a whole backlog is ready at once. Other workers should share it."""
+        ordered = ticket.request.task.singleton_options.policy == "wait"
+        return ticket.stalled and not ordered and self._pipeline.is_flooded()
 
     def _ask(self, ticket: Ticket) -> Verdict:
         bid = ticket.bid
@@ -122,11 +133,16 @@ class Line:
         self._pipeline.forget(ticket.request)
         ticket.request.acknowledge()
 
+    def _tick(self) -> None:
+        if self._keeper.rounds:
+            self._review()
+        until = monotonic() + _SLICE
+        while self._due and monotonic() < until:
+            self._advance(self._due.pop().bid.token)
+
     def _review(self) -> None:
         """After each of the keeper's rounds: who has ended, must leave, or should ask again."""
         rounds, now = self._keeper.rounds, monotonic()
-        if not rounds:
-            return
         stale = set[str]().union(*(rounds.popleft() for _ in range(len(rounds))))
         for token in self._starting.keys() - self._tickets().keys():
             del self._starting[token]
@@ -142,6 +158,6 @@ class Line:
                     self._leave(ticket)
                     self._discard(ticket, "waiting")
                 elif token in stale or ticket.ask_at <= now:
+                    ticket.ask_at = 0
                     due.append(ticket)
-        for ticket in sorted(due, key=Ticket.order):
-            self._advance(ticket.bid.token)
+        self._due = sorted(due, key=Ticket.order, reverse=True)

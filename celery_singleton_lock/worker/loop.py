@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -50,9 +51,11 @@ class Loop:
     def _watch(self, socket: Any) -> None:
         if socket is not self._socket:
             if self._socket:
-                self._hub.remove(self._descriptor)  # A closed socket no longer knows its own.
+                self._hub.remove(self._descriptor)
+                os.close(self._descriptor)
             if socket:
-                self._descriptor = socket.fileno()
+                # Its own descriptor: epoll cannot drop a closed one that a child has inherited.
+                self._descriptor = os.dup(socket.fileno())
                 self._hub.add_reader(self._descriptor, self._hear)
             self._socket = socket
 

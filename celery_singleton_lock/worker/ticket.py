@@ -24,6 +24,8 @@ class Ticket:
     ask_at: float = float("inf")
     #: Whether the prefetch limit was raised for it.
     widened: bool = False
+    #: Whether it has waited for Redis, along with all else that came meanwhile.
+    stalled: bool = False
 
     @property
     def awaited(self) -> str | None:
