@@ -20,7 +20,7 @@ def many_jobs(bench: Bench) -> Iterator[Table]:
     for rig in bench.rigs([OURS]):
         sizes = (bench.size(JOBS), bench.size(10 * JOBS))
         trials = {f"{count:,} jobs": partial(send_and_run, rig, count) for count in sizes}
-        yield bench.alternate(f"Distinct empty jobs, sent and run: {rig.contender}", trials, 1)
+        yield bench.alternate(f"Distinct empty jobs, sent and run: {rig.contender}", trials, 3)
 
 
 def live_locks(bench: Bench) -> Iterator[Table]:
