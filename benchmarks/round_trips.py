@@ -4,6 +4,7 @@ It watches redis-py's connections, so it treats every library alike. A wait is t
 after a write: a reply that is only collected along with a later one has cost no wait.
 """
 
+import socket
 import threading
 from pathlib import Path
 
@@ -15,19 +16,25 @@ SENT, WAITED = b"s", b"w"
 def count(path: Path) -> None:
     from redis.connection import Connection
 
-    log = path.open("ab", buffering=0)
-    send, read = Connection.send_packed_command, Connection.read_response
+    log, asked = path.open("ab", buffering=0), set()
+    send = Connection.send_packed_command
 
     def send_packed_command(self, *args, **kwargs):
         send(self, *args, **kwargs)
         # Calls and bodies run in the main thread. No job waits for another thread's requests.
         if int(self.db) == LOCK_DB and threading.current_thread() is threading.main_thread():
-            self.bench_has_asked = True
+            asked.add(self._sock)
             log.write(SENT)
 
-    def read_response(self, *args, **kwargs):
-        if vars(self).pop("bench_has_asked", False):
-            log.write(WAITED)
-        return read(self, *args, **kwargs)
+    def counted(read):
+        def receive(self, *args):
+            if self in asked:
+                asked.remove(self)
+                log.write(WAITED)
+            return read(self, *args)
 
-    Connection.send_packed_command, Connection.read_response = send_packed_command, read_response
+        return receive
+
+    Connection.send_packed_command = send_packed_command
+    socket.socket.recv = counted(socket.socket.recv)
+    socket.socket.recv_into = counted(socket.socket.recv_into)  # hiredis's way

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
@@ -52,11 +53,20 @@ class _Heart:
         self._stores: WeakKeyDictionary[Store, Store] = WeakKeyDictionary()
         self._pay_at = self._awake_since = self._watched_at = 0.0
 
+    def start(self) -> None:
+        while self.unstarted:
+            with suppress(IndexError):  # Another thread took the last.
+                threads.repeat(self.unstarted.pop())
+
+    def held(self) -> list[Grant]:
+        """Safe while other threads keep and drop leases."""
+        return list(self.leases.copy().values())
+
     def _own(self, store: Store) -> Store:
         return self._stores.get(store) or self._stores.setdefault(store, store.apart())
 
     def _beat(self) -> float:
-        now, leases = monotonic(), list(self.leases.copy().values())
+        now, leases = monotonic(), self.held()
         for store in {lease.store for lease in leases if lease.renew_at <= now}:
             renew(self._own(store), [lease for lease in leases if lease.store is store])
         while self.debts and self._pay_at <= now and monotonic() < now + _TICK:
@@ -75,7 +85,7 @@ class _Heart:
         if now - self._watched_at > 4 * _IDLE_TICK:
             self._awake_since = now
         self._watched_at = now
-        for lease in self.leases.copy().values():
+        for lease in self.held():
             max_hold = lease.bid.max_hold
             if max_hold and now >= lease.started + max_hold:
                 lease.lose(f"it ran longer than max_hold ({max_hold:g} s)")
@@ -94,21 +104,17 @@ def _heart() -> _Heart:
 
 
 def start() -> None:
-    while _heart().unstarted:
-        try:
-            step = _heart().unstarted.pop()
-        except IndexError:  # Another thread took it.
-            return
-        threads.repeat(step)
+    _heart().start()
 
 
 def keep(lease: Grant) -> None:
-    _heart().leases[lease.bid.token] = lease
-    start()
+    heart = _heart()
+    heart.leases[lease.bid.token] = lease
+    heart.start()
 
 
 def leases() -> list[Grant]:
-    return list(_heart().leases.copy().values())
+    return _heart().held()
 
 
 def drop(token: str) -> bool:

@@ -74,8 +74,7 @@ def call_directly(
         return interrupt.call(Lease(), body, interrupts=False)
     needs = [locks.Need(options.record(job.identity))] if job.identity else []
     task_id = task.request.id if task.request.is_eager else None
-    ttl = options.ttl or store.settings.ttl
-    bid = Bid(random_name(), [*needs, *job.locks], ttl, task, task_id, max_hold=options.max_hold)
+    bid = Bid(random_name(), [*needs, *job.locks], options.ttl, task, task_id, options.max_hold)
     taken = _take(store, bid, None)
     try:
         return interrupt.call(taken, body, interrupts=options.interrupts)
@@ -133,7 +132,7 @@ def _wait_for(store: Store, bid: Bid, wait: float, within: list[Lease]) -> Grant
             else:
                 if verdict.kind == "run":
                     return Grant(store, bid, verdict, asked_at, within)
-                bid.ticket, need = verdict.ticket, bid.needs[verdict.lock - 1]
+                need = bid.needs[verdict.lock - 1]
                 why = f"{need.label} is taken"
                 if verdict.grace:
                     why = "Redis forgot its locks a moment ago, and grants none for one lease"

@@ -5,17 +5,20 @@ from __future__ import annotations
 import difflib
 import inspect
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import internals, locks, values
+from . import internals, locks, settings, values
+from .envelope import Envelope
 from .errors import ConfigurationError
 from .identity import Identity, as_received
+from .store import Call
 
 if TYPE_CHECKING:
     from .task import SingletonTask
 
 POLICIES = ("join", "raise", "rerun", "latest", "wait", "allow")
-_OPTIONS = (
+NAMES = (
     "unique_on",
     "on_duplicate",
     "min_interval",
@@ -71,7 +74,7 @@ class Options:
             raise ConfigurationError(
                 f'min_interval needs on_duplicate="join" or "raise", not "{self.policy}"'
             )
-        self.ttl = self.max_hold = None
+        self.max_hold = None
         if task.lock_ttl is not None:
             self.ttl = values.seconds("lock_ttl", task.lock_ttl, values.SHORTEST_LEASE)
         if task.max_hold is not None:
@@ -85,8 +88,17 @@ class Options:
             self._used |= (names := locks.parameters_in(lock.name))
             self.identity.require(f"the lock {lock.name!r}", names)
 
+    @cached_property
+    def ttl(self) -> float:
+        """Without ``lock_ttl``, the app's. That may be set after the task is defined."""
+        return settings.default_ttl(self._task.app.conf)
+
     def record(self, identity: str) -> str:
         return f"job:{self.name}:{identity}"
+
+    def call(self, envelope: Envelope) -> Call:
+        """Without an identity, a message is a job of its own: only its copies duplicate it."""
+        return Call(envelope, self.record(envelope.job or envelope.call), self.policy, self.ttl)
 
     def job(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Job:
         """The job of a message that a worker has received."""
@@ -125,6 +137,6 @@ def _refuse_misspelt(cls: type) -> None:
     for name in vars(cls):
         if name.startswith("_") or name in inherited:
             continue
-        meant = _FOREIGN.get(name) or "".join(difflib.get_close_matches(name, _OPTIONS, 1, 0.8))
+        meant = _FOREIGN.get(name) or "".join(difflib.get_close_matches(name, NAMES, 1, 0.8))
         if meant:
             raise ConfigurationError(f"there is no option {name!r}: use {meant}")

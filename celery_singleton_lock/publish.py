@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime, timezone
 from typing import TYPE_CHECKING, Any
 
 from celery import signals, uuid
+from celery.result import EagerResult
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
 from . import report
@@ -34,118 +35,113 @@ def _note_beat(sender: object, **_: Any) -> None:
     _beats.append(sender)
 
 
-def publish(
-    task: SingletonTask,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    options: dict[str, Any],
-    send: Callable[..., OwnResult],
-) -> OwnResult:
-    rules = task.singleton_options
-    if not rules.guarded:
-        return _unjoined(send(**options))
-    job = rules.job_of_call(args, kwargs, options.get("serializer"))
-    store = locking_store(task.app)
-    if not store:
-        return _unjoined(send(**options))
+class Outgoing:
+    """One call of ``apply_async``."""
 
-    call = _call(task, store, job.identity, options)
-    claim = _claim(task, store, call) if rules.merges else None
-    if claim and claim.kind == "joined":
-        return _join(task, claim, options)
-    if stand_ins and task.app.conf.task_always_eager:  # No worker will come for the claim.
-        _withdraw(store, call)
-        return _unjoined(send(**options))
+    _claimed: tuple[Store, Call, int] | None = None
 
-    envelope = call.envelope
-    envelope.id = options["task_id"] = options.get("task_id") or uuid()
-    options["headers"] = {**(options.get("headers") or {}), HEADER: envelope.header()}
-    try:
-        result = send(**options)
-    except BaseException:
+    def __init__(self, task: SingletonTask, options: dict[str, Any]) -> None:
+        self._task = task
+        #: What to publish with. ``claim`` adds the task id and the envelope.
+        self.options = options
+
+    def claim(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> JoinedResult | None:
+        """The result of the job that the call has joined, if it needs no message."""
+        task, options = self._task, self.options
+        if not task.singleton_options.guarded:
+            return None
+        job = task.singleton_options.job_of_call(args, kwargs, options.get("serializer"))
+        if not (store := locking_store(task.app)):
+            return None
+        call = _call(task, job.identity, options)
+        envelope = call.envelope
+        try:
+            claim = store.claim(call) if task.singleton_options.merges else None
+        except Unavailable:
+            claim = None  # The message goes out all the same, and makes its claim when it arrives.
         if claim:
-            _withdraw(store, call)
-        raise
-    if claim and getattr(result, "id", None) == envelope.id:  # A base class may not have sent it.
-        with suppress(Unavailable):
-            store.confirm(call, claim.due)
-        result.claim, result.lent = (call.record, envelope.gen or ""), True
-    return result
+            if claim.stuck:
+                report.stuck(task, *claim.stuck)
+            if claim.kind == "joined":
+                return self._join(claim)
+            envelope.gen, envelope.rank = claim.gen, claim.rank
+            self._claimed = store, call, claim.due
+
+        if stand_ins and task.app.conf.task_always_eager:  # No worker will come for the claim.
+            self.withdraw()
+        else:
+            envelope.id = options["task_id"] = envelope.id or uuid()
+            options["headers"] = {**(options.get("headers") or {}), HEADER: envelope.header()}
+        return None
+
+    def confirm(self, result: OwnResult) -> None:
+        """The message is on the broker, so other calls may join it."""
+        if isinstance(result, EagerResult):
+            result.joined = False
+        if not self._claimed:
+            return
+        store, call, due = self._claimed
+        if getattr(result, "id", None) == call.envelope.id:  # A base class may not have sent it.
+            result.claim, result.lent = (call.record, call.envelope.gen or ""), True
+            with suppress(Unavailable):
+                store.confirm(call, due)
+
+    def withdraw(self) -> None:
+        if self._claimed:
+            (store, call, _), self._claimed = self._claimed, None
+            with suppress(Unavailable):  # Nobody joins a claim that was never confirmed.
+                store.withdraw(call)
+
+    def _join(self, claim: Verdict) -> JoinedResult:
+        task = self._task
+        report.merged(task, None, claim.id)
+        if task.singleton_options.policy == "raise" and not _is_tick(self.options):
+            raise DuplicateTask(claim.id, task.name)
+        result = JoinedResult(claim.id, task.backend, app=task.app)
+        result.ignored = self.options.get("ignore_result", task.ignore_result)
+        result.finished = claim.finished
+        return result
 
 
-def _call(task: SingletonTask, store: Store, identity: str | None, options: dict[str, Any]) -> Call:
-    rules, task_id = task.singleton_options, options.get("task_id") or ""
-    envelope = Envelope(task_id, random_name(), identity)
-    call = Call(
-        envelope, rules.record(identity or ""), rules.policy, rules.ttl or store.settings.ttl
-    )
-    call.stored = not options.get("ignore_result", task.ignore_result) and stores_results(task)
-    call.wants_result = envelope.watched = call.stored
+def _call(task: SingletonTask, identity: str | None, options: dict[str, Any]) -> Call:
+    """Reads ``apply_async``'s options for what decides whether the call can be merged."""
+    envelope = Envelope(options.get("task_id") or "", random_name(), identity)
+    call = task.singleton_options.call(envelope)
     call.parent = running_job()
-    call.expires = _seconds_until(options.get("expires", task.expires))
-    if _is_tick(options):
-        call.wants_result, envelope.watched = False, call.stored and shares_results(task)
+    if not options.get("ignore_result", task.ignore_result) and stores_results(task):
+        call.stored, call.wants_result = True, not _is_tick(options)
+        envelope.watched = call.wants_result or shares_results(task)
+    if (expires := options.get("expires", task.expires)) is not None:
+        call.expires = _seconds_until(expires)
     if not options:
         return call
 
     call.parent = call.parent or options.get("parent_id")
-    call.delay = max(_seconds_until(options.get("countdown") or options.get("eta")) or 0, 0)
+    call.delay = max(_seconds_until(options.get("countdown") or options.get("eta") or 0), 0)
     route = [getattr(options.get(name), "name", options.get(name)) for name in _ROUTE]
     if any(part is not None for part in route):
         call.route = " ".join(map(str, route))
     if any(map(options.get, _WORKFLOW)):
         envelope.watched = envelope.firm = True
-    if task_id and options.get("retries"):
+    if envelope.id and options.get("retries"):
         call.retry = True
-        before = Envelope.read(task.request, task_id) or Envelope.read(options, task_id)
-        envelope.gen = (before and before.gen) or envelope.call if rules.merges else None
+        before = Envelope.read(task.request, envelope.id) or Envelope.read(options, envelope.id)
+        if task.singleton_options.merges:
+            envelope.gen = (before and before.gen) or envelope.call
         if before:
             envelope.firm = before.firm
             envelope.rank = before.rank if before.job == identity else None
     elif any(map(options.get, _STEP)):
         envelope.firm = True
-    call.pinned = bool(task_id) or envelope.firm
+    call.pinned = bool(envelope.id) or envelope.firm
     return call
-
-
-def _claim(task: SingletonTask, store: Store, call: Call) -> Verdict | None:
-    try:
-        claim = store.claim(call)
-    except Unavailable:
-        return None  # The message goes out all the same, and makes its claim when it arrives.
-    call.envelope.gen, call.envelope.rank = claim.gen, claim.rank
-    if claim.stuck:
-        report.stuck(task, *claim.stuck)
-    return claim
-
-
-def _join(task: SingletonTask, claim: Verdict, options: dict[str, Any]) -> JoinedResult:
-    report.merged(task, None, claim.id)
-    if task.singleton_options.policy == "raise" and not _is_tick(options):
-        raise DuplicateTask(claim.id, task.name)
-    result = JoinedResult(claim.id, backend=task.backend, app=task.app)
-    result.ignored = options.get("ignore_result", task.ignore_result)
-    result.finished = claim.finished
-    return result
-
-
-def _withdraw(store: Store, call: Call) -> None:
-    with suppress(Unavailable):  # Nobody joins a claim that was never confirmed.
-        store.withdraw(call)
-
-
-def _unjoined(result: OwnResult) -> OwnResult:
-    """An eager result is of Celery's own class."""
-    if result is not None:
-        result.joined = False
-    return result
 
 
 def _is_tick(options: dict[str, Any]) -> bool:
     return bool(_beats) or BEAT_HEADER in (options.get("headers") or ())
 
 
-def _seconds_until(when: float | datetime | str | None) -> float | None:
+def _seconds_until(when: float | datetime | str) -> float:
     if not isinstance(when, (datetime, str)):
         return when
     moment: datetime = maybe_make_aware(maybe_iso8601(when))

@@ -55,7 +55,6 @@ class Settings:
         prefix = conf.get("singleton_lock_prefix") or "singleton"
         if not isinstance(prefix, str) or prefix.startswith("}"):
             raise ConfigurationError("singleton_lock_prefix must be a string not starting with '}'")
-        ttl = conf.get("singleton_lock_ttl")
         eviction = conf.get("singleton_lock_allow_eviction") or False
         visibility = (conf.broker_transport_options or {}).get("visibility_timeout")
         return cls(
@@ -63,14 +62,16 @@ class Settings:
             source=source,
             options={**inherited, **options},
             prefix=f"{shared_prefix}{{{prefix}}}:1:",
-            ttl=values.seconds(
-                "singleton_lock_ttl",
-                DEFAULT_TTL if ttl in (None, "") else ttl,
-                values.SHORTEST_LEASE,
-            ),
+            ttl=default_ttl(conf),
             allow_eviction=values.flag("singleton_lock_allow_eviction", eviction),
             visibility=float(visibility or DEFAULT_VISIBILITY),
         )
+
+
+def default_ttl(conf: Any) -> float:
+    if (ttl := conf.get("singleton_lock_ttl")) in (None, ""):
+        return DEFAULT_TTL
+    return values.seconds("singleton_lock_ttl", ttl, values.SHORTEST_LEASE)
 
 
 def _refuse_misspelt(conf: Any) -> None:

@@ -20,17 +20,26 @@ from .envelope import Envelope, random_name
 from .errors import LockUnavailable
 from .lease import Grant
 from .settings import DEFAULT_TTL, Settings
-from .store import Bid, Call, Store, stand_ins
+from .store import Bid, Store, stand_ins
+from .store.link import Link
+from .store.server import Server
+from .store.wire import Wire
 from .task import SingletonTask
 
 __all__ = ["SingletonLocks", "singleton_locks"]
+
+
+class _FakeWire(Wire):
+    def _read(self) -> Any:
+        return self.connection.read_response()  # There is no socket.
 
 
 class _FakeStore(Store):
     def __init__(self) -> None:
         pool = fakeredis.FakeRedis(server=fakeredis.FakeServer()).connection_pool
         options = {"connection_pool": pool}
-        super().__init__(Settings("redis://fakeredis", "", options, "{test}:1:", DEFAULT_TTL))
+        settings = Settings("redis://fakeredis", "", options, "{test}:1:", DEFAULT_TTL)
+        super().__init__(settings, Link(Server(settings), _FakeWire))
         self.pretended: list[Bid] = []
 
     def usual_wait(self, bid: Bid) -> float:
@@ -55,9 +64,9 @@ class SingletonLocks:
         """Pretends that a worker runs this job, with its locks. Gives the job's task id."""
         options, task_id, name = task.singleton_options, uuid(), random_name()
         job = options.job_of_call(args, kwargs)
-        record = options.record(job.identity or name)
-        call = Call(Envelope(task_id, name, gen=name), record, options.policy, DEFAULT_TTL, True)
-        needs = [locks.Need(record), *job.locks]
+        call = options.call(Envelope(task_id, name, job.identity, gen=name))
+        call.stored = True
+        needs = [locks.Need(call.record), *job.locks]
         with self._pretend(Bid(random_name(), needs, DEFAULT_TTL, task, task_id, call=call)):
             yield task_id
 

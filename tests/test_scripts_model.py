@@ -30,8 +30,7 @@ from hypothesis.stateful import (
 from celery_singleton_lock import Lock, locks
 from celery_singleton_lock.envelope import Envelope
 from celery_singleton_lock.settings import Settings
-from celery_singleton_lock.store import Bid, Call, Restorable, Store, Verdict, link, scripts, server
-from celery_singleton_lock.worker.delivery import ask
+from celery_singleton_lock.store import Bid, Call, Restorable, Store, Verdict, scripts, server, wire
 from tests.support.leaks import library_keys
 
 #: Time passes in whole seconds, so no step lands on a deadline.
@@ -282,7 +281,7 @@ class Scripts(RuleBasedStateMachine):
         promised = before and before.kind == "ready" and delivery.counts_until > self.now
 
         for _ in range(1 + twice):
-            verdict = ask(self.store, bid, bid.call, patience=TTL, reserve=reserve)
+            verdict = self.store.acquire(bid, patience=TTL, reserve=reserve)
         if delivery.counts_until < self.now:
             delivery.counts_from = next(self.names)
         delivery.verdict, delivery.counts_until = verdict, self.now + TTL
@@ -466,7 +465,7 @@ class Scripts(RuleBasedStateMachine):
 def test_the_scripts_keep_their_promises_in_any_order_of_events(
     app, redis_server, monkeypatch, caplog
 ):
-    for module in (link, server):
+    for module in (wire, server):
         monkeypatch.setattr(module, "script", functools.cache(on_the_tests_clock))
     caplog.set_level(logging.ERROR, "celery_singleton_lock")
     store, seen = Store(Settings.of(app)), Counter()

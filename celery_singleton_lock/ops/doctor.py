@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from celery.schedules import crontab, maybe_schedule
 
+from ..options import NAMES
 from ..result import shares_results, stores_results
 from ..store import Store, Unavailable, admin, store_of
 from . import words
@@ -116,7 +117,7 @@ def _app(app: Celery, visibility: float) -> Iterator[Finding]:
     advice = "Give a task base=SingletonTask, and see that the app given to -A imports it."
     yield _check("tasks", words.count(len(tasks), "singleton task"), advice, warn=not tasks)
     for name, task in sorted(app.tasks.items()):
-        options = vars(type(task)).keys() & {"unique_on", "on_duplicate", "locks", "lock_ttl"}
+        options = vars(type(task)).keys() & set(NAMES)
         if options and not hasattr(task, "singleton_options"):
             found = f"{name} sets {min(options)}, but nothing locks it"
             yield Finding("warning", "base", found, "Give it base=SingletonTask.")

@@ -70,7 +70,6 @@ class Address:
         self._base = {
             "socket_timeout": timeout,
             "socket_connect_timeout": timeout,
-            "protocol": 2,
             "retry": Retry(NoBackoff(), 0),
         }
         self._sentinel_options = _typed(self._options.pop("sentinel_kwargs", None) or {})
@@ -149,7 +148,7 @@ class Address:
     def connection(self, node: Node, options: dict[str, Any] | None = None) -> Any:
         """A connection that is not yet open, and is in no pool."""
         chosen = {**self._base, **(self._options if options is None else options)}
-        chosen |= {"host": node[0], "port": node[1], "decode_responses": False}
+        chosen |= {"host": node[0], "port": node[1], "decode_responses": False, "protocol": 2}
         pool = redis.Redis(**chosen).connection_pool
         return pool.connection_class(**pool.connection_kwargs)
 

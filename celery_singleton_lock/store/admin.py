@@ -12,6 +12,7 @@ from time import monotonic
 from typing import Any, Literal, NamedTuple
 
 from ..envelope import random_name
+from .arguments import ms, with_lines
 from .store import Store
 
 #: About how many keys, of any owner, one step of a scan covers.
@@ -164,9 +165,8 @@ def free(store: Store, held: Sequence[Entry], *, force: bool = False) -> str:
     first = held[0]
     fields: dict[str, Any] = {"token": first._token, "force": force}
     if first._gen:
-        fields = {"gen": first._gen, "call": first._token, "ttl": int(store.settings.ttl * 1000)}
-    names = [name for entry in held for name in (entry._record, f"line:{entry._record}")]
-    return str(store.run("free", names, fields)["kind"])
+        fields = {"gen": first._gen, "call": first._token, "ttl": ms(store.settings.ttl)}
+    return str(store.run("free", with_lines(entry._record for entry in held), fields)["kind"])
 
 
 def sweep(store: Store, *, dry_run: bool = False) -> Iterator[list[tuple[str, Fate]]]:
@@ -179,7 +179,7 @@ def sweep(store: Store, *, dry_run: bool = False) -> Iterator[list[tuple[str, Fa
 
 def take_turn(store: Store, every: float) -> tuple[bool, float]:
     """Whether the sweep is this caller's to run, and the seconds until the next is due."""
-    reply = store.run("turn", (), {"token": random_name(), "every": int(every * 1000)})
+    reply = store.run("turn", (), {"token": random_name(), "every": ms(every)})
     return reply["mine"], reply["left"] / 1000
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+from collections.abc import Iterable
 from typing import Any
 
 from ..settings import Settings
@@ -20,13 +21,21 @@ def present(**fields: Any) -> Fields:
     return {name: value for name, value in fields.items() if value}
 
 
-def lock_keys(bid: Bid) -> list[str]:
-    return [name for need in bid.needs for name in (need.record, f"line:{need.record}")]
+def with_lines(records: Iterable[str]) -> list[str]:
+    return [name for record in records for name in (record, f"line:{record}")]
 
 
-def marker_keys(call: Call) -> tuple[str, str]:
-    envelope = call.envelope
-    return f"ran:call:{envelope.call}", f"ran:gen:{envelope.gen or envelope.call}"
+def locks(bid: Bid) -> tuple[list[str], Fields]:
+    """The keys of its locks, and of a message's markers; and which seats it is about."""
+    names: list[str] = []
+    limits = []
+    for record, limit, _ in bid.needs:
+        names += (record, f"line:{record}")
+        limits.append(limit)
+    if bid.call:
+        envelope = bid.call.envelope
+        names += (f"ran:call:{envelope.call}", f"ran:gen:{envelope.gen or envelope.call}")
+    return names, {"token": bid.token, "limits": limits}
 
 
 def message(call: Call, settings: Settings) -> Fields:
@@ -64,28 +73,25 @@ def delivery(call: Call, settings: Settings) -> Fields:
     if envelope.gen or call.policy in ("wait", "allow"):
         fields = message(call, settings)
     else:  # It made no claim, and makes one now.
-        fields = placing(call, settings) | {
-            "arrived": True,
-            "id": envelope.id,
-            "gen": envelope.call,
-        }
-    return fields | present(
-        watched=envelope.watched,
-        firm=envelope.firm,
-        alone=call.alone,
-        first_delivery=call.first_delivery,
-        redelivered=call.redelivered,
-        ordered=call.policy == "wait",
-    )
+        fields = placing(call, settings)
+        fields |= {"arrived": True, "id": envelope.id, "gen": envelope.call}
+    if envelope.watched:
+        fields["watched"] = True
+    if call.policy == "wait":
+        fields["ordered"] = True
+    if envelope.firm or call.alone or call.first_delivery or call.redelivered:
+        fields |= present(firm=envelope.firm, alone=call.alone)
+        fields |= present(first_delivery=call.first_delivery, redelivered=call.redelivered)
+    return fields
 
 
-def seats(bid: Bid, settings: Settings) -> Fields:
-    return {
-        "token": bid.token,
-        "limits": [need.limit for need in bid.needs],
-        "ttl": ms(bid.ttl),
-        "beat": ms(1.5 * settings.beat_every(bid.ttl)),  # after this, it has missed one
-    }
+def lease(bid: Bid, settings: Settings) -> Fields:
+    fields = {"ttl": ms(bid.ttl), "beat": ms(1.5 * settings.beat_every(bid.ttl))}
+    if bid.ttl < settings.ttl and bid.needs[-1].lock:  # Any task may hold a named lock.
+        fields["grace"] = ms(settings.ttl)
+    if bid.max_hold:  # The locks free a little after the body is told to stop.
+        fields["max_hold"] = ms(bid.max_hold + min(1.0, bid.ttl / 2))
+    return fields
 
 
 def holder(bid: Bid) -> Fields:
@@ -97,19 +103,12 @@ def holder(bid: Bid) -> Fields:
     return fields
 
 
-def cap(bid: Bid, max_hold: float) -> float:
-    """When the locks free at the latest: a little after the body is told to stop."""
-    return max_hold + min(1.0, bid.ttl / 2)
-
-
 def renewal(bid: Bid, own: Restorable | None, settings: Settings) -> Fields:
-    fields = seats(bid, settings)
+    fields = locks(bid)[1] | lease(bid, settings)
     if own:
         seat = holder(bid) | present(fence=str(own.fence), sealed=own.sealed)
         if call := bid.call:
             seat |= present(call=call.envelope.call, gen=call.envelope.gen, stored=call.stored)
         fields |= {"epoch": own.epoch, "seat": seat, "age": ms(own.age)}
         fields["grace"] = ms(settings.ttl if bid.needs[-1].lock else bid.ttl)
-        if bid.max_hold:
-            fields["left"] = ms(cap(bid, bid.max_hold) - own.age)
     return fields

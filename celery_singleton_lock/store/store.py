@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 from ..locks import Need
 from ..settings import Settings
 from . import arguments
-from .arguments import Fields, lock_keys, marker_keys, ms, present
+from .arguments import Fields, ms, present, with_lines
 from .link import Link
 from .server import Server
 from .terms import Bid, Call, Lines, Outcome, Restorable, Verdict
 from .wakeups import Wakeups
+from .wire import Wire
 
 T = TypeVar("T")
 
@@ -31,20 +32,20 @@ def _batches(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
 class Store:
     """Every method raises ``Unavailable`` if Redis cannot be used."""
 
-    def __init__(self, settings: Settings, server: Server | None = None) -> None:
+    def __init__(self, settings: Settings, link: Link | None = None) -> None:
         self.settings = settings
-        self.server = server or Server(settings)
-        self.link = Link(self.server, background=server is not None)
+        self.link = link or Link(Server(settings))
+        self.server = self.link.server
 
     def apart(self) -> Store:
         """The same store on a connection of its own, for one background thread."""
-        return Store(self.settings, self.server)
+        return Store(self.settings, self.link.apart())
 
     def run(self, script: str, names: Sequence[str], fields: Fields, *, wait: bool = True) -> Any:
         """Runs a script on the keys with these names, and reads its reply if it has one."""
         prefix = self.settings.prefix
         keys = [(prefix + name).encode("utf-8", "surrogatepass") for name in names]
-        reply = self.link.run(script, keys, _encode(fields).encode(), wait)
+        reply = self.link.use(Wire.run, script, keys, _encode(fields).encode(), wait)
         return reply and _decode(reply.decode("utf-8", "surrogatepass"))[0]
 
     def usual_wait(self, bid: Bid) -> float:
@@ -66,28 +67,38 @@ class Store:
         self.release(Bid(call.envelope.call, [Need(call.record)], call.ttl, call=call))
 
     def acquire(self, bid: Bid, *, patience: float = 0, reserve: bool = False) -> Verdict:
-        """Takes the locks. With ``patience``, the bid lines up for that long if it must."""
-        names, fields = lock_keys(bid), arguments.seats(bid, self.settings)
+        """Takes the locks. With ``patience``, the bid lines up for that long if it must.
+
+        The bid and its envelope keep the ticket and the generation that they are given.
+        """
+        names, fields = arguments.locks(bid)
+        fields |= arguments.lease(bid, self.settings)
         fields["holder"] = arguments.holder(bid)
-        if bid.ttl < self.settings.ttl and bid.needs[-1].lock:  # Any task may hold a named lock.
-            fields["grace"] = ms(self.settings.ttl)
-        if bid.max_hold:
-            fields["max_hold"] = ms(arguments.cap(bid, bid.max_hold))
         if bid.ticket:
             fields["ticket"] = bid.ticket
         if patience:
             fields |= {"waiter": bid.waiter, "patience": ms(patience), "reserve": reserve}
             fields["nested"] = bid.nested
         if bid.call:
-            names += (*marker_keys(bid.call), "revoked")
+            names.append("revoked")
             fields |= arguments.delivery(bid.call, self.settings)
-        return Verdict(**self.run("acquire", names, fields))
+        verdict = Verdict(**self.run("acquire", names, fields))
+        bid.ticket = verdict.ticket
+        if bid.call:
+            envelope = bid.call.envelope
+            envelope.ticket = verdict.ticket
+            if verdict.gen:
+                envelope.gen, envelope.rank = verdict.gen, verdict.rank
+        if verdict.kind == "again":
+            again = self.acquire(bid, patience=patience, reserve=reserve)
+            return again._replace(stuck=verdict.stuck)
+        return verdict
 
     def renew(self, leases: Sequence[tuple[Bid, Restorable | None]]) -> tuple[str, set[str]]:
         """The epoch, and the tokens that are lost."""
         epoch, lost = "", set()
         for batch in _batches(leases, 2000):
-            names = [name for bid, _ in batch for name in lock_keys(bid)]
+            names = with_lines(need.record for bid, _ in batch for need in bid.needs)
             fields = {"leases": [arguments.renewal(*lease, self.settings) for lease in batch]}
             reply = self.run("renew", names, fields)
             epoch = reply["epoch"]
@@ -110,34 +121,29 @@ class Store:
         copied: bool = False,
         interval: float = 0,
     ) -> None:
-        names = lock_keys(bid)
-        fields = arguments.message(bid.call, self.settings) if bid.call else {}
-        fields["token"], fields["limits"] = bid.token, [need.limit for need in bid.needs]
+        names, fields = arguments.locks(bid)
         if bid.waiter:
             fields |= present(waiter=bid.waiter, task=bid.task and bid.task.name, id=bid.task_id)
         if bid.call:
-            names += marker_keys(bid.call)
-            fields |= present(
-                outcome=outcome, readable=readable, copied=copied, interval=ms(interval)
-            )
+            fields |= arguments.message(bid.call, self.settings)
+            fields["outcome"] = outcome
+            if readable or copied or interval:
+                fields |= present(readable=readable, copied=copied, interval=ms(interval))
         self.run("release", names, fields)
 
     def tend(
         self, waiter: str, records: Sequence[str], patience: float, unwanted: Collection[str] = ()
     ) -> Lines:
-        """Keeps a waiter's places for ``patience`` seconds."""
+        """Keeps a waiter's places for ``patience`` seconds. With none, it leaves them all."""
         epoch, reserved, absent = "", [], set[str]()
-        fields = {"waiter": waiter, "patience": ms(patience), "leave": not patience}
+        fields: Fields = {"waiter": waiter, "patience": ms(patience)}
         fields["unwanted"] = dict.fromkeys(unwanted, True)
         for batch in list(_batches(records, 200)) or [()]:
-            reply = self.run("tend", [n for r in batch for n in (r, f"line:{r}")], fields)
+            reply = self.run("tend", with_lines(batch), fields)
             epoch = reply["epoch"]
             reserved += [(token, batch[index - 1]) for index, token in reply["reserved"]]
             absent.update(batch[index - 1] for index in reply["absent"])
         return Lines(epoch, reserved, absent)
-
-    def leave(self, waiter: str, records: Sequence[str]) -> None:
-        self.tend(waiter, records, 0)
 
     def wakeups(self, waiter: str) -> Wakeups:
         return Wakeups(self.server, self.settings.prefix, waiter)

@@ -40,8 +40,6 @@ class Call:
     redelivered: bool = False
     #: Whether it runs even if its generation has, because that result cannot be read.
     alone: bool = False
-    #: The claim that its caller made under another identity.
-    stray: Call | None = None
 
 
 @dataclass(slots=True)
@@ -53,8 +51,8 @@ class Bid:
     ttl: float
     task: Task | None = None
     task_id: str | None = None
-    hostname: str | None = None
     max_hold: float | None = None
+    hostname: str | None = None
     call: Call | None = None
     #: The process in whose name it lines up, and its number in line.
     waiter: str | None = None

@@ -5,7 +5,7 @@ it makes its ``attempt``, or is ``put_off``. A prefork child has the main proces
 """
 
 from . import startup
-from .attempt import deliver, finish, is_delivery
+from .hooks import begin, release
 from .request import watch_requests
 
-__all__ = ["deliver", "finish", "is_delivery", "startup", "watch_requests"]
+__all__ = ["begin", "release", "startup", "watch_requests"]

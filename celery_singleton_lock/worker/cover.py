@@ -12,10 +12,11 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from .. import lease, threads
-from ..store import Bid, Store, Unavailable
+from ..store import Store, Unavailable
 
 if TYPE_CHECKING:
     from ..internals import Pipeline
+    from .delivery import Delivery
     from .request import WatchedRequest
 
 _TICK = 0.1
@@ -51,7 +52,7 @@ class Cover:
     def release_if_dead(self, pid: int | None) -> None:
         child = self._children.get(pid or 0)
         if pid and child and _is_dead(pid):
-            if self._unfinished(child.request) and (bid := child.request.bid()):
+            if self._unfinished(child.request) and (bid := child.request.delivery()):
                 lease.release(self._store, bid)
             if self._children.get(pid) is child:
                 self._children.pop(pid, None)
@@ -66,13 +67,13 @@ class Cover:
     def _tend(self) -> float:
         self.release_dead()
         now = monotonic()
-        due: list[tuple[_Child, Bid]] = []
+        due: list[tuple[_Child, Delivery]] = []
         for child in self._children.copy().values():
             request = child.request
-            ttl = request.task.singleton_options.ttl or self._store.settings.ttl
+            ttl = request.task.singleton_options.ttl
             if now - child.renewed_at < self._store.settings.beat_every(ttl):
                 continue
-            if self._unfinished(request) and (bid := request.bid()):
+            if self._unfinished(request) and (bid := request.delivery()):
                 due.append((child, bid))
         if due:
             with suppress(Unavailable):

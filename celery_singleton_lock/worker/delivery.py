@@ -9,7 +9,7 @@ from .. import report
 from ..envelope import BEAT_HEADER, Envelope, header_of, random_name
 from ..locks import Need
 from ..result import stores_results
-from ..store import Bid, Call, Store, Verdict
+from ..store import Bid, Call, Verdict, store_of
 
 if TYPE_CHECKING:
     from celery.app.task import Context
@@ -29,45 +29,61 @@ class Receipt(NamedTuple):
     waiter: str | None = None
 
 
-def receipt_of(request: Context) -> Receipt:
-    # There is none if a custom Strategy makes its own requests.
-    return Receipt(*(request.properties or {}).get(RECEIPT) or (random_name(), 0))
-
-
 def ignores_result(task: SingletonTask, request: Context) -> bool:
     asked = vars(request).get("ignore_result")
     return bool(task.ignore_result if asked is None else asked)
 
 
-def bid_of(task: SingletonTask, request: Context, store: Store) -> tuple[Bid, Call]:
-    options, receipt = task.singleton_options, receipt_of(request)
-    job = options.job(request.args, request.kwargs)
-    ttl = options.ttl or store.settings.ttl
-    stored = not ignores_result(task, request) and stores_results(task)
+class Delivery(Bid):
+    task: SingletonTask
+    call: Call
+    #: The claim that its caller, which runs other code, made under another identity.
+    _stray: Call | None = None
 
-    envelope, ambiguous = Envelope.read(request, request.id), False
-    stray = None
-    if not envelope:
-        envelope, ambiguous = _envelope_for(task, request, stored)
-    elif envelope.gen and envelope.job and envelope.job != job.identity:
-        # The caller runs other code than this worker, and made its claim under another identity.
-        stray = Call(envelope, options.record(envelope.job), options.policy, ttl)
-        envelope = Envelope(
-            envelope.id, envelope.call, watched=envelope.watched, firm=envelope.firm
-        )
-    envelope.job = job.identity
+    def __init__(self, task: SingletonTask, request: Context) -> None:
+        options = task.singleton_options
+        job = options.job(request.args, request.kwargs)
+        stored = not ignores_result(task, request) and stores_results(task)
+        self.store = store_of(task.app)
+        # There is no receipt if a custom Strategy makes its own requests.
+        self.receipt = Receipt(*(request.properties or {}).get(RECEIPT) or (random_name(), 0))
 
-    # Without an identity, a message is a job of its own: only its copies are its duplicates.
-    call = Call(envelope, options.record(job.identity or envelope.call), options.policy, ttl)
-    call.stored, call.pinned = stored and envelope.watched, envelope.watched
-    call.retry, call.parent = bool(request.retries), request.parent_id
-    call.redelivered = bool((request.delivery_info or {}).get("redelivered"))
-    call.first_delivery = ambiguous and not call.redelivered
-    call.stray = stray
-    needs = (Need(call.record), *job.locks)
-    bid = Bid(receipt.token, needs, ttl, task, request.id, request.hostname, options.max_hold, call)
-    bid.waiter, bid.ticket = receipt.waiter, envelope.ticket
-    return bid, call
+        envelope, ambiguous = Envelope.read(request, request.id), False
+        if not envelope:
+            envelope, ambiguous = _envelope_for(task, request, stored)
+        elif envelope.gen and envelope.job and envelope.job != job.identity:
+            self._stray = options.call(envelope)
+            envelope = Envelope(
+                envelope.id, envelope.call, watched=envelope.watched, firm=envelope.firm
+            )
+        envelope.job = job.identity
+
+        call = options.call(envelope)
+        call.stored, call.pinned = stored and envelope.watched, envelope.watched
+        call.retry, call.parent = bool(request.retries), request.parent_id
+        call.redelivered = bool((request.delivery_info or {}).get("redelivered"))
+        call.first_delivery = ambiguous and not call.redelivered
+        needs = (Need(call.record), *job.locks)
+        super().__init__(self.receipt.token, needs, options.ttl, task, request.id, options.max_hold)
+        self.call, self.hostname = call, request.hostname
+        self.waiter, self.ticket = self.receipt.waiter, envelope.ticket
+
+    @classmethod
+    def if_valid(cls, task: SingletonTask, request: Context) -> Delivery | None:
+        """None if its arguments make no job. The pool meets the same error, and fails the task."""
+        try:
+            return cls(task, request)
+        except Exception:
+            return None
+
+    def ask(self, **how: Any) -> Verdict:
+        if self._stray:
+            self.store.withdraw(self._stray)
+            self._stray = None
+        verdict = self.store.acquire(self, **how)
+        if verdict.stuck:
+            report.stuck(self.task, *verdict.stuck)
+        return verdict
 
 
 def _envelope_for(task: SingletonTask, request: Context, stored: bool) -> tuple[Envelope, bool]:
@@ -80,20 +96,3 @@ def _envelope_for(task: SingletonTask, request: Context, stored: bool) -> tuple[
     watched = firm or (stored and not header_of(request, BEAT_HEADER))
     envelope = Envelope(request.id, name.hexdigest()[:24], watched=watched, firm=firm)
     return envelope, not mark
-
-
-def ask(store: Store, bid: Bid, call: Call, **how: Any) -> Verdict:
-    """``store.acquire``, keeping in the envelope what the message has been given."""
-    envelope = call.envelope
-    if call.stray:
-        store.withdraw(call.stray)
-        call.stray = None
-    while True:
-        verdict = store.acquire(bid, **how)
-        bid.ticket = envelope.ticket = verdict.ticket
-        if verdict.gen:
-            envelope.gen, envelope.rank = verdict.gen, verdict.rank
-        if verdict.stuck:
-            report.stuck(bid.task, *verdict.stuck)
-        if verdict.kind != "again":
-            return verdict

@@ -11,7 +11,6 @@ from typing import Any
 from .. import internals, lease, report
 from ..envelope import HEADER, waiter_name
 from ..store import Outcome, Store, Unavailable, Verdict
-from .delivery import ask
 from .loop import Loop
 from .request import WatchedRequest
 from .ticket import Keeper, Ticket, records_of
@@ -53,7 +52,7 @@ class Line:
         if not (put_off or request.task.singleton_options.lines_up):
             return False
         request.write_receipt(self._waiter)
-        if not (bid := request.bid()):
+        if not (bid := request.delivery()):
             return False
         ticket = self._waiting[bid.token] = Ticket(request, bid)
         self._advance(bid.token)
@@ -71,7 +70,7 @@ class Line:
         records = records_of(self._tickets())
         tickets, self._waiting = sorted(self._waiting.values(), key=Ticket.order), {}
         with suppress(Unavailable):
-            self._store.leave(self._waiter, records)
+            self._store.tend(self._waiter, records, patience=0)
         for ticket in tickets:
             self._pipeline.forget(ticket.request)
         return [ticket.request for ticket in tickets]
@@ -113,10 +112,10 @@ class Line:
 
     def _ask(self, ticket: Ticket) -> Verdict:
         bid = ticket.bid
-        if self._keeper.redis_down or not bid.call:
+        if self._keeper.redis_down:
             return _ASK_LATER
         try:
-            verdict = ask(self._store, bid, bid.call, patience=self._patience, reserve=True)
+            verdict = bid.ask(patience=self._patience, reserve=True)
         except Unavailable:
             self._keeper.redis_down = True
             return _ASK_LATER
@@ -143,11 +142,14 @@ class Line:
     def _review(self) -> None:
         """After each of the keeper's rounds: who has ended, must leave, or should ask again."""
         rounds, now = self._keeper.rounds, monotonic()
-        stale = set[str]().union(*(rounds.popleft() for _ in range(len(rounds))))
-        for token in self._starting.keys() - self._tickets().keys():
-            del self._starting[token]
-        due = []
-        for token, ticket in list(self._waiting.items()):
+        for _ in range(len(rounds)):
+            for token in rounds.popleft():
+                if ticket := self._waiting.get(token):
+                    ticket.ask_at = now
+        for token, ticket in self._starting.copy().items():
+            if not self._pipeline.in_pool(ticket.request):
+                del self._starting[token]
+        for token, ticket in self._waiting.copy().items():
             request = ticket.request
             with self._mutex:
                 if token not in self._waiting:
@@ -157,7 +159,5 @@ class Line:
                 elif now - request.received_at > self._max_hold and request.send_back():
                     self._leave(ticket)
                     self._discard(ticket, "waiting")
-                elif token in stale or ticket.ask_at <= now:
-                    ticket.ask_at = 0
-                    due.append(ticket)
+        due = [ticket for ticket in self._waiting.copy().values() if ticket.ask_at <= now]
         self._due = sorted(due, key=Ticket.order, reverse=True)

@@ -11,12 +11,10 @@ from kombu.serialization import registry
 
 from .. import report
 from ..envelope import HEADER, Envelope
-from .delivery import ignores_result, receipt_of
+from .delivery import Delivery, ignores_result
 
 if TYPE_CHECKING:
     from celery.app.task import Context
-
-    from ..task import SingletonTask
 
 
 def backoff(envelope: Envelope) -> float:
@@ -24,10 +22,9 @@ def backoff(envelope: Envelope) -> float:
     return envelope.put_offs and random.uniform(1, min(1 + envelope.put_offs, 4))
 
 
-def put_off(
-    task: SingletonTask, request: Context, envelope: Envelope, countdown: float = 0
-) -> bool:
+def put_off(delivery: Delivery, request: Context, countdown: float = 0) -> bool:
     """Whether the broker has it."""
+    task, envelope = delivery.task, delivery.call.envelope
     options = dict(task.signature_from_request(request).options)
     options.pop("redelivered", None)
     options["headers"] = {
@@ -39,7 +36,7 @@ def put_off(
     options["headers"].pop("redelivered", None)
     options |= {
         "countdown": countdown or None,
-        "serializer": registry.type_to_name.get(receipt_of(request).content_type, task.serializer),
+        "serializer": registry.type_to_name.get(delivery.receipt.content_type, task.serializer),
         "compression": request.get("compression"),
         "argsrepr": request.get("argsrepr"),
         "kwargsrepr": request.get("kwargsrepr"),

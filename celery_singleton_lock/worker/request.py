@@ -6,14 +6,12 @@ from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from celery import signals
 from kombu.utils.imports import symbol_by_name
 
 from .. import internals
 from ..envelope import HEADER, header_of, random_name
-from ..store import Bid, Unavailable, store_of
-from .attempt import abandon
-from .delivery import RECEIPT, bid_of
+from ..store import Unavailable
+from .delivery import RECEIPT, Delivery
 from .put_off import put_off
 
 if TYPE_CHECKING:
@@ -42,11 +40,8 @@ class WatchedRequest(Request):
         receipt = (self.token, self.received_at, self.content_type, waiter)
         self.request_dict["properties"] = {**self.request_dict["properties"], RECEIPT: receipt}
 
-    def bid(self) -> Bid | None:
-        try:
-            return bid_of(self.task, internals.context_of(self), store_of(self.app))[0]
-        except Exception:  # The pool meets the same error, and fails the task with it.
-            return None
+    def delivery(self) -> Delivery | None:
+        return Delivery.if_valid(self.task, internals.context_of(self))
 
     def was_put_off(self) -> bool:
         header = header_of(self.request_dict, HEADER)
@@ -54,13 +49,13 @@ class WatchedRequest(Request):
 
     def send_back(self) -> bool:
         """Puts a held message off. It keeps its number, and lines up again when it arrives."""
-        bid, context = self.bid(), internals.context_of(self)
-        return bool(bid and bid.call and put_off(self.task, context, bid.call.envelope))
+        delivery = self.delivery()
+        return bool(delivery and put_off(delivery, internals.context_of(self)))
 
     def mark(self, **facts: Any) -> None:
-        if bid := self.bid():
+        if delivery := self.delivery():
             with suppress(Unavailable):
-                store_of(self.app).mark(bid, **facts)
+                delivery.store.mark(delivery, **facts)
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
         if self.cover:
@@ -98,9 +93,3 @@ def watch_requests(task: SingletonTask) -> None:
     base = symbol_by_name(task.Request)
     if task.singleton_options.guarded and not issubclass(base, WatchedRequest):
         task.Request = type(base.__name__, (WatchedRequest, base), {})
-
-
-@signals.task_revoked.connect  # type: ignore[untyped-decorator]
-def _withdraw_revoked(sender: Any, request: Any, terminated: bool = False, **_: Any) -> None:
-    if hasattr(sender, "singleton_options") and not terminated:
-        abandon(sender, request)

@@ -102,8 +102,7 @@ class SingletonStep(bootsteps.StartStopStep):
             signals.worker_shutdown.connect(self._last_look)
         if self._pipeline.can_hold():
             self._pipeline.outlive_connection()
-            default = self._store.settings.ttl
-            patience = min(default, *(options.ttl or default for options in _guarded(consumer.app)))
+            patience = min(self._store.settings.ttl, *(o.ttl for o in _guarded(consumer.app)))
             self._line = Line(self._store, consumer, self._pipeline, patience)
         # Only an AMQP broker is sure to give back at once what the last connection held. Another
         # may take an hour, or have lost it. If it does come back, it is dropped as a copy.

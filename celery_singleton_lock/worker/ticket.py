@@ -9,16 +9,17 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from .. import threads
-from ..store import Bid, Store, Unavailable, Verdict
+from ..store import Store, Unavailable, Verdict
 
 if TYPE_CHECKING:
+    from .delivery import Delivery
     from .request import WatchedRequest
 
 
 @dataclass(slots=True)
 class Ticket:
     request: WatchedRequest
-    bid: Bid
+    bid: Delivery
     verdict: Verdict | None = None
     #: When to ask again without being woken.
     ask_at: float = float("inf")

@@ -1,7 +1,8 @@
 -- Decides what becomes of a delivered message, and takes all its locks or none.
 --   KEYS  epoch; record and line of each lock, narrowest first; and for a message, whose first
 --         lock is its job: its own marker, its generation's marker, the revoked ids
---   a     token, limits, ttl, beat, holder (what the seat says of it); max_hold, grace
+--   a     token, limits, ttl, holder (what the seat says of it), beat (after which it has missed
+--         one); max_hold, grace
 --         to wait in line: waiter, patience, ticket, ordered, nested; reserve stops short of a lease
 --         for a message: call, gen, rank, retry, watched, firm, alone, first_delivery, redelivered;
 --         for one that made no claim: arrived, and what claim.lua takes

@@ -1,7 +1,7 @@
 -- Extends leases, and restores those that Redis has forgotten.
 --   KEYS  epoch; record and line of each lock of each lease
---   a     leases: token, limits, ttl, beat; from the holder itself also epoch (in which it was
---         last renewed), grace and seat (what to restore)
+--   a     leases: token, limits, ttl, beat, max_hold; from the holder itself also epoch (in which
+--         it was last renewed), age, grace and seat (what to restore)
 --   reply the epoch, and the tokens that are lost
 --include records lines
 
@@ -18,7 +18,8 @@ local function restored(lease, lock, i)
   -- After the grace period, another holder may have come and gone.
   if not lease.seat or lease.epoch == born or now >= born + lease.grace then return end
   if not make_room(lock, lease.limits[i]) then return end
-  local seat = {limit = lease.limits[i], since = now - lease.age, cap = lease.left and now + lease.left}
+  local since = now - lease.age
+  local seat = {limit = lease.limits[i], since = since, cap = lease.max_hold and since + lease.max_hold}
   for name, value in pairs(lease.seat) do seat[name] = value end
   if i == 1 and seat.call then -- who follows it, and whether it has copies, was forgotten too
     lock.state.run, seat.shared, seat.copied = lease.token, true, true

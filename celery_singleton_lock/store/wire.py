@@ -1,0 +1,81 @@
+"""One connection. redis-py opens it; scripts are packed and read here, at a third of its cost."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import redis
+from redis.connection import DefaultParser
+
+from .scripts import script
+from .server import Server
+
+#: What a script can answer: JSON, which has no line break; nil; or an error.
+_REPLY = re.compile(rb"\$\d+\r\n(.*)\r\n|\$-1\r\n|-(.*)\r\n")
+
+
+def pack(words: Sequence[bytes]) -> bytes:
+    sized = chain.from_iterable(zip(map(len, words), words, strict=True))
+    return (b"*%d\r\n" + b"$%d\r\n%b\r\n" * len(words)) % (len(words), *sized)
+
+
+class Wire:
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self.node = server.node = server.address.locate()
+        self.connection = server.address.connection(self.node)
+        self._loaded: dict[str, bytes] = {}  # the scripts that the server has, and their SHA-1
+        self._unread = 0  # replies that nobody has waited for
+        self._received = b""
+
+    def greet(self) -> None:
+        self._skip_unread()
+        self._server.greet(self.connection)
+
+    def command(self, *words: bytes | str | int) -> Any:
+        self._skip_unread()
+        self.connection.send_command(*words)
+        return self.connection.read_response()
+
+    def run(self, name: str, keys: Sequence[bytes], arguments: bytes, wait: bool) -> bytes:
+        """A script's reply. Without ``wait`` it is only sent, and may be lost."""
+        server = self._server
+        for _ in range(4):
+            sha = self._loaded.get(name)
+            call = (b"EVALSHA", sha) if sha else (b"EVAL", script(name).source)
+            words = (*call, b"%d" % (len(keys) + 1), server.epoch_key, *keys, server.epoch)
+            self.connection.send_packed_command([pack((*words, arguments))], False)
+            if sha and not wait:
+                self._unread += 1
+                return b""
+            if self._unread:
+                self._skip_unread()
+            reply = self._read()
+            if not sha:
+                self._loaded[name] = script(name).sha
+            if reply is not None:
+                return reply
+            self.greet()
+        raise redis.ResponseError("the epoch keeps changing")
+
+    def _skip_unread(self) -> None:
+        while self._unread:
+            self._unread -= 1
+            try:
+                self._read()
+            except redis.ResponseError:
+                self._loaded.clear()
+
+    def _read(self) -> bytes | None:
+        received = self._received
+        while not (reply := received and _REPLY.match(received)):
+            if not (more := self.connection._sock.recv(65536)):
+                raise redis.ConnectionError("Connection closed by server.")
+            received += more
+        self._received = received[reply.end() :]
+        if reply[2] is not None:
+            raise DefaultParser.parse_error(reply[2].decode(errors="replace"))  # type: ignore[no-untyped-call]
+        return reply[1]
