@@ -7,14 +7,14 @@ from pathlib import Path
 
 from benchmarks import chart, machine
 from benchmarks.bench import Bench
-from benchmarks.contenders import CONTENDERS, OURS, PLAIN
+from benchmarks.contenders import FLOOR, OURS, PLAIN, SETUPS
 from benchmarks.measures import MEASURES
 from benchmarks.rig import BenchmarkError
 from celery_singleton_lock.settings import DEFAULT_TTL
 from harness.binaries import ROOT
 
 CHART = ROOT / "docs" / "benchmark.svg"
-_SHORT_NAMES = {"plain": PLAIN, "ours": OURS}
+_SHORT_NAMES = {"plain": PLAIN, "ours": OURS, "floor": FLOOR}
 
 
 def _options() -> argparse.Namespace:
@@ -26,7 +26,7 @@ def _options() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("measures", nargs="*", metavar="MEASURE", help="default: all")
-    add("--only", metavar="A,B", help=f"contenders: {', '.join([*_SHORT_NAMES, *CONTENDERS])}")
+    add("--only", metavar="A,B", help=f"contenders: {', '.join([*_SHORT_NAMES, *SETUPS])}")
     add("--rounds", type=int, help="default: 1 to 5, by measure")
     add("--scale", type=float, default=1, help="multiplies the numbers of jobs and locks")
     add("--concurrency", type=int, default=2, help="processes in each worker's pool (default: 2)")
@@ -34,10 +34,10 @@ def _options() -> argparse.Namespace:
     add("--chart", nargs="?", type=Path, const=CHART, help="draw it (default: docs/benchmark.svg)")
     options = parser.parse_args()
 
-    names = options.only.split(",") if options.only else CONTENDERS
+    names = options.only.split(",") if options.only else SETUPS
     options.only = list(dict.fromkeys(_SHORT_NAMES.get(name, name) for name in names))
     options.measures = options.measures or list(MEASURES)
-    if unknown := {*options.measures} - {*MEASURES} | {*options.only} - {*CONTENDERS}:
+    if unknown := {*options.measures} - {*MEASURES} | {*options.only} - {*SETUPS}:
         parser.error(f"unknown: {', '.join(sorted(unknown))}. See --help")
     if min(options.scale, options.lease, 1 if options.rounds is None else options.rounds) <= 0:
         parser.error("--rounds, --scale and --lease must be above zero")
@@ -45,7 +45,8 @@ def _options() -> argparse.Namespace:
         parser.error("--concurrency must be 2 or more, or no lock would be contended")
     if options.chart and not ({*chart.PANELS} <= {*options.measures} and OURS in options.only):
         parser.error(f"--chart needs {OURS} and the measures {', '.join(chart.PANELS)}")
-    needed = [*options.only, *(["matplotlib"] if options.chart else [])]
+    libraries = [name for name in options.only if name != FLOOR]
+    needed = [*libraries, *(["matplotlib"] if options.chart else [])]
     if missing := [name for name in needed if not machine.version(name)]:
         parser.error(f"not installed: {', '.join(missing)}. `make bench` installs them")
     return options
@@ -53,7 +54,7 @@ def _options() -> argparse.Namespace:
 
 def main() -> int:
     options = _options()
-    print(machine.describe(options.only))
+    print(machine.describe(name for name in options.only if name != FLOOR))
     print(
         f"Each contender has its own Redis, one caller, and one prefork worker of "
         f"{options.concurrency} processes. Leases last {options.lease:g} s.\n"

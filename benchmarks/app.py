@@ -7,7 +7,7 @@ from pathlib import Path
 from celery import Celery
 
 from benchmarks import round_trips
-from benchmarks.contenders import CONTENDERS, OURS
+from benchmarks.contenders import OURS, SETUPS
 from benchmarks.tally import Tally
 
 CONTENDER = os.environ["BENCH_CONTENDER"]
@@ -16,7 +16,7 @@ URL = os.environ["BENCH_URL"]
 
 app = Celery("bench", broker=f"{URL}/0", backend=f"{URL}/0")
 app.conf.singleton_lock_ttl = os.environ["BENCH_LEASE"]
-setup = CONTENDERS[CONTENDER](app, f"{URL}/{round_trips.LOCK_DB}")
+setup = SETUPS[CONTENDER](app, f"{URL}/{round_trips.LOCK_DB}")
 tally = Tally(DIRECTORY)
 if role := os.environ["BENCH_COUNT_AS"]:
     round_trips.count(DIRECTORY / role)

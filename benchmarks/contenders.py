@@ -9,8 +9,11 @@ from dataclasses import dataclass
 
 from celery import Celery, Task
 
+from benchmarks import floor
+
 PLAIN = "celery"
 OURS = "celery-singleton-lock"
+FLOOR = "four-bare-requests"
 
 
 @dataclass(frozen=True)
@@ -65,3 +68,5 @@ CONTENDERS: dict[str, Callable[[Celery, str], Setup]] = {
     "celery-once-task": _once_task,
     OURS: _ours,
 }
+#: With the floor, which is no library, and takes part only in the measure "jobs".
+SETUPS = CONTENDERS | {FLOOR: lambda app, lock_url: Setup(floor.task_class(lock_url))}

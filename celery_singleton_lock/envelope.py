@@ -26,7 +26,7 @@ def waiter_name(hostname: str | None = None) -> str:
     return f"{hostname or socket.gethostname()}/{os.getpid()}/{random_name()[:8]}"
 
 
-@dataclass(slots=True)
+@dataclass
 class Envelope:
     #: The task id it was written for. Users pass headers on to other tasks.
     id: str
@@ -48,11 +48,7 @@ class Envelope:
     put_offs: int = 0
 
     def header(self) -> dict[str, Any]:
-        header: dict[str, Any] = {"v": VERSION}
-        for name in _FIELDS:
-            if value := getattr(self, name):
-                header[name] = value
-        return header
+        return {"v": VERSION} | {name: value for name, value in vars(self).items() if value}
 
     @classmethod
     def read(cls, request: Any, task_id: str) -> Envelope | None:
@@ -64,7 +60,7 @@ class Envelope:
             or header.get("id") != task_id
         ):
             return None
-        return cls(**{name: header[name] for name in _FIELDS if name in header})
+        return cls(**{name: header[name] for name in _FIELDS.intersection(header)})
 
 
-_FIELDS = tuple(field.name for field in fields(Envelope))
+_FIELDS = frozenset(field.name for field in fields(Envelope))

@@ -24,7 +24,8 @@ from .errors import ConfigurationError, IdentityError
 
 MAX_DEPTH = 100
 
-_CARRIED_AS_IS = {str, int, bool, type(None)}
+#: By every serializer.
+CARRIED_AS_IS = {str, int, bool, type(None)}
 _P = inspect.Parameter
 
 
@@ -34,8 +35,6 @@ class _Unstable(Exception):
 
 def as_received(value: Any, serializer: str) -> Any:
     """A value as a worker will see it: JSON, for one, turns a dict's keys into strings."""
-    if type(value) in _CARRIED_AS_IS:
-        return value
     try:
         content_type, encoding, data = serialization.dumps([value], serializer)
         return serialization.loads(data, content_type, encoding, accept=[content_type])[0]

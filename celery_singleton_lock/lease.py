@@ -82,7 +82,8 @@ def is_mine(lease: Lease) -> bool:
 
 def held_by_this_thread(need: Need) -> bool:
     """In any of its contexts."""
-    return any(is_mine(each) and need in each.bid.needs for each in heartbeat.leases())
+    mine = (each.bid.needs for each in heartbeat.leases() if is_mine(each))
+    return any(held.record == need.record for needs in mine for held in needs)
 
 
 def already_held() -> dict[str, tuple[Need, Lease]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, time
 from decimal import Decimal
@@ -38,8 +38,8 @@ class Lock:
                 f"locks are named by strings of 1 to {MAX_NAME} characters; "
                 f"this {type(name).__name__} is not"
             )
-        if limit is None:
-            limit = UNLIMITED if values.flag("shared", shared) else 1
+        usual = UNLIMITED if values.flag("shared", shared) else 1
+        limit = usual if limit is None else limit
         if not re.fullmatch(r"\s*0*[1-9][0-9]*\s*", str(limit)):
             raise ConfigurationError(f"a lock's limit must be a whole number from 1, not {limit!r}")
         object.__setattr__(self, "name", name)
@@ -106,18 +106,21 @@ def _fill(template: str, arguments: Mapping[str, Any]) -> str:
     return name
 
 
-def needs(locks: Iterable[Lock], arguments: Mapping[str, Any] | None = None) -> list[Need]:
+def needs(locks: Sequence[Lock], arguments: Mapping[str, Any] | None = None) -> list[Need]:
     """The seats to take, in the order to line up for them. Without arguments, names are literal.
 
     The narrowest comes first. Between equal limits, that is the one that depends on the call.
     """
-    filled = [
-        (lock, lock.name if arguments is None else _fill(lock.name, arguments)) for lock in locks
-    ]
-    filled.sort(key=lambda pair: (pair[0].limit, pair[0].name == pair[1], pair[1]))
+    ranked = []
+    for number, lock in enumerate(locks, 1):
+        if arguments is None:  # Such a name is often an f-string of a task's arguments.
+            name, label = lock.name, "its lock" if len(locks) == 1 else f"its lock number {number}"
+        else:
+            name, label = _fill(lock.name, arguments), f"the lock {lock.name!r}"
+        ranked.append((lock.limit, name == lock.name, name, label))
     unique: dict[str, Need] = {}
-    for lock, name in filled:
-        unique.setdefault(name, Need(f"lock:{name}", lock.limit, f"the lock {lock.name!r}"))
+    for limit, _, name, label in sorted(ranked):
+        unique.setdefault(name, Need(f"lock:{name}", limit, label))
     return list(unique.values())
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from . import internals, locks, settings, values
 from .envelope import Envelope
 from .errors import ConfigurationError
-from .identity import Identity, as_received
+from .identity import CARRIED_AS_IS, Identity, as_received
 from .store import Call
 
 if TYPE_CHECKING:
@@ -111,8 +111,9 @@ class Options:
         serializer = serializer or self._task.serializer
         arguments = self.identity.bind(*internals.dump_models(self._task, args, kwargs, serializer))
         for name in self._used:
-            if not self.identity.is_default(name, arguments[name]):
-                arguments[name] = as_received(arguments[name], serializer)
+            value = arguments[name]
+            if type(value) not in CARRIED_AS_IS and not self.identity.is_default(name, value):
+                arguments[name] = as_received(value, serializer)
         return self._job(arguments)
 
     def _job(self, arguments: dict[str, Any]) -> Job:

@@ -14,6 +14,7 @@ from celery.exceptions import TimeoutError as ResultTimeout
 from celery.result import AsyncResult, assert_will_not_block
 
 from .errors import ResultUnavailable
+from .internals import LightResult
 from .store import Unavailable, locking_store, store_of
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ class OwnResult(AsyncResult):
         super().revoke(*args, **kwargs)
 
 
-class JoinedResult(OwnResult):
+class JoinedResult(LightResult, OwnResult):
     """The result of the job that a call was merged into.
 
     It polls. A backend's subscription serves one result object for each id, and that is the

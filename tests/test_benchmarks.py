@@ -21,7 +21,7 @@ def _needs_redis():
 
 def test_every_measure_prints_a_table():
     pytest.importorskip("gevent")
-    options = ["--only=ours", "--rounds=1", "--scale=0.001", "--lease=3"]
+    options = ["--only=ours,floor", "--rounds=1", "--scale=0.001", "--lease=3"]
     run = subprocess.run(
         [sys.executable, "-m", "benchmarks", *options],
         cwd=ROOT,

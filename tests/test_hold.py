@@ -107,9 +107,20 @@ def test_after_its_wait_a_hold_raises_and_keeps_nothing(app, redis_server):
 
         assert time.monotonic() - asked_at >= 0.3
         assert isinstance(error, LockUnavailable)
-        assert "'b' is taken" in str(error)
+        assert "its lock number 2 is taken" in str(error)
         assert tickets(redis_server.client) == 0
         assert is_free_for_others("a")
+
+
+def test_a_literal_name_stays_out_of_the_log_and_the_error(app, caplog):
+    caplog.set_level("DEBUG", "celery_singleton_lock")
+
+    with hold("mail:secret"), ThreadPoolExecutor() as threads:
+        error = threads.submit(hold("mail:secret", wait=0.1).__enter__).exception()
+
+    assert "its lock is taken" in str(error)
+    assert "hold() waits for its lock" in caplog.text
+    assert "secret" not in caplog.text + str(error)
 
 
 @pytest.mark.settings(singleton_lock_ttl=0.5)  # it keeps trying to release for one lease

@@ -5,8 +5,6 @@ does after a lost reply. The one change to the scripts is that they read the tim
 leases lapse without a sleep and every run of this test is the same.
 """
 
-import functools
-import hashlib
 import itertools
 import json
 import logging
@@ -30,23 +28,13 @@ from hypothesis.stateful import (
 from celery_singleton_lock import Lock, locks
 from celery_singleton_lock.envelope import Envelope
 from celery_singleton_lock.settings import Settings
-from celery_singleton_lock.store import Bid, Call, Restorable, Store, Verdict, scripts, server, wire
+from celery_singleton_lock.store import Bid, Call, Restorable, Store, Verdict
+from tests.support.clock import START, set_clock, use_the_tests_clock
 from tests.support.leaks import library_keys
 
 #: Time passes in whole seconds, so no step lands on a deadline.
 TTL = 10.5
-START = 4_000_000_000
 
-#: What the server would do by itself, were its clock the scripts' clock.
-EXPIRE = """
-local real = redis.call('TIME')
-for _, key in ipairs(redis.call('KEYS', '{*')) do
-  local left = redis.call('PTTL', key)
-  if left >= 0 and real[1] + real[2] / 1e6 + left / 1e3 <= tonumber(ARGV[1]) then
-    redis.call('DEL', key)
-  end
-end
-"""
 SEATS = """
 local seats = {}
 for _, key in ipairs(redis.call('KEYS', '{*}:1:[lj]o[cb]*')) do
@@ -73,13 +61,6 @@ lock_lists = st.sampled_from(
 )
 policies = st.sampled_from(["allow", "allow", "allow", "wait", "join", "rerun", "latest"])
 picks, coins = st.integers(0, 11), st.booleans()
-
-
-def on_the_tests_clock(name):
-    source = scripts.script(name).source
-    assert source.count(b"redis.call('TIME')") == 1
-    source = source.replace(b"redis.call('TIME')", b"redis.call('HMGET', 'clock', 's', 'us')")
-    return scripts.Script(source, hashlib.sha1(source).hexdigest().encode())
 
 
 @dataclass(eq=False)
@@ -175,13 +156,9 @@ class Scripts(RuleBasedStateMachine):
 
     def empty_the_server(self):
         self.client.flushall()
-        self.set_clock()
+        set_clock(self.client, self.now)
         self.store.link.greet()
         self.epoch = self.store.server.epoch.split()[0].decode()
-
-    def set_clock(self):
-        self.client.hset("clock", mapping={"s": int(self.now), "us": round(self.now % 1 * 1e6)})
-        self.client.eval(EXPIRE, 0, self.now)
 
     def seats(self):
         """Each seat that has not lapsed, by record and token."""
@@ -380,7 +357,7 @@ class Scripts(RuleBasedStateMachine):
     @rule(seconds=st.sampled_from([4, 7, 11]))
     def pass_time(self, seconds):
         self.now += seconds
-        self.set_clock()
+        set_clock(self.client, self.now)
 
     @precondition(lambda self: self.deliveries and not self.dead)
     @rule(worker=st.sampled_from([0, 1]))
@@ -465,8 +442,7 @@ class Scripts(RuleBasedStateMachine):
 def test_the_scripts_keep_their_promises_in_any_order_of_events(
     app, redis_server, monkeypatch, caplog
 ):
-    for module in (wire, server):
-        monkeypatch.setattr(module, "script", functools.cache(on_the_tests_clock))
+    use_the_tests_clock(monkeypatch)
     caplog.set_level(logging.ERROR, "celery_singleton_lock")
     store, seen = Store(Settings.of(app)), Counter()
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from benchmarks.bench import WARM_UP, Bench
-from benchmarks.contenders import CONTENDERS, OURS
+from benchmarks.contenders import CONTENDERS, OURS, SETUPS
 from benchmarks.rig import Rig
 from benchmarks.table import Figures, Table
 
@@ -27,7 +27,7 @@ def jobs(bench: Bench) -> Iterator[Table]:
     """distinct empty jobs, sent and run, with results ignored"""
     count = bench.size(JOBS)
     title = f"{count:,} distinct empty jobs, sent and run, results ignored"
-    table = bench.compare(title, bench.rigs(CONTENDERS), lambda rig: send_and_run(rig, count), 5)
+    table = bench.compare(title, bench.rigs(SETUPS), lambda rig: send_and_run(rig, count), 5)
     table.note = CPU_NOTE
     yield table
 

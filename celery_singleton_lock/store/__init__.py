@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
+from .. import internals
 from ..settings import Settings
 from .server import Unavailable
 from .store import Store
@@ -42,4 +43,4 @@ def store_of(app: Celery) -> Store:
 
 def locking_store(app: Celery) -> Store | None:
     """None where nothing locks: under ``task_always_eager``, without the test helpers."""
-    return None if app.conf["task_always_eager"] and not stand_ins else store_of(app)
+    return None if internals.is_eager(app) and not stand_ins else store_of(app)

@@ -1,4 +1,4 @@
-"""The Lua scripts: each file, after the prelude and the helpers on its ``--include`` line."""
+"""The Lua scripts, put together from their files."""
 
 from __future__ import annotations
 
@@ -8,20 +8,34 @@ from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
 
+_WITH_SHORTCUT = ("claim", "confirm", "acquire", "release")
+
 
 class Script(NamedTuple):
     source: bytes
     sha: bytes
 
+    @classmethod
+    def of(cls, text: str) -> Script:
+        source = text.encode()
+        return cls(source, hashlib.sha1(source, usedforsecurity=False).hexdigest().encode())
 
-def _read(name: str) -> str:
-    return (files(__package__) / "lua" / f"{name}.lua").read_text(encoding="utf-8")
+
+def _read(*names: str) -> str:
+    lua = files(__package__) / "lua"
+    return "\n".join((lua / f"{name}.lua").read_text(encoding="utf-8") for name in names)
+
+
+def parts(name: str) -> tuple[str, str, str]:
+    """The prelude; the shortcut; and the script, after the helpers on its ``--include`` line."""
+    helpers = " ".join(re.findall(r"^--include (.*)$", _read(name), re.MULTILINE)).split()
+    return (
+        _read("_prelude") if name != "epoch" else "",
+        _read("shortcuts/_ordinary", f"shortcuts/{name}") if name in _WITH_SHORTCUT else "",
+        _read(*(f"_{helper}" for helper in helpers), name),
+    )
 
 
 @cache
 def script(name: str) -> Script:
-    body = _read(name)
-    included = " ".join(re.findall(r"^--include (.*)$", body, re.MULTILINE)).split()
-    helpers = [] if name == "epoch" else ["prelude", *included]
-    source = "\n".join([*(_read(f"_{helper}") for helper in helpers), body]).encode()
-    return Script(source, hashlib.sha1(source, usedforsecurity=False).hexdigest().encode())
+    return Script.of("\n".join(parts(name)))

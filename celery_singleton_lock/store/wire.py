@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from itertools import chain
 from typing import Any
 
 import redis
@@ -18,8 +17,7 @@ _REPLY = re.compile(rb"\$\d+\r\n(.*)\r\n|\$-1\r\n|-(.*)\r\n")
 
 
 def pack(words: Sequence[bytes]) -> bytes:
-    sized = chain.from_iterable(zip(map(len, words), words, strict=True))
-    return (b"*%d\r\n" + b"$%d\r\n%b\r\n" * len(words)) % (len(words), *sized)
+    return b"*%d\r\n%b" % (len(words), b"".join([b"$%d\r\n%b\r\n" % (len(w), w) for w in words]))
 
 
 class Wire:

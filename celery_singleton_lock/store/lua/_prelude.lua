@@ -4,8 +4,7 @@
 --   ARGV[2]  the script's arguments, as one JSON object; what is unset is left out
 -- Times are milliseconds on the server's clock. The reply is JSON or empty; nil if the epoch has changed.
 
-local epoch = redis.call('HMGET', KEYS[1], 'id', 'stamp')
-if epoch[1] ~= ARGV[1] then return false end
+if redis.call('HGET', KEYS[1], 'id') ~= ARGV[1] then return false end
 
 local a = cjson.decode(ARGV[2])
 local clock = redis.call('TIME')
@@ -15,9 +14,10 @@ local born, forgot, expiry = string.match(ARGV[1], '^(%d+) (%a+) (%a+)')
 -- A number above all before it, even after Redis forgets: a fence, a ticket or a rank.
 -- It travels as text, because cjson would round its 16 digits.
 local function stamp()
-  epoch[2] = string.format('%.0f', math.max((epoch[2] or 0) + 1, clock[1] * 1000000 + clock[2]))
-  redis.call('HSET', KEYS[1], 'stamp', epoch[2])
-  return epoch[2]
+  local last = redis.call('HGET', KEYS[1], 'stamp') or 0
+  local number = string.format('%.0f', math.max(last + 1, clock[1] * 1000000 + clock[2]))
+  redis.call('HSET', KEYS[1], 'stamp', number)
+  return number
 end
 
 -- A volatile-* policy evicts exactly the keys that have a TTL, so there the sweep deletes instead.
