@@ -111,3 +111,12 @@ def test_an_app_without_redis_is_told_which_setting_to_add(app):
     told = cli(app, "doctor")
     assert told.exit_code == 2
     assert "Set singleton_lock_url" in told.output
+
+
+@pytest.mark.parametrize("option", [{"unique_on": []}, {"min_interval": 5}, {"max_hold": 5}])
+def test_an_option_on_a_task_without_the_base_class_is_found(app, option):
+    @app.task(lazy=False, shared=False, **option)
+    def forgetful():
+        pass
+
+    assert troubles(app) == {"base": "warning"}

@@ -239,12 +239,12 @@ def test_a_hold_that_was_left_in_another_thread_can_be_taken_again(app):
 
 
 def test_a_coroutine_does_not_block_the_loop_waiting_for_its_neighbour(app):
-    async def work():
-        with hold("a", wait=TIMEOUT, app=app):
+    async def work(*names):
+        with hold(*names, wait=TIMEOUT, app=app):
             await asyncio.sleep(0)
 
     async def both():
-        await asyncio.gather(work(), work())
+        await asyncio.gather(work("a"), work("b", "a"))
 
     with pytest.raises(LockUnavailable, match="another coroutine"):
         asyncio.run(both())

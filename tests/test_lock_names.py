@@ -63,6 +63,11 @@ def test_a_limit_is_a_whole_number_from_one(limit):
         Lock("api", limit=limit)
 
 
+def test_shared_is_checked_beside_a_limit():
+    with pytest.raises(ConfigurationError, match="shared must be true or false"):
+        Lock("api", limit=3, shared="maybe")
+
+
 def test_a_limit_can_come_from_the_environment():
     assert Lock("api", limit="3") == Lock("api", limit=3)
 

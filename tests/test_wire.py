@@ -1,0 +1,64 @@
+"""Replies to scripts are read from the socket, however the network cuts them up."""
+
+import socket
+
+import pytest
+
+from celery_singleton_lock import LockUnavailable, SingletonTask, hold
+from celery_singleton_lock.store import store_of
+
+pytestmark = [pytest.mark.core, pytest.mark.leaves_keys]
+
+
+@pytest.fixture
+def job(app):
+    @app.task(base=SingletonTask, ignore_result=True, lazy=False, shared=False)
+    def job(number):
+        pass
+
+    job.delay(0)  # connects, and loads the scripts
+    return job
+
+
+def connections(redis_server):
+    return redis_server.client.info("stats")["total_connections_received"]
+
+
+@pytest.mark.parametrize("size", [1, 7, 65536])
+def test_each_call_gets_its_own_reply(job, redis_server, monkeypatch, size):
+    before, recv = connections(redis_server), socket.socket.recv
+    monkeypatch.setattr(socket.socket, "recv", lambda self, most: recv(self, min(most, size)))
+
+    firsts = [job.delay(number) for number in range(1, 6)]
+    seconds = [job.delay(number) for number in range(1, 6)]
+
+    assert [(each.joined, each.id) for each in seconds] == [(True, each.id) for each in firsts]
+    assert connections(redis_server) == before
+
+
+def test_an_error_that_nobody_waited_for_is_not_taken_for_the_next_reply(app, job, redis_server):
+    first, store, before = job.delay(1), store_of(app), connections(redis_server)
+    store.run("confirm", (), {}, wait=False)  # It lacks its key.
+
+    assert job.delay(1).id == first.id
+    assert connections(redis_server) == before
+
+
+def test_a_command_does_not_get_the_reply_to_a_confirmation(app, job):
+    job.delay(1)
+
+    assert store_of(app).link.command("ECHO", "mine") == b"mine"
+
+
+def test_a_refusal_names_its_cause(app, job, redis_server):
+    redis_server.client.config_set("maxmemory", 1)
+
+    with pytest.raises(LockUnavailable, match="OutOfMemoryError"), hold("a", wait=0, app=app):
+        pass
+
+
+@pytest.mark.settings(singleton_lock_options={"protocol": 3})
+def test_a_new_epoch_is_noticed_whatever_protocol_the_options_ask_for(job, redis_server):
+    redis_server.client.flushall()
+
+    assert job.delay(1).id == job.delay(1).id
