@@ -167,6 +167,33 @@ def test_a_job_whose_connection_is_lost_runs_once(celery_setup, broker_proxy, re
     assert celery_setup.app.backend.get_task_meta(result.id, cache=False)["result"] == "done"
 
 
+@pytest.mark.parametrize(
+    "queue_settings", [{"task_default_queue_type": "quorum"}], ids=["quorum queue"]
+)
+@pytest.mark.settings(
+    worker_cancel_long_running_tasks_on_connection_loss=False,
+    singleton_lock_ttl=600,  # a run that lasts a third of its lease expects a copy anyway
+)
+def test_a_job_that_ends_before_its_lost_connection_is_back_runs_once(
+    celery_setup, broker_proxy, redis_server
+):
+    result = acked_late.delay()
+    journal.wait_started()
+    broker_proxy.refuse()
+    celery_setup.wait_for_log("Cannot connect to amqp")
+    journal.open("go")
+    assert result.get(TIMEOUT) == "done"
+    wait_until(lambda: not library_keys(redis_server.client), "the release")
+
+    broker_proxy.heal()
+
+    wait_until(
+        lambda: "the copy is dropped" in celery_setup.logs() or len(journal.runs()) > 1,
+        "the copy to be dropped or run",
+    )
+    assert len(journal.runs()) == 1
+
+
 @pytest.mark.settings(
     worker_cancel_long_running_tasks_on_connection_loss=True, singleton_lock_ttl=100
 )
