@@ -52,6 +52,14 @@ def backing_off(task):
     return result
 
 
+def running_with_a_follower(celery_setup, task):
+    first = task.delay()
+    journal.wait_started()
+    follower = task.apply_async(task_id=uuid())
+    wait_in_line(celery_setup, follower)
+    return first, follower
+
+
 def assert_one_job_with_its_whole_backoff(result):
     first, second = journal.runs("job")
     assert (first.task_id, second.task_id, second.retries) == (result.id, result.id, 1)
@@ -95,10 +103,7 @@ def test_followers_that_come_during_a_backoff_wait_for_the_retry(celery_setup):
 
 
 def test_a_follower_of_an_attempt_that_retries_waits_for_the_retry(celery_setup):
-    first = flaky.delay()
-    journal.wait_started()
-    follower = flaky.apply_async(task_id=uuid())
-    wait_in_line(celery_setup, follower)
+    first, follower = running_with_a_follower(celery_setup, flaky)
 
     journal.open("go")
 
@@ -107,10 +112,7 @@ def test_a_follower_of_an_attempt_that_retries_waits_for_the_retry(celery_setup)
 
 
 def test_a_follower_shares_the_last_failure_and_does_not_retry_it(celery_setup):
-    first = hopeless.delay()
-    journal.wait_started()
-    follower = hopeless.apply_async(task_id=uuid())
-    wait_in_line(celery_setup, follower)
+    first, follower = running_with_a_follower(celery_setup, hopeless)
 
     journal.open("go")
 

@@ -92,13 +92,18 @@ def test_autoscale_grows_for_jobs_that_leave_the_line(celery_setup):
     wait_until(lambda: len(journal.running()) > 1, "readers at once", timeout=15)
 
 
-@pytest.mark.worker(concurrency=1, args=["--prefetch-multiplier=1"])
-def test_a_worker_gives_back_the_backlog_that_it_took_during_an_outage(celery_setup, lock_proxy):
+def start_on_a_backlog(celery_setup, lock_proxy, jobs):
+    """The worker takes the jobs while Redis is down, and starts the first once it is back."""
     lock_proxy.refuse()
-    for number in range(12):
+    for number in range(jobs):
         in_line(celery_setup, process.delay(number, gate="go"))
     lock_proxy.heal()
     journal.wait_started()
+
+
+@pytest.mark.worker(concurrency=1, args=["--prefetch-multiplier=1"])
+def test_a_worker_gives_back_the_backlog_that_it_took_during_an_outage(celery_setup, lock_proxy):
+    start_on_a_backlog(celery_setup, lock_proxy, jobs=12)
 
     celery_setup.start_worker(concurrency=4)
 
@@ -108,11 +113,7 @@ def test_a_worker_gives_back_the_backlog_that_it_took_during_an_outage(celery_se
 @pytest.mark.leaves_keys
 @pytest.mark.worker(pool="solo")
 def test_a_solo_worker_stops_between_jobs_that_are_all_due(celery_setup, lock_proxy):
-    lock_proxy.refuse()
-    for number in range(5):
-        in_line(celery_setup, process.delay(number, gate="go"))
-    lock_proxy.heal()
-    journal.wait_started()
+    start_on_a_backlog(celery_setup, lock_proxy, jobs=5)
 
     celery_setup.worker.signal(signal.SIGTERM)
     celery_setup.wait_for_log("Warm shutdown")

@@ -65,17 +65,23 @@ def test_a_body_that_lasts_three_leases_and_is_called_throughout_runs_alone(cele
     assert journal.runs()[0].error is None
 
 
+def overtake_while_frozen(celery_setup, task, **worker_options):
+    """Freezes the first worker in the run "old", until a second one has started the run "new"."""
+    old = task.delay("old")
+    journal.wait_started("old")
+    celery_setup.worker.freeze()
+    celery_setup.start_worker(**worker_options)
+    time.sleep(1.25 * TTL)
+    new = task.delay("new")
+    journal.wait_started("new")
+    return old, new
+
+
 @pytest.mark.core
 @pytest.mark.worker(pool="solo")
 def test_a_holder_frozen_past_its_lease_leaves_its_successors_lock_alone(celery_setup):
     sleeper = celery_setup.worker
-    old = stubborn.delay("old")
-    journal.wait_started("old")
-    sleeper.freeze()
-    celery_setup.start_worker(pool="prefork")
-    time.sleep(1.25 * TTL)
-    new = stubborn.delay("new")
-    journal.wait_started("new")
+    old, new = overtake_while_frozen(celery_setup, stubborn, pool="prefork")
 
     journal.open("old")
     sleeper.thaw()
@@ -95,13 +101,7 @@ def test_a_holder_frozen_past_its_lease_leaves_its_successors_lock_alone(celery_
 @pytest.mark.worker(pool="solo")
 def test_a_holder_that_wakes_after_its_lease_is_told_so(celery_setup):
     sleeper = celery_setup.worker
-    old = short_lease.delay("old")
-    journal.wait_started("old")
-    sleeper.freeze()
-    celery_setup.start_worker()
-    time.sleep(1.25 * TTL)
-    short_lease.delay("new")
-    journal.wait_started("new")
+    old, _ = overtake_while_frozen(celery_setup, short_lease)
 
     sleeper.thaw()
 

@@ -48,6 +48,16 @@ def stall(self, library=None):
     return self.lease.held
 
 
+def assert_waits_for_the_body(celery_setup, first, second, lapsed_at):
+    """The second job waits for the first, even past the time when a lease would have lapsed."""
+    wait_in_line(celery_setup, second)
+    time.sleep(max(lapsed_at - time.monotonic(), 0))
+    journal.open("go")
+
+    assert first.get(TIMEOUT) == second.get(TIMEOUT) == "done"
+    assert journal.max_overlap() == 1
+
+
 @pytest.fixture
 def broker_proxy(celery_setup, redis_server):
     """Starts a worker that reaches its broker, and nothing else, through this proxy."""
@@ -97,12 +107,7 @@ def test_a_lock_is_held_through_a_warm_shutdown_until_the_body_ends(celery_setup
     celery_setup.start_worker(args=["--queues=spare"])
 
     second = rerun.apply_async(queue="spare")
-    wait_in_line(celery_setup, second)
-    time.sleep(max(lapsed_at - time.monotonic(), 0))
-    journal.open("go")
-
-    assert first.get(TIMEOUT) == second.get(TIMEOUT) == "done"
-    assert journal.max_overlap() == 1
+    assert_waits_for_the_body(celery_setup, first, second, lapsed_at)
 
 
 @long_lease
@@ -158,12 +163,7 @@ def test_a_lock_is_held_while_the_broker_is_out_of_reach(celery_setup, broker_pr
     celery_setup.start_worker()
 
     second = rerun.delay()
-    wait_in_line(celery_setup, second)
-    time.sleep(max(lapsed_at - time.monotonic(), 0))
-    journal.open("go")
-
-    assert first.get(TIMEOUT) == second.get(TIMEOUT) == "done"
-    assert journal.max_overlap() == 1
+    assert_waits_for_the_body(celery_setup, first, second, lapsed_at)
 
 
 @long_lease
