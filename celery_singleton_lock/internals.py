@@ -36,9 +36,10 @@ def is_eager(app: Celery) -> bool:
     """``task_always_eager``. Celery catches a ``KeyError`` for each spelling in each layer of
     settings on its way to the default, which would take a tenth of a duplicate call's time."""
     conf = app.conf
-    for layer in conf.maps[:-1]:
-        for name in _eager_names(conf.prefix):
-            if name in layer:
+    names = _eager_names(conf.prefix)
+    for layer in conf.maps:
+        for name in names:
+            if layer.get(name):
                 return bool(conf.task_always_eager)
     return not app.configured and bool(conf.task_always_eager)
 

@@ -12,6 +12,7 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from celery.exceptions import SoftTimeLimitExceeded
 from celery.utils.threads import get_ident
 
 from . import heartbeat, report, threads
@@ -146,7 +147,8 @@ class Grant(Lease):
 
     def seal(self, interval: float) -> None:
         self.sealed = True
-        with suppress(Unavailable):  # Then the release will do it, as soon as Redis answers.
+        # Failing that, the release will do it. A time limit is for the body, which has ended.
+        with suppress(Unavailable, SoftTimeLimitExceeded):
             self.store.mark(self.bid, sealed=True, interval=interval)
 
     def release(self, outcome: Outcome = "lost", **facts: Any) -> None:
@@ -160,5 +162,7 @@ def release(store: Store, bid: Bid, outcome: Outcome = "lost", **facts: Any) -> 
     heartbeat.drop(bid.token)
     try:
         store.release(bid, outcome, **facts)
-    except Unavailable:
+    except BaseException as error:  # A signal's handler can raise here too.
         heartbeat.owe(store, bid.ttl, lambda later: later.release(bid, outcome, **facts))
+        if not isinstance(error, Unavailable):
+            raise

@@ -8,7 +8,7 @@ from datetime import datetime, timezone
 from typing import TYPE_CHECKING, Any
 
 from celery import signals, uuid
-from celery.result import EagerResult
+from celery.result import AsyncResult
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
 from . import report
@@ -76,7 +76,7 @@ class Outgoing:
 
     def confirm(self, result: OwnResult) -> None:
         """The message is on the broker, so other calls may join it."""
-        if isinstance(result, EagerResult):
+        if not hasattr(result, "joined") and isinstance(result, AsyncResult):  # eager, or a mixin's
             result.joined = False
         if not self._claimed:
             return

@@ -74,15 +74,15 @@ class SingletonTask(BaseTask):
     ) -> OwnResult:
         if positional:
             options.update(zip(_POSITIONAL, positional, strict=False))
-        call = Outgoing(self, options)
-        if joined := call.claim(args or (), kwargs or {}):
+        outgoing = Outgoing(self, options)
+        if joined := outgoing.claim(args or (), kwargs or {}):
             return joined
         try:
-            result: OwnResult = super().apply_async(args, kwargs, **call.options)
+            result: OwnResult = super().apply_async(args, kwargs, **outgoing.options)
         except BaseException:
-            call.withdraw()
+            outgoing.withdraw()
             raise
-        call.confirm(result)
+        outgoing.confirm(result)
         return result
 
     def start_strategy(self, app: Celery, consumer: Any, **kwargs: Any) -> Any:
@@ -92,11 +92,11 @@ class SingletonTask(BaseTask):
     def _call_with_locks(
         self, body: Callable[[], Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
-        """Wraps the outermost ``__call__``, which is ``body``."""
+        """This is ``__call__``. A subclass's own is part of ``body``."""
         if not (attempt := worker.begin(self)):
             return call_directly(self, body, args, kwargs)
-        if grant := attempt.acquire():  # From here on, the heartbeat renews it.
-            return attempt.run(grant, body)
+        if grant := attempt.acquire():  # To wait or to drop a copy, it raises Ignore.
+            return attempt.run(grant, body)  # Meanwhile the heartbeat renews the grant.
         return attempt.follow()
 
     def after_return(

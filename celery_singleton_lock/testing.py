@@ -21,25 +21,16 @@ from .errors import LockUnavailable
 from .lease import Grant
 from .settings import DEFAULT_TTL, Settings
 from .store import Bid, Store, stand_ins
-from .store.link import Link
-from .store.server import Server
-from .store.wire import Wire
 from .task import SingletonTask
 
 __all__ = ["SingletonLocks", "singleton_locks"]
-
-
-class _FakeWire(Wire):
-    def _read(self) -> Any:
-        return self.connection.read_response()  # There is no socket.
 
 
 class _FakeStore(Store):
     def __init__(self) -> None:
         pool = fakeredis.FakeRedis(server=fakeredis.FakeServer()).connection_pool
         options = {"connection_pool": pool}
-        settings = Settings("redis://fakeredis", "", options, "{test}:1:", DEFAULT_TTL)
-        super().__init__(settings, Link(Server(settings), _FakeWire))
+        super().__init__(Settings("redis://fakeredis", "", options, "{test}:1:", DEFAULT_TTL))
         self.pretended: list[Bid] = []
 
     def usual_wait(self, bid: Bid) -> float:

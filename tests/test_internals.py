@@ -186,6 +186,11 @@ def test_eager_mode_is_seen_wherever_and_whenever_it_is_set(namespace, name):
     setattr(module, name, True)  # as Django's override_settings does
     assert internals.is_eager(app) == app.conf.task_always_eager
 
+    app = configured_by({})
+    assert not internals.is_eager(app)
+    app.conf.defaults[-1]["task_always_eager"] = True
+    assert internals.is_eager(app)
+
     for eager in (False, True):
         app.conf.task_always_eager = eager
         assert internals.is_eager(app) == app.conf.task_always_eager

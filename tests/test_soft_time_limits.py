@@ -1,7 +1,10 @@
 """A soft time limit is meant for a body, but it can fire before one starts or after it ends."""
 
+import time
+
 import pytest
 from celery import shared_task
+from celery.exceptions import Ignore
 
 from celery_singleton_lock import SingletonTask
 from harness import Proxy
@@ -12,16 +15,28 @@ from tests.support.lines import LONG_TTL
 pytestmark = pytest.mark.worker(concurrency=1)
 
 
-class RecordsItsRelease(SingletonTask):
-    def after_return(self, *args):
-        with journal.record("release"):
-            super().after_return(*args)
+SLOW_TO_GIVE_UP = pytest.mark.settings(
+    singleton_lock_ttl=LONG_TTL, singleton_lock_options={"socket_timeout": 20}
+)
+
+
+class PausesFirst(SingletonTask):
+    def before_start(self, *args):
+        journal.work("delivered", gate="start")
+
+
+@shared_task(base=PausesFirst, soft_time_limit=3)
+def paused():
+    journal.work(gate="go")
+    return "done"
 
 
 # With no result to show, it asks nothing of Redis between its body and its release.
-@shared_task(base=RecordsItsRelease, ignore_result=True, soft_time_limit=3)
-def unwatched():
+@shared_task(base=SingletonTask, ignore_result=True, soft_time_limit=3)
+def unwatched(skips_after_return):
     journal.work(gate="go")
+    if skips_after_return:
+        raise Ignore
 
 
 # A job that keeps its slot tries again each second, so this is halfway between two tries.
@@ -31,21 +46,55 @@ def job():
     return "done"
 
 
-@pytest.mark.settings(singleton_lock_ttl=LONG_TTL, singleton_lock_options={"socket_timeout": 20})
-def test_a_lock_is_freed_though_a_soft_time_limit_interrupts_its_release(
-    celery_setup, lock_proxy, lock_store
-):
-    unwatched.delay()
-    journal.wait_started()
-    lock_proxy.blackhole()
+@pytest.fixture
+def hang_until_the_limit(celery_setup, lock_proxy):
+    """Lets the job on through a gate, to a request that hangs until the limit has fired."""
+
+    def hang(gate):
+        lock_proxy.blackhole()
+        journal.open(gate)
+        celery_setup.wait_for_log("Soft time limit (3s) exceeded")
+        time.sleep(0.3)  # The signal follows the log line, and nothing shows its arrival.
+        lock_proxy.cut()  # or the interrupted request would arrive late
+        lock_proxy.heal()
+
+    return hang
+
+
+@SLOW_TO_GIVE_UP
+def test_a_job_whose_acquire_is_interrupted_is_put_off(celery_setup, hang_until_the_limit):
     journal.open("go")
-    journal.wait_ended("release")
-    assert [run.error for run in journal.runs()] == [None, "SoftTimeLimitExceeded"]
-    assert library_keys(lock_store.client)
+    result = paused.delay()
+    journal.wait_started("delivered")
 
-    lock_proxy.cut()  # or the interrupted release would arrive late
-    lock_proxy.heal()
+    hang_until_the_limit("start")
 
+    assert result.get(TIMEOUT) == "done"
+    assert len(journal.runs("job")) == 1
+
+
+@SLOW_TO_GIVE_UP
+def test_a_body_that_ended_in_time_keeps_its_result(celery_setup, hang_until_the_limit):
+    journal.open("start")
+    result = paused.delay()
+    journal.wait_started("job")
+
+    hang_until_the_limit("go")
+
+    assert result.get(TIMEOUT) == "done"
+
+
+@SLOW_TO_GIVE_UP
+@pytest.mark.parametrize("skips_after_return", [False, True])
+def test_an_interrupted_release_is_made_up_for(
+    celery_setup, lock_store, hang_until_the_limit, skips_after_return
+):
+    unwatched.delay(skips_after_return)
+    journal.wait_started()
+
+    hang_until_the_limit("go")
+
+    assert [run.error for run in journal.runs()] == [None]
     wait_until(lambda: not library_keys(lock_store.client), "the release")
 
 

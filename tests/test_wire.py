@@ -1,11 +1,13 @@
 """Replies to scripts are read from the socket, however the network cuts them up."""
 
 import socket
+from unittest import mock
 
 import pytest
+import redis
 
 from celery_singleton_lock import LockUnavailable, SingletonTask, hold
-from celery_singleton_lock.store import store_of
+from celery_singleton_lock.store import store_of, wire
 
 pytestmark = [pytest.mark.core, pytest.mark.leaves_keys]
 
@@ -62,3 +64,26 @@ def test_a_new_epoch_is_noticed_whatever_protocol_the_options_ask_for(job, redis
     redis_server.client.flushall()
 
     assert job.delay(1).id == job.delay(1).id
+
+
+def test_a_pool_of_the_users_own_keeps_its_protocol(app, redis_server):
+    pool = redis.ConnectionPool.from_url(redis_server.url, protocol=3, socket_timeout=1)
+    app.conf.singleton_lock_options = {"connection_pool": pool}
+    store = store_of(app)
+    store.revoke(["before"])
+    redis_server.client.flushall()
+
+    store.revoke(["after"])
+
+    assert redis_server.client.zrange("{singleton}:1:revoked", 0, -1) == ["after"]
+
+
+def test_a_long_reply_is_searched_once(app, job, redis_server, monkeypatch):
+    redis_server.client.hset("{singleton}:1:lock:wide", "seat", "x" * 2_000_000)
+    pattern = mock.Mock(wraps=wire._REPLY)
+    monkeypatch.setattr(wire, "_REPLY", pattern)
+
+    reply = store_of(app).run("look", ["lock:wide"], {})
+
+    assert reply["records"] == [["seat", "x" * 2_000_000]]
+    assert pattern.match.call_count <= 2  # Its length may come by itself.

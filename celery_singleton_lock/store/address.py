@@ -73,6 +73,7 @@ class Address:
             "retry": Retry(NoBackoff(), 0),
         }
         self._sentinel_options = _typed(self._options.pop("sentinel_kwargs", None) or {})
+        self.has_own_pool = bool(self._options.get("connection_pool"))
         #: Whether the server can change while the old one still answers.
         self.moves = self._scheme == "sentinel"
         if self.moves and not self._master:

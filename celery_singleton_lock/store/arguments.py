@@ -110,5 +110,6 @@ def renewal(bid: Bid, own: Restorable | None, settings: Settings) -> Fields:
         if call := bid.call:
             seat |= present(call=call.envelope.call, gen=call.envelope.gen, stored=call.stored)
         fields |= {"epoch": own.epoch, "seat": seat, "age": ms(own.age)}
+        # It may be restored only while nobody else can have been granted it.
         fields["grace"] = ms(settings.ttl if bid.needs[-1].lock else bid.ttl)
     return fields

@@ -22,16 +22,13 @@ class Link:
     is down and to ask Sentinel where the master is. Others learn of both through the ``Server``.
     """
 
-    def __init__(self, server: Server, wire: type[Wire] = Wire, background: bool = False) -> None:
+    def __init__(self, server: Server, *, background: bool = False) -> None:
         self.server = server
-        self._wire, self._background = wire, background
+        self._background = background
         self._located_at = monotonic()
         #: One entry for each connection that may be opened, with the last used on top. By process
         #: id, because uWSGI forks without Python's hooks.
         self._idle: dict[int, list[Wire | None]] = {}
-
-    def apart(self) -> Link:
-        return Link(self.server, self._wire, background=True)
 
     def command(self, *words: bytes | str | int) -> Any:
         return self.use(Wire.command, *words)
@@ -68,7 +65,7 @@ class Link:
                     # one gets a try, as every script is safe to run twice.
                     wire.connection.disconnect()
             if not sound:
-                wire = self._wire(server)
+                wire = Wire(server)
                 wire.greet()
                 result = action(wire, *arguments)
                 sound = wire

@@ -8,8 +8,6 @@ from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
 
-_WITH_SHORTCUT = ("claim", "confirm", "acquire", "release")
-
 
 class Script(NamedTuple):
     source: bytes
@@ -27,11 +25,12 @@ def _read(*names: str) -> str:
 
 
 def parts(name: str) -> tuple[str, str, str]:
-    """The prelude; the shortcut; and the script, after the helpers on its ``--include`` line."""
-    helpers = " ".join(re.findall(r"^--include (.*)$", _read(name), re.MULTILINE)).split()
+    """The prelude; the shortcut, if it has a ``--shortcut`` line; its ``--include`` and itself."""
+    text = _read(name)
+    helpers = " ".join(re.findall(r"^--include (.*)$", text, re.MULTILINE)).split()
     return (
         _read("_prelude") if name != "epoch" else "",
-        _read("shortcuts/_ordinary", f"shortcuts/{name}") if name in _WITH_SHORTCUT else "",
+        _read("shortcuts/_ordinary", f"shortcuts/{name}") if "\n--shortcut" in text else "",
         _read(*(f"_{helper}" for helper in helpers), name),
     )
 

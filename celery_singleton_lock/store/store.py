@@ -39,7 +39,7 @@ class Store:
 
     def apart(self) -> Store:
         """The same store on a connection of its own, for one background thread."""
-        return Store(self.settings, self.link.apart())
+        return Store(self.settings, Link(self.server, background=True))
 
     def run(self, script: str, names: Sequence[str], fields: Fields, *, wait: bool = True) -> Any:
         """Runs a script on the keys with these names, and reads its reply if it has one."""

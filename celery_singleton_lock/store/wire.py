@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import redis
 from redis.connection import DefaultParser
@@ -68,8 +68,10 @@ class Wire:
                 self._loaded.clear()
 
     def _read(self) -> bytes | None:
+        if self._server.address.has_own_pool:  # Its connections may speak RESP3, or be fakes.
+            return cast("bytes | None", self.connection.read_response())
         received = self._received
-        while not (reply := received and _REPLY.match(received)):
+        while not (reply := received.endswith(b"\n") and _REPLY.match(received)):
             if not (more := self.connection._sock.recv(65536)):
                 raise redis.ConnectionError("Connection closed by server.")
             received += more

@@ -55,26 +55,11 @@ class Attempt:
 
     def acquire(self) -> Grant | None:
         """None if it is to follow a run. Raises ``Ignore`` once it is put off or dropped."""
-        delivery, short_waits = self._delivery, iter(_SHORT_WAITS)
         while True:
-            asked_at = monotonic()
             try:
-                verdict = delivery.ask()
-            except Unavailable:
-                verdict = Verdict("wait", outage=True)
-            if verdict.kind == "run":
-                self._grant = Grant(delivery.store, delivery, verdict, asked_at)
-                return self._grant
-            if verdict.kind == "follow":
-                if self._can_follow(verdict.id):
-                    return None
-                delivery.call.alone = True
-            elif verdict.kind != "wait":
-                self._drop(verdict)
-            elif verdict.ending and (pause := next(short_waits, 0)):
-                time.sleep(pause)
-            else:
-                self._put_off(verdict)
+                return self._acquire()
+            except (Unavailable, SoftTimeLimitExceeded):  # That limit is for a body.
+                self._put_off(Verdict("wait", outage=True))
 
     def run(self, grant: Grant, body: Callable[[], Any]) -> Any:
         lease.enter(grant)
@@ -118,6 +103,24 @@ class Attempt:
             outcome, readable=readable, copied=copied, interval=self._options.min_interval
         )
 
+    def _acquire(self) -> Grant | None:
+        delivery, short_waits = self._delivery, iter(_SHORT_WAITS)
+        while True:
+            asked_at, verdict = monotonic(), delivery.ask()
+            if verdict.kind == "run":
+                self._grant = Grant(delivery.store, delivery, verdict, asked_at)
+                return self._grant
+            if verdict.kind == "follow":
+                if self._can_follow(verdict.id):
+                    return None
+                delivery.call.alone = True
+            elif verdict.kind != "wait":
+                self._drop(verdict)
+            elif verdict.ending and (pause := next(short_waits, 0)):
+                time.sleep(pause)
+            else:
+                self._put_off(verdict)
+
     def _can_follow(self, run_id: str) -> bool:
         try:
             stored = self._task.backend.get_task_meta(run_id, cache=False)
@@ -146,7 +149,7 @@ class Attempt:
             if not envelope.put_offs:
                 report.waiting(self._delivery, verdict)
             raise Ignore
-        with suppress(SoftTimeLimitExceeded):  # That is for a body, and none has started.
+        with suppress(SoftTimeLimitExceeded):
             time.sleep(1)
 
     def _shows(self, succeeded: bool) -> bool:

@@ -7,6 +7,7 @@
 --         for a message: call, gen, rank, retry, watched, firm, alone, first_delivery, redelivered;
 --         for one that made no claim: arrived, and what claim.lua takes
 --   reply 'run' with the fence, 'ready', 'wait', 'follow', 'joined', 'copy', 'replaced' or 'again'
+--shortcut shortcuts/acquire.lua runs first, and must agree with this
 --include records lines jobs place
 
 local token, holder, extra = a.token, a.holder, 2 * #a.limits + 1

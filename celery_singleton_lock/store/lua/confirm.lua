@@ -1,6 +1,7 @@
 -- The caller has published its message. Until now nobody could join it, as the publish might fail.
 --   KEYS  epoch, the job
 --   a     call, id, gen, due, ttl, memory; rank, route, stored, expires
+--shortcut shortcuts/confirm.lua runs first, and must agree with this
 --include records jobs
 
 local job = open_job(KEYS[2])

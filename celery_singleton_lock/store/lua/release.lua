@@ -6,6 +6,7 @@
 --           'retry', 'merged'                this message is over
 --           'lost'                           it gave no outcome, so a follower or a copy may run
 --           'waiting'                        it will be back
+--shortcut shortcuts/release.lua runs first, and must agree with this
 --include records lines jobs
 
 local function finish(job)
