@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import date, time
 from decimal import Decimal
 from enum import Enum
+from functools import cache
 from string import Formatter
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -18,6 +19,8 @@ from .errors import ConfigurationError, IdentityError
 UNLIMITED = 1_000_000_000
 MAX_LOCKS = 100
 MAX_NAME = 1024
+
+_FORMATTER = Formatter()
 
 
 @dataclass(frozen=True, init=False)
@@ -70,30 +73,38 @@ def declared(locks: Any) -> tuple[Lock, ...]:
     return tuple(lock if isinstance(lock, Lock) else Lock(lock) for lock in locks)
 
 
-def parameters_in(template: str) -> set[str]:
+@cache
+def _pieces(template: str) -> list[tuple[str, str | None, str]]:
+    """Each run of text, with the field and format that follow it."""
     try:
-        fields = [field[1:] for field in Formatter().parse(template)]
+        pieces = list(_FORMATTER.parse(template))
     except ValueError as error:
         raise ConfigurationError(f"the lock {template!r} is not a template: {error}") from None
-    if any(conversion or "{" in (spec or "") for _, spec, conversion in fields):
+    if any(conversion or "{" in (spec or "") for *_, spec, conversion in pieces):
         raise ConfigurationError(f"the lock {template!r} may not use !r, !s, !a or a nested field")
-    return {re.split(r"[.\[]", name)[0] for name, _, _ in fields if name is not None}
+    return [(text, field, spec or "") for text, field, spec, _ in pieces]
 
 
-class _Names(Formatter):
-    def format_field(self, value: Any, format_spec: str) -> str:
-        if isinstance(value, Enum):
-            value = value.value
-        if value is not None and not isinstance(
-            value, (str, int, float, Decimal, UUID, date, time)
-        ):
-            raise TypeError
-        return format(value, format_spec)
+def parameters_in(template: str) -> set[str]:
+    return {re.split(r"[.\[]", field)[0] for _, field, _ in _pieces(template) if field is not None}
+
+
+def _field(field: str, arguments: Mapping[str, Any]) -> Any:
+    value = (
+        arguments[field] if field in arguments else _FORMATTER.get_field(field, (), arguments)[0]
+    )
+    if isinstance(value, Enum):
+        value = value.value
+    if value is not None and not isinstance(value, (str, int, float, Decimal, UUID, date, time)):
+        raise TypeError
+    return value
 
 
 def _fill(template: str, arguments: Mapping[str, Any]) -> str:
+    name = ""
     try:
-        name = _Names().vformat(template, (), arguments)
+        for text, field, spec in _pieces(template):
+            name += text + format(_field(field, arguments), spec) if field else text
     except (LookupError, AttributeError, TypeError, ValueError):
         raise IdentityError(
             f"this call cannot fill the lock {template!r}: each field must exist, and be a string, "

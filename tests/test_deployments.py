@@ -37,8 +37,10 @@ def deferred():
     return "ran"
 
 
+# It disables the hooks. After a bare fork(), CPython can hang if any thread was waiting for the GIL.
 FORKS_LIKE_UWSGI = """
-import ctypes, json, os, sys, time
+import json, os, sys, time
+os.register_at_fork = lambda **hooks: None
 from celery import Celery
 from celery_singleton_lock import hold
 
@@ -46,7 +48,7 @@ app = Celery(broker=sys.argv[1])
 app.conf.singleton_lock_ttl = 1
 with hold("before the fork"):
     pass
-child = ctypes.PyDLL(None).fork() == 0
+child = os.fork() == 0
 with hold(f"after:{child}") as lease:
     time.sleep(2)
     print(json.dumps(lease.held), flush=True)

@@ -87,3 +87,9 @@ def test_a_long_reply_is_searched_once(app, job, redis_server, monkeypatch):
 
     assert reply["records"] == [["seat", "x" * 2_000_000]]
     assert pattern.match.call_count <= 2  # Its length may come by itself.
+
+
+@pytest.mark.settings(singleton_lock_prefix="100%d é")
+def test_a_percent_sign_in_a_key_is_only_text(app, redis_server):
+    with hold("%b%s", app=app):
+        assert redis_server.client.exists("{100%d é}:1:lock:%b%s")

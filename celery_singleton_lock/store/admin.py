@@ -130,13 +130,9 @@ def _process(waiter: str) -> dict[str, Any]:
 
 def _line(store: Store, record: str) -> list[Any]:
     numbers: dict[bytes, float] = {}
-    for page in _pages(store, ("ZSCAN", _key(store, f"line:{record}"))):
+    for page in _pages(store, ("ZSCAN", store.server.key(f"line:{record}"))):
         numbers.update(zip(page[::2], map(float, page[1::2]), strict=True))
     return [json.loads(ticket) for ticket in sorted(numbers, key=numbers.__getitem__)]
-
-
-def _key(store: Store, name: str) -> bytes:
-    return (store.settings.prefix + name).encode("utf-8", "surrogatepass")
 
 
 def _pages(store: Store, command: Sequence[bytes | str], *options: bytes) -> Iterator[list[bytes]]:
@@ -149,7 +145,7 @@ def _pages(store: Store, command: Sequence[bytes | str], *options: bytes) -> Ite
 
 def _scan(store: Store) -> Iterator[list[str]]:
     """The names of the keys under the prefix, a page at a time."""
-    prefix = _key(store, "")
+    prefix = store.server.key("")
     for page in _pages(
         store, ("SCAN",), b"MATCH", re.sub(rb"[][*?\\]", rb"\\\g<0>", prefix) + b"*"
     ):

@@ -31,7 +31,8 @@ def info_of(connection: Any) -> dict[str, str]:
 class Server:
     def __init__(self, settings: Settings) -> None:
         self.address = Address(settings)
-        self.epoch_key = f"{settings.prefix}epoch".encode()
+        self._prefix = settings.prefix
+        self.epoch_key = self.key("epoch")
         self.epoch = b""
         self.node: Node | None = None
         self.info: dict[str, str] = {}
@@ -39,6 +40,9 @@ class Server:
         #: Until then, those who cannot afford to wait do not try.
         self.resting_until = 0.0
         self._warned_at = -float("inf")
+
+    def key(self, name: str) -> bytes:
+        return (self._prefix + name).encode("utf-8", "surrogatepass")
 
     def greet(self, connection: Any) -> None:
         """Learns the epoch through this connection, starting a new one if Redis has forgotten."""

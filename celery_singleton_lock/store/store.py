@@ -43,9 +43,7 @@ class Store:
 
     def run(self, script: str, names: Sequence[str], fields: Fields, *, wait: bool = True) -> Any:
         """Runs a script on the keys with these names, and reads its reply if it has one."""
-        prefix = self.settings.prefix
-        keys = [(prefix + name).encode("utf-8", "surrogatepass") for name in names]
-        reply = self.link.use(Wire.run, script, keys, _encode(fields).encode(), wait)
+        reply = self.link.use(Wire.run, script, names, _encode(fields).encode(), wait)
         return reply and _decode(reply.decode("utf-8", "surrogatepass"))[0]
 
     def usual_wait(self, bid: Bid) -> float:

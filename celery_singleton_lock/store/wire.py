@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, cast
 
 import redis
@@ -12,12 +13,18 @@ from redis.connection import DefaultParser
 from .scripts import script
 from .server import Server
 
+_WORD = b"$%d\r\n%b\r\n"
 #: What a script can answer: JSON, which has no line break; nil; or an error.
 _REPLY = re.compile(rb"\$\d+\r\n(.*)\r\n|\$-1\r\n|-(.*)\r\n")
 
 
-def pack(words: Sequence[bytes]) -> bytes:
-    return b"*%d\r\n%b" % (len(words), b"".join([b"$%d\r\n%b\r\n" % (len(w), w) for w in words]))
+@lru_cache(maxsize=64)
+def _template(name: str, loaded: bool, keys: int, epoch_key: bytes, epoch: bytes) -> bytes:
+    """A script's request, with a gap for each of its keys and one for its arguments."""
+    call = (b"EVALSHA", script(name).sha) if loaded else (b"EVAL", script(name).source)
+    words = (*call, b"%d" % (keys + 1), epoch_key, *[None] * keys, epoch, None)
+    packed = (_WORD % (len(w), w.replace(b"%", b"%%")) if w is not None else _WORD for w in words)
+    return b"*%d\r\n%b" % (len(words), b"".join(packed))
 
 
 class Wire:
@@ -25,7 +32,7 @@ class Wire:
         self._server = server
         self.node = server.node = server.address.locate()
         self.connection = server.address.connection(self.node)
-        self._loaded: dict[str, bytes] = {}  # the scripts that the server has, and their SHA-1
+        self._loaded: set[str] = set()  # the scripts that the server has
         self._unread = 0  # replies that nobody has waited for
         self._received = b""
 
@@ -38,22 +45,24 @@ class Wire:
         self.connection.send_command(*words)
         return self.connection.read_response()
 
-    def run(self, name: str, keys: Sequence[bytes], arguments: bytes, wait: bool) -> bytes:
+    def run(self, name: str, keys: Sequence[str], arguments: bytes, wait: bool) -> bytes:
         """A script's reply. Without ``wait`` it is only sent, and may be lost."""
         server = self._server
+        gaps: list[int | bytes] = []
+        for key in map(server.key, keys):
+            gaps += (len(key), key)
         for _ in range(4):
-            sha = self._loaded.get(name)
-            call = (b"EVALSHA", sha) if sha else (b"EVAL", script(name).source)
-            words = (*call, b"%d" % (len(keys) + 1), server.epoch_key, *keys, server.epoch)
-            self.connection.send_packed_command([pack((*words, arguments))], False)
-            if sha and not wait:
+            loaded = name in self._loaded
+            template = _template(name, loaded, len(keys), server.epoch_key, server.epoch)
+            request = template % (*gaps, len(arguments), arguments)
+            self.connection.send_packed_command([request], False)
+            if loaded and not wait:
                 self._unread += 1
                 return b""
             if self._unread:
                 self._skip_unread()
             reply = self._read()
-            if not sha:
-                self._loaded[name] = script(name).sha
+            self._loaded.add(name)
             if reply is not None:
                 return reply
             self.greet()

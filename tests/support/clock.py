@@ -27,6 +27,7 @@ def use_the_tests_clock(monkeypatch, assemble=lambda name: "\n".join(scripts.par
 
     for module in (wire, server):
         monkeypatch.setattr(module, "script", script)
+    monkeypatch.setattr(wire, "_template", wire._template.__wrapped__)  # which keeps no request
 
 
 def set_clock(client, now, *, expire=True):
