@@ -37,7 +37,7 @@ def deferred():
     return "ran"
 
 
-# It disables the hooks. After a bare fork(), CPython can hang if any thread was waiting for the GIL.
+# It only disables the hooks: after a bare fork(), CPython hangs if a thread was awaiting the GIL.
 FORKS_LIKE_UWSGI = """
 import json, os, sys, time
 os.register_at_fork = lambda **hooks: None
