@@ -1,4 +1,4 @@
-"""One connection. redis-py opens it; scripts are packed and read here, at a third of its cost."""
+"""One connection. redis-py opens it; scripts are packed and read here, which is cheaper."""
 
 from __future__ import annotations
 
@@ -86,5 +86,6 @@ class Wire:
             received += more
         self._received = received[reply.end() :]
         if reply[2] is not None:
-            raise DefaultParser.parse_error(reply[2].decode(errors="replace"))  # type: ignore[no-untyped-call]
+            error = reply[2].decode(errors="replace")
+            raise DefaultParser.parse_error(error)  # type: ignore[no-untyped-call]
         return reply[1]

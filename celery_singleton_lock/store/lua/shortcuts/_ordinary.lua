@@ -1,6 +1,6 @@
 -- A shortcut runs before its script's helpers are even defined, and serves only an ordinary job:
 -- one whose record has a single claim or a single run. It gives the same reply and the same record
--- as the script, in two thirds of the time. In any other case it writes nothing, and the script goes on.
+-- as the script, sooner. In any other case it writes nothing, and the script goes on.
 
 local function is_plain(state)
   return not (state.waiters or state.closed or state.recent or state.newest)
