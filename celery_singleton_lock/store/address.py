@@ -70,10 +70,12 @@ class Address:
         self._base = {
             "socket_timeout": timeout,
             "socket_connect_timeout": timeout,
+            "protocol": 2,
             "retry": Retry(NoBackoff(), 0),
         }
         self._sentinel_options = _typed(self._options.pop("sentinel_kwargs", None) or {})
-        self.has_own_pool = bool(self._options.get("connection_pool"))
+        #: Whether its connections are surely sockets that speak RESP2.
+        self.is_plain = not self._options.keys() & {"protocol", "connection_pool"}
         #: Whether the server can change while the old one still answers.
         self.moves = self._scheme == "sentinel"
         if self.moves and not self._master:
@@ -149,7 +151,7 @@ class Address:
     def connection(self, node: Node, options: dict[str, Any] | None = None) -> Any:
         """A connection that is not yet open, and is in no pool."""
         chosen = {**self._base, **(self._options if options is None else options)}
-        chosen |= {"host": node[0], "port": node[1], "decode_responses": False, "protocol": 2}
+        chosen |= {"host": node[0], "port": node[1], "decode_responses": False}
         pool = redis.Redis(**chosen).connection_pool
         return pool.connection_class(**pool.connection_kwargs)
 

@@ -77,7 +77,7 @@ class Wire:
                 self._loaded.clear()
 
     def _read(self) -> bytes | None:
-        if self._server.address.has_own_pool:  # Its connections may speak RESP3, or be fakes.
+        if not self._server.address.is_plain:
             return cast("bytes | None", self.connection.read_response())
         received = self._received
         while not (reply := received.endswith(b"\n") and _REPLY.match(received)):
