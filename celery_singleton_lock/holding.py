@@ -9,9 +9,9 @@ from datetime import timedelta
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from celery import current_task
+from celery import current_task, signals
 
-from . import internals, interrupt, lease, locks, report, values
+from . import heartbeat, internals, interrupt, lease, locks, report, threads, values
 from .envelope import random_name, waiter_name
 from .errors import LockUnavailable
 from .lease import Grant, Lease
@@ -95,7 +95,7 @@ def _take(store: Store, bid: Bid, wait: float | None) -> Lease:
             outer.check()
             within.append(outer)
     bid.needs = [need for need in bid.needs if need.record not in held]
-    bid.nested = bool(held or current_task)
+    bid.in_task, bid.nested = bool(current_task), bool(held or current_task)
     if bid.needs:
         taken: Lease = _wait_for(
             store, bid, store.usual_wait(bid) if wait is None else wait, within
@@ -110,6 +110,15 @@ def _give_back(taken: Lease) -> None:
     lease.leave(taken)
     if isinstance(taken, Grant):
         taken.release()
+
+
+@signals.task_postrun.connect  # type: ignore[untyped-decorator]
+def _give_back_leftovers(task: Any, **_: Any) -> None:
+    """A soft time limit can land at the very edge of a block, where no ``finally`` sees it.
+    Greenlets, which can hold thousands of leases, are interrupted only where they wait."""
+    for grant in () if threads.green() else heartbeat.leases():
+        if grant.bid.in_task and lease.is_mine(grant) and not task.request.is_eager:
+            _give_back(grant)
 
 
 def _event_loop_runs() -> bool:

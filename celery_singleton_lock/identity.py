@@ -16,6 +16,7 @@ from pathlib import PurePath
 from typing import Any
 
 from celery.app.task import Context
+from celery.exceptions import SoftTimeLimitExceeded
 from kombu import serialization
 from kombu.exceptions import KombuError
 from kombu.utils.json import JSONEncoder
@@ -38,7 +39,9 @@ def as_received(value: Any, serializer: str) -> Any:
     try:
         content_type, encoding, data = serialization.dumps([value], serializer)
         return serialization.loads(data, content_type, encoding, accept=[content_type])[0]
-    except KombuError:  # A direct call needs no serializer, and a publish raises this itself.
+    except KombuError as error:  # A direct call needs no serializer, and a publish raises itself.
+        if isinstance(error.__context__, SoftTimeLimitExceeded):  # Kombu wraps every exception.
+            raise error.__context__ from None
         return value
 
 

@@ -123,5 +123,6 @@ class JoinedResult(LightResult, OwnResult):
     def forget(self) -> None:
         """Leaves the shared result alone."""
 
-    def __del__(self) -> None:
-        """Leaves the first caller's subscription alone."""
+    #: Leaves the first caller's subscription alone. A Python function would swallow a soft time
+    #: limit that landed in it.
+    __del__ = tuple

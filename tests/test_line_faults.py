@@ -225,3 +225,13 @@ def test_waiters_run_once_and_in_order_after_the_connection_to_the_broker_was_lo
         assert print_page.delay("last").get(TIMEOUT) == "last"
         drain(redis_server)
     assert labels() == [*range(5), "last"]
+
+
+def test_a_line_that_is_lost_under_a_holder_forms_again(celery_setup, redis_server):
+    with hold("printer"):
+        waiter = in_line(celery_setup, print_page.delay("waiter"))
+        redis_server.client.delete("{singleton}:1:line:lock:printer")
+
+        wait_for_tickets(redis_server.client, 1)
+
+    assert waiter.get(TIMEOUT) == "waiter"

@@ -14,6 +14,9 @@ import redis
 from .server import Server, Unavailable
 from .wire import Wire
 
+#: Seconds without any connection being taken, after which those in use count as lost.
+LOST_AFTER = 10
+
 
 class Link:
     """Safe to share between threads or greenlets. It takes no lock, so a fork cannot strand one.
@@ -25,7 +28,7 @@ class Link:
     def __init__(self, server: Server, *, background: bool = False) -> None:
         self.server = server
         self._background = background
-        self._located_at = monotonic()
+        self._located_at = self._taken_at = monotonic()
         #: One entry for each connection that may be opened, with the last used on top. By process
         #: id, because uWSGI forks without Python's hooks.
         self._idle: dict[int, list[Wire | None]] = {}
@@ -51,8 +54,12 @@ class Link:
                 wire = idle.pop()
                 break
             except IndexError:
+                if monotonic() - self._taken_at > LOST_AFTER:  # to an exception from a signal
+                    wire = None
+                    break
                 time.sleep(0.001)
-        started, sound = monotonic(), None
+        started = self._taken_at = monotonic()
+        sound = None
         try:
             if wire and wire.node == server.node:
                 try:

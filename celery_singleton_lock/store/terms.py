@@ -57,7 +57,8 @@ class Bid:
     #: The process in whose name it lines up, and its number in line.
     waiter: str | None = None
     ticket: str | None = None
-    #: Whether it comes from a running job or another lock's holder.
+    #: Whether it comes from a running task; and whether from that or another lock's holder.
+    in_task: bool = False
     nested: bool = False
 
 

@@ -124,6 +124,8 @@ class Attempt:
     def _can_follow(self, run_id: str) -> bool:
         try:
             stored = self._task.backend.get_task_meta(run_id, cache=False)
+        except SoftTimeLimitExceeded:
+            raise
         except Exception:  # Whatever the backend's trouble, this job can still run itself.
             return False
         self._followed = run_id, stored

@@ -27,7 +27,6 @@ local function call_next(record)
     if ends <= now then state.waiters[waiter] = nil end
   end
   for _ = 1, 2000 do -- bounds the time spent on dead waiters' tickets; the next script goes on
-    if next(state.waiters) and not has_room(record, math.huge) then return end
     local first = next(state.waiters) and redis.call('ZRANGE', record.line, 0, 0)[1]
     if not first then
       state.waiters, state.closed = nil, nil
