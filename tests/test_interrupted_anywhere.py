@@ -12,10 +12,17 @@ from celery_singleton_lock import SingletonTask, hold
 from celery_singleton_lock.store import link, store_of
 from tests.support import TIMEOUT, wait_until
 from tests.support.leaks import library_keys
+from tests.support.lines import LONG_TTL
 
 
 @shared_task(base=SingletonTask, ignore_result=True)
 def other(number):
+    pass
+
+
+# Its claim is not overdue before the test ends.
+@shared_task(base=SingletonTask, ignore_result=True, lock_ttl=10 * LONG_TTL)
+def queued():
     pass
 
 
@@ -24,7 +31,7 @@ def hold_a_lock(number):
         pass
 
 
-WAYS = {"hold": hold_a_lock, "direct call": other, "duplicate": lambda _: other.delay(0).id}
+WAYS = {"hold": hold_a_lock, "direct call": other, "duplicate": lambda _: queued.delay()}
 
 
 def interrupt(action, at):
@@ -57,12 +64,12 @@ def interrupted(way, at):
 
 @pytest.mark.worker(concurrency=1)
 @pytest.mark.settings(
-    singleton_lock_options={"max_connections": 100}, task_routes={"*.other": {"queue": "nobody"}}
+    singleton_lock_options={"max_connections": 100}, task_routes={"*.queued": {"queue": "nobody"}}
 )
 @pytest.mark.leaves_keys
 @pytest.mark.parametrize("way", WAYS)
 def test_the_body_gets_its_limit_and_no_lock_outlives_it(celery_setup, redis_server, way):
-    queued = other.delay(0) if way == "duplicate" else None
+    first = queued.delay()
     before = library_keys(redis_server.client)
 
     for at in itertools.count():
@@ -72,7 +79,7 @@ def test_the_body_gets_its_limit_and_no_lock_outlives_it(celery_setup, redis_ser
             break
 
     assert at > 50
-    assert not queued or other.delay(0).id == queued.id
+    assert queued.delay().id == first.id
     wait_until(lambda: library_keys(redis_server.client) == before, "every lock to free")
 
 
