@@ -10,8 +10,9 @@ if not (a.retry or a.delay or a.policy == 'latest') then
 
   -- In a storm of duplicates, only their count changes.
   local _, claim = only_claim(stored)
-  if claim and claim.merged and claim.id and now < claim.doubt and claim.due <= now and claim.call ~= a.call and claim.id ~= a.parent
-      and claim.route == a.route and not (claim.expires or a.pinned) and (claim.lent and claim.stored or not a.wants_result)
+  if claim and claim.merged and claim.id and now < claim.doubt and claim.due <= now
+      and claim.call ~= a.call and claim.id ~= a.parent and claim.route == a.route
+      and not (claim.expires or a.pinned) and (claim.lent and claim.stored or not a.wants_result)
       and not redis.call('ZSCORE', KEYS[3], claim.id) then
     local _, at = string.find(stored, '"merged":', 1, true)
     local rest = string.find(stored, '%D', at + 1)
