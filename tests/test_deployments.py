@@ -51,7 +51,7 @@ with hold("before the fork"):
 child = os.fork() == 0
 with hold(f"after:{child}") as lease:
     time.sleep(2)
-    print(json.dumps(lease.held), flush=True)
+    os.write(1, json.dumps(lease.held).encode() + b" ")  # one write: both end at once
 os._exit(0) if child else os.wait()
 """
 
