@@ -45,8 +45,8 @@ def _options() -> argparse.Namespace:
         parser.error("--concurrency must be 2 or more, or no lock would be contended")
     if options.chart and not ({*chart.PANELS} <= {*options.measures} and OURS in options.only):
         parser.error(f"--chart needs {OURS} and the measures {', '.join(chart.PANELS)}")
-    libraries = [name for name in options.only if name != FLOOR]
-    needed = [*libraries, *(["matplotlib"] if options.chart else [])]
+    options.libraries = [name for name in options.only if name != FLOOR]
+    needed = [*options.libraries, *(["matplotlib"] if options.chart else [])]
     if missing := [name for name in needed if not machine.version(name)]:
         parser.error(f"not installed: {', '.join(missing)}. `make bench` installs them")
     return options
@@ -54,7 +54,7 @@ def _options() -> argparse.Namespace:
 
 def main() -> int:
     options = _options()
-    print(machine.describe(name for name in options.only if name != FLOOR))
+    print(machine.describe(options.libraries))
     print(
         f"Each contender has its own Redis, one caller, and one prefork worker of "
         f"{options.concurrency} processes. Leases last {options.lease:g} s.\n"

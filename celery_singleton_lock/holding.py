@@ -95,7 +95,8 @@ def _take(store: Store, bid: Bid, wait: float | None) -> Lease:
             outer.check()
             within.append(outer)
     bid.needs = [need for need in bid.needs if need.record not in held]
-    bid.in_task, bid.nested = bool(current_task), bool(held or current_task)
+    bid.in_task = bool(current_task)
+    bid.nested = bid.in_task or bool(held)
     if bid.needs:
         taken: Lease = _wait_for(
             store, bid, store.usual_wait(bid) if wait is None else wait, within

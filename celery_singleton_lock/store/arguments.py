@@ -25,17 +25,17 @@ def with_lines(records: Iterable[str]) -> list[str]:
     return [name for record in records for name in (record, f"line:{record}")]
 
 
-def locks(bid: Bid) -> tuple[list[str], Fields]:
-    """The keys of its locks, and of a message's markers; and which seats it is about."""
-    names: list[str] = []
-    limits = []
-    for record, limit, _ in bid.needs:
-        names += (record, f"line:{record}")
-        limits.append(limit)
+def keys(bid: Bid) -> list[str]:
+    """Those of its locks, and of a message's markers."""
+    names = with_lines([need.record for need in bid.needs])
     if bid.call:
         envelope = bid.call.envelope
         names += (f"ran:call:{envelope.call}", f"ran:gen:{envelope.gen or envelope.call}")
-    return names, {"token": bid.token, "limits": limits}
+    return names
+
+
+def seats(bid: Bid) -> Fields:
+    return {"token": bid.token, "limits": [need.limit for need in bid.needs]}
 
 
 def message(call: Call, settings: Settings) -> Fields:
@@ -104,7 +104,7 @@ def holder(bid: Bid) -> Fields:
 
 
 def renewal(bid: Bid, own: Restorable | None, settings: Settings) -> Fields:
-    fields = locks(bid)[1] | lease(bid, settings)
+    fields = seats(bid) | lease(bid, settings)
     if own:
         seat = holder(bid) | present(fence=str(own.fence), sealed=own.sealed)
         if call := bid.call:

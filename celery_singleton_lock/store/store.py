@@ -69,7 +69,7 @@ class Store:
 
         The bid and its envelope keep the ticket and the generation that they are given.
         """
-        names, fields = arguments.locks(bid)
+        names, fields = arguments.keys(bid), arguments.seats(bid)
         fields |= arguments.lease(bid, self.settings)
         fields["holder"] = arguments.holder(bid)
         if bid.ticket:
@@ -119,7 +119,7 @@ class Store:
         copied: bool = False,
         interval: float = 0,
     ) -> None:
-        names, fields = arguments.locks(bid)
+        names, fields = arguments.keys(bid), arguments.seats(bid)
         if bid.waiter:
             fields |= present(waiter=bid.waiter, task=bid.task and bid.task.name, id=bid.task_id)
         if bid.call:

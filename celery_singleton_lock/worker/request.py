@@ -49,8 +49,9 @@ class WatchedRequest(Request):
 
     def send_back(self) -> bool:
         """Puts a held message off. It keeps its number, and lines up again when it arrives."""
-        delivery = self.delivery()
-        return bool(delivery and put_off(delivery, internals.context_of(self)))
+        context = internals.context_of(self)
+        delivery = Delivery.if_valid(self.task, context)
+        return bool(delivery and put_off(delivery, context))
 
     def mark(self, **facts: Any) -> None:
         if delivery := self.delivery():
