@@ -10,7 +10,7 @@ from benchmarks.bench import Bench
 from benchmarks.contenders import FLOOR, OURS, PLAIN, SETUPS
 from benchmarks.measures import MEASURES
 from benchmarks.rig import BenchmarkError
-from celery_singleton_lock.settings import DEFAULT_TTL
+from celery_singleton_lock.config.settings import DEFAULT_TTL
 from harness.binaries import ROOT
 
 CHART = ROOT / "docs" / "benchmark.svg"

@@ -20,7 +20,7 @@ def send(task: str, calls: list[tuple]) -> tuple[float, float]:
 
 def take_locks(count: int) -> None:
     """Leaves this many locks held for an hour, as other machines' jobs would."""
-    from celery_singleton_lock import locks
+    from celery_singleton_lock.config import locks
     from celery_singleton_lock.store import Bid, store_of
 
     store = store_of(app.app)

@@ -7,7 +7,7 @@ import time
 
 from celery import Celery
 
-from celery_singleton_lock.locks import Need
+from celery_singleton_lock.config.locks import Need
 from celery_singleton_lock.ops import commands, words
 from celery_singleton_lock.store import Bid, store_of
 from harness import RedisServer

@@ -1,6 +1,7 @@
 """Mutual exclusion for Celery tasks, through Redis."""
 
 from . import signals
+from .config.locks import Lock
 from .errors import (
     ConfigurationError,
     DuplicateTask,
@@ -10,9 +11,8 @@ from .errors import (
     ResultUnavailable,
     SingletonError,
 )
-from .holding import hold
-from .lease import Lease
-from .locks import Lock
+from .locking.holding import hold
+from .locking.lease import Lease
 from .ops.status import LockStatus
 from .task import SingletonTask
 

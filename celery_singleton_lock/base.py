@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from celery import Task
 
-from .result import OwnResult
+from .merging.result import OwnResult
 
 if TYPE_CHECKING:
     from celery import Celery

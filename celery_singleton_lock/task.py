@@ -16,13 +16,13 @@ from typing import TYPE_CHECKING, Any
 
 from . import worker
 from .base import BaseTask
-from .holding import call_directly
-from .lease import Lease, lease_of
-from .locks import Lock
+from .config.locks import Lock
+from .config.options import Options
+from .locking.holding import call_directly
+from .locking.lease import Lease, lease_of
+from .merging.publish import Outgoing
+from .merging.result import OwnResult
 from .ops.status import LockStatus, of_call
-from .options import Options
-from .publish import Outgoing
-from .result import OwnResult
 
 if TYPE_CHECKING:
     from celery import Celery

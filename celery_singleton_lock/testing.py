@@ -15,11 +15,11 @@ import fakeredis
 import pytest
 from celery import uuid
 
-from . import locks
-from .envelope import Envelope, random_name
+from .config import locks
+from .config.settings import DEFAULT_TTL, Settings
 from .errors import LockUnavailable
-from .lease import Grant
-from .settings import DEFAULT_TTL, Settings
+from .locking.lease import Grant
+from .merging.envelope import Envelope, random_name
 from .store import Bid, Store, stand_ins
 from .task import SingletonTask
 

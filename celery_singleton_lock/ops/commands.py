@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from .. import report
 from ..errors import ConfigurationError, LockUnavailable
+from ..runtime import report
 from ..store import Unavailable, admin, store_of
 from ..store.admin import Entry
 from . import status, words

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from celery.schedules import crontab, maybe_schedule
 
-from ..options import NAMES
-from ..result import shares_results, stores_results
+from ..config.options import NAMES
+from ..merging.result import shares_results, stores_results
 from ..store import Store, Unavailable, admin, store_of
 from . import words
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from ..locks import UNLIMITED
+from ..config.locks import UNLIMITED
 from ..store.admin import Entry
 
 _SHOWN = 10

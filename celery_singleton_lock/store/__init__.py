@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
-from .. import internals
-from ..settings import Settings
+from ..config.settings import Settings
+from ..runtime import internals
 from .server import Unavailable
 from .store import Store
 from .terms import Bid, Call, Outcome, Restorable, Verdict

@@ -14,8 +14,8 @@ from redis.connection import URL_QUERY_ARGUMENT_PARSERS, parse_url
 from redis.crc import key_slot
 from redis.retry import Retry
 
+from ..config.settings import Settings
 from ..errors import ConfigurationError
-from ..settings import Settings
 
 Node = tuple[str, int]
 

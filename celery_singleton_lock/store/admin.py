@@ -11,7 +11,7 @@ from functools import partial
 from time import monotonic
 from typing import Any, Literal, NamedTuple
 
-from ..envelope import random_name
+from ..merging.envelope import random_name
 from .arguments import ms, with_lines
 from .store import Store
 

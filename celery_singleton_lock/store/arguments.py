@@ -7,7 +7,7 @@ import socket
 from collections.abc import Iterable
 from typing import Any
 
-from ..settings import Settings
+from ..config.settings import Settings
 from .terms import Bid, Call, Restorable
 
 Fields = dict[str, Any]

@@ -8,8 +8,8 @@ from typing import Any
 
 import redis
 
-from .. import report, threads
-from ..settings import Settings
+from ..config.settings import Settings
+from ..runtime import report, threads
 from .address import Address, Node
 from .scripts import script
 

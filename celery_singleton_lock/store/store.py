@@ -6,8 +6,8 @@ import json
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
-from ..locks import Need
-from ..settings import Settings
+from ..config.locks import Need
+from ..config.settings import Settings
 from . import arguments
 from .arguments import Fields, ms, present, with_lines
 from .link import Link

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 if TYPE_CHECKING:
     from celery import Task
 
-    from ..envelope import Envelope
-    from ..locks import Need
+    from ..config.locks import Need
+    from ..merging.envelope import Envelope
 
 #: How a message ended. release.lua says what each means for followers and copies.
 Outcome = Literal["success", "failure", "ignored", "retry", "merged", "lost", "waiting"]

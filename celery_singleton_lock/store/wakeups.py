@@ -8,7 +8,7 @@ from typing import Any
 
 import redis
 
-from .. import report
+from ..runtime import report
 from .server import Server
 
 _PING_EVERY = 5.0

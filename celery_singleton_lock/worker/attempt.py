@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from celery import states
 from celery.exceptions import Ignore, Retry, SoftTimeLimitExceeded
 
-from .. import interrupt, lease, report
-from ..envelope import HEADER
-from ..lease import Grant
-from ..result import shares_results
+from ..locking import interrupt, lease
+from ..locking.lease import Grant
+from ..merging.envelope import HEADER
+from ..merging.result import shares_results
+from ..runtime import report
 from ..store import Outcome, Unavailable, Verdict
 from .delivery import Delivery, ignores_result
 from .put_off import backoff, put_off

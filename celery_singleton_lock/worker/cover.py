@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from .. import lease, threads
+from ..locking import lease
+from ..runtime import threads
 from ..store import Store, Unavailable
 
 if TYPE_CHECKING:
-    from ..internals import Pipeline
+    from ..runtime.internals import Pipeline
     from .delivery import Delivery
     from .request import WatchedRequest
 

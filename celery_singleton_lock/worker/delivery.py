@@ -5,10 +5,10 @@ from __future__ import annotations
 import hashlib
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .. import report
-from ..envelope import BEAT_HEADER, Envelope, header_of, random_name
-from ..locks import Need
-from ..result import stores_results
+from ..config.locks import Need
+from ..merging.envelope import BEAT_HEADER, Envelope, header_of, random_name
+from ..merging.result import stores_results
+from ..runtime import report
 from ..store import Bid, Call, Verdict, store_of
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from celery import signals
 
-from .. import lease
+from ..locking import lease
 from .attempt import Attempt, track_started
 from .delivery import Delivery
 

@@ -8,8 +8,9 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any
 
-from .. import internals, lease, report
-from ..envelope import HEADER, waiter_name
+from ..locking import lease
+from ..merging.envelope import HEADER, waiter_name
+from ..runtime import internals, report
 from ..store import Outcome, Store, Unavailable, Verdict
 from .loop import Loop
 from .request import WatchedRequest

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from kombu.serialization import registry
 
-from .. import report
-from ..envelope import HEADER, Envelope
+from ..merging.envelope import HEADER, Envelope
+from ..runtime import report
 from .delivery import Delivery, ignores_result
 
 if TYPE_CHECKING:

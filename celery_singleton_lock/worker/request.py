@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from kombu.utils.imports import symbol_by_name
 
-from .. import internals
-from ..envelope import HEADER, header_of, random_name
+from ..merging.envelope import HEADER, header_of, random_name
+from ..runtime import internals
 from ..store import Unavailable
 from .delivery import RECEIPT, Delivery
 from .put_off import put_off

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from celery import bootsteps, signals
 
-from .. import heartbeat, internals, report
 from ..errors import ConfigurationError
+from ..locking import heartbeat
+from ..runtime import internals, report
 from ..store import Store, Unavailable, store_of
 from . import sweeper
 from .cover import Cover
@@ -20,7 +21,7 @@ from .request import WatchedRequest
 if TYPE_CHECKING:
     from celery import Celery
 
-    from ..options import Options
+    from ..config.options import Options
 
 
 def _guarded(app: Celery) -> list[Options]:

@@ -7,7 +7,7 @@ import random
 from collections import Counter
 from functools import partial
 
-from .. import report, threads
+from ..runtime import report, threads
 from ..store import Store, Unavailable, admin
 
 EVERY = 3600.0

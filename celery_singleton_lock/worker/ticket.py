@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from .. import threads
+from ..runtime import threads
 from ..store import Store, Unavailable, Verdict
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from typing import Any
 from celery import Celery
 from click.testing import CliRunner, Result
 
-from celery_singleton_lock.cli import singleton
-from celery_singleton_lock.locks import Need
+from celery_singleton_lock.config.locks import Need
+from celery_singleton_lock.ops.cli import singleton
 from celery_singleton_lock.store import Bid, store_of
 
 PREFIX = "{singleton}:1:"

@@ -17,12 +17,14 @@ from typing import Any
 
 from celery import Task
 
-from . import threads
-from .errors import LockLost
+from ..errors import LockLost
+from ..runtime import threads
 from .lease import Grant, Lease
 
 #: Ignored by default, and unused by Celery.
 _SIGNAL = signal.SIGURG
+
+_LIBRARY = __name__.partition(".")[0]
 
 _in_main_thread: list[Grant] = []
 
@@ -51,10 +53,10 @@ def call(lease: Lease, body: Callable[[], Any], *, interrupts: bool) -> Any:
 
 def _in_body(frame: FrameType | None) -> bool:
     """False in this library, in a retry being published, and where an exception would be lost."""
-    if frame is None or _package(frame) in (__package__, "celery"):
+    if frame is None or _package(frame) in (_LIBRARY, "celery"):
         return False
     while frame and frame.f_code is not call.__code__:
-        if _package(frame) in (__package__, "logging") and frame.f_code.co_name != "__call__":
+        if _package(frame) in (_LIBRARY, "logging") and frame.f_code.co_name != "__call__":
             return False
         if frame.f_code is Task.retry.__code__ or frame.f_code.co_name == "__del__":
             return False

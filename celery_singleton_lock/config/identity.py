@@ -21,7 +21,7 @@ from kombu import serialization
 from kombu.exceptions import KombuError
 from kombu.utils.json import JSONEncoder
 
-from .errors import ConfigurationError, IdentityError
+from ..errors import ConfigurationError, IdentityError
 
 MAX_DEPTH = 100
 

@@ -9,8 +9,8 @@ import pytest
 from celery import shared_task
 
 from celery_singleton_lock import LockUnavailable, SingletonTask, hold
-from celery_singleton_lock.envelope import Envelope
-from celery_singleton_lock.identity import Identity
+from celery_singleton_lock.config.identity import Identity
+from celery_singleton_lock.merging.envelope import Envelope
 from celery_singleton_lock.store import store_of
 
 pytestmark = pytest.mark.core

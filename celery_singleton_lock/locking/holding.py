@@ -11,17 +11,19 @@ from typing import TYPE_CHECKING, Any
 
 from celery import current_task, signals
 
-from . import heartbeat, internals, interrupt, lease, locks, report, threads, values
-from .envelope import random_name, waiter_name
-from .errors import LockUnavailable
+from ..config import locks, values
+from ..config.locks import Lock
+from ..errors import LockUnavailable
+from ..merging.envelope import random_name, waiter_name
+from ..runtime import internals, report, threads
+from ..store import Bid, Store, Unavailable, locking_store
+from . import heartbeat, interrupt, lease
 from .lease import Grant, Lease
-from .locks import Lock
-from .store import Bid, Store, Unavailable, locking_store
 
 if TYPE_CHECKING:
     from celery import Celery
 
-    from .task import SingletonTask
+    from ..task import SingletonTask
 
 
 class hold:  # noqa: N801 - it reads as a function, like contextlib.suppress

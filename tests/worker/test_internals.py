@@ -18,7 +18,7 @@ from celery.worker.control import Panel, inspect_command
 from kombu.asynchronous.semaphore import LaxBoundedSemaphore
 from kombu.common import QoS
 
-from celery_singleton_lock import internals
+from celery_singleton_lock.runtime import internals
 from tests.support import TIMEOUT, journal, wait_until
 
 pytestmark = [pytest.mark.core, pytest.mark.worker(count=0)]

@@ -14,7 +14,7 @@ _kwargs = click.option("--kwargs", type=JSON_OBJECT, help="And its keyword argum
 
 
 def _run(name: str, **options: Any) -> None:
-    from .ops import commands
+    from . import commands
 
     context = click.get_current_context()
     context.exit(int(commands.run(getattr(commands, name), context.obj.app, **options)))

@@ -13,9 +13,9 @@ from celery.backends.rpc import RPCBackend
 from celery.exceptions import TimeoutError as ResultTimeout
 from celery.result import AsyncResult, assert_will_not_block
 
-from .errors import ResultUnavailable
-from .internals import LightResult
-from .store import Unavailable, locking_store, store_of
+from ..errors import ResultUnavailable
+from ..runtime.internals import LightResult
+from ..store import Unavailable, locking_store, store_of
 
 if TYPE_CHECKING:
     from celery import Task

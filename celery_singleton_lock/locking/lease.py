@@ -15,14 +15,15 @@ from typing import TYPE_CHECKING, Any
 from celery.exceptions import SoftTimeLimitExceeded
 from celery.utils.threads import get_ident
 
-from . import heartbeat, report, threads
-from .errors import LockLost
-from .store import Bid, Outcome, Restorable, Store, Unavailable, Verdict
+from ..errors import LockLost
+from ..runtime import report, threads
+from ..store import Bid, Outcome, Restorable, Store, Unavailable, Verdict
+from . import heartbeat
 
 if TYPE_CHECKING:
     from celery import Task
 
-    from .locks import Need
+    from ..config.locks import Need
 
 _entered: ContextVar[tuple[Lease, ...]] = ContextVar("singleton_leases", default=())
 

@@ -6,7 +6,7 @@ import pytest
 from celery import shared_task
 
 from celery_singleton_lock import SingletonTask, hold
-from celery_singleton_lock.locks import Need
+from celery_singleton_lock.config.locks import Need
 from celery_singleton_lock.store import Bid, admin, store_of
 from celery_singleton_lock.worker import sweeper
 from tests.support import TIMEOUT, wait_until

@@ -25,9 +25,10 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from celery_singleton_lock import Lock, locks
-from celery_singleton_lock.envelope import Envelope
-from celery_singleton_lock.settings import Settings
+from celery_singleton_lock import Lock
+from celery_singleton_lock.config import locks
+from celery_singleton_lock.config.settings import Settings
+from celery_singleton_lock.merging.envelope import Envelope
 from celery_singleton_lock.store import Bid, Call, Restorable, Store, Verdict
 from tests.support.clock import START, set_clock, use_the_tests_clock
 from tests.support.leaks import library_keys

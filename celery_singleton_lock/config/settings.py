@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from ..errors import ConfigurationError
 from . import values
-from .errors import ConfigurationError
 
 if TYPE_CHECKING:
     from celery import Celery

@@ -10,8 +10,8 @@ import redis
 from celery import shared_task
 
 from celery_singleton_lock import LockLost, SingletonTask, hold, signals
-from celery_singleton_lock.envelope import Envelope
-from celery_singleton_lock.locks import Need
+from celery_singleton_lock.config.locks import Need
+from celery_singleton_lock.merging.envelope import Envelope
 from celery_singleton_lock.store import Bid, Call, Restorable, store_of
 from tests.support import TIMEOUT, TTL, journal, wait_until
 

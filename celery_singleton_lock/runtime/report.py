@@ -8,12 +8,12 @@ from __future__ import annotations
 import logging
 from typing import TYPE_CHECKING, Any
 
-from . import signals
+from .. import signals
 
 if TYPE_CHECKING:
     from celery import Task
 
-    from .store import Bid, Verdict
+    from ..store import Bid, Verdict
 
 logger = logging.getLogger("celery_singleton_lock")
 

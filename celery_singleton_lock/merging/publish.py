@@ -11,15 +11,15 @@ from celery import signals, uuid
 from celery.result import AsyncResult
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
-from . import report
+from ..errors import DuplicateTask
+from ..locking.lease import running_job
+from ..runtime import report
+from ..store import Call, Store, Unavailable, Verdict, locking_store, stand_ins
 from .envelope import BEAT_HEADER, HEADER, Envelope, random_name
-from .errors import DuplicateTask
-from .lease import running_job
 from .result import JoinedResult, OwnResult, shares_results, stores_results
-from .store import Call, Store, Unavailable, Verdict, locking_store, stand_ins
 
 if TYPE_CHECKING:
-    from .task import SingletonTask
+    from ..task import SingletonTask
 
 _WORKFLOW = ("link", "link_error", "chain", "chord", "group_id")
 #: Celery sets these on a callback and on a frozen signature, and then ignores what is returned.

@@ -10,9 +10,9 @@ from dataclasses import replace
 
 import pytest
 
-from celery_singleton_lock.envelope import Envelope
-from celery_singleton_lock.locks import Need
-from celery_singleton_lock.settings import Settings
+from celery_singleton_lock.config.locks import Need
+from celery_singleton_lock.config.settings import Settings
+from celery_singleton_lock.merging.envelope import Envelope
 from celery_singleton_lock.store import Bid, Call, Store, scripts
 from tests.support.clock import START, set_clock, use_the_tests_clock
 

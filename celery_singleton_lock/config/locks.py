@@ -13,8 +13,8 @@ from string import Formatter
 from typing import Any, NamedTuple
 from uuid import UUID
 
+from ..errors import ConfigurationError, IdentityError
 from . import values
-from .errors import ConfigurationError, IdentityError
 
 UNLIMITED = 1_000_000_000
 MAX_LOCKS = 100

@@ -14,8 +14,8 @@ from time import monotonic
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
-from . import threads
-from .store import Store, Unavailable
+from ..runtime import threads
+from ..store import Store, Unavailable
 
 if TYPE_CHECKING:
     from .lease import Grant

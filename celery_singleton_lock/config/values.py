@@ -6,7 +6,7 @@ import math
 from datetime import timedelta
 from typing import Any
 
-from .errors import ConfigurationError
+from ..errors import ConfigurationError
 
 LONGEST = timedelta(days=3650).total_seconds()
 #: A heartbeat needs a few ticks within one lease.

@@ -8,14 +8,15 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import internals, locks, settings, values
-from .envelope import Envelope
-from .errors import ConfigurationError
+from ..errors import ConfigurationError
+from ..merging.envelope import Envelope
+from ..runtime import internals
+from ..store import Call
+from . import locks, settings, values
 from .identity import CARRIED_AS_IS, Identity, as_received
-from .store import Call
 
 if TYPE_CHECKING:
-    from .task import SingletonTask
+    from ..task import SingletonTask
 
 POLICIES = ("join", "raise", "rerun", "latest", "wait", "allow")
 NAMES = (

@@ -7,7 +7,8 @@ import pytest
 from celery import chain, shared_task
 from celery.signals import worker_init
 
-from celery_singleton_lock import SingletonTask, hold, internals
+from celery_singleton_lock import SingletonTask, hold
+from celery_singleton_lock.runtime import internals
 from tests.support import POOLS, TIMEOUT, journal
 from tests.support.lines import LONG_TTL, in_line, wait_for_tickets
 

@@ -1,0 +1,1 @@
+"""Options, policies, settings and identity: pure, and checked once."""

@@ -1,0 +1,1 @@
+"""What every layer needs of its process: the log, real threads, and Celery's private names."""
