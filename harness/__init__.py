@@ -5,6 +5,7 @@ Each one starts on ``start()`` or on entering a ``with`` block, and none outlive
 
 from harness.binaries import find_binary
 from harness.celery_processes import Beat, Worker
+from harness.fork_server import ForkServer
 from harness.journal import Journal, Run, max_overlap
 from harness.ports import release_port, reserve_port
 from harness.process import Process
@@ -16,6 +17,7 @@ from harness.waiting import wait_until
 
 __all__ = [
     "Beat",
+    "ForkServer",
     "Journal",
     "Process",
     "Proxy",

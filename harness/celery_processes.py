@@ -10,7 +10,7 @@ from harness.process import Process
 
 _numbers = itertools.count(1)
 
-_ENV = {
+ENVIRONMENT = {
     "C_FORCE_ROOT": "1",  # as root, a worker would refuse to accept pickle
     "PYTHONUNBUFFERED": "1",
     # Celery prefers these to an app's settings; a developer's own must never be used.
@@ -37,7 +37,7 @@ class Worker(Process):
     ) -> None:
         name = f"worker{next(_numbers)}"
         self.hostname = f"{name}@localhost"
-        super().__init__(name=name, env=_ENV | dict(env or {}), cwd=cwd)
+        super().__init__(name=name, env=ENVIRONMENT | dict(env or {}), cwd=cwd)
         self.command = [
             *(sys.executable, "-m", "celery", "-A", app, "worker"),
             f"--pool={pool}",
@@ -64,7 +64,7 @@ class Beat(Process):
         cwd: Path = ROOT,
     ) -> None:
         name = f"beat{next(_numbers)}"
-        super().__init__(name=name, env=_ENV | dict(env or {}), cwd=cwd)
+        super().__init__(name=name, env=ENVIRONMENT | dict(env or {}), cwd=cwd)
         self.command = [
             *(sys.executable, "-m", "celery", "-A", app, "beat"),
             f"--schedule={self.directory / 'schedule'}",

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from harness import reaper
+from harness.fork_server import Fork, ForkServer
 from harness.waiting import wait_until
 
 
@@ -33,7 +34,9 @@ class Process:
         self.log_file = self.directory / "log"
         self.log_file.touch()
         self.ready_line = ready_line
-        self._popen: subprocess.Popen[bytes] | None = None
+        #: Set this to start as a fork of that server, instead of as a new interpreter.
+        self.fork_server: ForkServer | None = None
+        self._popen: subprocess.Popen[bytes] | Fork | None = None
         self._stopped = True
         self._log_start = 0
 
@@ -48,19 +51,25 @@ class Process:
             raise RuntimeError(f"{self.name} is already running")
         self.stop()  # what a killed main process left behind
         self._log_start = len(self.logs())
+        self._popen = self._spawn()
+        self._stopped = False
+        reaper.watch(self.pid)
+        return self.wait_ready() if wait else self
+
+    def _spawn(self) -> subprocess.Popen[bytes] | Fork:
+        command, env = [str(word) for word in self.command], os.environ | self.env
+        if self.fork_server:
+            return self.fork_server.fork(command, env, self.cwd, self.log_file)
         with self.log_file.open("ab") as log:
-            self._popen = subprocess.Popen(
-                [str(word) for word in self.command],
+            return subprocess.Popen(
+                command,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 cwd=self.cwd,
-                env=os.environ | self.env,
+                env=env,
                 start_new_session=True,
             )
-        self._stopped = False
-        reaper.watch(self.pid)
-        return self.wait_ready() if wait else self
 
     def wait_ready(self, timeout: float = 60):
         try:

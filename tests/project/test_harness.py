@@ -1,5 +1,6 @@
 """The harness does what the other tests rely on."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -11,9 +12,11 @@ import pytest
 import redis
 from celery import shared_task
 
+from celery_singleton_lock import SingletonTask, hold
 from harness import Proxy
 from harness.binaries import ROOT
 from tests.support import POOLS, TIMEOUT, journal, wait_until
+from tests.support.deliveries import is_alive
 from tests.support.leaks import check_for_leaks
 
 
@@ -26,6 +29,11 @@ def plain(gate=None):
 @shared_task(bind=True)
 def setting(self, name):
     return self.app.conf[name]
+
+
+@shared_task(base=SingletonTask, locks=["disk"])
+def locked(name):
+    return name
 
 
 @pytest.fixture
@@ -63,6 +71,41 @@ def test_workers_and_other_threads_share_the_tests_settings(celery_setup, lock_p
     assert lock_proxy.target_port == lock_server.port
 
 
+@pytest.mark.worker(count=0, concurrency=1)
+@pytest.mark.parametrize(
+    ("options", "forked"),
+    [({}, True), ({"pool": "gevent"}, False), ({"env": {"MP_LOG": ""}}, False)],
+    ids=["plain", "green", "own-environment"],
+)
+def test_a_worker_is_forked_only_where_that_makes_no_difference(celery_setup, options, forked):
+    worker = celery_setup.start_worker(**options)
+
+    assert (psutil.Process(worker.pid).ppid() != os.getpid()) == forked
+    assert os.getsid(worker.pid) == os.getpgid(worker.pid) == worker.pid
+    with pytest.raises(subprocess.TimeoutExpired):
+        worker.wait(0.01)
+    worker.signal(signal.SIGTERM)
+    assert worker.wait() == 0
+    assert not psutil.pid_exists(worker.pid)
+
+    worker.restart()
+    worker.kill()
+    assert worker.returncode == -signal.SIGKILL
+
+
+@pytest.mark.worker(count=2, concurrency=1)
+def test_a_workers_log_records_can_be_told_apart_by_their_fields(celery_setup):
+    with hold("disk"):
+        first, second = locked.delay("first"), locked.delay("second")
+        celery_setup.wait_for_record("waiting", count=2)
+
+    (record,) = celery_setup.records("waiting", task_id=second.id)
+    assert (record.task_name, record.levelname) == (locked.name, "INFO")
+    assert first.id not in record.message
+    assert sum(len(worker.records("waiting")) for worker in celery_setup.workers) == 2
+    assert celery_setup.records("lost") == []
+
+
 def test_a_restarted_redis_is_empty_and_on_the_same_port(redis_server):
     redis_server.client.set("key", 1)
     redis_server.restart()
@@ -90,6 +133,24 @@ def test_a_server_does_not_outlive_the_process_that_started_it(number):
             return True
 
     assert wait_until(gone, "the server to end")
+
+
+def test_neither_a_fork_nor_its_server_outlives_the_process_that_started_it():
+    script = (
+        "import harness, os, sys, time; process = harness.Process("
+        "[sys.executable, '-m', 'timeit', 'import time; time.sleep(60)'], name='fork');"
+        "process.fork_server = harness.ForkServer([], os.environ); process.start().freeze();"
+        "print(process.pid, flush=True); time.sleep(60)"
+    )
+    with subprocess.Popen(
+        [sys.executable, "-c", script], cwd=ROOT, stdout=subprocess.PIPE
+    ) as parent:
+        fork = psutil.Process(int(parent.stdout.readline()))
+        pids = [fork.pid, fork.ppid()]
+        parent.kill()
+
+    assert parent.pid not in pids
+    assert wait_until(lambda: not any(map(is_alive, pids)), "both to end")
 
 
 def test_the_proxy_adds_latency(proxy, client):

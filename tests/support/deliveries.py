@@ -9,7 +9,7 @@ from tests.support.leaks import library_keys, undelivered
 def wait_in_line(celery_setup, *results) -> None:
     """Until a worker has tried each of these messages, and found that it cannot run yet."""
     for result in results:
-        celery_setup.wait_for_log(f"[{result.id}] waits for")
+        celery_setup.wait_for_record("waiting", task_id=result.id)
 
 
 def wait_until_settled(redis_server) -> None:

@@ -19,6 +19,7 @@ from harness import Journal, Proxy, RedisServer
 from tests.support import TTL, need
 from tests.support.apps import make_app
 from tests.support.local_setup import Launcher, LocalContainer, LocalSetup
+from tests.support.warm_start import fork_server
 
 
 def marked(request: pytest.FixtureRequest, name: str) -> dict[str, Any]:
@@ -136,6 +137,12 @@ def app(celery_setup_app) -> Celery:
 
 
 # Workers
+
+
+@pytest.fixture(autouse=True, scope="session")
+def stop_fork_server() -> Iterator[None]:
+    yield
+    fork_server.close()
 
 
 @pytest.fixture

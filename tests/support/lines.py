@@ -12,7 +12,7 @@ LONG_TTL = 90
 
 def in_line(setup: Any, result: Any) -> Any:
     """Waits until the job has reached a worker and found that it must wait."""
-    setup.wait_for_log(f"[{result.id}] waits for")
+    setup.wait_for_record("waiting", task_id=result.id)
     return result
 
 

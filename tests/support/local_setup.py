@@ -1,6 +1,7 @@
 """pytest-celery's containers and setup, backed by local processes instead of Docker."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 from pytest_celery import CeleryTestContainer, CeleryTestSetup, CeleryTestWorker
@@ -8,6 +9,8 @@ from pytest_celery import CeleryTestContainer, CeleryTestSetup, CeleryTestWorker
 from harness import Beat, Process, Worker, wait_until
 from tests.support import TIMEOUT
 from tests.support.apps import SETTINGS_VARIABLE
+from tests.support.records import RECORDS_VARIABLE, HasRecords
+from tests.support.warm_start import can_fork, fork_server
 
 APP = "tests.support.worker_app:app"
 
@@ -32,7 +35,7 @@ class LocalContainer(CeleryTestContainer):
         return self.process.logs()
 
 
-class LocalWorker(CeleryTestWorker):
+class LocalWorker(CeleryTestWorker, HasRecords):
     """A pytest-celery node that also has every method of ``harness.Worker``."""
 
     def __getattr__(self, name: str) -> Any:
@@ -40,6 +43,9 @@ class LocalWorker(CeleryTestWorker):
 
     def hostname(self) -> str:
         return self.container.process.hostname
+
+    def record_files(self) -> list[Path]:
+        return [Path(self.container.process.env[RECORDS_VARIABLE])]
 
     def kill(self, signal: int | None = None) -> None:
         """Kill the worker and its children, or send ``signal`` to the main process."""
@@ -68,6 +74,9 @@ class Launcher:
         options = self.worker_options | options
         options["env"] = self.environment(settings) | options.get("env", {})
         process = Worker(options.pop("app", APP), **options)
+        process.env[RECORDS_VARIABLE] = str(process.directory / "records")
+        if can_fork(process):
+            process.fork_server = fork_server
         self.processes.append(process)
         self.workers.append(LocalWorker(LocalContainer(process), self.app))
         process.start(wait=wait)
@@ -86,7 +95,7 @@ class Launcher:
             process.close()
 
 
-class LocalSetup(CeleryTestSetup):
+class LocalSetup(CeleryTestSetup, HasRecords):
     """The ``celery_setup`` fixture: pytest-celery's, plus ways to start more processes."""
 
     launcher: Launcher
@@ -114,6 +123,9 @@ class LocalSetup(CeleryTestSetup):
     def logs(self) -> str:
         """The logs of every worker and scheduler."""
         return "".join(process.logs() for process in self.launcher.processes)
+
+    def record_files(self) -> list[Path]:
+        return [path for worker in self.workers for path in worker.record_files()]
 
     def wait_for_log(self, text: str, *, count: int = 1, timeout: float = TIMEOUT) -> None:
         wait_until(
