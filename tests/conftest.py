@@ -6,6 +6,7 @@ import pytest
 
 from harness import Journal
 from tests.support import journal
+from tests.support.brokers import *  # noqa: F403
 from tests.support.fixtures import *  # noqa: F403  (here, they override pytest-celery's)
 from tests.support.leaks import check_for_leaks
 

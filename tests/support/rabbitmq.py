@@ -2,13 +2,14 @@
 
 import contextlib
 import fcntl
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
 
-from harness import RabbitMQ
+from harness.rabbitmq import RabbitControl, RabbitMQ
 from tests.support import need
 
 
@@ -23,7 +24,7 @@ class SharedRabbitMQ:
     """The first process that needs the server starts it, and stops it once nobody uses it."""
 
     def __init__(self, directory: Path) -> None:
-        self._port = directory / "rabbitmq-port"
+        self._address = directory / "rabbitmq-address"
         self._starting = directory / "rabbitmq-starting"
         self._in_use = directory / "rabbitmq-in-use"
         self._own: RabbitMQ | None = None
@@ -31,18 +32,23 @@ class SharedRabbitMQ:
     @contextlib.contextmanager
     def use(self) -> Iterator[int]:
         """Gives the server's port."""
+        with self.control() as control:
+            yield control.port
+
+    @contextlib.contextmanager
+    def control(self) -> Iterator[RabbitControl]:
         with _locked(self._in_use, fcntl.LOCK_SH):
             with _locked(self._starting, fcntl.LOCK_EX):
-                if not self._port.exists():
+                if not self._address.exists():
                     self._own = RabbitMQ()
                     self._own.start()
-                    self._port.write_text(str(self._own.port))
-            yield int(self._port.read_text())
+                    self._address.write_text(json.dumps(self._own.control))
+            yield RabbitControl(*json.loads(self._address.read_text()))
 
     def close(self) -> None:
         if self._own:
             with _locked(self._in_use, fcntl.LOCK_EX):
-                self._port.unlink(missing_ok=True)
+                self._address.unlink(missing_ok=True)
                 self._own.close()
 
 
