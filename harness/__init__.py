@@ -13,9 +13,11 @@ from harness.proxy import Proxy
 from harness.rabbitmq import RabbitMQ
 from harness.redis_groups import RedisCluster, SentinelGroup
 from harness.redis_server import RedisServer
+from harness.versions import VERSIONS, package_of, running_on
 from harness.waiting import wait_until
 
 __all__ = [
+    "VERSIONS",
     "Beat",
     "ForkServer",
     "Journal",
@@ -29,7 +31,9 @@ __all__ = [
     "Worker",
     "find_binary",
     "max_overlap",
+    "package_of",
     "release_port",
     "reserve_port",
+    "running_on",
     "wait_until",
 ]
