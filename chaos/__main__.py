@@ -17,6 +17,7 @@ def main() -> int:
     add("--seed", type=int, default=random.randrange(10**6), help="default: a random one")
     add("--seconds", type=_positive, default=60, help="how long calls and faults go on (60)")
     add("--rate", type=_positive, default=12, help="calls a second (12)")
+    add("--mix", action="store_true", help="run the released version beside the working tree")
     add("--keep", action="store_true", help="keep the history and logs of a good run too")
     add("--break-lock", action="store_true", help="give each worker locks of its own; must fail")
     add("--check", type=Path, metavar="DIRECTORY", help="only check a history that was kept")
@@ -32,6 +33,7 @@ def main() -> int:
         seconds=options.seconds,
         rate=options.rate,
         broken=options.break_lock,
+        mix=options.mix,
     )
     status = _check(directory)
     if status or options.keep:

@@ -5,6 +5,7 @@ proxy. The Redis that is broker and backend is left in peace, so that calls can 
 """
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -12,7 +13,7 @@ import time
 from pathlib import Path
 
 from chaos import log, tasks
-from harness import Proxy, RedisServer, Worker
+from harness import VERSIONS, Proxy, RedisServer, Worker, running_on
 
 TTL = 2
 VISIBILITY = 5
@@ -26,12 +27,19 @@ WORKERS = {
 
 
 class Cluster(contextlib.ExitStack):
-    """With ``broken``, each worker keeps its locks under its own prefix, and excludes nobody."""
+    """With ``broken``, each worker keeps its locks under its own prefix, and excludes nobody.
 
-    def __init__(self, directory: Path, *, broken: bool = False) -> None:
+    With ``mix``, half the workers begin on the released version, and a restart changes a worker's.
+    """
+
+    def __init__(self, directory: Path, *, broken: bool = False, mix: bool = False) -> None:
         super().__init__()
         self.directory, self._broken = directory, broken
         self.workers: dict[str, Worker] = {}
+        self._versions = {
+            node: itertools.islice(itertools.cycle(VERSIONS if mix else ["current"]), number, None)
+            for number, node in enumerate(WORKERS)
+        }
 
     def start(self) -> None:
         self.broker = self._own("broker", RedisServer()).start()
@@ -43,11 +51,15 @@ class Cluster(contextlib.ExitStack):
             os.environ.pop(f"CELERY_{name}", None)  # Celery would prefer a developer's own.
         os.environ.update(self._environment("caller"))
         for node, (pool, concurrency) in WORKERS.items():
-            env = self._environment(node)
-            worker = Worker("chaos.tasks", pool=pool, concurrency=concurrency, env=env)
+            where = running_on(next(self._versions[node]), self._environment(node))
+            worker = Worker("chaos.tasks", pool=pool, concurrency=concurrency, **where)
             self.workers[node] = self._own(node, worker).start(wait=False)
         for worker in self.workers.values():
             worker.wait_ready()
+
+    def restart(self, node: str) -> None:
+        self.workers[node].cwd = running_on(next(self._versions[node]))["cwd"]
+        self.workers[node].restart()
 
     def undelivered(self) -> int:
         """Messages on the broker, or with a worker that has yet to acknowledge them."""

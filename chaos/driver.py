@@ -16,11 +16,13 @@ from harness import wait_until
 PATIENCE = 90
 
 
-def run(directory: Path, *, seed: int, seconds: float, rate: float, broken: bool) -> None:
+def run(
+    directory: Path, *, seed: int, seconds: float, rate: float, broken: bool, mix: bool
+) -> None:
     """Leaves the history, the counters and every process's log in ``directory``."""
     (directory / "counters").mkdir()
     logging.basicConfig(filename=directory / "caller.log", format="[%(asctime)s] %(message)s")
-    with Cluster(directory, broken=broken) as cluster:
+    with Cluster(directory, broken=broken, mix=mix) as cluster:
         cluster.start()
         log.record("began", seed=seed, seconds=seconds, clock=time.time())
         over = threading.Event()

@@ -35,7 +35,7 @@ def freeze_child(cluster: Cluster, node: str, seconds: float) -> None:
 
 
 def kill_worker(cluster: Cluster, node: str, seconds: float) -> None:
-    cluster.workers[node].restart()
+    cluster.restart(node)
 
 
 def freeze_worker(cluster: Cluster, node: str, seconds: float) -> None:
@@ -51,7 +51,7 @@ def stop_worker(cluster: Cluster, node: str, seconds: float) -> None:
     worker.signal(signal.SIGTERM)
     with contextlib.suppress(subprocess.TimeoutExpired):
         worker.wait(seconds)
-    worker.restart()
+    cluster.restart(node)
 
 
 def delay(cluster: Cluster, node: str, seconds: float) -> None:

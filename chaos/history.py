@@ -38,6 +38,7 @@ class Run:
     fence: int
     limits: dict[str, int]
     retries: int
+    version: str = "current"
     #: How long it meant to work.
     seconds: float = 0
     live: float | None = None

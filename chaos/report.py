@@ -16,6 +16,7 @@ def lines(history: History, violations: dict[str, list[str]]) -> Iterator[str]:
         "calls": _tally(call["kind"] for call in history.calls),
         "outcomes": _tally(r.get("error") or r.get("state", "none") for r in results),
         "runs": _tally(run.node for run in runs),
+        "runs by version": _tally(run.version for run in runs),
         "runs cut short": sum(run.end is None for run in runs),
         "merges": _tally(map(_kind_of_merge, events["merged"])),
         "faults": _tally(fault["kind"] for fault in events["fault"]),

@@ -7,10 +7,12 @@ import json
 import os
 import time
 import uuid
+from pathlib import Path
 
 from celery import Celery, signals
 from celery.worker.request import Request
 
+import celery_singleton_lock
 from celery_singleton_lock import Lease, Lock, LockLost, SingletonTask, hold
 from celery_singleton_lock.signals import call_merged, lock_lost
 from chaos import counter
@@ -20,6 +22,8 @@ SETTINGS = "CHAOS_SETTINGS"
 STEP = 0.05
 POOL_LIMIT = 2
 READER = 1_000_000
+_IN_THIS_TREE = Path(celery_singleton_lock.__file__).parents[1].samefile(Path(__file__).parents[1])
+VERSION = "current" if _IN_THIS_TREE else "released"
 
 app = Celery("chaos")
 app.add_defaults(lambda: json.loads(os.environ[SETTINGS]))
@@ -112,6 +116,7 @@ def work(task, lease: Lease, plan: dict, limits: dict[str, int]) -> str:
     """
     run, fence, request = uuid.uuid4().hex[:12], lease.fence, task.request
     about = {"call": plan["call"], "job": plan["job"], "id": request.id, "retries": request.retries}
+    about["version"] = VERSION
     record("start", run=run, fence=fence, limits=limits, seconds=plan["steps"] * STEP, **about)
     try:
         _check(lease, run)
