@@ -13,7 +13,9 @@ from ..merging.envelope import Envelope
 from ..runtime import internals
 from ..store import Call
 from . import locks, settings, values
-from .identity import CARRIED_AS_IS, Identity, as_received
+from .forms import CARRIED_AS_IS, as_received
+from .identity import Identity
+from .parameters import RAW, signature_of
 
 if TYPE_CHECKING:
     from ..task import SingletonTask
@@ -87,7 +89,7 @@ class Options:
         self._used = set(self.identity.uses if self.policy != "allow" else ())
         for lock in self.locks:
             self._used |= (names := locks.parameters_in(lock.name))
-            self.identity.require(f"the lock {lock.name!r}", names)
+            self.identity.parameters.require(f"the lock {lock.name!r}", names)
 
     @cached_property
     def ttl(self) -> float:
@@ -103,17 +105,20 @@ class Options:
 
     def job(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Job:
         """The job of a message that a worker has received."""
-        return self._job(self.identity.bind(args, kwargs))
+        return self._job(self.identity.parameters.bind(args, kwargs))
 
     def job_of_call(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], serializer: str | None = None
     ) -> Job:
         """The job that a worker would make of these arguments."""
-        serializer = serializer or self._task.serializer
-        arguments = self.identity.bind(*internals.dump_models(self._task, args, kwargs, serializer))
+        task, parameters = self._task, self.identity.parameters
+        serializer = serializer or task.serializer
+        arguments = parameters.bind(*internals.dump_models(task, args, kwargs, serializer))
+        if RAW in arguments and task.typing and (check := getattr(task, "__header__", None)):
+            check(*args, **kwargs)  # Celery's own check, which a call that joins would never reach.
         for name in self._used:
-            value = arguments[name]
-            if type(value) not in CARRIED_AS_IS and not self.identity.is_default(name, value):
+            value = arguments.get(name)
+            if type(value) not in CARRIED_AS_IS and not parameters.is_default(name, value):
                 arguments[name] = as_received(value, serializer)
         return self._job(arguments)
 
@@ -126,7 +131,7 @@ def _unbound(task: SingletonTask, name: str) -> Any:
     """A function given as an option becomes a method of the task, though it expects no ``self``."""
     value = getattr(task, name)
     if inspect.ismethod(value) and value.__self__ is task:
-        first = next(iter(inspect.signature(value.__func__).parameters), None)
+        first = next(iter(signature_of(value.__func__).parameters), None)
         return value if first == "self" else value.__func__
     return value
 
