@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from celery.schedules import crontab, maybe_schedule
 
-from ..config.options import NAMES
+from ..config.options import NAMES, Options
 from ..merging.result import shares_results, stores_results
 from ..store import Store, Unavailable, admin, store_of
 from . import words
@@ -57,7 +57,7 @@ def _server(store: Store) -> Iterator[Finding]:
     if server.info:
         yield from _info(store, server.info)
     else:
-        advice = "Allow INFO, or see for yourself that maxmemory-policy is not allkeys-*."
+        advice = "Allow INFO, or check that maxmemory-policy is noeviction or volatile-*."
         yield Finding("warning", "info", "the server bars INFO, so little can be checked", advice)
 
     fates = Counter(fate for page in admin.sweep(store, dry_run=True) for _, fate in page)
@@ -85,13 +85,16 @@ def _info(store: Store, info: Mapping[str, str]) -> Iterator[Finding]:
         found += ", which evicts nothing while no maxmemory is set"
     advice = "Set maxmemory-policy to noeviction or volatile-*, or use another server."
     fault = evicts and not store.settings.allow_eviction
-    yield _check("eviction", found, advice, warn=evicts, fault=fault)
+    if unknown := "maxmemory_policy" not in info:
+        advice = "INFO names no policy. Check with the server's provider that it evicts no keys."
+    yield _check("eviction", found, advice, warn=evicts or unknown, fault=fault)
     evicted = int(info.get("evicted_keys", 0))
     advice = "The server has been full, and results may have been lost. Raise maxmemory."
     yield _check("evicted keys", f"{evicted:,}", advice, warn=evicted)
 
     used, most = (int(info.get(name, 0)) / 2**20 for name in ("used_memory", "maxmemory"))
-    found = f"{used:,.1f} MB of {most:,.1f} MB" if most else f"{used:,.1f} MB, no limit"
+    limit = "no limit" if "maxmemory" in info else "limit unknown"
+    found = f"{used:,.1f} MB of {most:,.1f} MB" if most else f"{used:,.1f} MB, {limit}"
     advice = "A full server grants no locks unless it can evict. Raise maxmemory."
     full = 0 < most <= used and policy == "noeviction"
     yield _check("memory", found, advice, warn=0 < 0.9 * most < used, fault=full)
@@ -121,6 +124,8 @@ def _app(app: Celery, visibility: float) -> Iterator[Finding]:
         if options and not hasattr(task, "singleton_options"):
             found = f"{name} sets {min(options)}, but nothing locks it"
             yield Finding("warning", "base", found, "Give it base=SingletonTask.")
+    for task in tasks.values():
+        yield from _positions(task.singleton_options)
     if conf.task_always_eager:
         yield Finding("warning", "eager", "nothing locks", "Turn task_always_eager off.")
     merging = (task for task in tasks.values() if task.singleton_options.merges)
@@ -148,6 +153,20 @@ def _app(app: Celery, visibility: float) -> Iterator[Finding]:
                 f"A tick that is a little early is dropped. Set min_interval to {0.75 * period:g}."
             )
             yield Finding("warning", "min_interval", found, advice)
+
+
+def _positions(options: Options) -> Iterator[Finding]:
+    identity, wrappers = options.identity, options.identity.parameters.wrappers
+    all_count = identity.is_whole and options.policy != "allow"
+    if names := ", ".join(identity.parameters.at_risk(all_count=all_count)):
+        moves = "moves" if wrappers.understood else "may move"
+        found = f"{options.name} depends on the position of {names}, "
+        found += f"and its wrapper {moves} arguments: {', '.join(wrappers.suspects)}"
+        advice = (
+            "Make each keyword-only, or set the decorator's wrapper.__signature__ to the "
+            "parameters that callers give."
+        )
+        yield Finding("warning", "positions", found, advice)
 
 
 def _period(schedule: Any) -> float | None:

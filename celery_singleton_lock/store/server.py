@@ -13,6 +13,11 @@ from ..runtime import report, threads
 from .address import Address, Node
 from .scripts import script
 
+#: Redis's own eviction policies. Those of other servers may evict any key, by limits of their own.
+_ORDERS = ("lru", "lrm", "lfu", "random", "ttl")
+_EVICT_KEYS_WITH_TTL = {f"volatile-{order}" for order in _ORDERS}
+_EVICT_ANY_KEY = {f"allkeys-{order}" for order in _ORDERS if order != "ttl"}
+
 
 class Unavailable(Exception):
     """Redis did not answer, or refused. The script may or may not have run."""
@@ -48,7 +53,8 @@ class Server:
         """Learns the epoch through this connection, starting a new one if Redis has forgotten."""
         self.info = info_of(connection)
         policy = self.info.get("maxmemory_policy", "")
-        expiry = policy and ("sweep" if policy.startswith("volatile") else "ttl")
+        ttl_is_harmless = policy == "noeviction" or policy in _EVICT_ANY_KEY
+        expiry = policy and ("ttl" if ttl_is_harmless else "sweep")
         known = self.epoch
         arguments = (self.epoch_key, known, self.info.get("run_id", ""), expiry)
         connection.send_command("EVAL", script("epoch").source, 1, *arguments)
@@ -63,10 +69,11 @@ class Server:
             )
 
     def evicts_locks(self) -> str | None:
-        """The eviction policy, if it can take a lock away."""
+        """The eviction policy, unless it is known to leave locks alone."""
         policy = self.info.get("maxmemory_policy", "")
-        limited = self.info.get("maxmemory", "0") != "0"
-        return policy if limited and policy.startswith("allkeys") else None
+        never_full = policy in _EVICT_ANY_KEY and self.info.get("maxmemory") == "0"
+        safe = policy == "noeviction" or policy in _EVICT_KEYS_WITH_TTL or never_full
+        return policy if policy and not safe else None
 
     def failed(self, error: Exception, spent: float) -> Unavailable:
         # A refused connection is cheap to try again. A timeout is not.

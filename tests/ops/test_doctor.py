@@ -7,6 +7,7 @@ from celery import shared_task
 from celery.schedules import crontab
 
 from celery_singleton_lock import SingletonTask
+from tests.support import decorators
 from tests.support.command_line import PREFIX, abandon, cli, data
 
 
@@ -120,3 +121,27 @@ def test_an_option_on_a_task_without_the_base_class_is_found(app, option):
         pass
 
     assert troubles(app) == {"base": "warning"}
+
+
+@pytest.mark.parametrize(
+    ("decorator", "options", "words"),
+    [
+        ("with_db_unseen", {"unique_on": ["account"]}, "account, and its wrapper may move"),
+        ("with_db_unseen", {"locks": ["{account}"], "on_duplicate": "allow"}, "of account, and"),
+        ("with_db_unseen", {}, "of full, and"),
+        ("with_db", {"unique_on": lambda account: account}, "account, and its wrapper moves"),
+        ("with_db", {}, None),
+        ("with_db_unseen", {"unique_on": ["region"]}, None),
+        ("with_db_declared", {"unique_on": ["account"]}, None),
+        ("timed", {"unique_on": ["account"], "autoretry_for": [OSError], "pydantic": True}, None),
+    ],
+)
+def test_a_wrapper_that_may_move_an_argument_that_matters_is_found(app, decorator, options, words):
+    @app.task(base=SingletonTask, lazy=False, shared=False, **options)
+    @getattr(decorators, decorator)
+    def sync(db, account, full=False, *, region="eu"):
+        pass
+
+    assert troubles(app) == ({"positions": "warning"} if words else {})
+    if words:
+        assert words in cli(app, "doctor").stdout

@@ -1,10 +1,14 @@
 """A Redis that doubles as a cache must not evict a lock."""
 
+import re
+
 import pytest
 from celery import shared_task
 
-from celery_singleton_lock import SingletonTask
+from celery_singleton_lock import SingletonTask, hold
+from harness import Proxy
 from tests.support import TIMEOUT, journal
+from tests.support.command_line import PREFIX, data
 from tests.support.leaks import library_keys
 
 pytestmark = [pytest.mark.worker(count=0, concurrency=2)]
@@ -78,3 +82,58 @@ def test_a_flood_of_cache_keys_evicts_no_lock(celery_setup, lock_server, policy)
     assert (holder.get(TIMEOUT), waiter.get(TIMEOUT)) == ("holder", "waiter")
     assert journal.max_overlap() == 1
     assert [key for key in client.keys("{*") if client.ttl(key) > 0] == []
+
+
+class Service(Proxy):
+    """Stands in for a hosted server, whose ``INFO`` has other lines about ``maxmemory``."""
+
+    lines = ""
+
+    async def _read(self, source, sink):
+        def same_length(found):
+            return self.lines.encode().ljust(len(found[0]) - 2, b"#") + b"\r\n"
+
+        return re.sub(rb"(maxmemory\w*:.*\r\n)+", same_length, await super()._read(source, sink))
+
+
+@pytest.fixture
+def service(celery_setup, lock_server):
+    with Service(lock_server.port) as service:
+        celery_setup.configure(singleton_lock_url=service.url)
+        yield service
+
+
+@pytest.mark.settings(singleton_lock_ttl=30)
+def test_a_worker_refuses_a_policy_that_is_not_known_to_be_safe(celery_setup, service):
+    service.lines = "maxmemory_policy:optimistic-volatile\r\n"
+
+    worker = celery_setup.start_worker(wait=False)
+
+    assert worker.wait() != 0
+    assert "optimistic-volatile" in worker.logs()
+
+
+@pytest.mark.parametrize(
+    ("policy", "memory", "level", "has_ttl"),
+    [
+        ("optimistic-volatile", None, "fault", False),
+        ("eviction", 0, "fault", False),
+        ("volatile-new", 2**30, "fault", False),
+        ("allkeys-lru", None, "fault", True),
+        ("volatile-lru", None, "ok", False),
+        ("noeviction", None, "ok", True),
+        (None, None, "warning", False),
+    ],
+)
+@pytest.mark.settings(singleton_lock_ttl=30)
+def test_only_known_policies_are_safe_or_give_keys_a_ttl(
+    app, lock_server, service, policy, memory, level, has_ttl
+):
+    facts = {"maxmemory": memory, "maxmemory_policy": policy}
+    service.lines = "".join(f"{k}:{v}\r\n" for k, v in facts.items() if v is not None)
+
+    with hold("ledger"):
+        assert lock_server.client.exists(f"{PREFIX}lock:ledger")
+        assert (lock_server.client.pttl(f"{PREFIX}lock:ledger") > 0) is has_ttl
+    levels = {found["check"]: found["level"] for found in data(app, "doctor")["findings"]}
+    assert levels["eviction"] == level
