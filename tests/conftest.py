@@ -13,6 +13,12 @@ from tests.support.leaks import check_for_leaks
 LOG_LINES = 150
 
 
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "first_install: the test's Redis starts empty, instead of with an old epoch"
+    )
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     # A hook, not a fixture: it has to run after a test that passed, while its workers still live.

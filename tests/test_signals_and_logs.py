@@ -10,9 +10,7 @@ from celery.signals import worker_init
 
 from celery_singleton_lock import LockLost, LockUnavailable, SingletonTask, hold, signals
 from tests.support import TIMEOUT, journal, wait_until
-from tests.support.lines import LONG_TTL, in_line
-
-pytestmark = pytest.mark.settings(singleton_lock_ttl=LONG_TTL)
+from tests.support.lines import in_line
 
 SIGNALS = ["lock_acquired", "lock_released", "lock_lost", "call_merged", "job_waiting"]
 SECRET = "hunter2"

@@ -1,7 +1,5 @@
 """Every way of defining a Celery task can make a singleton."""
 
-import time
-
 import pytest
 from celery import shared_task
 from celery._state import connect_on_app_finalize
@@ -10,6 +8,7 @@ from pydantic import BaseModel
 
 from celery_singleton_lock import SingletonTask
 from tests.support import TIMEOUT, journal
+from tests.support.deliveries import wait_in_line
 
 pytestmark = pytest.mark.core
 
@@ -75,8 +74,7 @@ def assert_singleton(celery_setup, name):
     journal.wait_started("job")
 
     results += [task.delay(value=value), celery_setup.app.send_task(name, [value])]
-    celery_setup.wait_for_log(f"[{results[-1].id}] received")
-    time.sleep(0.3)  # time for it to start, if nothing stopped it
+    wait_in_line(celery_setup, results[-1])
     assert len(journal.runs("job")) == 1
     journal.open("go")
 

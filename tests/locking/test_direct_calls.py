@@ -1,12 +1,14 @@
 """``task(...)`` and ``task.apply()`` take the lock and never merge; ``task.run()`` is bare."""
 
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from celery import shared_task
 
 from celery_singleton_lock import LockUnavailable, SingletonTask
-from tests.support import TIMEOUT, journal
+from tests.support import TIMEOUT, journal, short_lease, wait_until
+from tests.support.lines import in_line
+from tests.support.records import logged
 
 ways = pytest.mark.parametrize(
     "call",
@@ -45,14 +47,16 @@ def test_calls_from_several_threads_all_run_one_at_a_time(app, call):
 
 
 @ways
-def test_a_call_waits_for_a_workers_run_and_then_runs_itself(celery_setup, call):
+def test_a_call_waits_for_a_workers_run_and_then_runs_itself(celery_setup, call, caplog):
+    caplog.set_level("INFO", "celery_singleton_lock")
     job.delay("worker")
     journal.wait_started()
     journal.open("caller")
 
     with ThreadPoolExecutor() as threads:
         direct = threads.submit(call, job, "caller")
-        assert not wait([direct], timeout=0.5).done
+        wait_until(lambda: logged(caplog, "waiting", task_name=job.name), "the call to wait")
+        assert not direct.done()
         journal.open("worker")
         assert direct.result(TIMEOUT) == "caller"
     assert journal.max_overlap() == 1
@@ -62,10 +66,9 @@ def test_a_call_waits_for_a_workers_run_and_then_runs_itself(celery_setup, call)
 def test_a_worker_does_not_start_a_job_that_a_call_is_running(celery_setup, call):
     journal.open("worker")
     with ThreadPoolExecutor() as threads:
-        direct = threads.submit(call, job, "caller", 0.5)
+        direct = threads.submit(call, job, "caller")
         journal.wait_started()
-        result = job.delay("worker")
-        celery_setup.wait_for_log(f"[{result.id}] received")
+        result = in_line(celery_setup, job.delay("worker"))
         journal.open("caller")
 
         assert direct.result(TIMEOUT) == "caller"
@@ -74,6 +77,7 @@ def test_a_worker_does_not_start_a_job_that_a_call_is_running(celery_setup, call
 
 
 @ways
+@short_lease  # The wait is one lease.
 def test_a_call_gives_up_after_a_bounded_wait(celery_setup, call):
     job.delay("worker")
     journal.wait_started()

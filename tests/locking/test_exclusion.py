@@ -7,7 +7,10 @@ import pytest
 from celery import shared_task
 
 from celery_singleton_lock import LockLost, SingletonTask
-from tests.support import POOLS, TIMEOUT, TTL, journal
+from tests.support import POOLS, TIMEOUT, TTL, journal, long_lease, short_lease
+from tests.support.deliveries import wait_in_line
+
+pytestmark = long_lease
 
 
 @shared_task(base=SingletonTask)
@@ -24,7 +27,7 @@ def stubborn(self, name):
 
 
 @shared_task(base=SingletonTask, lock_ttl=TTL, unique_on=[])
-def short_lease(name):
+def own_ttl(name):
     journal.work(name, gate=name)
 
 
@@ -38,10 +41,8 @@ def probe(self):
 @pytest.mark.core
 def test_three_send_task_messages_with_three_free_slots_never_run_at_once(celery_setup):
     results = [celery_setup.app.send_task(job.name, ["go"]) for _ in range(3)]
-    journal.wait_started()
-    for result in results:
-        celery_setup.wait_for_log(f"[{result.id}] received")
-    time.sleep(0.5)  # time for the other two to start, if nothing stopped them
+    (run,) = journal.wait_started()
+    wait_in_line(celery_setup, *(result for result in results if result.id != run.task_id))
     journal.open("go")
 
     assert [result.get(TIMEOUT) for result in results] == ["done"] * 3
@@ -51,6 +52,7 @@ def test_three_send_task_messages_with_three_free_slots_never_run_at_once(celery
 @pytest.mark.core
 @pytest.mark.worker(count=2, concurrency=2)
 @pytest.mark.parametrize("pool", POOLS)
+@short_lease
 def test_a_body_that_lasts_three_leases_and_is_called_throughout_runs_alone(celery_setup, pool):
     results = [job.delay("go")]
     [run] = journal.wait_started()
@@ -79,6 +81,7 @@ def overtake_while_frozen(celery_setup, task, **worker_options):
 
 @pytest.mark.core
 @pytest.mark.worker(pool="solo")
+@short_lease
 def test_a_holder_frozen_past_its_lease_leaves_its_successors_lock_alone(celery_setup):
     sleeper = celery_setup.worker
     old, new = overtake_while_frozen(celery_setup, stubborn, pool="prefork")
@@ -90,8 +93,7 @@ def test_a_holder_frozen_past_its_lease_leaves_its_successors_lock_alone(celery_
     sleeper.wait()  # so it has made every attempt to release that it ever will
 
     third = celery_setup.app.send_task(stubborn.name, ["third"])
-    celery_setup.wait_for_log(f"[{third.id}] received")
-    time.sleep(TTL)
+    wait_in_line(celery_setup, third)
     assert journal.runs("third") == []
     journal.open_all()
     assert new.get(TIMEOUT) is True
@@ -99,9 +101,10 @@ def test_a_holder_frozen_past_its_lease_leaves_its_successors_lock_alone(celery_
 
 
 @pytest.mark.worker(pool="solo")
+@short_lease
 def test_a_holder_that_wakes_after_its_lease_is_told_so(celery_setup):
     sleeper = celery_setup.worker
-    old, _ = overtake_while_frozen(celery_setup, short_lease)
+    old, _ = overtake_while_frozen(celery_setup, own_ttl)
 
     sleeper.thaw()
 
@@ -111,16 +114,15 @@ def test_a_holder_that_wakes_after_its_lease_is_told_so(celery_setup):
 
 
 @pytest.mark.leaves_keys
-@pytest.mark.settings(singleton_lock_ttl=600)
 def test_a_tasks_own_lock_ttl_decides_how_long_a_dead_holder_blocks(celery_setup):
-    short_lease.delay("old")
+    own_ttl.delay("old")
     journal.wait_started("old")
     celery_setup.worker.kill()
     celery_setup.start_worker()
     time.sleep(TTL)
 
     journal.open("new")
-    short_lease.delay("new").get(TIMEOUT)
+    own_ttl.delay("new").get(TIMEOUT)
 
     assert len(journal.ended("new")) == 1
 
@@ -134,6 +136,7 @@ def test_every_grant_has_a_greater_fence(celery_setup):
 
 
 @pytest.mark.core
+@short_lease
 def test_claims_heartbeats_and_releases_survive_script_flush(celery_setup, redis_server):
     job.delay().get(TIMEOUT)  # by now both sides have loaded their scripts
     redis_server.client.script_flush()
@@ -150,6 +153,7 @@ def test_claims_heartbeats_and_releases_survive_script_flush(celery_setup, redis
     assert first.get(TIMEOUT) == second.get(TIMEOUT) == "done"
     assert len(journal.runs()) == 2
     assert "NoScriptError" not in celery_setup.logs()
+    assert celery_setup.records("unavailable") == []
 
 
 def test_scripts_are_called_by_their_hash(celery_setup, lock_server):

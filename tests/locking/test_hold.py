@@ -11,10 +11,11 @@ import pytest
 from celery import shared_task
 
 from celery_singleton_lock import Lock, LockLost, LockUnavailable, SingletonTask, hold
-from tests.support import POOLS, TIMEOUT, TTL, journal
-from tests.support.lines import LONG_TTL, in_line, tickets, wait_for_tickets
+from tests.support import POOLS, TIMEOUT, TTL, journal, long_lease
+from tests.support.lines import in_line, tickets, wait_for_tickets
+from tests.support.records import logged
 
-pytestmark = pytest.mark.settings(singleton_lock_ttl=LONG_TTL)
+pytestmark = long_lease
 
 
 @shared_task(base=SingletonTask, on_duplicate="allow", locks=["account:{account}"])
@@ -119,7 +120,7 @@ def test_a_literal_name_stays_out_of_the_log_and_the_error(app, caplog):
         error = threads.submit(hold("mail:secret", wait=0.1).__enter__).exception()
 
     assert "its lock is taken" in str(error)
-    assert "hold() waits for its lock" in caplog.text
+    assert any("its lock" in record.message for record in logged(caplog, "waiting", task_name=None))
     assert "secret" not in caplog.text + str(error)
 
 

@@ -6,7 +6,7 @@ import pytest
 from celery import shared_task
 
 from celery_singleton_lock import LockLost, SingletonTask, hold, signals
-from tests.support import POOLS, TIMEOUT, journal, wait_until
+from tests.support import POOLS, TIMEOUT, journal, short_lease, wait_until
 from tests.support.leaks import library_keys
 
 INTERRUPTED_POOLS = [pool for pool in POOLS if pool != "threads"]
@@ -132,7 +132,7 @@ def test_an_outage_well_within_the_lease_goes_unnoticed(celery_setup, lock_proxy
     result = post.delay(gate="go")
     journal.wait_started()
     lock_proxy.refuse()
-    celery_setup.wait_for_log("cannot be used")
+    celery_setup.wait_for_record("unavailable")
     lock_proxy.heal()
     time.sleep(5)
     journal.open("go")
@@ -142,6 +142,7 @@ def test_an_outage_well_within_the_lease_goes_unnoticed(celery_setup, lock_proxy
 
 
 @pytest.mark.core
+@short_lease
 def test_autoretry_runs_a_job_again_that_lost_its_lock(celery_setup, lock_proxy):
     result = retried.delay()
     journal.wait_started()
@@ -155,18 +156,20 @@ def test_autoretry_runs_a_job_again_that_lost_its_lock(celery_setup, lock_proxy)
     assert lost.fence < again.fence
 
 
+@short_lease
 def test_with_continue_the_body_is_told_but_not_interrupted(celery_setup, lock_proxy):
     result = carries_on.delay()
     journal.wait_started()
     lock_proxy.refuse()
     journal.wait_ended("lock_lost")
-    celery_setup.wait_for_log("lost its lock")
+    celery_setup.wait_for_record("lost")
     lock_proxy.heal()
     journal.open("go")
 
     assert result.get(TIMEOUT) == "finished"
 
 
+@short_lease
 def test_a_thawed_holder_is_stopped_and_leaves_its_successor_alone(celery_setup):
     first = post.delay(gate="never")
     journal.wait_started()
@@ -177,7 +180,7 @@ def test_a_thawed_holder_is_stopped_and_leaves_its_successor_alone(celery_setup)
         with pytest.raises(LockLost):
             first.get(TIMEOUT)
         second = post.delay()
-        celery_setup.wait_for_log(f"[{second.id}] waits for")
+        celery_setup.wait_for_record("waiting", task_id=second.id)
         (run,) = journal.runs("post")
         assert run.fence < lease.fence
     assert second.get(TIMEOUT) == "posted"
@@ -187,6 +190,7 @@ def test_a_thawed_holder_is_stopped_and_leaves_its_successor_alone(celery_setup)
 
 
 @pytest.mark.core
+@short_lease
 def test_the_fence_grows_with_every_grant_even_after_redis_forgets(celery_setup, lock_server):
     leases = [describe_lease.delay().get(TIMEOUT) for _ in range(3)]
     lock_server.restart()
@@ -201,7 +205,6 @@ def test_the_fence_grows_with_every_grant_even_after_redis_forgets(celery_setup,
 
 
 @pytest.mark.core
-@pytest.mark.settings(singleton_lock_ttl=100)
 def test_max_hold_stops_a_hung_body_before_the_next_starts(celery_setup):
     hung = capped.delay()
     journal.wait_started()
@@ -213,7 +216,6 @@ def test_max_hold_stops_a_hung_body_before_the_next_starts(celery_setup):
     assert capped.delay(gate=None).get(TIMEOUT) == "finished"
 
 
-@pytest.mark.settings(singleton_lock_ttl=100)
 @pytest.mark.parametrize(
     ("pool", "task"), [("prefork", deaf), ("threads", capped)], ids=["prefork", "threads"]
 )
@@ -229,7 +231,6 @@ def test_max_hold_frees_the_locks_of_a_body_that_does_not_stop(celery_setup, tas
 
 
 @pytest.mark.parametrize("pool", INTERRUPTED_POOLS)
-@pytest.mark.settings(singleton_lock_ttl=100)
 def test_an_interruption_never_lands_outside_the_body(celery_setup):
     late = slow_to_finish.delay()
     journal.wait_ended("lock_lost")

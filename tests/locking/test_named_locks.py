@@ -8,9 +8,7 @@ from celery import shared_task
 
 from celery_singleton_lock import Lock, SingletonTask, hold
 from tests.support import TIMEOUT, journal, max_overlap
-from tests.support.lines import LONG_TTL, in_line, wait_for_tickets
-
-pytestmark = pytest.mark.settings(singleton_lock_ttl=LONG_TTL)
+from tests.support.lines import in_line, wait_for_tickets
 
 
 def locking(*locks, on_duplicate="allow", **options):

@@ -7,7 +7,7 @@ from celery_singleton_lock import DuplicateTask, SingletonTask
 from tests.support import TIMEOUT, journal, wait_until
 from tests.support.deliveries import wait_in_line, wait_until_settled
 
-pytestmark = [pytest.mark.settings(singleton_lock_ttl=600), pytest.mark.worker(concurrency=2)]
+pytestmark = pytest.mark.worker(concurrency=2)
 
 BACKOFF = 2
 

@@ -7,7 +7,7 @@ from celery_singleton_lock import SingletonTask
 from tests.support import journal, wait_until
 from tests.support.leaks import undelivered
 
-PERIOD, BODY = 0.5, 2
+PERIOD, BODY = 0.3, 1.2
 
 
 @shared_task(base=SingletonTask)

@@ -10,10 +10,7 @@ from celery_singleton_lock import SingletonTask
 from tests.support import TIMEOUT, journal
 from tests.support.deliveries import wait_until_settled
 
-pytestmark = [
-    pytest.mark.settings(singleton_lock_ttl=600),
-    pytest.mark.worker(count=0, concurrency=2),
-]
+pytestmark = pytest.mark.worker(count=0, concurrency=2)
 
 
 @shared_task(base=SingletonTask)

@@ -8,6 +8,7 @@ from celery import shared_task
 
 from celery_singleton_lock import DuplicateTask, SingletonTask
 from tests.support import TIMEOUT, journal
+from tests.support.records import logged
 
 no_worker = pytest.mark.worker(count=0)
 
@@ -58,7 +59,6 @@ def test_200_calls_from_4_threads_while_queued_or_running_give_one_run(celery_se
 
 @pytest.mark.core
 @no_worker
-@pytest.mark.settings(singleton_lock_ttl=30)
 def test_a_duplicate_of_a_queued_job_sends_no_message(celery_setup):
     first, second = sync.delay("a"), sync.delay("a")
 
@@ -71,7 +71,6 @@ def test_a_duplicate_of_a_queued_job_sends_no_message(celery_setup):
     assert second.get(TIMEOUT) == first.get(TIMEOUT) == "synced a"
 
 
-@pytest.mark.settings(singleton_lock_ttl=30)
 def test_a_duplicate_of_a_running_job_sends_no_message(celery_setup, redis_server, lock_server):
     first = sync.delay("a", "go")
     journal.wait_started()
@@ -105,7 +104,6 @@ def test_a_call_that_joins_shares_the_runs_failure(celery_setup):
 
 @pytest.mark.core
 @no_worker
-@pytest.mark.settings(singleton_lock_ttl=30)
 def test_raise_names_the_job_while_it_is_queued_or_running(celery_setup):
     first = strict.delay("go")
     with pytest.raises(DuplicateTask) as while_queued:
@@ -125,7 +123,6 @@ def test_raise_names_the_job_while_it_is_queued_or_running(celery_setup):
 
 
 @pytest.mark.leaves_keys
-@pytest.mark.settings(singleton_lock_ttl=30)
 def test_each_merge_logs_one_info_line_that_names_the_job_it_joined(app, caplog):
     caplog.set_level(logging.INFO, logger="celery_singleton_lock")
     first = sync.delay("a")
@@ -134,9 +131,9 @@ def test_each_merge_logs_one_info_line_that_names_the_job_it_joined(app, caplog)
     for _ in range(3):
         sync.delay("a")
 
-    records = [record for record in caplog.records if record.name == "celery_singleton_lock"]
-    assert [record.levelname for record in records] == ["INFO"] * 3
-    assert all(first.id in record.getMessage() for record in records)
+    records = logged(caplog)
+    assert [(r.levelname, r.action, r.into) for r in records] == [("INFO", "merged", first.id)] * 3
+    assert all(first.id in record.message for record in records)
 
 
 @pytest.mark.core

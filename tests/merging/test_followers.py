@@ -11,7 +11,7 @@ from celery_singleton_lock import ResultUnavailable, SingletonTask
 from tests.support import TIMEOUT, journal, wait_until
 from tests.support.deliveries import wait_in_line, wait_until_settled
 
-pytestmark = [pytest.mark.settings(singleton_lock_ttl=600), pytest.mark.worker(concurrency=2)]
+pytestmark = pytest.mark.worker(concurrency=2)
 
 no_worker = pytest.mark.worker(count=0)
 
@@ -307,7 +307,7 @@ def test_a_follower_that_nothing_can_observe_is_dropped(celery_setup, redis_serv
 
     task.apply_async(task_id=uuid())
     celery_setup.app.send_task(task.name, ignore_result=task.ignore_result)
-    celery_setup.wait_for_log(f"joined {task.name}[{leader.id}]", count=2)
+    celery_setup.wait_for_record("merged", task_name=task.name, into=leader.id, count=2)
     journal.open("go")
 
     wait_until_settled(redis_server)

@@ -7,9 +7,7 @@ from kombu.exceptions import OperationalError
 
 from celery_singleton_lock import SingletonTask
 from tests.support import TIMEOUT, journal
-from tests.support.lines import LONG_TTL, in_line
-
-pytestmark = pytest.mark.settings(singleton_lock_ttl=LONG_TTL)
+from tests.support.lines import in_line
 
 
 @shared_task(base=SingletonTask, on_duplicate="latest", unique_on=[])

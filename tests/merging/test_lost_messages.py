@@ -15,13 +15,11 @@ from kombu.exceptions import OperationalError
 from celery_singleton_lock import SingletonTask
 from harness import Process, Proxy
 from harness.binaries import ROOT
-from tests.support import TIMEOUT, TTL, journal
+from tests.support import TIMEOUT, TTL, journal, long_lease, short_lease
 from tests.support.deliveries import wait_until_settled
 from tests.support.leaks import library_keys
 
-pytestmark = pytest.mark.worker(count=0, concurrency=1)
-
-long_lease = pytest.mark.settings(singleton_lock_ttl=600)
+pytestmark = [long_lease, pytest.mark.worker(count=0, concurrency=1)]
 
 
 @shared_task(base=SingletonTask)
@@ -94,7 +92,6 @@ def paused_before_publishing(task):
             signals.before_task_publish.disconnect(pause)
 
 
-@long_lease
 @pytest.mark.core
 def test_the_very_next_call_after_result_revoke_runs(celery_setup, busy_worker):
     first = job.delay()
@@ -111,7 +108,6 @@ def test_the_very_next_call_after_result_revoke_runs(celery_setup, busy_worker):
     assert first.state == states.REVOKED
 
 
-@long_lease
 @pytest.mark.core
 @pytest.mark.parametrize("ahead", [0, 8], ids=["prefetched", "on the broker"])
 def test_the_next_call_after_control_revoke_runs(celery_setup, busy_worker, ahead):
@@ -128,7 +124,6 @@ def test_the_next_call_after_control_revoke_runs(celery_setup, busy_worker, ahea
     assert [run.task_id for run in journal.runs("job")] == [second.id]
 
 
-@long_lease
 def test_a_revoked_job_leaves_no_claim_and_ends_those_who_joined_it(
     celery_setup, busy_worker, redis_server
 ):
@@ -143,7 +138,6 @@ def test_a_revoked_job_leaves_no_claim_and_ends_those_who_joined_it(
     assert strict.delay().get(TIMEOUT) == "done"
 
 
-@long_lease
 def test_a_call_for_later_is_not_merged_into_a_revoked_countdown(celery_setup):
     celery_setup.start_worker()
     first = job.apply_async(countdown=2)
@@ -155,7 +149,6 @@ def test_a_call_for_later_is_not_merged_into_a_revoked_countdown(celery_setup):
     assert [run.task_id for run in journal.runs()] == [second.id]
 
 
-@long_lease
 @pytest.mark.core
 def test_the_next_call_runs_after_a_job_has_expired_in_the_queue(celery_setup):
     expired = [task.apply_async(expires=0.2) for task in (job, strict)]
@@ -169,7 +162,6 @@ def test_the_next_call_runs_after_a_job_has_expired_in_the_queue(celery_setup):
     assert [result.state for result in expired] == [states.REVOKED] * 2
 
 
-@long_lease
 def test_a_job_that_a_worker_finds_expired_leaves_no_claim(celery_setup, redis_server):
     first = job.apply_async(expires=0.01)
     celery_setup.start_worker()
@@ -181,6 +173,7 @@ def test_a_job_that_a_worker_finds_expired_leaves_no_claim(celery_setup, redis_s
 
 
 @pytest.mark.core
+@short_lease
 def test_calls_run_again_within_a_lease_of_a_purge(celery_setup):
     job.delay(), strict.delay()
     lapsed_at = time.monotonic() + TTL
@@ -193,7 +186,6 @@ def test_calls_run_again_within_a_lease_of_a_purge(celery_setup):
     assert [result.get(TIMEOUT) for result in results] == ["done", "done"]
 
 
-@long_lease
 def test_a_call_runs_at_once_after_a_caller_died_between_claim_and_publish(
     celery_setup, redis_server
 ):
@@ -227,7 +219,6 @@ def test_a_backlog_of_many_leases_gives_one_run_and_its_chain_finishes(celery_se
     assert 1 < messages <= 3  # It asks again after one lease, then after two more.
 
 
-@long_lease
 @pytest.mark.parametrize("name", ["job", "strict"])
 def test_neither_caller_is_told_of_a_job_whose_publish_fails(celery_setup, broker_proxy, name):
     task = celery_setup.app.tasks[f"{__name__}.{name}"]
@@ -246,7 +237,6 @@ def test_neither_caller_is_told_of_a_job_whose_publish_fails(celery_setup, broke
     assert third.get(TIMEOUT) == "done"
 
 
-@long_lease
 def test_a_second_callers_job_runs_though_the_first_callers_publish_fails(
     celery_setup, broker_proxy
 ):
@@ -261,7 +251,6 @@ def test_a_second_callers_job_runs_though_the_first_callers_publish_fails(
     assert second.get(TIMEOUT) == "done"
 
 
-@long_lease
 def test_a_failed_publish_leaves_no_claim(celery_setup, broker_proxy, redis_server):
     broker_proxy.refuse()
 
@@ -271,7 +260,6 @@ def test_a_failed_publish_leaves_no_claim(celery_setup, broker_proxy, redis_serv
     assert library_keys(redis_server.client) == []
 
 
-@long_lease
 def test_a_publish_that_is_overtaken_by_its_own_duplicate_does_not_run_again(celery_setup):
     celery_setup.start_worker()
     with paused_before_publishing(job) as first:

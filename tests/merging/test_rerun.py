@@ -9,9 +9,7 @@ from celery import shared_task
 from celery_singleton_lock import SingletonTask
 from tests.support import TIMEOUT, journal, wait_until
 from tests.support.leaks import undelivered
-from tests.support.lines import LONG_TTL, in_line
-
-pytestmark = pytest.mark.settings(singleton_lock_ttl=LONG_TTL)
+from tests.support.lines import in_line
 
 
 @shared_task(base=SingletonTask, on_duplicate="rerun", unique_on=[])

@@ -5,7 +5,7 @@ from celery import shared_task
 
 from celery_singleton_lock import LockLost, SingletonTask, hold
 from celery_singleton_lock.store import admin, store_of
-from tests.support import TIMEOUT, journal, wait_until
+from tests.support import TIMEOUT, journal, short_lease, wait_until
 from tests.support.command_line import abandon, cli, data
 
 
@@ -34,6 +34,7 @@ def test_a_live_holder_is_refused_and_by_force_gets_lock_lost(celery_setup):
     assert export.lock_status("second").state == "running"
 
 
+@short_lease
 def test_a_forced_holder_does_not_restore_itself(app):
     with hold("disk", ttl=600) as lease:
         [outcome] = data(app, "release", "disk", "--force")["outcomes"]
@@ -44,6 +45,7 @@ def test_a_forced_holder_does_not_restore_itself(app):
 
 @pytest.mark.leaves_keys
 @pytest.mark.worker(pool="threads")
+@short_lease
 def test_a_killed_holder_needs_no_force_and_loses_all_its_locks(celery_setup):
     export.delay("job")
     journal.wait_started()

@@ -81,6 +81,12 @@ def test_a_worker_is_forked_only_where_that_makes_no_difference(celery_setup, op
     worker = celery_setup.start_worker(**options)
 
     assert (psutil.Process(worker.pid).ppid() != os.getpid()) == forked
+
+
+@pytest.mark.worker(concurrency=1)
+def test_a_forked_worker_ends_like_any_other_process(celery_setup):
+    worker = celery_setup.worker
+
     assert os.getsid(worker.pid) == os.getpgid(worker.pid) == worker.pid
     with pytest.raises(subprocess.TimeoutExpired):
         worker.wait(0.01)
@@ -104,6 +110,18 @@ def test_a_workers_log_records_can_be_told_apart_by_their_fields(celery_setup):
     assert first.id not in record.message
     assert sum(len(worker.records("waiting")) for worker in celery_setup.workers) == 2
     assert celery_setup.records("lost") == []
+
+
+def test_a_lock_store_has_an_old_epoch_that_the_library_keeps(app, redis_server):
+    with hold("disk", wait=0):
+        born, past, *_ = redis_server.client.hget("{singleton}:1:epoch", "id").split()
+
+    assert (born, past) == ("1000", "fresh")
+
+
+@pytest.mark.first_install
+def test_a_first_install_has_an_empty_redis(redis_server, lock_server):
+    assert redis_server.client.dbsize() == lock_server.client.dbsize() == 0
 
 
 def test_a_restarted_redis_is_empty_and_on_the_same_port(redis_server):

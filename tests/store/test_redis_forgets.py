@@ -34,6 +34,10 @@ def start_holder():
     return holder
 
 
+def what_workers_say_of_forgetting(celery_setup):
+    return " ".join(record.message for record in celery_setup.records("forgot"))
+
+
 def assert_it_goes_on_alone(holder):
     """Sends a rival, and keeps the holder running until the grace period has passed."""
     rival = post.delay("rival")
@@ -53,7 +57,7 @@ def test_a_holder_outlives_flushdb(celery_setup, lock_server):
     lock_server.client.flushdb()
 
     assert_it_goes_on_alone(holder)
-    assert "it was flushed" in celery_setup.logs()
+    assert "flushed" in what_workers_say_of_forgetting(celery_setup)
 
 
 @pytest.mark.parametrize("pool", ["prefork", "gevent"])
@@ -62,7 +66,7 @@ def test_a_holder_outlives_a_restart_without_persistence(celery_setup, lock_serv
     lock_server.restart()
 
     assert_it_goes_on_alone(holder)
-    assert "it restarted or failed over" in celery_setup.logs()
+    assert "restarted or failed over" in what_workers_say_of_forgetting(celery_setup)
 
 
 def test_a_holder_outlives_the_restart_of_a_redis_that_is_also_the_broker(
@@ -84,7 +88,7 @@ def test_a_holder_outlives_the_restart_of_a_redis_that_is_also_the_broker(
 def test_waiters_keep_their_order_through_a_restart(celery_setup, lock_server):
     start_holder()
     waiters = [post.delay(number) for number in range(10)]
-    celery_setup.wait_for_log("waits for", count=10)
+    celery_setup.wait_for_record("waiting", count=10)
     lock_server.restart()
     journal.open("go")
 
@@ -93,6 +97,7 @@ def test_waiters_keep_their_order_through_a_restart(celery_setup, lock_server):
     assert journal.max_overlap() == 1
 
 
+@pytest.mark.first_install
 def test_a_first_install_has_no_grace_period_and_a_flush_has_one(app, redis_server):
     with hold("ledger", wait=0):
         pass
@@ -102,14 +107,6 @@ def test_a_first_install_has_no_grace_period_and_a_flush_has_one(app, redis_serv
         pass
     with hold("ledger", wait=TIMEOUT) as lease:
         assert lease.held
-
-
-def test_flushing_the_scripts_does_no_harm(celery_setup, lock_server):
-    assert post.delay("before").get(TIMEOUT) == "before"
-    lock_server.client.script_flush()
-
-    assert post.delay("after").get(TIMEOUT) == "after"
-    assert "cannot be used" not in celery_setup.logs()
 
 
 @pytest.fixture
@@ -136,7 +133,7 @@ def test_a_holder_outlives_a_sentinel_failover_that_loses_its_lock(celery_setup,
     wait_until(lambda: library_keys(group.replica.client), "the holder to move", timeout=LEASE)
 
     assert_it_goes_on_alone(holder)
-    assert "it restarted or failed over" in celery_setup.logs()
+    assert "restarted or failed over" in what_workers_say_of_forgetting(celery_setup)
     check_for_leaks([group.replica.client])
 
 

@@ -6,11 +6,11 @@ import pytest
 from celery import shared_task
 
 from celery_singleton_lock import LockUnavailable, SingletonTask, hold
-from tests.support import TIMEOUT, TTL, journal, wait_until
+from tests.support import TIMEOUT, TTL, journal, long_lease, short_lease, wait_until
 from tests.support.leaks import library_keys
+from tests.support.records import logged
 
-#: Longer than any wait in a test, so a lock that is free in time was released and did not lapse.
-LONG = 100
+pytestmark = long_lease
 
 
 @shared_task(base=SingletonTask, max_retries=0)
@@ -48,7 +48,7 @@ def test_calls_made_while_redis_is_down_are_published_and_run_in_turn(celery_set
 
     lock_proxy.heal()
     celery_setup.start_worker()
-    celery_setup.wait_for_log("waits for", count=2)
+    celery_setup.wait_for_record("waiting", count=2)
     journal.open("go")
 
     assert [result.get(TIMEOUT) for result in results] == ["job"] * 3
@@ -68,7 +68,8 @@ def test_a_silent_redis_stalls_one_call_and_not_each(celery_setup, lock_proxy, c
 
     assert time.monotonic() - started < 10  # with a timeout for each, a minute
     assert len(celery_setup.queued()) == 31
-    assert caplog.text.count(f":{lock_proxy.port} cannot be used") == 1
+    warnings = [record.message for record in logged(caplog, "unavailable")]
+    assert sum(f":{lock_proxy.port}" in message for message in warnings) == 1
 
 
 @pytest.mark.leaves_keys
@@ -80,6 +81,7 @@ def test_calls_merge_again_once_redis_is_back(app, lock_proxy):
     assert wait_until(lambda: job.delay().joined, "a call to join")
 
 
+@short_lease
 def test_a_direct_call_fails_rather_than_run_unlocked(app, lock_proxy):
     lock_proxy.refuse()
 
@@ -96,7 +98,7 @@ def test_jobs_wait_for_redis_and_then_run_once(celery_setup, lock_proxy, fault):
     getattr(lock_proxy, fault)()
     results = [job.delay("alone"), post.delay("first"), post.delay("second")]
     celery_setup.wait_for_log(f"[{results[0].id}] received", count=2)
-    celery_setup.wait_for_log("cannot be used")
+    celery_setup.wait_for_record("unavailable")
     assert journal.runs() == []
 
     lock_proxy.heal()
@@ -106,6 +108,7 @@ def test_jobs_wait_for_redis_and_then_run_once(celery_setup, lock_proxy, fault):
 
 
 @pytest.mark.worker(count=0)
+@short_lease
 def test_a_worker_starts_while_redis_is_down(celery_setup, lock_server):
     lock_server.stop()
     celery_setup.start_worker()
@@ -119,6 +122,7 @@ def test_a_worker_starts_while_redis_is_down(celery_setup, lock_server):
 
 
 @pytest.mark.parametrize("pool", ["prefork", "gevent", "solo"])
+@short_lease
 def test_a_job_survives_the_loss_of_a_redis_that_is_also_the_broker(
     celery_setup, redis_server, pool
 ):
@@ -127,7 +131,7 @@ def test_a_job_survives_the_loss_of_a_redis_that_is_also_the_broker(
     redis_server.stop()
     journal.open("start")
     # Under gevent the publish does not fail: it waits for the broker.
-    celery_setup.wait_for_log("cannot be used" if pool == "gevent" else "cannot be put off")
+    celery_setup.wait_for_record("unavailable" if pool == "gevent" else "not_put_off")
     assert journal.runs("job") == []
 
     redis_server.start()  # empty: the worker has the only copy
@@ -135,14 +139,13 @@ def test_a_job_survives_the_loss_of_a_redis_that_is_also_the_broker(
     assert [run.error for run in journal.wait_ended("job")] == [None]
 
 
-@pytest.mark.settings(singleton_lock_ttl=LONG)
 def test_a_release_that_failed_is_tried_again(celery_setup, lock_proxy, lock_store):
     result = job.delay(gate="go")
     journal.wait_started()
     lock_proxy.refuse()
     journal.open("go")
     assert result.get(TIMEOUT) == "job"
-    celery_setup.wait_for_log("cannot be used")
+    celery_setup.wait_for_record("unavailable")
     assert library_keys(lock_store.client)
 
     lock_proxy.heal()
@@ -159,13 +162,14 @@ def test_a_full_redis_holds_jobs_back_and_the_log_says_why(celery_setup, lock_se
     celery_setup.wait_for_log(f"[{results[0].id}] received", count=2)
 
     assert journal.runs() == []
-    assert "maxmemory" in caplog.text
-    assert "maxmemory" in celery_setup.logs()
+    for records in (logged(caplog, "unavailable"), celery_setup.records("unavailable")):
+        assert any("maxmemory" in record.message for record in records)
 
     lock_server.client.config_set("maxmemory", 0)
     assert [result.get(TIMEOUT) for result in results] == ["alone", "in line"]
 
 
+@short_lease
 def test_a_running_job_keeps_its_lock_on_a_full_redis(celery_setup, lock_server):
     result = post.delay(gate="go")
     journal.wait_started()
@@ -177,7 +181,6 @@ def test_a_running_job_keeps_its_lock_on_a_full_redis(celery_setup, lock_server)
     assert result.get(TIMEOUT) == "job"
 
 
-@pytest.mark.settings(singleton_lock_ttl=LONG)
 def test_a_lock_is_released_on_a_full_redis(celery_setup, lock_server):
     post.delay(gate="go")
     journal.wait_started()
@@ -197,9 +200,7 @@ REQUESTS = {
     "release": lambda request: b'"outcome":' in request,
 }
 either_way = pytest.mark.parametrize("hang", [False, True], ids=["reset", "silence"])
-quick_timeout = pytest.mark.settings(
-    singleton_lock_ttl=LONG, singleton_lock_options={"socket_timeout": 0.3}
-)
+quick_timeout = pytest.mark.settings(singleton_lock_options={"socket_timeout": 0.3})
 
 
 @either_way
@@ -225,7 +226,7 @@ def test_a_lost_reply_never_makes_hold_wait_on_itself(app, lock_proxy, hang, cap
     with hold("ledger", wait=TIMEOUT) as lease:
         assert lost.is_set()
         assert lease.held
-    assert "waits for" not in caplog.text
+    assert logged(caplog, "waiting") == []
 
 
 @either_way

@@ -6,12 +6,31 @@ import pytest
 
 from harness import Journal, find_binary, max_overlap, wait_until
 
-__all__ = ["POOLS", "TIMEOUT", "TTL", "journal", "max_overlap", "need", "wait_until"]
+__all__ = [
+    "LONG_TTL",
+    "POOLS",
+    "TIMEOUT",
+    "TTL",
+    "journal",
+    "long_lease",
+    "max_overlap",
+    "need",
+    "short_lease",
+    "wait_until",
+]
 
 POOLS = ["prefork", "solo", "threads", "gevent", "eventlet"]
 
-#: The lease in tests, in seconds.
+#: The usual lease in tests, in seconds. It outlasts every wait, so no test passes because a lease
+#: lapsed, or fails because a busy machine made a heartbeat late.
+LONG_TTL = 90
+
+#: The lease for tests about leases. A module that imports this name measures time by it, so there
+#: it is the usual one.
 TTL = 2
+
+long_lease = pytest.mark.settings(singleton_lock_ttl=LONG_TTL)
+short_lease = pytest.mark.settings(singleton_lock_ttl=TTL)
 
 #: How long to wait for what should happen at once. Generous, because only a failure spends it.
 TIMEOUT = 30

@@ -2,7 +2,8 @@
 
 Workers import the test's own module, so its tasks are defined there with ``shared_task``.
 The markers ``worker`` and ``settings`` shape the setup; so does asking for ``lock_server`` or
-``lock_proxy``, and parametrizing ``pool``.
+``lock_proxy``, and parametrizing ``pool``. The lease is long, unless the test is marked
+``short_lease`` or its module imports ``TTL``.
 """
 
 import contextlib
@@ -16,8 +17,9 @@ from celery.result import AsyncResult
 from pytest_celery import CeleryTestBackend, CeleryTestBroker, CeleryWorkerCluster
 
 from harness import Journal, Proxy, RedisServer
-from tests.support import TTL, need
+from tests.support import LONG_TTL, TTL, need
 from tests.support.apps import make_app
+from tests.support.epochs import write_old_epoch
 from tests.support.local_setup import Launcher, LocalContainer, LocalSetup
 from tests.support.warm_start import fork_server
 
@@ -58,22 +60,36 @@ def quiet_old_results() -> None:
 
 @pytest.fixture
 def start_redis() -> Iterator[Any]:
-    """Starts a ``RedisServer`` with the given arguments, for the length of the test."""
+    """Starts an empty ``RedisServer`` with the given arguments, for the length of the test."""
     need("redis-server", "valkey-server")
     with contextlib.ExitStack() as servers:
         yield lambda *args, **options: servers.enter_context(RedisServer(*args, **options))
 
 
 @pytest.fixture
-def redis_server(start_redis) -> RedisServer:
-    """The broker and result backend, and by default the lock store."""
-    return start_redis()
+def start_lock_store(request, start_redis) -> Any:
+    """Starts a Redis that is long in use. For an empty one, mark the test ``first_install``."""
+
+    def start() -> RedisServer:
+        server = start_redis()
+        if not request.node.get_closest_marker("first_install"):
+            prefix = marked(request, "settings").get("singleton_lock_prefix", "singleton")
+            write_old_epoch(server.client, prefix)
+        return server
+
+    return start
 
 
 @pytest.fixture
-def lock_server(start_redis) -> RedisServer:
+def redis_server(start_lock_store) -> RedisServer:
+    """The broker and result backend, and by default the lock store."""
+    return start_lock_store()
+
+
+@pytest.fixture
+def lock_server(start_lock_store) -> RedisServer:
     """Asking for this puts the locks on a server of their own."""
-    return start_redis()
+    return start_lock_store()
 
 
 @pytest.fixture
@@ -113,7 +129,7 @@ def extra_settings() -> dict[str, Any]:
 def celery_setup_config(request, celery_worker_cluster_config, extra_settings) -> dict[str, Any]:
     settings = LocalSetup.config(celery_worker_cluster_config) | {
         "imports": [request.module.__name__],
-        "singleton_lock_ttl": TTL,
+        "singleton_lock_ttl": TTL if getattr(request.module, "TTL", None) == TTL else LONG_TTL,
     }
     for store in ("lock_server", "lock_proxy"):
         if store in request.fixturenames:

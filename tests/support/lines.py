@@ -5,9 +5,9 @@ from typing import Any
 from redis import Redis
 
 from harness import wait_until
+from tests.support import LONG_TTL
 
-#: A lease that outlasts every timeout in a test, so nothing passes because it lapsed.
-LONG_TTL = 90
+__all__ = ["LONG_TTL", "in_line", "redeliver", "tickets", "wait_for_tickets"]
 
 
 def in_line(setup: Any, result: Any) -> Any:

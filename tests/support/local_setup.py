@@ -75,17 +75,20 @@ class Launcher:
         options["env"] = self.environment(settings) | options.get("env", {})
         process = Worker(options.pop("app", APP), **options)
         process.env[RECORDS_VARIABLE] = str(process.directory / "records")
-        if can_fork(process):
-            process.fork_server = fork_server
-        self.processes.append(process)
+        self._adopt(process)
         self.workers.append(LocalWorker(LocalContainer(process), self.app))
         process.start(wait=wait)
         return self.workers[-1]
 
     def start_beat(self, settings: dict[str, Any]) -> Beat:
         beat = Beat(APP, env=self.environment(settings))
-        self.processes.append(beat)
+        self._adopt(beat)
         return beat.start()
+
+    def _adopt(self, process: Process) -> None:
+        if can_fork(process):
+            process.fork_server = fork_server
+        self.processes.append(process)
 
     def environment(self, settings: dict[str, Any] | None = None) -> dict[str, str]:
         return {SETTINGS_VARIABLE: json.dumps(self.settings | (settings or {}))}

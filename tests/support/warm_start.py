@@ -2,7 +2,7 @@
 
 import os
 
-from harness import ForkServer, Journal, Worker
+from harness import ForkServer, Journal, Process
 from harness.binaries import ROOT
 from harness.celery_processes import ENVIRONMENT
 from tests.support.apps import SETTINGS_VARIABLE
@@ -40,10 +40,10 @@ _GREEN = {"--pool=gevent", "--pool=eventlet"}
 fork_server = ForkServer(MODULES, os.environ | ENVIRONMENT)
 
 
-def can_fork(worker: Worker) -> bool:
+def can_fork(process: Process) -> bool:
     """Whether a fork would be the same as a new interpreter."""
-    same_environment = _read_early(os.environ | worker.env) == _read_early(fork_server.env)
-    return same_environment and worker.cwd == ROOT and _GREEN.isdisjoint(worker.command)
+    same_environment = _read_early(os.environ | process.env) == _read_early(fork_server.env)
+    return same_environment and process.cwd == ROOT and _GREEN.isdisjoint(process.command)
 
 
 def _read_early(env: dict[str, str]) -> dict[str, str]:

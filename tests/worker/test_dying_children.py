@@ -9,12 +9,12 @@ from celery import shared_task, states, uuid
 from celery.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostError
 
 from celery_singleton_lock import SingletonTask
-from tests.support import TIMEOUT, TTL, journal, wait_until
+from tests.support import TIMEOUT, TTL, journal, long_lease, short_lease, wait_until
 from tests.support.deliveries import is_alive, stored_state, wait_in_line
 from tests.support.leaks import library_keys
 
 # A lease that outlasts the test: whatever frees a lock here, it is not its expiry.
-pytestmark = [pytest.mark.settings(singleton_lock_ttl=600), pytest.mark.worker(concurrency=2)]
+pytestmark = [long_lease, pytest.mark.worker(concurrency=2)]
 
 ERRORS = {"kill": WorkerLostError, "time limit": TimeLimitExceeded, "terminate": TaskRevokedError}
 
@@ -103,7 +103,7 @@ def test_a_body_that_unwinds_on_terminate_frees_its_locks(celery_setup):
     assert [run.details["alone"] for run in journal.runs()] == [True, True]
 
 
-@pytest.mark.settings(singleton_lock_ttl=TTL)
+@short_lease
 def test_a_body_that_survives_terminate_keeps_its_lock_until_it_ends(celery_setup):
     first = deaf.delay()
     journal.wait_started()

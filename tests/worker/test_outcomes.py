@@ -8,9 +8,6 @@ from celery_singleton_lock import SingletonTask
 from tests.support import TIMEOUT, journal, wait_until
 from tests.support.leaks import library_keys
 
-# A lease that outlasts the test: whatever frees a lock here, it is not its expiry.
-pytestmark = pytest.mark.settings(singleton_lock_ttl=600)
-
 
 class Forgetful(SingletonTask):
     """Overrides every hook, and never calls ``super()``."""

@@ -10,9 +10,7 @@ from celery_singleton_lock import SingletonTask
 from tests.support import TIMEOUT, journal, wait_until
 from tests.support.deliveries import deliver_again, stored_state, wait_in_line, wait_until_settled
 
-pytestmark = [pytest.mark.settings(singleton_lock_ttl=600), pytest.mark.worker(concurrency=2)]
-
-DROPPED = "the copy is dropped"
+pytestmark = pytest.mark.worker(concurrency=2)
 
 
 def body(fail=False):
@@ -63,7 +61,7 @@ def test_a_running_message_that_is_delivered_again_runs_once(celery_setup, redis
 
     journal.open("go")
 
-    celery_setup.wait_for_log(DROPPED)
+    celery_setup.wait_for_record("copy")
     journal.wait_ended("callback")
     wait_until_settled(redis_server)
     assert result.get(TIMEOUT) == "done"
@@ -78,7 +76,7 @@ def test_a_copy_of_a_send_task_message_is_dropped(celery_setup):
 
     journal.open("go")
 
-    celery_setup.wait_for_log(DROPPED)
+    celery_setup.wait_for_record("copy")
     assert result.get(TIMEOUT) == "done"
     assert len(journal.runs()) == 1
 
@@ -117,7 +115,7 @@ def test_four_copies_of_a_countdown_job_give_one_run_and_leave_its_result(celery
     for _ in range(3):
         deliver_again(celery_setup, result)
 
-    celery_setup.wait_for_log(DROPPED, count=3)
+    celery_setup.wait_for_record("copy", count=3)
 
     assert len(journal.runs()) == 1
     assert stored_state(result) == outcome

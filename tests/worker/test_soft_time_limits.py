@@ -10,14 +10,11 @@ from celery_singleton_lock import SingletonTask
 from harness import Proxy
 from tests.support import TIMEOUT, journal, wait_until
 from tests.support.leaks import library_keys
-from tests.support.lines import LONG_TTL
 
 pytestmark = pytest.mark.worker(concurrency=1)
 
 
-SLOW_TO_GIVE_UP = pytest.mark.settings(
-    singleton_lock_ttl=LONG_TTL, singleton_lock_options={"socket_timeout": 20}
-)
+SLOW_TO_GIVE_UP = pytest.mark.settings(singleton_lock_options={"socket_timeout": 20})
 
 
 class PausesFirst(SingletonTask):
@@ -115,9 +112,9 @@ def test_a_soft_time_limit_does_not_fail_a_job_that_waits_in_its_slot(
         lock_proxy.refuse()
         result = job.delay()
         celery_setup.wait_for_log("Soft time limit (1.5s) exceeded")
-        tries = celery_setup.logs().count("cannot be put off")
+        tries = len(celery_setup.records("not_put_off"))
         wait_until(
-            lambda: celery_setup.logs().count("cannot be put off") > tries or result.ready(),
+            lambda: len(celery_setup.records("not_put_off")) > tries or result.ready(),
             "the job to try again or end",
         )
         assert journal.runs() == []

@@ -10,9 +10,7 @@ from celery.signals import worker_init
 from celery_singleton_lock import SingletonTask, hold
 from celery_singleton_lock.runtime import internals
 from tests.support import POOLS, TIMEOUT, journal
-from tests.support.lines import LONG_TTL, in_line, wait_for_tickets
-
-pytestmark = pytest.mark.settings(singleton_lock_ttl=LONG_TTL)
+from tests.support.lines import in_line, wait_for_tickets
 
 
 @shared_task(base=SingletonTask, on_duplicate="wait", unique_on=[], max_retries=0)

@@ -9,13 +9,11 @@ from celery import shared_task, uuid
 
 from celery_singleton_lock import SingletonTask
 from harness import Proxy
-from tests.support import TIMEOUT, TTL, journal
+from tests.support import TIMEOUT, TTL, journal, long_lease, short_lease
 from tests.support.deliveries import is_alive, wait_in_line, wait_until_settled
 from tests.support.leaks import library_keys
 
-pytestmark = pytest.mark.worker(concurrency=2)
-
-long_lease = pytest.mark.settings(singleton_lock_ttl=600)
+pytestmark = [long_lease, pytest.mark.worker(concurrency=2)]
 
 
 def hang_the_first_time():
@@ -69,6 +67,7 @@ def broker_proxy(celery_setup, redis_server):
 
 @pytest.mark.core
 @pytest.mark.leaves_keys
+@short_lease
 def test_a_call_made_a_lease_after_the_worker_was_killed_runs_within_five_seconds(celery_setup):
     first = job.delay()
     journal.wait_started()
@@ -98,6 +97,7 @@ def test_a_call_made_once_a_killed_worker_has_missed_a_heartbeat_is_not_lost(cel
 
 
 @pytest.mark.parametrize("pool", ["prefork", "threads", "gevent"])
+@short_lease
 def test_a_lock_is_held_through_a_warm_shutdown_until_the_body_ends(celery_setup, pool):
     first = rerun.delay()
     journal.wait_started()
@@ -110,7 +110,6 @@ def test_a_lock_is_held_through_a_warm_shutdown_until_the_body_ends(celery_setup
     assert_waits_for_the_body(celery_setup, first, second, lapsed_at)
 
 
-@long_lease
 @pytest.mark.parametrize("pool", ["prefork", "solo"])
 def test_a_warm_shutdown_leaves_no_lock_behind(celery_setup, redis_server, pool):
     first = job.delay()
@@ -126,7 +125,6 @@ def test_a_warm_shutdown_leaves_no_lock_behind(celery_setup, redis_server, pool)
     assert library_keys(redis_server.client) == []
 
 
-@long_lease
 @pytest.mark.parametrize("pool", ["prefork", "solo", "gevent", "eventlet"])
 def test_a_cold_shutdown_frees_the_lock_once_the_body_has_stopped(celery_setup, pool):
     job.delay()
@@ -140,7 +138,6 @@ def test_a_cold_shutdown_frees_the_lock_once_the_body_has_stopped(celery_setup, 
     assert [run.details["alone"] for run in journal.runs()] == [True, True]
 
 
-@long_lease
 def test_a_job_that_a_cold_shutdown_gives_back_runs_on_the_next_worker(celery_setup):
     result = acks_late.delay()
     journal.wait_started()
@@ -154,6 +151,7 @@ def test_a_job_that_a_cold_shutdown_gives_back_runs_on_the_next_worker(celery_se
 
 
 @pytest.mark.worker(count=0)
+@short_lease
 def test_a_lock_is_held_while_the_broker_is_out_of_reach(celery_setup, broker_proxy):
     first = rerun.delay()
     journal.wait_started()
@@ -166,7 +164,6 @@ def test_a_lock_is_held_while_the_broker_is_out_of_reach(celery_setup, broker_pr
     assert_waits_for_the_body(celery_setup, first, second, lapsed_at)
 
 
-@long_lease
 @pytest.mark.worker(count=0)
 def test_a_job_runs_once_though_a_lost_connection_gives_its_message_back(
     celery_setup, broker_proxy, redis_server
@@ -185,7 +182,6 @@ def test_a_job_runs_once_though_a_lost_connection_gives_its_message_back(
     assert len(journal.runs()) == 1
 
 
-@long_lease
 @pytest.mark.worker(count=0)
 @pytest.mark.settings(worker_cancel_long_running_tasks_on_connection_loss=True)
 def test_a_job_that_a_lost_connection_cancels_runs_again_once_it_has_stopped(
@@ -203,6 +199,7 @@ def test_a_job_that_a_lost_connection_cancels_runs_again_once_it_has_stopped(
 @pytest.mark.parametrize(
     ("pool", "library"), [("prefork", "PyDLL"), ("gevent", "CDLL"), ("eventlet", "CDLL")]
 )
+@short_lease
 def test_a_body_that_stalls_its_process_for_three_leases_runs_alone(celery_setup, pool, library):
     first = stall.delay(library)
     journal.wait_started()
