@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ..errors import ConfigurationError
-from . import values
+from . import inherited_url, values
 
 if TYPE_CHECKING:
     from celery import Celery
@@ -93,29 +93,24 @@ def _find_redis(conf: Any) -> tuple[str, str, dict[str, Any], str]:
     """
     if url := _text(conf.get("singleton_lock_url")):
         return "singleton_lock_url", url, {}, ""
-    for source, url, transport, tls, parts in (
+    for source, url, transport, read in (
         (
             "broker_url",
             _text(conf.broker_url or conf.broker_write_url),
             conf.broker_transport_options or {},
-            conf.broker_use_ssl,
-            {"username": "broker_user", "password": "broker_password"},
+            inherited_url.of_broker,
         ),
         (
             "result_backend",
             _text(conf.result_backend),
             conf.result_backend_transport_options or {},
-            conf.redis_backend_use_ssl,
-            {part: f"redis_{part}" for part in ("host", "port", "db", "username", "password")}
-            | {"credential_provider": "redis_backend_credential_provider"},
+            inherited_url.of_backend,
         ),
     ):
         if url.partition("://")[0].lower() in _REDIS_SCHEMES:
-            options = {part: conf.get(name) for part, name in parts.items() if conf.get(name)}
+            address, options = read(url, conf)
             options |= {name: transport[name] for name in _INHERITED if transport.get(name)}
-            if isinstance(tls, Mapping) and tls:
-                options |= {"ssl": True, **tls}
-            return source, url, options, transport.get("global_keyprefix") or ""
+            return source, address, options, transport.get("global_keyprefix") or ""
     raise ConfigurationError(
         "SingletonTask needs a Redis server, and neither the broker nor the result backend "
         "is one. Set singleton_lock_url, for example to 'redis://my-host:6379/0'."

@@ -152,6 +152,69 @@ def test_tls_options_are_read_from_the(tls, source):
         assert library_keys(tls.client)
 
 
+@pytest.mark.core
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"broker_url": "rediss://{tls}/0"},
+        {"broker_url": "rediss://{tls}/0?ssl_cert_reqs=none"},
+        {"broker_url": "redis://{tls}/0?ssl_cert_reqs=CERT_NONE"},
+        {"broker_url": "redis://{tls}/0?ssl_ca_certs={ca}"},
+        {"broker_url": "rediss://{tls}/0", "broker_use_ssl": {"ssl_cert_reqs": None}},
+        {
+            "broker_url": "rediss://{tls}/0?ssl_cert_reqs=none",
+            "broker_use_ssl": {"ssl_ca_certs": "missing.pem"},
+        },
+        {"broker_url": "rediss://{plain}/0", "broker_use_ssl": True},
+        {"broker_url": "redis://{plain}/0", "broker_use_ssl": True},
+        {"result_backend": "rediss://{tls}/0?ssl_cert_reqs=CERT_NONE"},
+        {"result_backend": "rediss://{tls}/0?ssl_cert_reqs=required&ssl_ca_certs={ca}"},
+        {"result_backend": "rediss://{tls}/0", "redis_backend_use_ssl": {"ssl_cert_reqs": 0}},
+    ],
+    ids=str,
+)
+def test_an_inherited_url_reaches_a_self_signed_server_as_celery_does(tls, settings):
+    tls.client.config_set("tls-auth-clients", "no")
+    parts = {"tls": tls.tls_address, "plain": f"{tls.host}:{tls.port}"}
+    source = next(iter(settings))
+    url = settings[source].format(ca=tls.files["ssl_ca_certs"], **parts)
+
+    with make_app({"broker_url": "memory://"} | settings | {source: url}) as app:
+        with app.connection_for_write() as broker:
+            assert (broker.channel() if source == "broker_url" else app.backend).client.ping()
+        with hold("ledger", wait=0):
+            assert library_keys(tls.client)
+
+
+@pytest.mark.parametrize("asker", ["own URL", "own options", "broker's query"])
+def test_a_self_signed_server_is_refused_where_a_setting_asks_to_verify(tls, asker):
+    tls.client.config_set("tls-auth-clients", "no")
+    url = f"rediss://{tls.tls_address}/0"
+    settings = {
+        "own URL": {"singleton_lock_url": url},
+        "own options": {"singleton_lock_options": {"ssl_ca_path": str(tls.directory)}},
+        "broker's query": {"broker_url": f"{url}?ssl_cert_reqs=required"},
+    }[asker]
+
+    with (
+        make_app({"broker_url": url} | settings),
+        pytest.raises(LockUnavailable, match="CERTIFICATE_VERIFY_FAILED"),
+        hold("ledger", wait=0),
+    ):
+        pass
+
+
+def test_a_socket_in_the_brokers_url_ignores_broker_password_as_celery_does(start_redis):
+    server = start_redis("--unixsocket", "redis.sock")
+    url = f"redis+socket://{server.directory}/redis.sock"
+
+    with make_app({"broker_url": url, "broker_password": PASSWORD}) as app:
+        with app.connection_for_write() as broker:
+            assert broker.channel().client.ping()
+        with hold("ledger", wait=0):
+            assert library_keys(server.client)
+
+
 def test_a_certificate_that_is_not_trusted_is_refused(tls):
     options = tls.files | {"ssl_ca_certs": None}
     url = f"rediss://{tls.tls_address}/0"

@@ -8,6 +8,8 @@ from celery import shared_task
 from redis import CredentialProvider, Redis
 
 from celery_singleton_lock import ConfigurationError, LockUnavailable, SingletonTask, hold
+from celery_singleton_lock.config.settings import Settings
+from celery_singleton_lock.store.address import Address
 from harness import RedisServer
 from tests.support import need
 from tests.support.apps import make_app
@@ -91,6 +93,33 @@ def test_a_url_leads_to_its_server_and_database(server, settings, database):
         hold("ledger", wait=0),
     ):
         assert library_keys(client)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"broker_url": "redis://cache/0", "broker_port": 7000},
+        {"broker_url": "redis://cache:7001/0", "broker_port": 7000},
+        {"broker_url": "sentinel://cache/0"},
+        {"broker_url": "sentinel://cache/0", "broker_port": 7000},
+        {"result_backend": "redis", "redis_host": "cache", "redis_port": 7000},
+        {"result_backend": "sentinel://cache/0"},
+    ],
+    ids=str,
+)
+def test_a_url_without_a_port_gets_the_one_that_celery_uses(settings):
+    options = {"master_name": "main"}
+    both = {"broker_transport_options": options, "result_backend_transport_options": options}
+
+    with make_app(both | settings) as app:  # Nothing here connects.
+        if "broker_url" in settings:
+            broker = app.connection_for_write()
+            port = broker.port or broker.transport.default_port
+        else:
+            port = app.backend.connparams.get("hosts", [app.backend.connparams])[0]["port"]
+
+        assert Address(Settings.of(app)).describe() == f"cache:{port}"
 
 
 @pytest.mark.core
