@@ -2,48 +2,73 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from celery import Task
 
+from . import app_class
+from .body import Body, refuse_deferred
+from .config.options import Options
 from .merging.result import OwnResult
 
 if TYPE_CHECKING:
     from celery import Celery
 
 
-def _locked(call: Callable[..., Any]) -> Callable[..., Any]:
+def _lock_calls(cls: type[BaseTask]) -> None:
+    """Puts the locks outside the class's ``__call__``, which may go straight to ``run()``."""
+    if not vars(cls.__call__).get("takes_locks"):
+        cls.__call__ = _locked(cls)  # type: ignore[method-assign]
+    # Noted now, because tracers such as Sentry's wrap __call__ later.
+    cls._outermost_call = staticmethod(vars(cls.__call__)["takes_locks"])
+
+
+def _locked(cls: type[BaseTask]) -> Callable[..., Any]:
+    own = vars(cls).get("__call__")
+
     # No functools.wraps: Celery's annotations would unwrap it.
     def __call__(self: BaseTask, /, *args: Any, **kwargs: Any) -> Any:  # noqa: N807
+        # An inherited __call__ is looked up now: the app's class may have come in between.
+        call = partial(own, self) if own else super(cls, self).__call__
         if self._outermost_call is not __call__:  # A subclass has the locks, and calls super().
-            return call(self, *args, **kwargs)
-        return self._call_with_locks(partial(call, self, *args, **kwargs), args, kwargs)
+            return call(*args, **kwargs)
+        return self._call_with_locks(Body(self, partial(call, *args, **kwargs)), args, kwargs)
 
-    __call__.takes_locks = __call__  # type: ignore[attr-defined]
+    vars(__call__).update(takes_locks=__call__, own=own)
     return __call__
 
 
-def _on_commit(call: Callable[[], object]) -> None:
-    importlib.import_module("django.db.transaction").on_commit(call)
+def _first_code(task: BaseTask) -> Any:
+    """What a call runs first under the locks: a ``__call__`` of the user's, or else the body."""
+    for cls in type(task).__mro__:
+        call = vars(cls).get("__call__")
+        if hasattr(call, "takes_locks"):
+            call = getattr(call, "own", None)
+        if call and cls not in (BaseTask, Task):
+            return call
+    return task.run
 
 
 class BaseTask(Task):
     #: ``track_started``. Celery would store STARTED for every delivery, also over a finished
     #: job's result, so it is stored once the locks are taken.
     singleton_tracks_started = False
+    #: Celery makes one object of a task's class, and then binds the class alone.
+    _singleton_instance: Any
     _outermost_call: Any
     _call_with_locks: Callable[..., Any]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        # Flask's recipe overrides __call__ and goes straight to run(). That must lock too.
         super().__init_subclass__(**kwargs)
-        if not vars(cls.__call__).get("takes_locks"):
-            cls.__call__ = _locked(cls.__call__)  # type: ignore[method-assign]
-        # Noted now, because tracers such as Sentry's wrap __call__ later.
-        cls._outermost_call = staticmethod(vars(cls.__call__)["takes_locks"])
+        _lock_calls(cls)
+
+    def __new__(cls, *_args: Any, **_kwargs: Any) -> Any:
+        app_class.inherit(cls, next(each for each in cls.__mro__ if BaseTask in each.__bases__))
+        _lock_calls(cls)
+        cls._singleton_instance = task = super().__new__(cls)
+        return task
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Looked up now: a mixin may follow this class, and a worker patches Task.__call__.
@@ -56,6 +81,9 @@ class BaseTask(Task):
         super().bind(app)
         if cls.track_started or opts_out:
             cls.singleton_tracks_started, cls.track_started = bool(cls.track_started), False
+        # Only now have __init__ and task_annotations had their chance to wrap the body.
+        if (task := own.get("_singleton_instance")) and Options(task).guarded:
+            refuse_deferred(task, _first_code(task))
         return app
 
     def AsyncResult(self, task_id: str, **kwargs: Any) -> OwnResult:  # noqa: N802
@@ -64,11 +92,3 @@ class BaseTask(Task):
     if TYPE_CHECKING:
 
         def delay(self, *args: Any, **kwargs: Any) -> OwnResult: ...
-
-    def delay_on_commit(self, /, *args: Any, **kwargs: Any) -> None:
-        """With Django: ``delay()`` once the transaction commits."""
-        _on_commit(partial(self.delay, *args, **kwargs))
-
-    def apply_async_on_commit(self, /, *args: Any, **kwargs: Any) -> None:
-        """With Django: ``apply_async()`` once the transaction commits."""
-        _on_commit(partial(self.apply_async, *args, **kwargs))

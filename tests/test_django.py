@@ -21,18 +21,27 @@ CELERY_SINGLETON_LOCK_URL = {locks!r}
 
 SCRIPT = """
 import json
+import sys
 import django
 from celery import Celery
+from celery.contrib.django.task import DjangoTask
 from django.db import transaction
 from celery_singleton_lock import SingletonTask
 
-app = Celery()
+app = Celery(task_cls=sys.argv[1])
 app.config_from_object("django.conf:settings", namespace="CELERY")
 django.setup()
 
 @app.task(base=SingletonTask)
 def reindex(page):
     pass
+
+class ClassBased(SingletonTask):
+    def run(self):
+        pass
+
+assert isinstance(reindex, DjangoTask)
+assert isinstance(app.register_task(ClassBased()), DjangoTask)
 
 def queued():
     with app.connection_for_write() as connection:
@@ -55,14 +64,15 @@ print(json.dumps(counts))
 
 @pytest.mark.core
 @pytest.mark.leaves_keys
+@pytest.mark.parametrize("task_cls", ["", "celery_singleton_lock:SingletonTask", "celery:Task"])
 def test_delay_on_commit_sends_one_message_per_job_at_the_commit(
-    redis_server, lock_server, tmp_path
+    redis_server, lock_server, tmp_path, task_cls
 ):
     settings = SETTINGS.format(broker=redis_server.url, locks=lock_server.url)
     (tmp_path / "shop_settings.py").write_text(settings)
 
     process = subprocess.run(
-        [sys.executable, "-c", SCRIPT],
+        [sys.executable, "-c", SCRIPT, task_cls],
         cwd=tmp_path,
         env=os.environ | {"DJANGO_SETTINGS_MODULE": "shop_settings", "PYTHONPATH": str(ROOT)},
         capture_output=True,
