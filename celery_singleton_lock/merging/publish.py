@@ -82,7 +82,7 @@ class Outgoing:
             return
         store, call, due = self._claimed
         if getattr(result, "id", None) == call.envelope.id:  # A base class may not have sent it.
-            result.claim, result.lent = (call.record, call.envelope.gen or ""), True
+            result.claim = call.record, call.envelope.gen or ""
             with suppress(Unavailable):
                 store.confirm(call, due)
 

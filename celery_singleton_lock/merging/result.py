@@ -14,11 +14,13 @@ from celery.exceptions import TimeoutError as ResultTimeout
 from celery.result import AsyncResult, assert_will_not_block
 
 from ..errors import ResultUnavailable
-from ..runtime.internals import LightResult
 from ..store import Unavailable, locking_store, store_of
+from .result_sets import mend_join
 
 if TYPE_CHECKING:
     from celery import Task
+
+mend_join()
 
 
 def stores_results(task: Task) -> bool:
@@ -36,13 +38,6 @@ class OwnResult(AsyncResult):
     joined = False
     #: The job's record and generation, if other calls can join it.
     claim: tuple[str, str] | None = None
-    #: Whether another result in the same ``ResultSet`` may have this id.
-    lent = False
-
-    @property
-    def supports_native_join(self) -> bool:
-        # A native join fills in only one of two results that share an id.
-        return not self.lent and self.backend.supports_native_join
 
     def forget(self) -> None:
         """Leaves a result that other calls share to expire by itself."""
@@ -58,14 +53,14 @@ class OwnResult(AsyncResult):
         super().revoke(*args, **kwargs)
 
 
-class JoinedResult(LightResult, OwnResult):
+class JoinedResult(OwnResult):
     """The result of the job that a call was merged into.
 
     It polls. A backend's subscription serves one result object for each id, and that is the
     first caller's.
     """
 
-    joined = lent = True
+    joined = True
     #: Whether the job had already ended.
     finished = False
 
@@ -123,6 +118,5 @@ class JoinedResult(LightResult, OwnResult):
     def forget(self) -> None:
         """Leaves the shared result alone."""
 
-    #: Leaves the first caller's subscription alone. A Python function would swallow a soft time
-    #: limit that landed in it.
-    __del__ = tuple
+    def __del__(self) -> None:
+        """Celery would end the subscription to this id, which is the first caller's."""

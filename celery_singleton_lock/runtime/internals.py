@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, cached_property
 from typing import Any
 
 from celery import Celery, _state
 from celery.app.task import Context
-from celery.result import AsyncResult
-from celery.utils.text import match_case
-from vine import promise
 
 
 def is_decorated(cls: type) -> bool:
@@ -30,46 +26,6 @@ def current_app() -> Celery:
     app = _state.get_current_app()
     defined = [other for other in _state._get_active_apps() if other.main != "default"]
     return defined[0] if app.main == "default" and len(defined) == 1 else app
-
-
-def is_eager(app: Celery) -> bool:
-    """``task_always_eager``. Celery catches a ``KeyError`` for each spelling in each layer of
-    settings on its way to the default, which would take a tenth of a duplicate call's time."""
-    conf = app.conf
-    names = _eager_names(conf.prefix)
-    for layer in conf.maps:
-        for name in names:
-            if layer.get(name):
-                return bool(conf.task_always_eager)
-    return not app.configured and bool(conf.task_always_eager)
-
-
-@cache
-def _eager_names(prefix: str | None) -> set[str]:
-    names = {"task_always_eager", "CELERY_ALWAYS_EAGER"}
-    return names | {match_case(f"{prefix}task_always_eager", prefix)} if prefix else names
-
-
-class LightResult(AsyncResult):
-    """Makes its promise, which is most of what an ``AsyncResult`` costs, only if that is used."""
-
-    _cache, _ignored = None, False
-
-    def __init__(
-        self,
-        id: str,  # noqa: A002
-        backend: Any = None,
-        task_name: str | None = None,
-        app: Celery | None = None,
-        parent: Any = None,
-    ) -> None:
-        self.id, self.parent = id, parent
-        self.app = app or _state.get_current_app()
-        self.backend = backend or self.app.backend
-
-    @cached_property
-    def on_ready(self) -> Any:
-        return promise(self._on_fulfilled, weak=True)
 
 
 def context_of(request: Any) -> Context:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from ..config.settings import Settings
-from ..runtime import internals
 from .server import Unavailable
 from .store import Store
 from .terms import Bid, Call, Outcome, Restorable, Verdict
@@ -43,4 +42,4 @@ def store_of(app: Celery) -> Store:
 
 def locking_store(app: Celery) -> Store | None:
     """None where nothing locks: under ``task_always_eager``, without the test helpers."""
-    return None if internals.is_eager(app) and not stand_ins else store_of(app)
+    return None if app.conf.task_always_eager and not stand_ins else store_of(app)

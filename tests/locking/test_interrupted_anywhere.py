@@ -41,6 +41,8 @@ def interrupt(action, at):
     def trace(frame, event, _):
         if not frame.f_globals.get("__name__", "").startswith("celery_singleton_lock"):
             return None
+        if frame.f_code.co_name == "__del__":  # Python drops errors there, in Celery's results too.
+            return None
         if event in ("call", "line") and next(lines) == at:
             fired.append(True)
             raise SoftTimeLimitExceeded

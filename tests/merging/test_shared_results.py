@@ -5,10 +5,11 @@ import gc
 import pytest
 from celery import shared_task, states, uuid
 from celery.exceptions import TimeoutError as ResultTimeout
-from celery.result import ResultSet
+from celery.result import GroupResult, ResultSet
 
 from celery_singleton_lock import SingletonTask
 from tests.support import TIMEOUT, journal
+from tests.support.apps import make_app
 from tests.support.deliveries import stored_state, wait_until_settled
 
 pytestmark = [pytest.mark.settings(singleton_lock_ttl=600), pytest.mark.worker(concurrency=2)]
@@ -78,11 +79,90 @@ def test_a_result_set_gives_a_value_for_each_result_that_shares_an_id(celery_set
     assert ResultSet([joined, other, own]).get(TIMEOUT) == [1, 2, 1]
 
 
-def test_join_gives_every_value_of_a_set_that_starts_with_an_ordinary_result(celery_setup):
-    results = [celery_setup.app.send_task(job.name, [0]), job.delay(1), job.delay(1)]
-    journal.open("go")
+@pytest.fixture(params=["as returned", "restored"])
+def shared(request, app):
+    """An ordinary result, then two that share an id. No worker runs: tests store the values."""
+    results = [app.send_task("plain"), job.delay(1), job.delay(1)]
+    if request.param == "as returned":
+        yield ResultSet(results)
+        return
+    GroupResult("group", results).save()
+    with make_app({"result_backend": app.conf.result_backend}) as reader:
+        yield GroupResult.restore("group", app=reader)
+        reader.test_is_over = True
 
-    assert ResultSet(results).join(TIMEOUT, interval=0.05) == [0, 1, 1]
+
+def finishing(results, value="y", state=states.SUCCESS):
+    """Options for a wait, during which the jobs end."""
+
+    def finish():
+        results.backend.store_result(results[0].id, "x", states.SUCCESS)
+        results.backend.store_result(results[1].id, value, state)
+
+    return {"timeout": 5, "on_interval": finish}
+
+
+@pytest.mark.core
+@pytest.mark.leaves_keys
+class TestASetWithASharedId:
+    @pytest.mark.parametrize("method", ["get", "join_native"])
+    def test_gives_every_value(self, shared, method):
+        assert getattr(shared, method)(**finishing(shared)) == ["x", "y", "y"]
+        assert getattr(shared, method)(TIMEOUT) == ["x", "y", "y"]
+        assert shared.join(TIMEOUT) == ["x", "y", "y"]
+
+    def test_calls_back_for_every_result(self, shared):
+        heard = []
+
+        shared.get(callback=lambda *pair: heard.append(pair), **finishing(shared))
+
+        assert sorted(heard) == sorted(zip([each.id for each in shared], "xyy", strict=True))
+
+    def test_gives_every_error(self, shared):
+        options = finishing(shared, KeyError("y"), states.FAILURE)
+
+        assert list(map(type, shared.get(propagate=False, **options))) == [str, KeyError, KeyError]
+        with pytest.raises(KeyError):
+            shared.get(TIMEOUT)
+
+    def test_gives_every_value_inside_another_group(self, shared):
+        outer = ResultSet([GroupResult("inner", shared.results)])
+
+        assert outer.get(**finishing(shared)) == [["x", "y", "y"]]
+
+    def test_times_out(self, shared):
+        with pytest.raises(ResultTimeout):
+            shared.get(0.05)
+
+
+@pytest.mark.leaves_keys
+def test_a_set_that_starts_with_a_singletons_result_reports_messages(app):
+    results, heard = ResultSet([job.delay(0), job.delay(1), job.delay(1)]), []
+
+    assert results.get(on_message=heard.append, **finishing(results)) == ["x", "y", "y"]
+    assert {meta["result"] for meta in heard} == {"x", "y"}
+
+
+@pytest.mark.core
+@pytest.mark.leaves_keys
+def test_a_set_gives_a_joined_value_while_the_first_callers_result_is_in_another(app):
+    first = ResultSet([job.delay(1)])
+    results = ResultSet([app.send_task("plain"), job.delay(1)])
+
+    assert results.get(**finishing(results)) == ["x", "y"]
+    assert first.get(TIMEOUT) == ["y"]
+
+
+@pytest.mark.core
+@pytest.mark.leaves_keys
+def test_a_dropped_joined_result_leaves_a_first_caller_that_already_waits(app):
+    first = job.delay(7)
+
+    def join_then_finish():
+        assert job.delay(7).joined
+        app.backend.store_result(first.id, 7, states.SUCCESS)
+
+    assert first.get(5, on_interval=join_then_finish) == 7
 
 
 def test_a_joined_result_that_times_out_or_is_dropped_leaves_the_first_callers_alone(celery_setup):

@@ -6,13 +6,11 @@ import inspect
 import threading
 from collections import deque
 from pathlib import Path
-from types import SimpleNamespace
 
 import celery
 import pydantic
 import pytest
 from celery import Celery, Task, _state, bootsteps, shared_task, signals
-from celery.result import AsyncResult
 from celery.worker import state
 from celery.worker.control import Panel, inspect_command
 from kombu.asynchronous.semaphore import LaxBoundedSemaphore
@@ -161,54 +159,6 @@ def test_a_thread_with_no_current_app_finds_the_only_one_defined(monkeypatch):
     thread.join()
 
     assert found == ["default", app]
-
-
-@pytest.mark.parametrize(
-    ("namespace", "name"),
-    [
-        (None, "task_always_eager"),
-        (None, "CELERY_ALWAYS_EAGER"),
-        ("CELERY", "CELERY_TASK_ALWAYS_EAGER"),
-        ("CELERY", "task_always_eager"),
-        ("jobs", "jobs_task_always_eager"),
-    ],
-)
-def test_eager_mode_is_seen_wherever_and_whenever_it_is_set(namespace, name):
-    def configured_by(source):
-        app = Celery(set_as_current=False)
-        app.config_from_object(source, namespace=namespace)
-        return app
-
-    assert internals.is_eager(configured_by({name: True}))  # before anything has loaded it
-
-    app = configured_by(module := SimpleNamespace())
-    assert not internals.is_eager(app)
-    setattr(module, name, True)  # as Django's override_settings does
-    assert internals.is_eager(app) == app.conf.task_always_eager
-
-    app = configured_by({})
-    assert not internals.is_eager(app)
-    app.conf.defaults[-1]["task_always_eager"] = True
-    assert internals.is_eager(app)
-
-    for eager in (False, True):
-        app.conf.task_always_eager = eager
-        assert internals.is_eager(app) == app.conf.task_always_eager
-
-
-def test_a_light_result_has_all_that_celery_gives_a_result():
-    app = Celery(set_as_current=False)
-    usual, light = AsyncResult("id", app=app), internals.LightResult("id", app=app)
-    expected, heard = dict(vars(usual)), []
-    del expected["on_ready"]
-
-    assert {name: getattr(light, name) for name in expected} == expected
-    assert inspect.signature(type(light)).parameters.keys() == {
-        *inspect.signature(AsyncResult).parameters
-    }
-    light.on_ready.then(heard.append)
-    light.on_ready(light)
-    assert heard == [light]
 
 
 @pytest.mark.parametrize("name", ["revoke", "terminate"])
