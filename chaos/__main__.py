@@ -1,6 +1,7 @@
 """Runs workers under faults, checks their history, and exits with 1 on a violation."""
 
 import argparse
+import dataclasses
 import random
 import shutil
 import sys
@@ -8,7 +9,9 @@ import tempfile
 from pathlib import Path
 
 from chaos import checker, driver, log, report
+from chaos.brokers import BROKERS
 from chaos.history import History
+from chaos.scenario import SHORT_VISIBILITY, Scenario
 
 
 def main() -> int:
@@ -17,6 +20,9 @@ def main() -> int:
     add("--seed", type=int, default=random.randrange(10**6), help="default: a random one")
     add("--seconds", type=_positive, default=60, help="how long calls and faults go on (60)")
     add("--rate", type=_positive, default=12, help="calls a second (12)")
+    add("--broker", choices=BROKERS, default="redis", help="or a type of RabbitMQ queue (redis)")
+    add("--visibility", type=_positive, help="a Redis broker's timeout (5; with --strict, 3600)")
+    add("--strict", action="store_true", help="demand more than the released version promises")
     add("--mix", action="store_true", help="run the released version beside the working tree")
     add("--keep", action="store_true", help="keep the history and logs of a good run too")
     add("--break-lock", action="store_true", help="give each worker locks of its own; must fail")
@@ -24,17 +30,14 @@ def main() -> int:
     options = parser.parse_args()
     if options.check:
         return _check(options.check)
+    if options.strict and options.mix:
+        parser.error("--strict cannot go with --mix: the released version would fail it")
+    options.visibility = options.visibility or (3600 if options.strict else SHORT_VISIBILITY)
+    scenario = Scenario(*(getattr(options, field.name) for field in dataclasses.fields(Scenario)))
 
     directory = Path(tempfile.mkdtemp(prefix=f"chaos-{options.seed}-"))
     print(f"seed {options.seed}, {options.seconds:g} s, in {directory}", flush=True)
-    driver.run(
-        directory,
-        seed=options.seed,
-        seconds=options.seconds,
-        rate=options.rate,
-        broken=options.break_lock,
-        mix=options.mix,
-    )
+    driver.run(directory, scenario)
     status = _check(directory)
     if status or options.keep:
         print(f"The history and logs are kept in {directory}")

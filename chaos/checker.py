@@ -1,16 +1,26 @@
 """Reads a history, and yields what is wrong with it.
 
 No fault excuses an overlap, a fence out of order or a lost update. A call may lack an outcome only
-if the broker itself lost its message. The other checks say which faults excuse them, and why.
+if a Redis broker lost its message. The other checks say which faults excuse them, and why.
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 
-from chaos.history import Event, History, grouped
+from celery import states
+
+from chaos import order
+from chaos.history import Event, History, Run, grouped
 
 #: The kinds of call that are never served by another call's run.
 UNMERGED = ("latest", "wait", "transfer", "audit", "limited", "held")
+#: The tasks that are not singletons, so that the package does not answer for their messages.
+PLAIN_TASKS = ("chaos.tasks.held", "chaos.tasks.tail")
+#: How often a job that may run again is tried before it fails with ``JobLost``.
+TRIES = 3
+#: How long an ack may take from a body in the pool to the broker.
+ACK_DELAY = 1
 
 
 def overlap(history: History) -> Iterator[str]:
@@ -50,11 +60,13 @@ def lost_update(history: History) -> Iterator[str]:
 
 
 def lost_call(history: History) -> Iterator[str]:
-    """Every call is accepted, and ends with the outcome of a run that may serve it."""
-    excused = excused_calls(history)
+    """Every call is accepted, and ends: as a run that may serve it did, or for a good reason."""
+    dropped = excused_calls(history)
     lost = {event["id"] for event in history.events["lost"]}
     for call in history.calls:
-        if call["call"] not in excused and (fault := _fault_in_outcome(history, call, lost)):
+        if call["call"] in dropped and not has_ended(history, call):
+            continue
+        if fault := _fault_in_outcome(history, call, lost):
             yield f"{_name(call)} {fault}"
 
 
@@ -65,15 +77,33 @@ def _fault_in_outcome(history: History, call: Event, lost: set[str]) -> str | No
     if run := history.served_by(call):
         fits = run.call == call["call"] if call["kind"] in UNMERGED else run.job == call["job"]
         return None if fits else f"got the outcome of {run}"
-    if result["error"] == "LockLost":  # A follower of a lost run must run itself, not share this.
-        own = call.get("head", call["id"])
-        if own in lost or any(run.end is None for run in history.runs_by_id[own]):
-            return None
+    own = call.get("head", call["id"])
+    # A follower of a lost run must run itself, not share these.
+    cut_short = any(run.end is None for run in history.runs_by_id[own])
+    if result["error"] == "LockLost" and (own in lost or cut_short):
+        return None
+    if result["error"] in ("JobLost", "WorkerLostError") and _may_be_given_up(history, call, own):
+        return None
     if (call["kind"], result["state"]) == ("latest", "REVOKED"):
         return None  # See stale_arguments.
     if (call["kind"], result["error"]) == ("held", "LockUnavailable"):
         return None
     return f"ended as {result['state']} {result['error'] or ''}".strip()
+
+
+def _may_be_given_up(history: History, call: Event, task_id: str) -> bool:
+    """A job fails with its worker, unless it acknowledges late or a call has joined it.
+
+    Celery itself fails a job whose child alone has died, joined or not. Redis can forget a join.
+    """
+    error = history.results[call["id"]]["error"]
+    joins = (other for other in history.calls if other.get("joined") and other["id"] == task_id)
+    joined = error == "JobLost" and any(not history.forgot(j["at"], math.inf) for j in joins)
+    return history.deliveries_struck(task_id) >= (TRIES if call["acks_late"] or joined else 1)
+
+
+def has_ended(history: History, call: Event) -> bool:
+    return history.results.get(call.get("id"), {}).get("state") in states.READY_STATES
 
 
 def stale_result(history: History) -> Iterator[str]:
@@ -94,20 +124,20 @@ def stale_result(history: History) -> Iterator[str]:
 
 
 def stale_arguments(history: History) -> Iterator[str]:
-    """Under "latest", only a newer call replaces one, and an older one never runs after a newer.
+    """Under "latest", only its tenant's newer call replaces a call, and none runs after a newer.
 
     The order of calls is kept in Redis. So it is excused for a job that was called while the
     caller may have been cut off, or that Redis forgot in mid-course.
     """
     excused = excused_calls(history)
-    runs_of = grouped(history.runs.values(), lambda run: run.job)
+    runs_of = grouped(history.runs.values(), lambda run: (run.job, run.tenant))
     latest = (call for call in history.calls if call["kind"] == "latest" and "id" in call)
-    for job, calls in grouped(latest, lambda call: call["job"]).items():
-        runs = [run for run in runs_of[job] if run.live is not None]
+    for (job, tenant), calls in grouped(latest, lambda c: (c["job"], c.get("tenant"))).items():
+        runs = [run for run in runs_of[job, tenant] if run.live is not None]
         revoked = [c for c in calls if history.results.get(c["id"], {}).get("state") == "REVOKED"]
         if any(call["call"] in excused for call in calls):
             continue
-        if len(revoked) == len(calls) and not runs_of[job]:
+        if len(revoked) == len(calls) and not runs_of[job, tenant]:
             yield f"every call of {job} was replaced"
         if any(history.disturbed("caller", call["at"], call["at"]) for call in calls):
             continue
@@ -121,7 +151,8 @@ def stale_arguments(history: History) -> Iterator[str]:
 def ran_twice(history: History) -> Iterator[str]:
     """A message whose run has ended does not run again.
 
-    Excused are a run whose release or ack a fault may have stopped, and one that Redis forgot.
+    Excused are a run whose release or ack a fault may have stopped, one that Redis forgot, and one
+    that a fault of the broker would have repeated under plain Celery too.
     """
     for runs in history.runs_by_id.values():
         # A retry is a new message, and hold() knows nothing of messages.
@@ -129,14 +160,65 @@ def ran_twice(history: History) -> Iterator[str]:
         for first, second in itertools.pairwise(copies):
             if first.end is None or history.forgot(first.at, second.at):
                 continue
-            if not history.disturbed(first.node, first.end, first.end):
+            if history.disturbed(first.node, first.end, first.end):
+                continue
+            if not _plain_celery_may_repeat(history, first):
                 yield f"{first} had ended, and its message came again as {second}"
+
+
+def _plain_celery_may_repeat(history: History, run: Run) -> bool:
+    """The connection broke as the message was published, or between its receipt and its ack."""
+    call = next((call for call in history.calls if call["call"] == run.call), None)
+    if call is None:
+        return False
+    receipts = (r["at"] for r in history.receipts[run.id] if r["node"] == run.node)
+    acked = (run.end if call["acks_late"] else run.at) + ACK_DELAY
+    unacknowledged = history.lost_the_broker(run.node, min(receipts, default=run.at), acked)
+    return unacknowledged or history.lost_the_broker("caller", call["at"], call["end"])
 
 
 def left_behind(history: History) -> Iterator[str]:
     """Once the faults end, the work ends too, and leaves only markers that expire."""
     for leftover in history.events["leftover"]:
         yield f"{leftover['what']}: {leftover['why']}"
+
+
+def crash(history: History) -> Iterator[str]:
+    """A worker ends only when it is told to."""
+    for event in history.events["crashed"]:
+        yield f"{event['victim']} exited with {event['code']}"
+
+
+def stranded(history: History) -> Iterator[str]:
+    """A singleton's message does not wait for the visibility timeout once a worker has seen it."""
+    for event in history.events["stranded"]:
+        receipts = history.receipts[event["id"]]
+        seen = [each for each in receipts if event["since"] <= each["at"] < event["at"]]
+        if seen and event["task"] not in PLAIN_TASKS:
+            yield f"{event['task']}[{event['id']}] was left with {seen[-1]['node']}"
+
+
+def out_of_order(history: History) -> Iterator[str]:
+    """Under "wait", a job's calls for now start in the order that they were made in.
+
+    See ``order.py`` for the excuses.
+    """
+    starts = {run.call: run.at for run in reversed(history.runs.values())}
+    waits = (c for c in history.calls if c["kind"] == "wait" and not c.get("countdown"))
+    for calls in grouped((c for c in waits if c["call"] in starts), lambda c: c["job"]).values():
+        for earlier, later in itertools.combinations(calls, 2):
+            at = starts[later["call"]]
+            if at < starts[earlier["call"]] and not order.may_be_passed(
+                history, earlier, later, at
+            ):
+                yield f"{_name(later)} passed {_name(earlier)}"
+
+
+def wrong_tenant(history: History) -> Iterator[str]:
+    """A call gets the outcome of a run that had its own tenant's header. No fault excuses this."""
+    for call in history.calls:
+        if (run := history.served_by(call)) and run.tenant != call.get("tenant"):
+            yield f"{_name(call)} for {call.get('tenant')} got {run}, which was for {run.tenant}"
 
 
 def excused_calls(history: History) -> set[int]:
@@ -158,9 +240,13 @@ CHECKS = (
     stale_arguments,
     ran_twice,
     left_behind,
+    crash,
 )
+#: What the released version does not promise.
+STRICT_CHECKS = (stranded, out_of_order, wrong_tenant)
 
 
 def violations(history: History) -> dict[str, list[str]]:
     """What each check found, for those that found something."""
-    return {check.__name__: found for check in CHECKS if (found := list(check(history)))}
+    checks = CHECKS + STRICT_CHECKS if history.strict else CHECKS
+    return {check.__name__: found for check in checks if (found := list(check(history)))}

@@ -1,7 +1,7 @@
 """The processes of a run.
 
-The locks have a Redis of their own, which each worker and the caller reach through their own
-proxy. The Redis that is broker and backend is left in peace, so that calls can be accounted for.
+Each worker and the caller reach the broker and the Redis that has the locks through two proxies of
+their own. The results have another Redis, left in peace so that calls can be accounted for.
 """
 
 import contextlib
@@ -9,14 +9,26 @@ import itertools
 import json
 import os
 import shutil
+import sys
 import time
 from pathlib import Path
+from xmlrpc.client import ServerProxy
 
-from chaos import log, tasks
-from harness import VERSIONS, Proxy, RedisServer, Worker, running_on
+from chaos import caller, log, tasks
+from chaos.brokers import BROKERS
+from chaos.scenario import TTL, Scenario
+from harness import (
+    VERSIONS,
+    Process,
+    Proxy,
+    RedisServer,
+    Worker,
+    release_port,
+    reserve_port,
+    running_on,
+)
+from harness.ports import HOST
 
-TTL = 2
-VISIBILITY = 5
 #: Each worker's pool and concurrency.
 WORKERS = {
     "prefork-1": ("prefork", 3),
@@ -24,46 +36,66 @@ WORKERS = {
     "threads": ("threads", 4),
     "gevent": ("gevent", 8),
 }
+#: A worker that runs only now and then.
+ADDED = {"added": ("prefork", 2)}
 
 
 class Cluster(contextlib.ExitStack):
-    """With ``broken``, each worker keeps its locks under its own prefix, and excludes nobody.
-
-    With ``mix``, half the workers begin on the released version, and a restart changes a worker's.
-    """
-
-    def __init__(self, directory: Path, *, broken: bool = False, mix: bool = False) -> None:
+    def __init__(self, directory: Path, scenario: Scenario) -> None:
         super().__init__()
-        self.directory, self._broken = directory, broken
+        self.directory, self._scenario = directory, scenario
         self.workers: dict[str, Worker] = {}
-        self._versions = {
-            node: itertools.islice(itertools.cycle(VERSIONS if mix else ["current"]), number, None)
-            for number, node in enumerate(WORKERS)
+        #: One for each version. They take turns as one node, so their calls have one order.
+        self.callers: list[ServerProxy] = []
+        self._versions = VERSIONS if scenario.mix else ("current",)
+        self._next_version = {
+            node: itertools.islice(itertools.cycle(self._versions), number, None)
+            for number, node in enumerate(WORKERS | ADDED)
         }
 
     def start(self) -> None:
-        self.broker = self._own("broker", RedisServer()).start()
+        self.broker = BROKERS[self._scenario.broker](self._scenario)
+        self._own("broker", self.broker.server).start()
         self.redis = self._own("redis", RedisServer()).start()
-        self.proxies = {
-            node: self.enter_context(Proxy(self.redis.port)) for node in ("caller", *WORKERS)
-        }
+        self._results = self._own("results", RedisServer()).start()
+        nodes = ("caller", *WORKERS, *ADDED)
+        self.proxies, self.broker_proxies = (
+            {node: self.enter_context(Proxy(server.port)) for node in nodes}
+            for server in (self.redis, self.broker.server)
+        )
         for name in ("BROKER_URL", "BROKER_READ_URL", "BROKER_WRITE_URL", "RESULT_BACKEND"):
             os.environ.pop(f"CELERY_{name}", None)  # Celery would prefer a developer's own.
         os.environ.update(self._environment("caller"))
-        for node, (pool, concurrency) in WORKERS.items():
-            where = running_on(next(self._versions[node]), self._environment(node))
-            worker = Worker("chaos.tasks", pool=pool, concurrency=concurrency, **where)
-            self.workers[node] = self._own(node, worker).start(wait=False)
-        for worker in self.workers.values():
-            worker.wait_ready()
+        for node, (pool, concurrency) in (WORKERS | ADDED).items():
+            worker = Worker("chaos.tasks", pool=pool, concurrency=concurrency)
+            self.workers[node] = self._own(node, worker)
+        starting = [self.start_worker(node, wait=False) for node in WORKERS]
+        for process in [*map(self._start_caller, self._versions), *starting]:
+            process.wait_ready()
 
-    def restart(self, node: str) -> None:
-        self.workers[node].cwd = running_on(next(self._versions[node]))["cwd"]
-        self.workers[node].restart()
+    def start_worker(self, node: str, *, wait: bool = True) -> Worker:
+        worker = self.workers[node]
+        where = running_on(next(self._next_version[node]), self._environment(node))
+        worker.cwd, worker.env = where["cwd"], worker.env | where["env"]
+        return worker.start(wait=wait)
 
-    def undelivered(self) -> int:
-        """Messages on the broker, or with a worker that has yet to acknowledge them."""
-        return sum(self.broker.client.pipeline().llen("celery").hlen("unacked").execute())
+    def kill_worker(self, node: str) -> None:
+        """Kills what is left of it."""
+        self.workers[node].stop()
+        log.record("died", victim=node)
+
+    def note_a_crash(self, node: str) -> None:
+        """For a worker that nobody has told to stop."""
+        if not (worker := self.workers[node]).alive:
+            log.record("crashed", victim=node, code=worker.returncode)
+
+    def _start_caller(self, version: str) -> Process:
+        port = reserve_port()
+        self.callback(release_port, port)
+        command = [sys.executable, "-m", caller.__name__, port]
+        process = Process(command, name="caller", ready_line=caller.READY, **running_on(version))
+        self.callers.append(ServerProxy(f"http://{HOST}:{port}", allow_none=True))
+        return self._own(f"caller-{version}", process).start(wait=False)
 
     def leftovers(self) -> dict[str, str]:
         """The keys that an idle system should not have, and why. Markers that expire may stay."""
@@ -89,21 +121,15 @@ class Cluster(contextlib.ExitStack):
         return process
 
     def _environment(self, node: str) -> dict[str, str]:
-        settings = {
-            "broker_url": self.broker.url,
-            "result_backend": self.broker.url,
+        settings = self.broker.settings(self.broker_proxies[node].port) | {
+            "result_backend": self._results.url,
             "singleton_lock_url": self.proxies[node].url,
             "singleton_lock_ttl": TTL,
-            "singleton_lock_prefix": node if self._broken else None,
-            # Together, these bring back within seconds whatever a dead process held.
-            "task_acks_late": True,
-            "task_reject_on_worker_lost": True,
-            "broker_transport_options": {
-                "visibility_timeout": VISIBILITY,
-                "unacked_mutex_expire": 2,
-                "unacked_restore_interval": 1,
-                "unacked_restore_throttle": 1,
-            },
+            "singleton_lock_prefix": node if self._scenario.break_lock else None,
+            "task_acks_late": not self._scenario.strict,
+            "task_reject_on_worker_lost": not self._scenario.strict,
+            # Publishing outlasts any fault of the broker. Plain Celery would lose the message too.
+            "task_publish_retry_policy": {"max_retries": 300, "interval_max": 0.2},
             "worker_proc_alive_timeout": 30,  # A new child may be frozen before it reports.
         }
         return {

@@ -1,6 +1,6 @@
 """What goes wrong. Each fault undoes itself before it returns.
 
-Workers, the network and Redis each have a lane of faults, and the lanes run at the same time.
+Workers, added workers, the network, Redis and the broker each have a lane, and all run at once.
 The seed fixes their order, victims and lengths, but not how they interleave with the work.
 """
 
@@ -15,11 +15,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from chaos import log
-from chaos.cluster import TTL, VISIBILITY, WORKERS, Cluster
+from chaos.cluster import ADDED, WORKERS, Cluster
+from chaos.scenario import SHORT_VISIBILITY, TTL
 from harness import wait_until
 
 #: Well inside a lease, about its end, beyond it, and long enough for a second delivery.
-LENGTHS = (TTL / 4, TTL * 0.9, TTL * 1.5, VISIBILITY + 1.5)
+LENGTHS = (TTL / 4, TTL * 0.9, TTL * 1.5, SHORT_VISIBILITY + 1.5)
+
+Fault = Callable[[Cluster, str, float], None]
 
 
 def kill_child(cluster: Cluster, node: str, seconds: float) -> None:
@@ -35,7 +38,9 @@ def freeze_child(cluster: Cluster, node: str, seconds: float) -> None:
 
 
 def kill_worker(cluster: Cluster, node: str, seconds: float) -> None:
-    cluster.restart(node)
+    cluster.note_a_crash(node)
+    cluster.kill_worker(node)
+    cluster.start_worker(node)
 
 
 def freeze_worker(cluster: Cluster, node: str, seconds: float) -> None:
@@ -46,12 +51,30 @@ def freeze_worker(cluster: Cluster, node: str, seconds: float) -> None:
 
 
 def stop_worker(cluster: Cluster, node: str, seconds: float) -> None:
-    """As a deploy does: a warm shutdown, and a kill if that takes too long."""
-    worker = cluster.workers[node]
-    worker.signal(signal.SIGTERM)
+    shut_down(cluster, node, seconds)
+    cluster.start_worker(node)
+
+
+def rolling_deploy(cluster: Cluster, node: str, seconds: float) -> None:
+    """Each worker in turn. The next is stopped once the last one's successor is ready."""
+    for worker in WORKERS:
+        _strike(stop_worker, cluster, worker, min(seconds, TTL))
+
+
+def add_worker(cluster: Cluster, node: str, seconds: float) -> None:
+    """As an autoscaler does: it takes a share of the work, and is shut down again."""
+    cluster.start_worker(node)
+    time.sleep(TTL + seconds)
+    _strike(shut_down, cluster, node, min(seconds, TTL))
+
+
+def shut_down(cluster: Cluster, node: str, seconds: float) -> None:
+    """As Kubernetes does: a warm shutdown, and a kill if that takes too long."""
+    cluster.note_a_crash(node)
+    cluster.workers[node].signal(signal.SIGTERM)
     with contextlib.suppress(subprocess.TimeoutExpired):
-        worker.wait(seconds)
-    cluster.restart(node)
+        cluster.workers[node].wait(seconds)
+    cluster.kill_worker(node)
 
 
 def delay(cluster: Cluster, node: str, seconds: float) -> None:
@@ -103,6 +126,34 @@ def freeze_redis(cluster: Cluster, node: str, seconds: float) -> None:
     cluster.redis.thaw()
 
 
+def cut_broker(cluster: Cluster, node: str, seconds: float) -> None:
+    cluster.broker_proxies[node].cut()
+
+
+def refuse_broker(cluster: Cluster, node: str, seconds: float) -> None:
+    cluster.broker_proxies[node].refuse()
+    time.sleep(seconds)
+    cluster.broker_proxies[node].heal()
+
+
+def delay_broker(cluster: Cluster, node: str, seconds: float) -> None:
+    cluster.broker_proxies[node].latency = TTL / 10
+    time.sleep(seconds)
+    cluster.broker_proxies[node].latency = 0
+
+
+def restart_broker(cluster: Cluster, node: str, seconds: float) -> None:
+    cluster.broker.server.stop()
+    time.sleep(seconds / 4)
+    cluster.broker.server.start()
+
+
+def _strike(fault: Fault, cluster: Cluster, node: str, seconds: float) -> None:
+    began = time.monotonic()
+    fault(cluster, node, seconds)
+    log.record("fault", kind=fault.__name__, node=node, at=began, end=time.monotonic())
+
+
 def _busy_child(cluster: Cluster, node: str) -> int:
     """The child that was last seen in a body."""
     children = cluster.workers[node].child_pids()
@@ -120,7 +171,7 @@ def _await_a_run(cluster: Cluster, node: str) -> None:
         fits = start["seconds"] > TTL if node == "redis" else start["node"] == node
         return fits and start["at"] > now
 
-    if node != "caller":
+    if node == "redis" or node in WORKERS:
         with contextlib.suppress(TimeoutError):
             timeout = 6 if node == "redis" else 1
             wait_until(lambda: any(map(is_target, _under_way(cluster))), timeout=timeout)
@@ -138,7 +189,7 @@ class Lane(NamedTuple):
     #: The mean time between faults.
     pause: float
     #: Each fault, and the nodes that it can strike.
-    faults: dict[Callable[[Cluster, str, float], None], tuple[str, ...]]
+    faults: dict[Fault, tuple[str, ...]]
 
     def run(self, cluster: Cluster, seed: int, over: threading.Event) -> None:
         rng = random.Random(f"{seed} {self.name}")
@@ -148,9 +199,7 @@ class Lane(NamedTuple):
                 if over.wait(rng.uniform(0.2, 1.8) * self.pause):
                     return
                 _await_a_run(cluster, node)
-                began = time.monotonic()
-                fault(cluster, node, seconds)
-                log.record("fault", kind=fault.__name__, node=node, at=began, end=time.monotonic())
+                _strike(fault, cluster, node, seconds)
 
 
 _WORKERS = tuple(WORKERS)
@@ -161,8 +210,16 @@ LANES = [
         "workers",
         2,
         dict.fromkeys([kill_child, freeze_child], _PREFORK)
-        | dict.fromkeys([kill_worker, freeze_worker, stop_worker], _WORKERS),
+        | dict.fromkeys([kill_worker, freeze_worker, stop_worker], _WORKERS)
+        | {rolling_deploy: ("workers",)},
     ),
+    Lane("added workers", 6, {add_worker: tuple(ADDED)}),
     Lane("network", 2, dict.fromkeys([delay, cut, refuse, blackhole, drop_replies], _CLIENTS)),
     Lane("redis", 8, dict.fromkeys([restart_redis, flush_redis, freeze_redis], ("redis",))),
+    Lane(
+        "broker",
+        5,
+        dict.fromkeys([cut_broker, refuse_broker, delay_broker], _CLIENTS)
+        | {restart_broker: ("broker",)},
+    ),
 ]

@@ -1,5 +1,6 @@
 """A run's events, arranged for the checker."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
@@ -11,7 +12,10 @@ Event = dict[str, Any]
 #: How long a fault's effects last: a client rests after a timeout, and an ack follows its run.
 MARGIN = 3
 FORGETS = ("restart_redis", "flush_redis")
-KILLS = ("kill_worker", "stop_worker")
+KILLS = ("kill_worker", "stop_worker", "shut_down")
+BREAKS_BROKER_CONNECTION = ("cut_broker", "refuse_broker", "restart_broker")
+#: These stand between no holder and its locks.
+_SPARES_THE_LOCKS = (*BREAKS_BROKER_CONNECTION, "delay_broker", "add_worker")
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> defaultdict[Any, list[T]]:
@@ -39,6 +43,8 @@ class Run:
     limits: dict[str, int]
     retries: int
     version: str = "current"
+    #: The tenant in its message's header.
+    tenant: str | None = None
     #: How long it meant to work.
     seconds: float = 0
     live: float | None = None
@@ -64,6 +70,8 @@ class History:
             for event in self.events[kind]:
                 setattr(self.runs[event["run"]], kind, event["at"])
         self.runs_by_id = grouped(self.runs.values(), lambda run: run.id)
+        self.receipts = grouped(self.events["received"], lambda receipt: receipt["id"])
+        self.strict = any(began.get("strict") for began in self.events["began"])
 
     def holders(self) -> dict[str, list[Run]]:
         """For each resource, the runs that were ever live on it, in order of their start."""
@@ -79,7 +87,27 @@ class History:
 
     def disturbed(self, node: str, since: float, until: float) -> bool:
         """Whether a fault struck this node or Redis at about that time."""
-        return any(f["node"] in (node, "redis") for f in self._faults(since, until, MARGIN))
+        faults = self._faults(since, until, MARGIN)
+        return any(
+            f["node"] in (node, "redis") and f["kind"] not in _SPARES_THE_LOCKS for f in faults
+        )
+
+    def lost_the_broker(self, node: str, since: float, until: float) -> bool:
+        """Whether this node's connection to the broker was broken in that time."""
+        faults = self._faults(since - MARGIN, until)
+        return any(
+            f["node"] in (node, "broker") and f["kind"] in BREAKS_BROKER_CONNECTION for f in faults
+        )
+
+    def deliveries_struck(self, task_id: str) -> int:
+        """How often a worker had this message and then died, or seemed to the others to have."""
+        receipts = self.receipts[task_id]
+        ends = [*(receipt["at"] for receipt in receipts), math.inf]
+        return sum(
+            self.disturbed(receipt["node"], receipt["at"], until)
+            or self.lost_the_broker(receipt["node"], receipt["at"], until)
+            for receipt, until in zip(receipts, ends[1:], strict=True)
+        )
 
     def forgot(self, since: float, until: float) -> bool:
         return any(fault["kind"] in FORGETS for fault in self._faults(since, until))
@@ -88,15 +116,16 @@ class History:
         """The task ids of messages that no worker acknowledged, and that may have died with one.
 
         Kombu pops a message from Redis and only then files it as unacknowledged. A worker that
-        ends between the two loses it, with or without locks.
+        ends or loses its connection between the two loses it, with or without locks. RabbitMQ has
+        no such gap, so nothing sent to it is recorded here.
         """
         acked = {event["message"] for event in self.events["acked"]}
-        return {
-            sent["id"]
-            for sent in self.events["sent"]
-            if sent["message"] not in acked
-            and any(f["kind"] in KILLS and f["end"] > sent["at"] for f in self.events["fault"])
-        }
+        kinds = (*KILLS, *BREAKS_BROKER_CONNECTION)
+        last = max(
+            (f["end"] for f in self.events["fault"] if f["kind"] in kinds), default=-math.inf
+        )
+        sent = self.events["sent"]
+        return {each["id"] for each in sent if each["message"] not in acked and each["at"] < last}
 
     def _faults(self, since: float, until: float, margin: float = 0) -> Iterable[Event]:
         faults = self.events["fault"]

@@ -10,46 +10,37 @@ import uuid
 from pathlib import Path
 
 from celery import Celery, signals
-from celery.worker.request import Request
 
 import celery_singleton_lock
 from celery_singleton_lock import Lease, Lock, LockLost, SingletonTask, hold
 from celery_singleton_lock.signals import call_merged, lock_lost
-from chaos import counter
+from chaos import counter, wiretap
 from chaos.log import record
 
 SETTINGS = "CHAOS_SETTINGS"
 STEP = 0.05
 POOL_LIMIT = 2
 READER = 1_000_000
+#: The header that names a call's tenant.
+TENANT = "tenant"
+#: For the tasks that acknowledge late whatever the app's settings.
+LATE = {"acks_late": True, "reject_on_worker_lost": True}
 _IN_THIS_TREE = Path(celery_singleton_lock.__file__).parents[1].samefile(Path(__file__).parents[1])
 VERSION = "current" if _IN_THIS_TREE else "released"
 
 app = Celery("chaos")
 app.add_defaults(lambda: json.loads(os.environ[SETTINGS]))
+wiretap.install()
 
 
 class Failed(Exception):
     """A run that went wrong by plan, or was fenced off. Its argument names the run."""
 
 
-class RecordedRequest(Request):
-    """Records that a message is given up for good, which is the only way a worker can lose one."""
-
-    def acknowledge(self):
-        record("acked", id=self.id, message=self.request_dict["chaos_message"])
-        super().acknowledge()
-
-    def reject(self, requeue=False):
-        if not requeue:
-            record("acked", id=self.id, message=self.request_dict["chaos_message"])
-        super().reject(requeue)
-
-
 def singleton(**options):
     if options.get("on_duplicate") != "allow":
         options["unique_on"] = ["key"]
-    return app.task(base=SingletonTask, bind=True, Request=RecordedRequest, **options)
+    return app.task(base=SingletonTask, bind=True, **options)
 
 
 @singleton()
@@ -57,7 +48,7 @@ def join(self, key, plan):
     return work(self, self.lease, plan, {plan["job"]: 1})
 
 
-@singleton(autoretry_for=(Failed, LockLost), max_retries=None, default_retry_delay=0.3)
+@singleton(autoretry_for=(Failed, LockLost), max_retries=None, default_retry_delay=0.3, **LATE)
 def retry(self, key, plan):
     return work(self, self.lease, plan, {plan["job"]: 1})
 
@@ -67,7 +58,7 @@ def refuse(self, key, plan):
     return work(self, self.lease, plan, {plan["job"]: 1})
 
 
-@singleton(on_duplicate="rerun", locks=["account-{key}"])
+@singleton(on_duplicate="rerun", locks=["account-{key}"], **LATE)
 def rerun(self, key, plan):
     return work(self, self.lease, plan, {plan["job"]: 1, f"account-{key}": 1})
 
@@ -92,18 +83,18 @@ def audit(self, key, plan):
     return work(self, self.lease, plan, {f"account-{key}": READER})
 
 
-@singleton(on_duplicate="allow", locks=[Lock("pool", limit=POOL_LIMIT)])
+@singleton(on_duplicate="allow", locks=[Lock("pool", limit=POOL_LIMIT)], **LATE)
 def limited(self, key, plan):
     return work(self, self.lease, plan, {"pool": POOL_LIMIT})
 
 
-@app.task(bind=True, Request=RecordedRequest)
+@app.task(bind=True, **LATE)
 def held(self, key, plan):
     with hold(f"account-{key}", wait=2) as lease:
         return work(self, lease, plan, {f"account-{key}": 1})
 
 
-@app.task(Request=RecordedRequest)
+@app.task(**LATE)
 def tail(run):
     return run
 
@@ -116,7 +107,7 @@ def work(task, lease: Lease, plan: dict, limits: dict[str, int]) -> str:
     """
     run, fence, request = uuid.uuid4().hex[:12], lease.fence, task.request
     about = {"call": plan["call"], "job": plan["job"], "id": request.id, "retries": request.retries}
-    about["version"] = VERSION
+    about |= {"version": VERSION, "tenant": request.get(TENANT)}
     record("start", run=run, fence=fence, limits=limits, seconds=plan["steps"] * STEP, **about)
     try:
         _check(lease, run)
@@ -159,16 +150,6 @@ def _stored(task_id, state, **_):
     record("stored", id=task_id, state=state)
 
 
-@signals.before_task_publish.connect
-def _name_message(headers, **_):
-    headers["chaos_message"] = uuid.uuid4().hex[:12]
-
-
-@signals.after_task_publish.connect
-def _sent(headers, **_):
-    record("sent", id=headers["id"], message=headers["chaos_message"])
-
-
 @signals.task_received.connect
 def _received(request, **_):
-    record("received", id=request.id, message=request.request_dict["chaos_message"])
+    record("received", id=request.id)

@@ -1,14 +1,13 @@
-"""The caller: a seeded stream of calls, and at the end what became of each."""
+"""A seeded stream of calls, and at the end what became of each."""
 
 import random
 import time
-from typing import Any
+from collections.abc import Sequence
+from xmlrpc.client import ServerProxy
 
-from celery import uuid
-
-from celery_singleton_lock import DuplicateTask
 from chaos import tasks
 from chaos.log import record
+from chaos.scenario import Scenario
 
 #: The keys change after this many calls, so that jobs have many last calls, not one. A call that
 #: is wrongly dropped shows only if no later one makes up for it.
@@ -16,6 +15,9 @@ ROUND = 100
 KEYS = 2
 #: The steps of a run that outlasts a lease, and so lives on renewals.
 LONG = 50
+BURSTS = (1, 1, 2, 4)
+#: Bursts under "wait". The longest makes a line that stands long enough for a fault to strike it.
+LINES = (2, 4, 16)
 WEIGHTS = {
     "join": 4,
     "chain": 2,
@@ -30,49 +32,43 @@ WEIGHTS = {
     "limited": 3,
     "held": 1,
 }
+#: The kinds whose calls can be merged. In a strict run, this share of their bursts is by tenants.
+MERGED = ("join", "chain", "send_task", "retry", "refuse", "rerun", "latest")
+BY_TENANTS = 0.3
+TENANTS = ("north", "south")
 
 
-def make_calls(seed: int, seconds: float, rate: float) -> None:
-    rng = random.Random(f"{seed} calls")
+def make_calls(scenario: Scenario, callers: Sequence[ServerProxy]) -> None:
+    rng = random.Random(f"{scenario.seed} calls")
     due, number = time.monotonic(), 0
-    deadline = due + seconds
+    deadline = due + scenario.seconds
     while due < deadline:
         time.sleep(max(due - time.monotonic(), 0))
         # In bursts, because duplicates need company.
         (kind,) = rng.choices(list(WEIGHTS), list(WEIGHTS.values()))
         key, other = (f"{number // ROUND}.{rng.randrange(KEYS)}" for _ in range(2))
-        for _ in range(rng.choice([1, 1, 2, 4])):
+        by_tenants = rng.random() < BY_TENANTS and kind in MERGED and scenario.strict
+        for _ in range(rng.choice(LINES if kind == "wait" else BURSTS)):
             number += 1
-            _call(rng, number, kind, key, other)
+            call = _draw_call(rng, number, kind, key, other)
+            tenant = rng.choice(TENANTS) if by_tenants else None
+            rng.choice(callers).make_call(kind, *call, tenant)
             key, other = (other, key) if kind == "transfer" else (key, other)
-            pause = rng.expovariate(rate)
+            pause = rng.expovariate(scenario.rate)
             time.sleep(max(due + pause / 4 - time.monotonic(), 0))
             due += pause
 
 
-def _call(rng: random.Random, number: int, kind: str, key: str, other: str) -> None:
-    task = getattr(tasks, "join" if kind in ("chain", "send_task") else kind)
-    job = f"{task.__name__}-{key}"
+def _draw_call(
+    rng: random.Random, number: int, kind: str, key: str, other: str
+) -> tuple[str, list, float | None]:
+    """The task's name, its arguments and the countdown."""
+    name = "join" if kind in ("chain", "send_task") else kind
     (steps,) = rng.choices([0, 2, 6, LONG], [25, 44, 28, 3])
-    plan = {"call": number, "job": job, "steps": steps}
+    plan = {"call": number, "job": f"{name}-{key}", "steps": steps}
     plan |= {"careful": rng.random() < 0.4 or steps == LONG, "fails": rng.random() < 0.1}
-    args = (key, other, plan) if kind == "transfer" else (key, plan)
-    countdown = rng.choice([None, None, None, 0.5])
-    call: dict[str, Any] = {"call": number, "kind": kind, "job": job, "at": time.monotonic()}
-    try:
-        if kind == "chain":
-            call["head"] = uuid()
-            result = (task.s(*args).set(task_id=call["head"]) | tasks.tail.s()).delay()
-        elif kind == "send_task":
-            result = tasks.app.send_task(task.name, args)
-        else:
-            result = task.apply_async(args, countdown=countdown)
-        call["id"] = result.id
-    except DuplicateTask as duplicate:
-        call["id"] = duplicate.task_id
-    except Exception as error:
-        call["error"] = repr(error)
-    record("call", **call)
+    args = [key, other, plan] if kind == "transfer" else [key, plan]
+    return name, args, rng.choice([None, None, None, 0.5])
 
 
 def record_result(task_id: str) -> None:

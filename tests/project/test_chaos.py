@@ -31,14 +31,17 @@ def test_the_promises_hold_through_a_short_run_of_faults(chaos):
     assert done.returncode == 0, done.stdout + done.stderr
     for count in ("calls", "runs", "merges", "faults", "writes"):
         assert re.search(rf"^{count} +[1-9]", done.stdout, re.MULTILINE), done.stdout
+    assert re.search(r"^merges .*joined", done.stdout, re.MULTILINE), done.stdout
 
 
 @pytest.mark.timeout(240)
 def test_a_broken_lock_fails_the_run_and_its_history_is_kept(chaos, tmp_path):
-    done = chaos("--seed", 1, "--seconds", 3, "--rate", 40, "--break-lock")
+    done = chaos("--seed", 1, "--seconds", 3, "--rate", 40, "--break-lock", "--mix")
 
     assert done.returncode == 1
     assert "  overlap: " in done.stdout, done.stdout + done.stderr
+    for count in ("calls", "runs"):
+        assert re.search(rf"^{count} by version .*current.*released", done.stdout, re.MULTILINE)
     (kept,) = tmp_path.glob("chaos-1-*")
     assert "ready." in (kept / "gevent.log").read_text()
     assert "  overlap: " in chaos("--check", kept).stdout
@@ -74,14 +77,34 @@ def run(name, at, live, *, limit=1, ends=True, **facts):
     return events + event("live", live, run=name) + (event("end", live, run=name) if ends else [])
 
 
-def call(number, at, kind="join", *, state="SUCCESS", value=None, error=None):
-    task_id = f"id{number}"
-    events = event("call", at, call=number, kind=kind, job="j", id=task_id)
+def call(number, at, kind="join", *, state="SUCCESS", value=None, error=None, **facts):
+    task_id = facts.pop("id", f"id{number}")
+    facts = {"acks_late": False, "end": at} | facts
+    events = event("call", at, call=number, kind=kind, job="j", id=task_id, **facts)
     return events + event("result", id=task_id, state=state, value=value, error=error)
 
 
-def fault(kind, node, at):
-    return event("fault", at, kind=kind, node=node, end=at + 1)
+def fault(kind, node, at, seconds=1):
+    return event("fault", at, kind=kind, node=node, end=at + seconds)
+
+
+def received(task_id, *times, node="w"):
+    return [each for at in times for each in event("received", at, id=task_id, node=node)]
+
+
+def job_lost(**facts):
+    return call(1, 0, state="FAILURE", error="JobLost", **facts)
+
+
+def passed(*receipts, at=20, second_call=10.5, **facts):
+    """A call is made at 10, and reaches the worker "w" at those times. A later one starts first."""
+    first = call(1, 10, "wait", value="a", **facts) + received("id1", *receipts) + run("a", 30, 31)
+    second = call(2, second_call, "wait", value="b") + run("b", at, at + 1, call=2)
+    return STRICT + first + second
+
+
+def stranded(task, since):
+    return STRICT + received("x", 5) + event("stranded", id="x", task=task, since=since)
 
 
 def failing_checks(events):
@@ -89,6 +112,7 @@ def failing_checks(events):
 
 
 READER = 1000
+STRICT = event("began", 0, strict=True)
 LATE_CALL = run("a", 1, 2) + event("stored", 3, id="a", state="SUCCESS") + call(2, 4, value="a")
 NEVER_RAN = call(1, 0, state="PENDING") + event("sent", 0, id="id1", message="m")
 KILL = fault("kill_worker", "w", 0)
@@ -97,6 +121,14 @@ LAST_REPLACED += run("a", 2, 3)
 BACKWARDS = call(1, 0, "latest", value="b") + call(2, 1, "latest", value="a")
 BACKWARDS += run("a", 2, 3, call=2) + run("b", 20, 21, call=1)
 TWICE = run("a", 1, 2, id="x") + run("b", 20, 21, id="x")
+LONG_RUN_TWICE = received("x", 10) + run("a", 10, 20, id="x") + run("b", 30, 31, id="x")
+CUT_IN_MID_RUN = LONG_RUN_TWICE + fault("cut_broker", "w", 15)
+DIED_ONCE = received("id1", 1) + fault("kill_worker", "w", 2)
+DIED_THRICE = received("id1", 1, 10, 20)
+DIED_THRICE += [each for at in (2, 11, 21) for each in fault("kill_worker", "w", at)]
+JOINED = call(2, 1, id="id1", state="FAILURE", error="JobLost", joined=True)
+DEATH = event("died", 12, victim="w")
+NORTH = call(1, 0, value="a", tenant="north")
 
 WRONG = {
     "two holders": ("overlap", run("a", 1, 3) + run("b", 2, 4)),
@@ -134,6 +166,59 @@ WRONG = {
     "a copy that ran": ("ran_twice", TWICE),
     "a copy that ran, and a fault elsewhere": ("ran_twice", TWICE + fault("cut", "other", 2)),
     "a key left": ("left_behind", event("leftover", what="key", why="it never expires")),
+    "a worker that exited": ("crash", event("crashed", victim="w", code=1)),
+    "a job that died with its worker, and never ended": (
+        "lost_call",
+        NEVER_RAN + KILL + event("acked", message="m") + run("a", 1, 2, id="id1", ends=False),
+    ),
+    "a message lost to a slow broker": ("lost_call", NEVER_RAN + fault("delay_broker", "w", 0)),
+    "a wrong outcome, and a copy that the broker lost": (
+        "lost_call",
+        call(1, 0, state="REVOKED") + event("sent", 0, id="id1", message="m") + KILL,
+    ),
+    "JobLost, and another worker's death": (
+        "lost_call",
+        job_lost() + received("id1", 1) + fault("kill_worker", "other", 2),
+    ),
+    "JobLost at once under acks_late": ("lost_call", job_lost(acks_late=True) + DIED_ONCE),
+    "JobLost at once after a join": ("lost_call", job_lost() + JOINED + DIED_ONCE),
+    "a merge into a finished run, and a fault of the broker": (
+        "stale_result",
+        LATE_CALL + fault("refuse_broker", "w", 2),
+    ),
+    "a call replaced by another tenant's": (
+        "stale_arguments",
+        call(1, 0, "latest", state="REVOKED", tenant="north")
+        + call(2, 1, "latest", value="a")
+        + run("a", 2, 3, call=2),
+    ),
+    "a copy of a job that plain Celery had acknowledged": (
+        "ran_twice",
+        CUT_IN_MID_RUN + call(1, 0, value="b"),
+    ),
+    "a message left with a dead worker": ("stranded", stranded("chaos.tasks.join", since=4)),
+    "another tenant's result": ("wrong_tenant", STRICT + NORTH + run("a", 1, 2, tenant="south")),
+    "a tenant's header lost": ("wrong_tenant", STRICT + NORTH + run("a", 1, 2)),
+    "a waiter passed": ("out_of_order", passed(10.1)),
+    "a call passed within a lease": ("out_of_order", passed(15, at=11)),
+    "a late call passed by one made after it arrived": ("out_of_order", passed(15, second_call=16)),
+    "a waiter passed in a quick handover": ("out_of_order", passed(10.1, 12.5) + DEATH),
+    "a waiter passed while its worker drained": (
+        "out_of_order",
+        passed(10.1, 16.1) + fault("stop_worker", "w", 11, 6) + event("died", 16, victim="w"),
+    ),
+    "a waiter passed in a quick reconnect": (
+        "out_of_order",
+        passed(10.1, 12.5) + fault("cut_broker", "w", 12, 0),
+    ),
+    "a waiter passed in a short outage": (
+        "out_of_order",
+        passed(10.1) + fault("refuse", "w", 12, 0.5),
+    ),
+    "a waiter passed, and faults elsewhere": (
+        "out_of_order",
+        passed(10.1) + fault("freeze_worker", "other", 11, 5) + fault("refuse", "caller", 11, 5),
+    ),
 }
 
 RIGHT = {
@@ -154,6 +239,27 @@ RIGHT = {
     "a copy of a run that died": run("a", 1, 2, id="x", ends=False) + run("b", 3, 4, id="x"),
     "a copy of a run that was killed before its ack": TWICE + fault("kill_worker", "w", 2),
     "a copy after Redis forgot": TWICE + fault("restart_redis", "redis", 10),
+    "a copy of a job whose late ack was cut off": (
+        CUT_IN_MID_RUN + call(1, 0, value="b", acks_late=True)
+    ),
+    "a copy of a message that was published twice": (
+        LONG_RUN_TWICE + call(1, 0, value="b") + fault("cut_broker", "caller", 0)
+    ),
+    "a message that the broker lost to a cut": NEVER_RAN + fault("cut_broker", "w", 0),
+    "JobLost after its worker died": job_lost() + DIED_ONCE,
+    "JobLost after three tries": job_lost(acks_late=True) + JOINED + DIED_THRICE,
+    "a plain task's message left with a dead worker": stranded("chaos.tasks.tail", since=4),
+    "a message that its last worker never saw": stranded("chaos.tasks.join", since=6),
+    "a tenant's own result": STRICT + NORTH + run("a", 1, 2, tenant="north"),
+    "a call for later passed": passed(10.1, countdown=0.5),
+    "a call passed after it had not arrived for a lease": passed(15),
+    "a call passed that got no place": passed(10.1) + fault("refuse", "caller", 9.5),
+    "a waiter passed after Redis forgot": passed(10.1) + fault("flush_redis", "redis", 12),
+    "a waiter passed a lease after its worker died": passed(10.1, 16) + DEATH,
+    "a waiter passed in a long freeze": passed(10.1) + fault("freeze_worker", "w", 12, 3),
+    "a waiter passed while the broker was away": (
+        passed(10.1, 18) + fault("restart_broker", "broker", 12, 5)
+    ),
 }
 
 
@@ -168,4 +274,5 @@ def test_the_checker_allows(events):
 
 
 def test_every_check_is_seen_to_fail():
-    assert {name for name, _ in WRONG.values()} == {check.__name__ for check in checker.CHECKS}
+    checks = checker.CHECKS + checker.STRICT_CHECKS
+    assert {name for name, _ in WRONG.values()} == {check.__name__ for check in checks}
