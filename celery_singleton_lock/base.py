@@ -34,7 +34,7 @@ def _locked(cls: type[BaseTask]) -> Callable[..., Any]:
         call = partial(own, self) if own else super(cls, self).__call__
         if self._outermost_call is not __call__:  # A subclass has the locks, and calls super().
             return call(*args, **kwargs)
-        return self._call_with_locks(Body(self, partial(call, *args, **kwargs)), args, kwargs)
+        return self._call_with_locks(Body(self, call), args, kwargs)
 
     vars(__call__).update(takes_locks=__call__, own=own)
     return __call__

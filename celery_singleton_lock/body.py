@@ -36,11 +36,11 @@ def refuse_deferred(task: Any, outermost: Callable[..., Any]) -> None:
 class Body:
     """What runs under the locks. It fails where a wrapper has hidden that the work is yet to do."""
 
-    def __init__(self, task: Any, call: Callable[[], Any]) -> None:
+    def __init__(self, task: Any, call: Callable[..., Any]) -> None:
         self._task, self._call = task, call
 
-    def __call__(self) -> Any:
-        value = self._call()
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        value = self._call(*args, **kwargs)
         if (problem := self._unfinished(value)) and self._task.singleton_options.guarded:
             if asyncio.isfuture(value):
                 value.cancel()

@@ -29,6 +29,14 @@ class LockLost(SingletonError):
     """The lease has ended, and another holder may have the lock."""
 
 
+class NoLease(SingletonError, AttributeError):
+    """``self.lease`` was read where no body of that task holds locks."""
+
+
+class JobLost(SingletonError):
+    """The job's worker died while it ran, and the job is not run again."""
+
+
 class LockUnavailable(SingletonError):
     """A lock could not be had within the time allowed."""
 

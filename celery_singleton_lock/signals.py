@@ -20,3 +20,7 @@ call_merged = Signal(name="call_merged", providing_args={"task_id", "into"})
 
 #: A job cannot start yet. ``lock`` is ``None`` if it waits for its own job or for Redis.
 job_waiting = Signal(name="job_waiting", providing_args={"task_id", "lock"})
+
+#: A worker has met a job whose last ``worker`` died in mid-run. It runs again, or fails with
+#: ``JobLost``.
+job_recovered = Signal(name="job_recovered", providing_args={"task_id", "worker", "runs_again"})

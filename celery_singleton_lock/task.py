@@ -2,25 +2,26 @@
 
 caller   apply_async  -- claim ---> Redis     a duplicate ends here, in one round trip
          publish      ------------> broker    then confirm the claim
-worker   __call__     -- acquire -> Redis     run | wait | follow | drop a copy
+worker   __call__     -- deliver -> Redis     run | wait | follow | drop a copy
          heartbeat    -- renew ---> Redis     every third of a lease, all leases at once
-         after_return -- release -> Redis     compare the token, delete, wake who is next
+         after_return -- finish --> Redis     compare the token, delete, wake who is next
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from . import worker
 from .base import BaseTask
 from .config.locks import Lock
 from .config.options import Options
+from .errors import NoLease
 from .locking.holding import call_directly
 from .locking.lease import Lease, lease_of
-from .merging.publish import Outgoing
+from .merging import errbacks, publish
 from .merging.result import OwnResult
 from .ops.status import LockStatus, of_call
 
@@ -46,6 +47,10 @@ class SingletonTask(BaseTask):
 
     #: For this long from a run's start, calls still join it, unless it failed.
     min_interval: float | timedelta = 0
+
+    #: Under ``"latest"``, a job starts at most this long after its oldest unserved call. By
+    #: default that is ten times the countdown, and 10 s at least; ``math.inf`` turns it off.
+    max_wait: float | timedelta | None = None
 
     #: Resources shared with other jobs, such as ``["account:{account_id}"]``. A job waits for them.
     locks: Sequence[str | Lock] = ()
@@ -74,41 +79,53 @@ class SingletonTask(BaseTask):
     ) -> OwnResult:
         if positional:
             options.update(zip(_POSITIONAL, positional, strict=False))
-        outgoing = Outgoing(self, options)
-        if joined := outgoing.claim(args or (), kwargs or {}):
-            return joined
-        try:
-            result: OwnResult = super().apply_async(args, kwargs, **outgoing.options)
-        except BaseException:
-            outgoing.withdraw()
-            raise
-        outgoing.confirm(result)
-        return result
+        return publish.send(
+            self, self.singleton_options, super().apply_async, args, kwargs, options
+        )
 
     def start_strategy(self, app: Celery, consumer: Any, **kwargs: Any) -> Any:
-        worker.watch_requests(self)  # In the main process, a message may first wait in line.
+        worker.watch_requests(self, consumer)  # In the main process, a message may wait in line.
         return super().start_strategy(app, consumer, **kwargs)
 
     def _call_with_locks(
-        self, body: Callable[[], Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, body: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         """This is ``__call__``. A subclass's own is part of ``body``."""
+        own = self.singleton_options
         if not (attempt := worker.begin(self)):
-            return call_directly(self, body, args, kwargs)
+            if_taken = None
+            if errbacks.is_errback_call(args) and not self.app.conf.task_always_eager:
+                if_taken = partial(errbacks.send_later, self, own, args, kwargs)
+            return call_directly(self, own, partial(body, *args, **kwargs), args, kwargs, if_taken)
+        if attempt.is_errback:
+            args = errbacks.unpack(self, args)
         if grant := attempt.acquire():  # To wait or to drop a copy, it raises Ignore.
-            return attempt.run(grant, body)  # Meanwhile the heartbeat renews the grant.
+            # Meanwhile the heartbeat renews the grant.
+            return attempt.run(grant, partial(body, *args, **kwargs))
         return attempt.follow()
 
     def after_return(
         self, status: str, retval: Any, task_id: str, args: Any, kwargs: Any, einfo: Any
     ) -> None:
-        worker.release(self, status)
+        worker.release(self, status, retval)
         super().after_return(status, retval, task_id, args, kwargs, einfo)
+
+    def add_to_chord(self, *args: Any, **kwargs: Any) -> Any:
+        if attempt := getattr(self.request, "singleton_attempt", None):
+            attempt.changed_workflow = True
+        return super().add_to_chord(*args, **kwargs)
 
     @property
     def lease(self) -> Lease:
         """In a body: its ``fence``, ``held`` and ``check()``."""
-        return lease_of(self)
+        if found := lease_of(self):
+            return found
+        if self.app.conf.task_always_eager:
+            return Lease()
+        raise NoLease(
+            f"{self.name} holds no lock here, so it has no lease. For another thread, read "
+            "self.lease in the body and pass it on."
+        )
 
     def lock_status(self, /, *args: Any, **kwargs: Any) -> LockStatus:
         """What the job of these arguments is doing or waiting for. It changes nothing."""

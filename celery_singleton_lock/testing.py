@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -19,24 +20,28 @@ from .config import locks
 from .config.settings import DEFAULT_TTL, Settings
 from .errors import LockUnavailable
 from .locking.lease import Grant
-from .merging.envelope import Envelope, random_name
-from .store import Bid, Store, stand_ins
+from .store import Holder, Message, Store, keys, random_name, stand_ins
+from .store.verdicts import Granted, Verdict, Wait
 from .task import SingletonTask
 
 __all__ = ["SingletonLocks", "singleton_locks"]
 
+#: The epoch of a server that was first used long ago, and so grants locks at once.
+_OLD_EPOCH = "1 fresh ttl "
+
 
 class _FakeStore(Store):
     def __init__(self) -> None:
-        pool = fakeredis.FakeRedis(server=fakeredis.FakeServer()).connection_pool
-        options = {"connection_pool": pool}
+        client = fakeredis.FakeRedis(server=fakeredis.FakeServer())
+        options = {"connection_pool": client.connection_pool}
         super().__init__(Settings("redis://fakeredis", "", options, "{test}:1:", DEFAULT_TTL))
-        self.pretended: list[Bid] = []
+        client.hset(self.server.key(keys.EPOCH), "id", _OLD_EPOCH)
+        self.pretended: list[Holder] = []
 
-    def usual_wait(self, bid: Bid) -> float:
+    def usual_wait(self, holder: Holder) -> float:
         """A test should not sit out a lease behind a holder that it has made up."""
-        taken = {need.record for other in self.pretended for need in other.needs}
-        return 0 if any(need.record in taken for need in bid.needs) else super().usual_wait(bid)
+        taken = {record for other in self.pretended for record in other.records}
+        return 0 if taken.intersection(holder.records) else super().usual_wait(holder)
 
 
 class SingletonLocks:
@@ -53,32 +58,37 @@ class SingletonLocks:
     @contextmanager
     def running(self, task: SingletonTask, /, *args: Any, **kwargs: Any) -> Iterator[str]:
         """Pretends that a worker runs this job, with its locks. Gives the job's task id."""
-        options, task_id, name = task.singleton_options, uuid(), random_name()
-        job = options.job_of_call(args, kwargs)
-        call = options.call(Envelope(task_id, name, job.identity, gen=name))
-        call.stored = True
-        needs = [locks.Need(call.record), *job.locks]
-        with self._pretend(Bid(random_name(), needs, DEFAULT_TTL, task, task_id, call=call)):
+        own, task_id, name = task.singleton_options, uuid(), random_name()
+        job = own.job_of_call(args, kwargs)
+        message = Message(own.name, own.policy, own.ttl, name, task_id, job.identity, stores=True)
+        message.gen = name if own.policy.merges else None
+        needs = [locks.Need(message.job, task=own.name), *job.locks]
+        holder = Holder(random_name(), needs, DEFAULT_TTL, own.name, task_id)
+        finish = partial(Store.finish, holder=holder, message=message, outcome="void")
+        with self._pretend(holder, self._store.deliver(holder, message), task, finish):
             yield task_id
 
     @contextmanager
     def held(self, *names: str | locks.Lock) -> Iterator[None]:
         """Pretends that another process holds these locks."""
-        with self._pretend(Bid(random_name(), locks.named(names), DEFAULT_TTL)):
+        holder = Holder(random_name(), locks.named(names), DEFAULT_TTL)
+        with self._pretend(holder, self._store.acquire(holder)):
             yield
 
     @contextmanager
-    def _pretend(self, bid: Bid) -> Iterator[None]:
-        asked_at, verdict = monotonic(), self._store.acquire(bid)
-        if verdict.kind != "run":
-            raise LockUnavailable(f"{bid.needs[verdict.lock - 1].label} is already taken")
-        grant = Grant(self._store, bid, verdict, asked_at)
-        self._store.pretended.append(bid)
+    def _pretend(
+        self, holder: Holder, verdict: Verdict, task: Any = None, let_go: Any = None
+    ) -> Iterator[None]:
+        if not isinstance(verdict, Granted):
+            closed = verdict.lock - 1 if isinstance(verdict, Wait) else 0
+            raise LockUnavailable(f"{holder.needs[closed].label} is already taken")
+        grant = Grant(self._store, holder, verdict, monotonic(), task=task)
+        self._store.pretended.append(holder)
         try:
             yield
         finally:
-            self._store.pretended.remove(bid)
-            grant.release()
+            self._store.pretended.remove(holder)
+            grant.release(let_go)
 
 
 @pytest.fixture

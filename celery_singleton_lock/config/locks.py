@@ -50,15 +50,19 @@ class Lock:
 
 
 class Need(NamedTuple):
-    """A seat that a holder needs in one record: a job's or a named lock's."""
+    """A seat that a holder needs: in a named lock, or in a job."""
 
-    record: str
+    #: The lock's name, or the job's identity.
+    name: str
     limit: int = 1
-    label: str = "its job"  # for logs and errors, so free of arguments
+    #: What logs and errors call it, so it is free of arguments.
+    label: str = "its job"
+    #: The job's task. A named lock has none.
+    task: str | None = None
 
     @property
     def lock(self) -> str | None:
-        return self.record[5:] if self.record.startswith("lock:") else None
+        return None if self.task else self.name
 
 
 def declared(locks: Any) -> tuple[Lock, ...]:
@@ -131,7 +135,7 @@ def needs(locks: Sequence[Lock], arguments: Mapping[str, Any] | None = None) -> 
         ranked.append((lock.limit, name == lock.name, name, label))
     unique: dict[str, Need] = {}
     for limit, _, name, label in sorted(ranked):
-        unique.setdefault(name, Need(f"lock:{name}", limit, label))
+        unique.setdefault(name, Need(name, limit, label))
     return list(unique.values())
 
 

@@ -4,27 +4,27 @@ from __future__ import annotations
 
 import difflib
 import inspect
+import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import ConfigurationError
-from ..merging.envelope import Envelope
 from ..runtime import internals
-from ..store import Call
-from . import locks, settings, values
+from . import locks, policies, settings, values
 from .forms import CARRIED_AS_IS, as_received
 from .identity import Identity
 from .parameters import RAW, signature_of
+from .policies import POLICIES
 
 if TYPE_CHECKING:
-    from ..task import SingletonTask
+    from celery import Task
 
-POLICIES = ("join", "raise", "rerun", "latest", "wait", "allow")
 NAMES = (
     "unique_on",
     "on_duplicate",
     "min_interval",
+    "max_wait",
     "locks",
     "lock_ttl",
     "max_hold",
@@ -39,6 +39,8 @@ _FOREIGN = {
     "queue_lock": "on_duplicate",
     "running_lock": "on_duplicate",
 }
+#: By default, ``max_wait`` is this many times a call's countdown, and this many seconds at least.
+_MAX_WAIT_TIMES = _MAX_WAIT_LEAST = 10
 
 
 class Job(NamedTuple):
@@ -46,10 +48,12 @@ class Job(NamedTuple):
 
     identity: str | None
     locks: Sequence[locks.Need]
+    #: Whether the call fits the task's signature.
+    fits: bool = True
 
 
 class Options:
-    def __init__(self, task: SingletonTask) -> None:
+    def __init__(self, task: Task) -> None:
         self._task = task
         self.name: str = task.name or type(task).__name__
         try:
@@ -58,25 +62,30 @@ class Options:
         except ConfigurationError as error:
             raise ConfigurationError(f"{self.name}: {error}") from None
 
-    def _read(self, task: SingletonTask) -> None:
-        self.policy = values.choice("on_duplicate", task.on_duplicate, POLICIES)
+    def _read(self, task: Task) -> None:
+        self.policy = POLICIES[values.choice("on_duplicate", task.on_duplicate, tuple(POLICIES))]
         self.locks = locks.declared(task.locks or ())
         unique_on = _unbound(task, "unique_on")
         if self.name.startswith("celery."):  # Celery's own tasks, which inherit from task_cls too
-            self.policy, self.locks, unique_on = "allow", (), None
-        elif self.policy == "allow" and "unique_on" in vars(type(task)) and unique_on is not None:
-            raise ConfigurationError('on_duplicate="allow" has no identity: remove unique_on')
-        self.merges = self.policy not in ("wait", "allow")
+            self.policy, self.locks, unique_on = POLICIES["allow"], (), None
+        elif not self.policy.excludes and "unique_on" in vars(type(task)) and unique_on is not None:
+            raise ConfigurationError(
+                f'on_duplicate="{self.policy.name}" has no identity: remove unique_on'
+            )
         #: With neither an identity nor a lock, the task is an ordinary one.
-        self.guarded = self.policy != "allow" or bool(self.locks)
+        self.guarded = self.policy.excludes or bool(self.locks)
         #: Whether its messages take a ticket as soon as they arrive.
-        self.lines_up = self.policy == "wait" or bool(self.locks)
+        self.lines_up = self.policy.keeps_order or bool(self.locks)
+        #: Whether working out a job runs the user's code.
+        self.asks_user = callable(unique_on)
 
         self.min_interval = values.seconds("min_interval", task.min_interval or 0)
-        if self.min_interval and self.guarded and self.policy not in ("join", "raise"):
-            raise ConfigurationError(
-                f'min_interval needs on_duplicate="join" or "raise", not "{self.policy}"'
-            )
+        self._require("min_interval", self.min_interval or None, "joins_running")
+        self._max_wait = task.max_wait
+        if task.max_wait is not None:
+            endless = str(task.max_wait).strip().lower() in ("inf", "infinity")
+            self._max_wait = math.inf if endless else values.seconds("max_wait", task.max_wait)
+        self._require("max_wait", self._max_wait, "replaces")
         self.max_hold = None
         if task.lock_ttl is not None:
             self.ttl = values.seconds("lock_ttl", task.lock_ttl, values.SHORTEST_LEASE)
@@ -86,26 +95,34 @@ class Options:
         self.interrupts = on_lock_lost == "interrupt"
 
         self.identity = Identity(self.name, task.run, unique_on, task.serializer or "json")
-        self._used = set(self.identity.uses if self.policy != "allow" else ())
+        self._used = set(self.identity.uses if self.policy.excludes else ())
         for lock in self.locks:
             self._used |= (names := locks.parameters_in(lock.name))
             self.identity.parameters.require(f"the lock {lock.name!r}", names)
+
+    def _require(self, option: str, value: object, trait: str) -> None:
+        if value is not None and self.guarded and not getattr(self.policy, trait):
+            names = policies.names_with(trait)
+            raise ConfigurationError(
+                f'{option} needs on_duplicate={names}, not "{self.policy.name}"'
+            )
 
     @cached_property
     def ttl(self) -> float:
         """Without ``lock_ttl``, the app's. That may be set after the task is defined."""
         return settings.default_ttl(self._task.app.conf)
 
-    def record(self, identity: str) -> str:
-        return f"job:{self.name}:{identity}"
+    def max_wait(self, countdown: float) -> float:
+        """How long calls with this countdown may put their job off."""
+        if self._max_wait is not None:
+            return float(self._max_wait)
+        return max(_MAX_WAIT_TIMES * countdown, _MAX_WAIT_LEAST)
 
-    def call(self, envelope: Envelope) -> Call:
-        """Without an identity, a message is a job of its own: only its copies duplicate it."""
-        return Call(envelope, self.record(envelope.job or envelope.call), self.policy, self.ttl)
-
-    def job(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Job:
-        """The job of a message that a worker has received."""
-        return self._job(self.identity.parameters.bind(args, kwargs))
+    def job(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], identity: str | None = None
+    ) -> Job:
+        """The job of a message that a worker has received. Its ``identity`` may be known."""
+        return self._job(self.identity.parameters.bind(args, kwargs), identity)
 
     def job_of_call(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], serializer: str | None = None
@@ -114,20 +131,19 @@ class Options:
         task, parameters = self._task, self.identity.parameters
         serializer = serializer or task.serializer
         arguments = parameters.bind(*internals.dump_models(task, args, kwargs, serializer))
-        if RAW in arguments and task.typing and (check := getattr(task, "__header__", None)):
-            check(*args, **kwargs)  # Celery's own check, which a call that joins would never reach.
         for name in self._used:
             value = arguments.get(name)
             if type(value) not in CARRIED_AS_IS and not parameters.is_default(name, value):
                 arguments[name] = as_received(value, serializer)
         return self._job(arguments)
 
-    def _job(self, arguments: dict[str, Any]) -> Job:
-        identity = None if self.policy == "allow" else self.identity.of(arguments)
-        return Job(identity, locks.needs(self.locks, arguments) if self.locks else ())
+    def _job(self, arguments: dict[str, Any], identity: str | None = None) -> Job:
+        identity = (identity or self.identity.of(arguments)) if self.policy.excludes else None
+        named = locks.needs(self.locks, arguments) if self.locks else ()
+        return Job(identity, named, RAW not in arguments)
 
 
-def _unbound(task: SingletonTask, name: str) -> Any:
+def _unbound(task: Task, name: str) -> Any:
     """A function given as an option becomes a method of the task, though it expects no ``self``."""
     value = getattr(task, name)
     if inspect.ismethod(value) and value.__self__ is task:

@@ -9,14 +9,16 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ..errors import ConfigurationError
-from . import inherited_url, values
+from . import headers, inherited_url, values
 
 if TYPE_CHECKING:
     from celery import Celery
 
 DEFAULT_TTL = 30.0
 DEFAULT_VISIBILITY = 3600.0
-_NAMES = ("url", "options", "prefix", "ttl", "allow_eviction")
+#: Kombu looks for timed-out messages only now and then, and a copy still has its queue to cross.
+_LATE_COPY = 600
+_NAMES = ("url", "options", "prefix", "ttl", "headers", "allow_eviction")
 _REDIS_SCHEMES = {"redis", "rediss", "redis+socket", "socket", "sentinel"}
 _INHERITED = ("master_name", "sentinel_kwargs", "credential_provider")
 
@@ -34,6 +36,8 @@ class Settings:
     allow_eviction: bool = False
     #: Seconds after which the broker may deliver an unacknowledged message again.
     visibility: float = DEFAULT_VISIBILITY
+    #: The headers that are part of a job's identity, if the app has named them.
+    headers: tuple[str, ...] | None = None
 
     def beat_every(self, ttl: float) -> float:
         """A third of a lease, and often enough to restore a long one within any grace period."""
@@ -42,7 +46,7 @@ class Settings:
     @cached_property
     def memory(self) -> float:
         """How long a marker is kept: until any copy of a message has come."""
-        return max(self.visibility, DEFAULT_VISIBILITY) + 600
+        return max(self.visibility, DEFAULT_VISIBILITY) + _LATE_COPY
 
     @classmethod
     def of(cls, app: Celery) -> Settings:
@@ -65,6 +69,7 @@ class Settings:
             ttl=default_ttl(conf),
             allow_eviction=values.flag("singleton_lock_allow_eviction", eviction),
             visibility=float(visibility or DEFAULT_VISIBILITY),
+            headers=headers.listed(conf.get("singleton_lock_headers")),
         )
 
 

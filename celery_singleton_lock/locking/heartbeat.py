@@ -15,43 +15,55 @@ from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from ..runtime import threads
-from ..store import Store, Unavailable
+from ..store import BadKey, Store, Unavailable
+from .board import Board
 
 if TYPE_CHECKING:
     from .lease import Grant
 
 _TICK = 0.05
 _IDLE_TICK = 0.1
+#: How often a process with locks looks whether Redis has forgotten them. An empty server grants
+#: nothing for 3 s, which leaves time for one look that times out, and another.
+LOOK_OUT_EVERY = 0.5
+#: The pause after a request that failed.
+_TRY_AGAIN = 0.25
+#: A watch that was itself paused gives the heartbeat this long to ask whether the parent covered.
+_AFTER_A_PAUSE = 0.5
+
+Debt = Callable[[Store], None]
 
 
 def renew(store: Store, leases: Sequence[Grant]) -> None:
     """One round trip for all of them."""
-    asked_at = monotonic()
+    asked_at, why = monotonic(), "one of its keys cannot be read"
     try:
-        epoch, lost = store.renew([(lease.bid, lease.restorable()) for lease in leases])
-        for lease in leases:
-            if lease.released and lease.epoch != epoch:  # It was restored just after its release.
-                store.release(lease.bid)
+        epoch, lost, failed = store.renew([(each.holder, each.restorable()) for each in leases])
     except Unavailable as error:
-        for lease in leases:
-            lease.renew_at = monotonic() + min(1, lease.bid.ttl / 20)
-            if asked_at >= lease.give_up_at:
-                lease.lose(f"Redis could not renew the lease ({error})")
-        return
+        epoch, lost, failed, why = "", set(), {each.holder.token for each in leases}, str(error)
     for lease in leases:
-        if lease.bid.token in lost:
+        if lease.holder.token in failed:
+            lease.renew_at = monotonic() + min(_TRY_AGAIN, lease.holder.ttl / 20)
+            if asked_at >= lease.give_up_at:
+                lease.lose(f"Redis could not renew the lease ({why})")
+        elif lease.holder.token in lost:
             lease.lose("the lease has lapsed, or was released by force")
         else:
+            if lease.let_go and lease.epoch != epoch:  # It was restored just after its release.
+                owe(lease.store, lease.let_go)
             lease.renewed(asked_at, epoch)
 
 
 class _Heart:
     def __init__(self) -> None:
         self.leases: dict[str, Grant] = {}
-        self.debts: deque[tuple[Store, float, Callable[[Store], None]]] = deque()
+        self.debts: deque[tuple[Store, float, Debt]] = deque()
         self.unstarted = [self._beat, self._watch]
+        #: In a prefork child, where its parent reads its leases.
+        self.board: Board | None = None
+        self._shown: list[Grant] = []
         self._stores: WeakKeyDictionary[Store, Store] = WeakKeyDictionary()
-        self._pay_at = self._awake_since = self._watched_at = 0.0
+        self._pay_at = self._look_at = self._awake_since = self._watched_at = 0.0
 
     def start(self) -> None:
         while self.unstarted:
@@ -62,23 +74,43 @@ class _Heart:
         """Safe while other threads keep and drop leases."""
         return list(self.leases.copy().values())
 
+    def show(self) -> None:
+        """It goes round again if another thread has changed the leases meanwhile."""
+        while self.board and (leases := self.held()) != self._shown:
+            self.board.write([(lease.holder, lease.note) for lease in leases])
+            self._shown = leases
+
     def _own(self, store: Store) -> Store:
         return self._stores.get(store) or self._stores.setdefault(store, store.apart())
 
     def _beat(self) -> float:
         now, leases = monotonic(), self.held()
-        for store in {lease.store for lease in leases if lease.renew_at <= now}:
+        if now >= self._look_at and not self.board:  # A parent looks out for all its children.
+            for store in {each.store for each in leases if now - each.started > _TICK}:
+                self._look_at = now + LOOK_OUT_EVERY
+                with suppress(Unavailable):
+                    self._own(store).look_out()
+        for store in {lease.store for lease in leases if lease.is_due(now)}:
             renew(self._own(store), [lease for lease in leases if lease.store is store])
-        while self.debts and self._pay_at <= now and monotonic() < now + _TICK:
-            store, until, debt = self.debts.popleft()
+        if self.debts and now >= self._pay_at:
+            self._pay()
+        return _TICK if leases else _IDLE_TICK
+
+    def _pay(self) -> None:
+        """For one tick at most, as leases may be due."""
+        started = monotonic()
+        for _ in range(len(self.debts)):
+            store, until, debt = owed = self.debts.popleft()
             try:
                 debt(self._own(store))
-            except Unavailable:
-                self._pay_at = monotonic() + 0.25
-                self.debts.appendleft((store, until, debt))
-                while self.debts and self.debts[0][1] < now:
-                    self.debts.popleft()
-        return _TICK if leases else _IDLE_TICK
+            except Unavailable as error:
+                self._pay_at = monotonic() + _TRY_AGAIN
+                if started < until:
+                    self.debts.append(owed)
+                if not isinstance(error, BadKey):
+                    return
+            if monotonic() > started + _TICK:
+                return
 
     def _watch(self) -> float:
         now = monotonic()
@@ -86,12 +118,12 @@ class _Heart:
             self._awake_since = now
         self._watched_at = now
         for lease in self.held():
-            max_hold = lease.bid.max_hold
+            max_hold = lease.holder.max_hold
             if max_hold and now >= lease.started + max_hold:
                 lease.lose(f"it ran longer than max_hold ({max_hold:g} s)")
-            # After a pause, Redis gets a moment to say whether the parent covered for it.
-            elif now >= lease.give_up_at and now - self._awake_since > 0.5:
+            elif now >= lease.give_up_at and now - self._awake_since > _AFTER_A_PAUSE:
                 lease.lose(f"Redis did not renew the lease in time ({lease.store.server.failure})")
+        self.show()
         return _TICK if self.leases else _IDLE_TICK
 
 
@@ -103,13 +135,18 @@ def _heart() -> _Heart:
     return _hearts.get(os.getpid()) or _hearts.setdefault(os.getpid(), _Heart())
 
 
-def start() -> None:
-    _heart().start()
+def start(board: Board | None = None) -> None:
+    heart = _heart()
+    if board:
+        board.write([])
+        heart.board = board
+    heart.start()
 
 
 def keep(lease: Grant) -> None:
     heart = _heart()
-    heart.leases[lease.bid.token] = lease
+    heart.leases[lease.holder.token] = lease
+    heart.show()
     heart.start()
 
 
@@ -122,7 +159,12 @@ def drop(token: str) -> bool:
     return _heart().leases.pop(token, None) is not None
 
 
-def owe(store: Store, ttl: float, debt: Callable[[Store], None]) -> None:
-    """Tries a release again until Redis takes it, or the lease is over anyway."""
-    _heart().debts.append((store, monotonic() + ttl, debt))
+def show() -> None:
+    """Tells the parent, if there is one, of leases that were dropped."""
+    _heart().show()
+
+
+def owe(store: Store, debt: Debt) -> None:
+    """Tries a release again until Redis takes it, or would have forgotten the job anyway."""
+    _heart().debts.append((store, monotonic() + store.settings.memory, debt))
     start()

@@ -6,24 +6,26 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from celery.exceptions import SoftTimeLimitExceeded
 from celery.utils.threads import get_ident
 
 from ..errors import LockLost
 from ..runtime import report, threads
-from ..store import Bid, Outcome, Restorable, Store, Unavailable, Verdict
+from ..store import Holder, Restorable, Store, Unavailable
+from ..store.verdicts import Granted
 from . import heartbeat
 
 if TYPE_CHECKING:
     from celery import Task
 
     from ..config.locks import Need
+
+#: A holder that could not renew for this part of its lease gives up, before anyone else can start.
+_GIVE_UP_AFTER = 0.8
 
 _entered: ContextVar[tuple[Lease, ...]] = ContextVar("singleton_leases", default=())
 
@@ -37,7 +39,7 @@ class Lease:
         #: Grows with every grant. Write with it, and have the database refuse a lower one.
         self.fence: int = fence or time.time_ns() // 1000
         self._task = task
-        self._within = within  # the enclosing leases whose locks it enters again
+        self._within = within  # The enclosing leases whose locks it enters again.
         self._owner = os.getpid(), get_ident()
 
     @property
@@ -63,71 +65,77 @@ def leave(lease: Lease) -> None:
     _entered.set(tuple(other for other in _entered.get() if other is not lease))
 
 
-def lease_of(task: Task) -> Lease:
-    """The task's innermost lease. Where nothing locks, one that is never lost."""
-    return (
-        next((lease for lease in reversed(_entered.get()) if lease._task is task), None) or Lease()
-    )
+def lease_of(task: Task) -> Lease | None:
+    """The task's innermost lease in this context."""
+    return next((lease for lease in reversed(_entered.get()) if lease._task is task), None)
 
 
-def running_job() -> str | None:
-    """The id of the delivered job that this code runs in, if it is a singleton's."""
-    for lease in _entered.get():
-        if isinstance(lease, Grant) and lease.bid.call:
-            return lease.bid.task_id
-    return None
+def entered() -> tuple[Lease, ...]:
+    return _entered.get()
 
 
 def is_mine(lease: Lease) -> bool:
     return lease._owner == (os.getpid(), get_ident())
 
 
-def held_by_this_thread(need: Need) -> bool:
+def held_by_this_thread(record: str) -> bool:
     """In any of its contexts."""
-    mine = (each.bid.needs for each in heartbeat.leases() if is_mine(each))
-    return any(held.record == need.record for needs in mine for held in needs)
+    return any(record in each.holder.records for each in heartbeat.leases() if is_mine(each))
 
 
-def already_held() -> dict[str, tuple[Need, Lease]]:
-    """What this thread or greenlet holds, by record. A context can be copied to another."""
-    grants = (each for each in _entered.get() if isinstance(each, Grant) and is_mine(each))
-    return {n.record: (n, each) for each in grants if not each.released for n in each.bid.needs}
+def already_held() -> dict[tuple[str | None, str], tuple[Need, Lease]]:
+    """What this thread or greenlet holds, by task and name. A context can be copied to another."""
+    grants = [each for each in _entered.get() if isinstance(each, Grant) and is_mine(each)]
+    return {(n.task, n.name): (n, g) for g in grants if not g.let_go for n in g.holder.needs}
 
 
 class Grant(Lease):
     """A lease that Redis has granted. The heartbeat renews it until it is released or lost."""
 
+    #: Why it has ended, once it has.
+    ended: str | None = None
+    #: How it was released, once it has been.
+    let_go: heartbeat.Debt | None = None
+    #: Set while a body that can be interrupted runs.
+    interrupt: Callable[[], None] | None = None
+
     def __init__(
         self,
         store: Store,
-        bid: Bid,
-        verdict: Verdict,
+        holder: Holder,
+        granted: Granted,
         asked_at: float,
+        *,
+        task: Task | None = None,
         within: Sequence[Lease] = (),
+        ends_with_task: bool = False,
+        run: dict[str, Any] | None = None,
+        note: object = None,
     ) -> None:
-        super().__init__(int(verdict.fence), bid.task, within)
-        self.store, self.bid = store, bid
-        self.started = asked_at
-        self.sealed = self.released = False
-        #: Why it has ended, once it has.
-        self.ended: str | None = None
-        #: Set while a body that can be interrupted runs.
-        self.interrupt: Callable[[], None] | None = None
-        self.renewed(asked_at, verdict.epoch)
+        """``run`` is restored with its first seat. ``note`` is shown to a prefork parent."""
+        super().__init__(int(granted.fence), task, within)
+        self.store, self.holder, self.started = store, holder, asked_at
+        self.ends_with_task, self.run, self.note = ends_with_task, run, note
+        self.renewed(asked_at, granted.epoch)
         heartbeat.keep(self)
-        report.acquired(bid, (self.fence - int(verdict.ticket or self.fence)) / 1e6)
+        report.acquired(task, holder, (self.fence - int(granted.ticket or self.fence)) / 1e6)
 
     def renewed(self, asked_at: float, epoch: str) -> None:
         """Times count from before the request was sent, so they end before the server's do."""
-        self.epoch = epoch
-        self.renew_at = asked_at + self.store.settings.beat_every(self.bid.ttl)
-        self.give_up_at = asked_at + self.bid.ttl * 0.8
+        self.epoch = self._tried_in = epoch
+        self.renew_at = asked_at + self.store.settings.beat_every(self.holder.ttl)
+        self.give_up_at = asked_at + self.holder.ttl * _GIVE_UP_AFTER
+
+    def is_due(self, now: float) -> bool:
+        """At its time, and at once in a new epoch."""
+        before, self._tried_in = self._tried_in, self.store.server.born
+        return now >= self.renew_at or before != self._tried_in
 
     def restorable(self) -> Restorable | None:
         now = monotonic()
         if now >= self.give_up_at:  # Another holder may have come and gone.
             return None
-        return Restorable(self.epoch, self.fence, now - self.started, self.sealed)
+        return Restorable(self.epoch, self.fence, now - self.started, self.run)
 
     def check(self) -> None:
         if not self.ended and monotonic() >= self.give_up_at:
@@ -139,31 +147,29 @@ class Grant(Lease):
 
     def lose(self, reason: str) -> None:
         self.ended = self.ended or reason
-        if heartbeat.drop(self.bid.token):  # Several threads can notice. One gets here.
+        if heartbeat.drop(self.holder.token):  # Several threads can notice. One gets here.
             if interrupt := self.interrupt:
                 interrupt()
             # The network is likely bad, so a log handler or a receiver may block.
-            tell = partial(report.lost, self.bid, monotonic() - self.started, reason)
+            tell = partial(report.lost, self._task, self.holder, monotonic() - self.started, reason)
             threads.in_foreground(lambda: threading.Thread(target=tell).start())
 
-    def seal(self, interval: float) -> None:
-        self.sealed = True
-        # Failing that, the release will do it. A time limit is for the body, which has ended.
-        with suppress(Unavailable, SoftTimeLimitExceeded):
-            self.store.mark(self.bid, sealed=True, interval=interval)
-
-    def release(self, outcome: Outcome = "lost", **facts: Any) -> None:
-        self.ended, self.released = self.ended or "the lock was released", True
-        release(self.store, self.bid, outcome, **facts)
-        report.released(self.bid, monotonic() - self.started)
+    def release(self, let_go: heartbeat.Debt | None = None) -> None:
+        """``let_go`` frees its seats, if more is to be done than only that."""
+        self.ended = self.ended or "the lock was released"
+        self.let_go = let_go or partial(Store.release, holder=self.holder)
+        release(self.store, self.holder, self.let_go)
+        report.released(self._task, self.holder, monotonic() - self.started)
 
 
-def release(store: Store, bid: Bid, outcome: Outcome = "lost", **facts: Any) -> None:
-    """Frees whatever the bid's token has, now or as soon as Redis answers."""
-    heartbeat.drop(bid.token)
+def release(store: Store, holder: Holder | None, let_go: heartbeat.Debt) -> None:
+    """Stops renewing what the holder may have, and lets go: now, or as soon as Redis answers."""
+    if holder:
+        heartbeat.drop(holder.token)
     try:
-        store.release(bid, outcome, **facts)
+        let_go(store)
     except BaseException as error:  # A signal's handler can raise here too.
-        heartbeat.owe(store, bid.ttl, lambda later: later.release(bid, outcome, **facts))
+        heartbeat.owe(store, let_go)
         if not isinstance(error, Unavailable):
             raise
+    heartbeat.show()

@@ -2,147 +2,200 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from datetime import datetime, timezone
+from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
-from celery import signals, uuid
+from celery import uuid
 from celery.result import AsyncResult
-from celery.utils.time import maybe_iso8601, maybe_make_aware
 
+from ..config.headers import HEADER
+from ..config.policies import POLICIES
 from ..errors import DuplicateTask
-from ..locking.lease import running_job
-from ..runtime import report
-from ..store import Call, Store, Unavailable, Verdict, locking_store, stand_ins
-from .envelope import BEAT_HEADER, HEADER, Envelope, random_name
-from .result import JoinedResult, OwnResult, shares_results, stores_results
+from ..runtime import internals, report
+from ..store import Store, Unavailable, locking_store, stand_ins
+from ..store.verdicts import Joined, Send
+from . import call_options, header, late_headers, variants
+from .header import Header
+from .result import JoinedResult, OwnResult
 
 if TYPE_CHECKING:
-    from ..task import SingletonTask
+    from celery import Task
 
-_WORKFLOW = ("link", "link_error", "chain", "chord", "group_id")
-#: Celery sets these on a callback and on a frozen signature, and then ignores what is returned.
-_STEP = ("parent_id", "reply_to")
-_ROUTE = ("queue", "exchange", "routing_key", "priority")
+    from ..config.options import Options
 
-_beats: list[object] = []
+#: An option of ``apply_async``, for this library's own use: fields for the header.
+EXTRA = "singleton_lock_header"
+#: What a retry keeps of its header.
+_KEPT_BY_RETRIES = ("policy", "errback")
 
-
-@signals.beat_init.connect  # type: ignore[untyped-decorator]
-def _note_beat(sender: object, **_: Any) -> None:
-    """Celery 5.5 does not mark its ticks."""
-    _beats.append(sender)
+#: The ``apply_async`` of the next class.
+Publish = Callable[..., Any]
 
 
-class Outgoing:
+def send(
+    task: Task, own: Options, publish: Publish, args: Any, kwargs: Any, options: dict[str, Any]
+) -> OwnResult:
+    """This is ``apply_async``."""
+    if own.guarded:
+        outgoing = _Outgoing(task, own, args or (), kwargs or {}, options)
+        if store := locking_store(task.app):
+            return outgoing.send(store, publish, args, kwargs)
+    return _marked(publish(args, kwargs, **options))
+
+
+def _marked(result: Any) -> OwnResult:
+    if not hasattr(result, "joined") and isinstance(result, AsyncResult):  # Eager, or a mixin's.
+        result.joined = False
+    return result  # type: ignore[no-any-return]
+
+
+class _Outgoing:
     """One call of ``apply_async``."""
 
-    _claimed: tuple[Store, Call, int] | None = None
+    _store: Store
+    #: What the store has answered; None if it was not asked, or could not say.
+    _verdict: Joined | Send | None = None
+    _ticket: str | None = None
+    #: What Celery would have swallowed, had it been raised in a signal's receiver.
+    _error: Exception | None = None
 
-    def __init__(self, task: SingletonTask, options: dict[str, Any]) -> None:
-        self._task = task
-        #: What to publish with. ``claim`` adds the task id and the envelope.
-        self.options = options
-
-    def claim(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> JoinedResult | None:
-        """The result of the job that the call has joined, if it needs no message."""
-        task, options = self._task, self.options
-        if not task.singleton_options.guarded:
-            return None
-        job = task.singleton_options.job_of_call(args, kwargs, options.get("serializer"))
-        if not (store := locking_store(task.app)):
-            return None
-        call = _call(task, job.identity, options)
-        envelope = call.envelope
-        try:
-            claim = store.claim(call) if task.singleton_options.merges else None
-        except Unavailable:
-            claim = None  # The message goes out all the same, and makes its claim when it arrives.
-        if claim:
-            if claim.stuck:
-                report.stuck(task, *claim.stuck)
-            if claim.kind == "joined":
-                return self._join(claim)
-            envelope.gen, envelope.rank = claim.gen, claim.rank
-            self._claimed = store, call, claim.due
-
-        if stand_ins and task.app.conf.task_always_eager:  # No worker will come for the claim.
-            self.withdraw()
+    def __init__(
+        self,
+        task: Task,
+        own: Options,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        options: dict[str, Any],
+    ) -> None:
+        self._task, self._own, self._options = task, own, options
+        self._before: Header = call_options.retried_header(task, options)
+        self._extra: dict[str, Any] = {
+            name: self._before.get(name) for name in _KEPT_BY_RETRIES if self._before
+        }
+        self._extra |= options.pop(EXTRA, {})
+        policy = POLICIES[self._extra["policy"]] if self._extra.get("policy") else own.policy
+        if self._extra.get("errback"):  # Its arguments are packed. The worker finds its job.
+            identity, self._call = None, None
         else:
-            envelope.id = options["task_id"] = envelope.id or uuid()
-            options["headers"] = {**(options.get("headers") or {}), HEADER: envelope.header()}
-        return None
+            job = own.job_of_call(args, kwargs, options.get("serializer"))
+            identity, self._call = job.identity, None if job.fits else (args, kwargs)
+        self._message = call_options.message_of(task, own, policy, identity, options)
 
-    def confirm(self, result: OwnResult) -> None:
+    def send(self, store: Store, publish: Publish, args: Any, kwargs: Any) -> OwnResult:
+        self._store, message, app = store, self._message, self._task.app
+        pretends = bool(stand_ins and app.conf.task_always_eager)  # No worker will get a message.
+        heeds_headers = store.settings.headers or (
+            store.settings.headers is None and message.policy.merges
+        )
+        is_late = heeds_headers and not pretends and late_headers.may_come(publish, app.send_task)
+        try:
+            if is_late:
+                with late_headers.last_look(message.call, self._claim_late):
+                    result = self._publish(publish, args, kwargs)
+                if self._error:
+                    raise self._error
+            else:
+                if self._call:  # Celery's own check, which a call that joins would never reach.
+                    internals.check_arguments(self._task, *self._call)
+                self._claim(self._options.get("headers"))
+                if isinstance(self._verdict, Joined):
+                    return self._join(self._verdict)
+                if pretends:
+                    self._withdraw()
+                    return _marked(publish(args, kwargs, **self._options))
+                result = self._publish(publish, args, kwargs)
+        except BaseException:
+            self._withdraw()
+            raise
+        return (
+            self._join(self._verdict)
+            if isinstance(self._verdict, Joined)
+            else self._confirm(result)
+        )
+
+    def _claim(self, headers: Mapping[str, Any] | None) -> None:
+        message, store, before = self._message, self._store, self._before
+        hashes = variants.counted(headers, store.settings)
+        variants.set_variant(message, hashes, store.settings)
+        variants.warn_of_differences(message, hashes, store.settings)
+        if message.is_retry and message.policy.merges:
+            message.is_step = before.get("firm", message.is_step and not before)
+            rank = before.get("rank") if before.get("job") == message.job else None
+            message.place(before.get("gen") or message.call, rank)
+        try:
+            if message.policy.merges:
+                self._verdict = verdict = store.claim(message)
+                if isinstance(verdict, Send):
+                    message.place(verdict.gen, verdict.rank)
+            elif message.policy.keeps_order and message.identity and not message.delay:
+                message.identify(message.id or uuid())
+                self._ticket = store.draw(message)
+        except Unavailable:  # The message goes out all the same, and claims when it arrives.
+            if message.policy.replaces and not message.is_retry:
+                message.place(None, str(time.time_ns() // 1000))
+
+    def _claim_late(self, headers: dict[str, Any], body: Any) -> None:
+        try:
+            if self._message.identity and isinstance(body, tuple):  # A base class may change these.
+                serializer = self._options.get("serializer")
+                self._message.identity = self._own.job_of_call(
+                    body[0], body[1], serializer
+                ).identity
+            self._claim(headers)
+            headers[HEADER] = self._header()
+            if (sooner := self._sooner()) and headers.get("eta"):
+                due = datetime.fromisoformat(headers["eta"]) - timedelta(seconds=sooner)
+                headers["eta"] = due.isoformat()
+        except Exception as error:
+            self._error = error
+
+    def _sooner(self) -> float:
+        return self._verdict.sooner / 1000 if isinstance(self._verdict, Send) else 0
+
+    def _header(self) -> Header:
+        message, verdict = self._message, self._verdict
+        more = {"ticket": self._ticket, "parent": message.parent, **self._extra}
+        if isinstance(verdict, Joined):
+            more |= {"joined": verdict.id, "gen": verdict.gen, "watched": False}
+        return header.write(message, **more)
+
+    def _publish(self, publish: Publish, args: Any, kwargs: Any) -> Any:
+        message, options = self._message, self._options
+        if not message.id:
+            message.identify(uuid())
+        options["task_id"] = options.get("task_id") or message.id
+        options["headers"] = {**(options.get("headers") or {}), HEADER: self._header()}
+        if sooner := self._sooner():
+            options |= {"eta": None, "countdown": max(message.delay - sooner, 0) or None}
+        return publish(args, kwargs, **options)
+
+    def _confirm(self, result: Any) -> OwnResult:
         """The message is on the broker, so other calls may join it."""
-        if not hasattr(result, "joined") and isinstance(result, AsyncResult):  # eager, or a mixin's
-            result.joined = False
-        if not self._claimed:
-            return
-        store, call, due = self._claimed
-        if getattr(result, "id", None) == call.envelope.id:  # A base class may not have sent it.
-            result.claim = call.record, call.envelope.gen or ""
+        message, verdict = self._message, self._verdict
+        was_sent = header.text_of(getattr(result, "id", None)) == message.id  # A mixin may not.
+        if isinstance(verdict, Send) and was_sent:
+            result.message = message
             with suppress(Unavailable):
-                store.confirm(call, due)
+                self._store.confirm(message, verdict.due)
+        elif self._ticket and not was_sent:
+            self._withdraw()
+        return _marked(result)
 
-    def withdraw(self) -> None:
-        if self._claimed:
-            (store, call, _), self._claimed = self._claimed, None
+    def _withdraw(self) -> None:
+        if isinstance(self._verdict, Send) or self._ticket:
+            self._verdict = self._ticket = None
             with suppress(Unavailable):  # Nobody joins a claim that was never confirmed.
-                store.withdraw(call)
+                self._store.finish(None, self._message, "unsent")
 
-    def _join(self, claim: Verdict) -> JoinedResult:
+    def _join(self, verdict: Joined) -> JoinedResult:
         task = self._task
-        report.merged(task, None, claim.id)
-        if task.singleton_options.policy == "raise" and not _is_tick(self.options):
-            raise DuplicateTask(claim.id, task.name)
-        result = JoinedResult(claim.id, task.backend, app=task.app)
-        result.ignored = self.options.get("ignore_result", task.ignore_result)
-        result.finished = claim.finished
+        report.merged(task, None, verdict.id)
+        if self._message.policy.refuses and not call_options.is_tick(self._options):
+            raise DuplicateTask(verdict.id, task.name)
+        result = JoinedResult(verdict.id, task.backend, app=task.app)
+        result.ignored = self._options.get("ignore_result", task.ignore_result)
+        result.finished = verdict.finished
         return result
-
-
-def _call(task: SingletonTask, identity: str | None, options: dict[str, Any]) -> Call:
-    """Reads ``apply_async``'s options for what decides whether the call can be merged."""
-    envelope = Envelope(options.get("task_id") or "", random_name(), identity)
-    call = task.singleton_options.call(envelope)
-    call.parent = running_job()
-    if not options.get("ignore_result", task.ignore_result) and stores_results(task):
-        call.stored, call.wants_result = True, not _is_tick(options)
-        envelope.watched = call.wants_result or shares_results(task)
-    if (expires := options.get("expires", task.expires)) is not None:
-        call.expires = _seconds_until(expires)
-    if not options:
-        return call
-
-    call.parent = call.parent or options.get("parent_id")
-    call.delay = max(_seconds_until(options.get("countdown") or options.get("eta") or 0), 0)
-    route = [getattr(options.get(name), "name", options.get(name)) for name in _ROUTE]
-    if any(part is not None for part in route):
-        call.route = " ".join(map(str, route))
-    if any(map(options.get, _WORKFLOW)):
-        envelope.watched = envelope.firm = True
-    if envelope.id and options.get("retries"):
-        call.retry = True
-        before = Envelope.read(task.request, envelope.id) or Envelope.read(options, envelope.id)
-        if task.singleton_options.merges:
-            envelope.gen = (before and before.gen) or envelope.call
-        if before:
-            envelope.firm = before.firm
-            envelope.rank = before.rank if before.job == identity else None
-    elif any(map(options.get, _STEP)):
-        envelope.firm = True
-    call.pinned = bool(envelope.id) or envelope.firm
-    return call
-
-
-def _is_tick(options: dict[str, Any]) -> bool:
-    return bool(_beats) or BEAT_HEADER in (options.get("headers") or ())
-
-
-def _seconds_until(when: float | datetime | str) -> float:
-    if not isinstance(when, (datetime, str)):
-        return when
-    moment: datetime = maybe_make_aware(maybe_iso8601(when))
-    return (moment - datetime.now(timezone.utc)).total_seconds()

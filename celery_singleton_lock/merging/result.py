@@ -5,51 +5,39 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from celery import states
-from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
 from celery.exceptions import TimeoutError as ResultTimeout
 from celery.result import AsyncResult, assert_will_not_block
 
 from ..errors import ResultUnavailable
-from ..store import Unavailable, locking_store, store_of
+from ..store import Message, Unavailable, locking_store, store_of
+from .header import text_of
 from .result_sets import mend_join
 
-if TYPE_CHECKING:
-    from celery import Task
-
 mend_join()
-
-
-def stores_results(task: Task) -> bool:
-    return not isinstance(task.backend, DisabledBackend)
-
-
-def shares_results(task: Task) -> bool:
-    """Whether anyone but the caller can read a result."""
-    return not isinstance(task.backend, (DisabledBackend, RPCBackend))
 
 
 class OwnResult(AsyncResult):
     """The result of a call that sent its own message."""
 
     joined = False
-    #: The job's record and generation, if other calls can join it.
-    claim: tuple[str, str] | None = None
+    #: The call's message, if other calls can join it.
+    message: Message | None = None
 
     def forget(self) -> None:
         """Leaves a result that other calls share to expire by itself."""
         with suppress(Unavailable):
-            if not (self.claim and store_of(self.app).is_shared(self.id, *self.claim)):
+            if not (self.message and store_of(self.app).is_lent(self.message)):
                 super().forget()
 
     def revoke(self, *args: Any, **kwargs: Any) -> None:
         # Workers hear of it a moment later. The very next call must not join this job.
         with suppress(Unavailable):
             if store := locking_store(self.app):
-                store.revoke([self.id])
+                store.revoke([text_of(self.id)])
         super().revoke(*args, **kwargs)
 
 

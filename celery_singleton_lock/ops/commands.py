@@ -56,7 +56,7 @@ def _public(value: object) -> dict[str, Any]:
 
 
 def list_all(app: Celery, task: str | None) -> Answer:
-    entries, grace = admin.look_at_all(store_of(app))
+    entries, grace, unreadable = admin.look_at_all(store_of(app))
     waiters = Counter(entry._record for entry in entries if entry.state == "waiting")
     if task:  # Its locks are shown with whoever holds them.
         records = {entry._record for entry in entries if entry.task == task}
@@ -98,10 +98,12 @@ def list_all(app: Celery, task: str | None) -> Answer:
         parts.append(words.table(("LOCK", "LIMIT", *heads), rows))
     if grace:
         parts.append(words.grace(grace))
+    parts += [words.printable(words.unreadable(key)) for key in unreadable]
     data = {
         "jobs": [_public(job) | {"waiters": blocked[job._token]} for job in jobs],
         "locks": [_public(seat) | {"waiters": behind(seat)} for seat in seats],
         "grace": grace,
+        "unreadable": unreadable,
     }
     return Answer(data, "\n\n".join(parts))
 

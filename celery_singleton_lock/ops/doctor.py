@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from celery.schedules import crontab, maybe_schedule
 
 from ..config.options import NAMES, Options
-from ..merging.result import shares_results, stores_results
+from ..merging.needs import shares_results, stores_results
 from ..store import Store, Unavailable, admin, store_of
 from . import words
 
@@ -47,7 +47,7 @@ def examine(app: Celery) -> list[Finding]:
 
 
 def _server(store: Store) -> Iterator[Finding]:
-    store.link.greet()
+    store.pool.greet()
     server, settings = store.server, store.settings
     where = f"{server.address.describe(server.node)}, from {settings.source}"
     yield Finding("ok", "server", f"{where}, prefix {settings.prefix}")
@@ -128,7 +128,7 @@ def _app(app: Celery, visibility: float) -> Iterator[Finding]:
         yield from _positions(task.singleton_options)
     if conf.task_always_eager:
         yield Finding("warning", "eager", "nothing locks", "Turn task_always_eager off.")
-    merging = (task for task in tasks.values() if task.singleton_options.merges)
+    merging = (task for task in tasks.values() if task.singleton_options.policy.merges)
     if any(stores_results(task) and not shares_results(task) for task in merging):
         advice = "Use a result_backend that all callers can read, such as Redis."
         yield Finding("warning", "results", "a joined call cannot read its result", advice)
@@ -157,7 +157,7 @@ def _app(app: Celery, visibility: float) -> Iterator[Finding]:
 
 def _positions(options: Options) -> Iterator[Finding]:
     identity, wrappers = options.identity, options.identity.parameters.wrappers
-    all_count = identity.is_whole and options.policy != "allow"
+    all_count = identity.is_whole and options.policy.excludes
     if names := ", ".join(identity.parameters.at_risk(all_count=all_count)):
         moves = "moves" if wrappers.understood else "may move"
         found = f"{options.name} depends on the position of {names}, "

@@ -6,17 +6,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
+from ..config.locks import Need
 from ..errors import LockUnavailable
-from ..store import Store, Unavailable, admin, locking_store
+from ..runtime import internals
+from ..store import Store, Unavailable, admin, keys, locking_store
 from ..store.admin import Entry, Snapshot, State
 from . import words
 
 if TYPE_CHECKING:
-    from ..task import SingletonTask
+    from celery import Task
 
 _ORDER = get_args(State)
 _SEATED = ("running", "reserved")
-_UNSEEN = 'Redis knows of a message of a "wait" or "allow" task only once a worker has it.'
+_UNSEEN = 'Redis knows of a message of an "allow" task only once a worker has it.'
 
 
 @dataclass(frozen=True)
@@ -50,29 +52,32 @@ def jobs_in(entries: Iterable[Entry]) -> list[Entry]:
     return list(jobs.values())
 
 
-def of_call(task: SingletonTask, args: Sequence[Any], kwargs: Mapping[str, Any]) -> LockStatus:
+def of_call(task: Task, args: Sequence[Any], kwargs: Mapping[str, Any]) -> LockStatus:
     options = task.singleton_options
     job = options.job_of_call(args, kwargs)
-    record = job.identity and options.record(job.identity)
-    records = [*filter(None, [record]), *(need.record for need in job.locks)]
+    if not job.fits:
+        internals.check_arguments(task, args, kwargs)
+    need = Need(job.identity, task=options.name) if job.identity else None
     try:
         store = locking_store(task.app)
-        snapshot = admin.look(store, records) if store else Snapshot([], 0)
+        snapshot, records = Snapshot([], 0), set[str]()
+        if store:
+            snapshot, records = admin.look_at_job(store, need, job.locks)
     except Unavailable as error:
         raise LockUnavailable(f"Redis cannot be used ({error})") from None
-    own = {entry.task_id or entry._token for entry in snapshot.entries if entry._record == record}
+    own = {entry.task_id or entry._token for entry in snapshot.entries if entry._record in records}
     jobs = jobs_in(entry for entry in snapshot.entries if (entry.task_id or entry._token) in own)
     notes = [] if jobs else [f"This job of {task.name} is not running, waiting or queued."]
     if not job.identity:
         notes = [f'{task.name} has on_duplicate="allow", so only its locks can be looked up.']
-    if not options.merges:
+    if not options.policy.excludes:
         notes.append(_UNSEEN)
     return _status(snapshot, jobs, [need.lock or "" for need in job.locks], notes)
 
 
 def of_name(store: Store, name: str) -> LockStatus:
     """Of a lock, or else of a task id. No key is named for an id, so that takes a scan."""
-    snapshot = admin.look(store, [f"lock:{name}"])
+    snapshot = admin.look(store, [keys.lock(name)])
     if snapshot.entries:
         return _status(snapshot, [], [name], [])
     snapshot = admin.look_at_all(store)
@@ -98,6 +103,7 @@ def _status(
         lines += words.describe_lock(name, entries, jobs)
     if snapshot.grace:
         lines.append(words.grace(snapshot.grace))
+    lines += map(words.unreadable, snapshot.unreadable)
     text = "\n".join(map(words.printable, lines))
     if jobs:
         return LockStatus(jobs[0].state, jobs[0].task_id, jobs, locks, snapshot.grace, text)

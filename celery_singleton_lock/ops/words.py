@@ -61,6 +61,10 @@ def grace(seconds: float) -> str:
     )
 
 
+def unreadable(key: str) -> str:
+    return f"The key {key!r} cannot be read, so the jobs that need it wait. Delete it."
+
+
 def describe(entry: Entry) -> list[str]:
     """A sentence, and indented ones that add to it."""
     name, left = who(entry), span(entry.lease_left)
@@ -82,6 +86,13 @@ def describe(entry: Entry) -> list[str]:
         lines.append(f"If that process has died, the seat frees in {left}.")
     elif entry.state == "finished":
         lines = [f"{name} has finished. Under min_interval, calls join it for {left} more."]
+    elif entry.state == "lost":
+        lines = [f"{name} was cut off in mid-run on {entry.worker}."]
+        lines.append(
+            "When the broker brings its message back, it runs again or fails with JobLost."
+        )
+    elif entry.age is None:
+        lines = [f"{name} is queued, and its turn at the job is kept."]
     else:
         what = "waits to be retried" if entry.state == "retrying" else "is queued"
         due = f", and is due in {span(entry.due_in)}" if entry.due_in else ""

@@ -6,16 +6,20 @@ A lock's name can hold a task's arguments, so the log gets its template instead.
 from __future__ import annotations
 
 import logging
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 from .. import signals
 
-if TYPE_CHECKING:
-    from celery import Task
-
-    from ..store import Bid, Verdict
-
 logger = logging.getLogger("celery_singleton_lock")
+
+#: A ``celery.Task``; None for ``hold()``.
+Task = Any
+
+
+class Holder(Protocol):
+    task_id: str | None
+    needs: Sequence[Any]
 
 
 def log(level: int, action: str, message: str, *args: object, **fields: object) -> None:
@@ -23,45 +27,53 @@ def log(level: int, action: str, message: str, *args: object, **fields: object) 
         logger.log(level, message, *args, extra={"action": action, **fields})
 
 
-def _about(level: int, action: str, bid: Bid, message: str, *args: object) -> None:
+def about(
+    level: int, action: str, task: Task, task_id: str | None, message: str, *args: object
+) -> None:
+    """Logs a sentence whose subject is that job."""
     if logger.isEnabledFor(level):
-        name = bid.task.name if bid.task else None
-        who = f"{name}[{bid.task_id or 'direct call'}]" if name else "hold()"
-        log(level, action, f"%s {message}", who, *args, task_name=name, task_id=bid.task_id)
+        name = task.name if task else None
+        who = f"{name}[{task_id or 'direct call'}]" if name else "hold()"
+        log(level, action, f"%s {message}", who, *args, task_name=name, task_id=task_id)
 
 
-def _send(signal: Any, bid: Bid, **fields: object) -> None:
+def bug(error: BaseException) -> None:
+    message = "A step of celery-singleton-lock failed"
+    logger.error(message, exc_info=error, extra={"action": "bug"})
+
+
+def _send(signal: Any, task: Task, holder: Holder, **fields: object) -> None:
     if signal.receivers:
-        locks = tuple(need.lock for need in bid.needs if need.lock)
-        signal.send(bid.task, task_id=bid.task_id, locks=locks, **fields)
+        locks = tuple(need.lock for need in holder.needs if need.lock)
+        signal.send(task, task_id=holder.task_id, locks=locks, **fields)
 
 
-def acquired(bid: Bid, waited: float) -> None:
-    _about(logging.DEBUG, "acquired", bid, "has its locks after %.3f s", waited)
-    _send(signals.lock_acquired, bid, waited=waited)
+def acquired(task: Task, holder: Holder, waited: float) -> None:
+    about(logging.DEBUG, "acquired", task, holder.task_id, "has its locks after %.3f s", waited)
+    _send(signals.lock_acquired, task, holder, waited=waited)
 
 
-def released(bid: Bid, held: float) -> None:
-    _about(logging.DEBUG, "released", bid, "released its locks after %.3f s", held)
-    _send(signals.lock_released, bid, held=held)
+def released(task: Task, holder: Holder, held: float) -> None:
+    about(logging.DEBUG, "released", task, holder.task_id, "released its locks after %.3f s", held)
+    _send(signals.lock_released, task, holder, held=held)
 
 
-def lost(bid: Bid, held: float, reason: str) -> None:
-    _about(logging.ERROR, "lost", bid, "lost its lock after %.1f s: %s", held, reason)
-    _send(signals.lock_lost, bid, held=held, reason=reason)
+def lost(task: Task, holder: Holder, held: float, reason: str) -> None:
+    message = "lost its lock after %.1f s: %s"
+    about(logging.ERROR, "lost", task, holder.task_id, message, held, reason)
+    _send(signals.lock_lost, task, holder, held=held, reason=reason)
 
 
-def waiting(bid: Bid, verdict: Verdict | None) -> None:
-    need = bid.needs[verdict.lock - 1] if verdict and verdict.lock else None
-    what = need.label if need else "its job"
-    if verdict and (verdict.grace or verdict.outage):
-        need, what = None, "Redis"
-    _about(logging.INFO, "waiting", bid, "waits for %s", what)
-    signals.job_waiting.send(bid.task, task_id=bid.task_id, lock=need and need.lock)
+def waiting(task: Task, holder: Holder, verdict: Any) -> None:
+    need = holder.needs[verdict.lock - 1] if verdict.lock and not verdict.is_for_redis else None
+    what = "Redis" if verdict.is_for_redis else need.label if need else "its job"
+    about(logging.INFO, "waiting", task, holder.task_id, "waits for %s", what)
+    signals.job_waiting.send(task, task_id=holder.task_id, lock=need and need.lock)
 
 
-def dropped_copy(bid: Bid) -> None:
-    _about(logging.INFO, "copy", bid, "was delivered again after it ran; the copy is dropped")
+def dropped_copy(task: Task, task_id: str) -> None:
+    message = "was delivered again after it ran; the copy is dropped"
+    about(logging.INFO, "copy", task, task_id, message)
 
 
 def merged(task: Task, task_id: str | None, into: str | None) -> None:
@@ -70,10 +82,18 @@ def merged(task: Task, task_id: str | None, into: str | None) -> None:
         what = f"joined {task.name}[{into}]" if into else "was replaced by a newer call"
         fields = {"task_name": task.name, "task_id": task_id, "into": into}
         log(logging.INFO, "merged", "%s %s", who, what, **fields)
-    signals.call_merged.send(task, task_id=task_id, into=into)
+    if signals.call_merged.receivers:
+        signals.call_merged.send(task, task_id=task_id, into=into)
 
 
-def stuck(task: Task, task_id: str, calls: int, age_ms: int) -> None:
+def recovered(task: Task, task_id: str, worker: str, *, runs_again: bool) -> None:
+    fate = "It runs again." if runs_again else "It fails with JobLost."
+    message = "was cut off in mid-run on the worker %s. %s"
+    about(logging.WARNING, "recovered", task, task_id, message, worker, fate)
+    signals.job_recovered.send(task, task_id=task_id, worker=worker, runs_again=runs_again)
+
+
+def hung(task_name: str, task_id: str, calls: int, age_ms: int) -> None:
     message = "%s[%s] has run for %.0f s, and %d calls were merged meanwhile. Is it hung?"
-    args = (task.name, task_id, age_ms / 1000, calls)
-    log(logging.WARNING, "stuck", message, *args, task_name=task.name, task_id=task_id)
+    args = (task_name, task_id, age_ms / 1000, calls)
+    log(logging.WARNING, "stuck", message, *args, task_name=task_name, task_id=task_id)

@@ -7,12 +7,12 @@ touch green locks, which logging and signals use: it hands such work back with `
 from __future__ import annotations
 
 import importlib
-import logging
 import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from kombu.utils.compat import detect_environment
@@ -44,7 +44,7 @@ def repeat(step: Callable[[], float], until: Callable[[], bool] = lambda: False)
 
     def loop() -> None:
         while not until():
-            sleep(_survive(step) or 0.1)
+            sleep(survive(step) or 0.1)
 
     if green() and os.getpid() not in _runs_errands:
         _runs_errands.add(os.getpid())
@@ -62,18 +62,14 @@ def in_foreground(errand: Callable[[], object]) -> None:
 def _run_errands() -> None:
     while True:
         for _ in range(len(_errands)):
-            _survive(_errands.popleft())
+            survive(_errands.popleft())
         time.sleep(0.05)
 
 
-def _survive(step: Callable[[], Any]) -> Any:
+def survive(step: Callable[[], Any]) -> Any:
+    """Calls it, and logs what it raises. One message must not stop a thread or a worker."""
     try:
         return step()
     except Exception as error:
-        failure = error
-        in_foreground(
-            lambda: report.logger.log(
-                logging.ERROR, "A background step failed", exc_info=failure, extra={"action": "bug"}
-            )
-        )
+        in_foreground(partial(report.bug, error))
         return None

@@ -6,26 +6,30 @@ from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from ..config.settings import Settings
-from .server import Unavailable
+from .holder import Holder, Restorable, random_name, waiter_name
+from .message import Message, Needs, Outcome
+from .server import BadKey, Unavailable
 from .store import Store
-from .terms import Bid, Call, Outcome, Restorable, Verdict
 from .wakeups import Wakeups
 
 if TYPE_CHECKING:
     from celery import Celery
 
 __all__ = [
-    "Bid",
-    "Call",
+    "BadKey",
+    "Holder",
+    "Message",
+    "Needs",
     "Outcome",
     "Restorable",
     "Store",
     "Unavailable",
-    "Verdict",
     "Wakeups",
     "locking_store",
+    "random_name",
     "stand_ins",
     "store_of",
+    "waiter_name",
 ]
 
 _stores: WeakKeyDictionary[Celery, Store] = WeakKeyDictionary()

@@ -74,8 +74,6 @@ class Address:
             "retry": Retry(NoBackoff(), 0),
         }
         self._sentinel_options = _typed(self._options.pop("sentinel_kwargs", None) or {})
-        #: Whether its connections are surely sockets that speak RESP2.
-        self.is_plain = not self._options.keys() & {"protocol", "connection_pool"}
         #: Whether the server can change while the old one still answers.
         self.moves = self._scheme == "sentinel"
         if self.moves and not self._master:

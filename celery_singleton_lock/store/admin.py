@@ -2,24 +2,37 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import count
 from time import monotonic
 from typing import Any, Literal, NamedTuple
 
-from ..merging.envelope import random_name
-from .arguments import ms, with_lines
+from ..config.locks import Need
+from . import keys
+from .encoding import decode, ms
+from .holder import random_name
+from .server import BadKey
 from .store import Store
 
 #: About how many keys, of any owner, one step of a scan covers.
 PAGE = 1000
 
-State = Literal["running", "waiting", "reserved", "retrying", "queued", "finished"]
+State = Literal["running", "waiting", "reserved", "retrying", "queued", "lost", "finished"]
+#: The states of _runs.lua.
+RunState = Literal["unsure", "queued", "backoff", "running", "closing", "done", "lost"]
 Fate = Literal["deleted", "repaired", "kept", "foreign"]
+
+_SHOWN_AS: dict[RunState, State] = {
+    "unsure": "queued",
+    "queued": "queued",
+    "backoff": "retrying",
+    "done": "finished",
+    "lost": "lost",
+}
 
 
 @dataclass
@@ -47,6 +60,8 @@ class Entry:
     #: Its place in line, from 1.
     place: int | None = None
     limit: int | None = None
+    #: The state of its run, if it stands for one.
+    run: RunState | None = None
     _record: str = field(default="", repr=False)
     _token: str = field(default="", repr=False)
     _gen: str | None = field(default=None, repr=False)
@@ -56,89 +71,124 @@ class Snapshot(NamedTuple):
     entries: list[Entry]
     #: For how long no lock may be granted, because Redis has forgotten.
     grace: float
+    #: The keys that are not in the stored format.
+    unreadable: Sequence[str] = ()
 
 
 def look(store: Store, records: Sequence[str]) -> Snapshot:
     reply = store.run("look", records, {})
-    now, entries = reply["now"], list[Entry]()
+    now, entries, unreadable = reply["now"], list[Entry](), []
     closed = reply["forgot"] + store.settings.ttl * 1000
-    for record, pairs in zip(records, reply["records"], strict=True):
-        fields = dict(zip(pairs[::2], pairs[1::2], strict=True)) if pairs else {}
-        if state := json.loads(fields.pop("state", "{}")):
-            closed = max(closed, state.get("closed", 0))
-            entries += _entries(store, record, state, fields, now)
-    return Snapshot(entries, max(closed - now, 0) / 1000)
+    for record, found in zip(records, reply["records"], strict=True):
+        if found is False:
+            unreadable.append(record)
+        elif found:
+            closed = max(closed, found["state"].get("closed", 0))
+            entries += _seats_and_runs(record, found, now)
+            try:
+                entries += list(_tickets(store, record, found["state"], now))
+            except BadKey:
+                unreadable.append(keys.line(record))
+    unreadable = [store.settings.prefix + name for name in unreadable]
+    return Snapshot(entries, max(closed - now, 0) / 1000, unreadable)
+
+
+def look_at_job(store: Store, job: Need | None, named: Sequence[Need]) -> tuple[Snapshot, set[str]]:
+    """Also gives the records that are the job's: its own, and those of its variants."""
+    own = []
+    if job:
+        own.append(keys.record_of(job))
+        index = store.server.key(keys.variants(own[0]))
+        found = store.pool.command("ZRANGE", index, 0, PAGE)
+        own += [_name(store, key) for key in found]
+    return look(store, [*own, *map(keys.record_of, named)]), set(own)
 
 
 def look_at_all(store: Store) -> Snapshot:
-    seen, entries, grace = set[str](), list[Entry](), 0.0
+    seen, entries, grace, unreadable = set[str](), list[Entry](), 0.0, list[str]()
     for names in _scan(store):  # SCAN may name a key twice.
-        if records := [n for n in names if n.startswith(("job:", "lock:")) and n not in seen]:
+        if records := [name for name in names if keys.is_record(name) and name not in seen]:
             seen.update(records)
             page = look(store, list(dict.fromkeys(records)))
             entries += page.entries
+            unreadable += page.unreadable
             grace = max(grace, page.grace)
-    return Snapshot(entries, grace or look(store, ()).grace)
+    return Snapshot(entries, grace or look(store, ()).grace, unreadable)
 
 
-def _entries(
-    store: Store, record: str, state: dict[str, Any], seats: dict[str, str], now: int
-) -> Iterator[Entry]:
-    kind, _, name = record.partition(":")
-    lock, task = (name, None) if kind == "lock" else (None, name.rpartition(":")[0])
-    entry = partial(Entry, lock=lock, _record=record)
+def _seats_and_runs(record: str, found: dict[str, Any], now: int) -> Iterator[Entry]:
+    need = keys.need_of(record)
 
-    def read(what: State, stored: dict[str, Any], **more: Any) -> Entry:
-        return entry(
+    def read(what: State, facts: dict[str, Any], **more: Any) -> Entry:
+        return Entry(
             what,
-            task=stored.get("task") or task,
-            task_id=stored.get("id") or None,
-            age=(now - stored["since"]) / 1000 if "since" in stored else None,
-            last_heartbeat=(now - stored["beat"]) / 1000 if "beat" in stored else None,
-            lease_left=(stored["ends"] - now) / 1000,
-            overdue=stored.get("doubt", now + 1) <= now,
-            merged=stored.get("merged", 0),
-            limit=stored.get("limit"),
+            need.lock,
+            task=facts.get("task") or need.task,
+            task_id=facts.get("id") or None,
+            age=(now - facts["since"]) / 1000 if "since" in facts else None,
+            last_heartbeat=(now - facts["beat"]) / 1000 if "beat" in facts else None,
+            lease_left=(facts["ends"] - now) / 1000,
+            overdue=facts.get("doubt", now + 1) <= now,
+            merged=facts.get("merged", 0),
+            limit=facts.get("limit"),
+            _record=record,
             **more,
         )
 
-    for token, text in seats.items():
-        if (seat := json.loads(text))["ends"] <= now:
+    for token, seat in dict(found["seats"]).items():
+        if seat["ends"] <= now:
             continue
         if "fence" in seat:
-            yield read("running", seat, worker=seat["worker"], pid=seat["pid"], _token=token)
+            where = {"worker": seat["worker"], "pid": seat["pid"]}
+            yield read("running", seat, **where, run=seat.get("run"), _token=token)
         else:
             yield read("reserved", seat, **_process(seat["waiter"]), _token=token)
-    for gen, claim in (state.get("claims") or {}).items():
-        if claim["ends"] > now:
-            what: State = "retrying" if claim["kind"] == "retry" else "queued"
-            due_in = max(claim["due"] - now, 0) / 1000
-            yield read(what, claim, due_in=due_in, _token=claim["call"], _gen=gen)
-    if (recent := state.get("recent")) and recent["ends"] > now:
-        yield read("finished", recent)
-    if alive := {name for name, ends in (state.get("waiters") or {}).items() if ends > now}:
-        tickets = (ticket for ticket in _line(store, record) if ticket[2] in alive)
-        for place, (token, limit, waiter, name, task_id) in enumerate(tickets, 1):
-            who = {"task": name or None, "task_id": task_id or None, **_process(waiter)}
-            yield entry("waiting", **who, place=place, limit=limit, _token=token)
+    for run in found["runs"]:
+        facts, more = run["facts"], {"run": run["state"]}
+        if "due" in facts:
+            more |= {"due_in": max(facts["due"] - now, 0) / 1000, "_gen": run["gen"]}
+        more |= {"worker": facts.get("worker"), "_token": facts.get("call", "")}
+        yield read(_SHOWN_AS[run["state"]], facts, **more)
+
+
+def _tickets(store: Store, record: str, state: dict[str, Any], now: int) -> Iterator[Entry]:
+    alive = {name for name, ends in dict(state.get("waiters") or {}).items() if ends > now}
+    if not (alive or state.get("expected")):
+        return
+    entry, places = partial(Entry, lock=keys.need_of(record).lock, _record=record), count(1)
+    for token, limit, waiter, task, task_id, *_ in _line(store, record):
+        who = {"task": task or None, "task_id": task_id or None, "_token": token}
+        if waiter in alive:
+            yield entry("waiting", **who, **_process(waiter), place=next(places), limit=limit)
+        elif token.startswith("~"):  # A placeholder: see _lines.lua.
+            yield entry("queued", **who)
 
 
 def _process(waiter: str) -> dict[str, Any]:
-    worker, pid, _ = waiter.rsplit("/", 2)
-    return {"worker": worker, "pid": int(pid)}
+    found = re.fullmatch(r"(.*)/(\d{1,10})/[^/]*", waiter, re.DOTALL | re.ASCII)
+    return {"worker": found[1], "pid": int(found[2])} if found else {"worker": waiter}
 
 
 def _line(store: Store, record: str) -> list[Any]:
-    numbers: dict[bytes, float] = {}
-    for page in _pages(store, ("ZSCAN", store.server.key(f"line:{record}"))):
+    name, numbers = keys.line(record), dict[bytes, float]()
+    if store.run("check", [name], {"kinds": [keys.kind_of(name)]})["bad"]:
+        raise BadKey(name)
+    for page in _pages(store, ("ZSCAN", store.server.key(name))):
         numbers.update(zip(page[::2], map(float, page[1::2]), strict=True))
-    return [json.loads(ticket) for ticket in sorted(numbers, key=numbers.__getitem__)]
+    try:
+        return [decode(ticket) for ticket in sorted(numbers, key=lambda t: (numbers[t], t))]
+    except ValueError:
+        raise BadKey(name) from None
+
+
+def _name(store: Store, key: bytes) -> str:
+    return key.decode("utf-8", "surrogatepass").removeprefix(store.settings.prefix)
 
 
 def _pages(store: Store, command: Sequence[bytes | str], *options: bytes) -> Iterator[list[bytes]]:
     cursor = None
     while cursor != 0:
-        found, page = store.link.command(*command, cursor or 0, *options, "COUNT", PAGE)
+        found, page = store.pool.command(*command, cursor or 0, *options, "COUNT", PAGE)
         cursor = int(found)
         yield page
 
@@ -152,8 +202,8 @@ def _scan(store: Store) -> Iterator[list[str]]:
         names = []
         for key in page:
             with suppress(UnicodeDecodeError):  # No key of ours.
-                names.append(key[len(prefix) :].decode("utf-8", "surrogatepass"))
-        yield [name for name in names if name != "epoch"]
+                names.append(_name(store, key))
+        yield [name for name in names if name != keys.EPOCH]
 
 
 def free(store: Store, held: Sequence[Entry], *, force: bool = False) -> str:
@@ -162,14 +212,16 @@ def free(store: Store, held: Sequence[Entry], *, force: bool = False) -> str:
     fields: dict[str, Any] = {"token": first._token, "force": force}
     if first._gen:
         fields = {"gen": first._gen, "call": first._token, "ttl": ms(store.settings.ttl)}
-    return str(store.run("free", with_lines(entry._record for entry in held), fields)["kind"])
+    names = keys.with_lines(entry._record for entry in held)
+    return str(store.run("free", names, fields | {"count": len(held)})["kind"])
 
 
 def sweep(store: Store, *, dry_run: bool = False) -> Iterator[list[tuple[str, Fate]]]:
     """Sweeps a page for each step, and says what became of its keys."""
     for names in _scan(store):
-        pairs = [each for name in names for each in (name, name.removeprefix("line:"))]
-        fates = store.run("sweep", pairs, {"dry_run": dry_run}) if names else ()
+        pairs = [each for name in names for each in (name, keys.owner_of(name))]
+        fields = {"dry_run": dry_run, "kinds": [keys.kind_of(name) for name in names]}
+        fates = store.run("sweep", pairs, fields) if names else ()
         yield list(zip(names, fates, strict=True))
 
 
@@ -181,5 +233,5 @@ def take_turn(store: Store, every: float) -> tuple[bool, float]:
 
 def round_trip(store: Store) -> float:
     started = monotonic()
-    store.link.command("PING")
+    store.pool.command("PING")
     return monotonic() - started

@@ -19,22 +19,19 @@ class Script(NamedTuple):
         return cls(source, hashlib.sha1(source, usedforsecurity=False).hexdigest().encode())
 
 
-def _read(*names: str) -> str:
-    lua = files(__package__) / "lua"
-    return "\n".join((lua / f"{name}.lua").read_text(encoding="utf-8") for name in names)
+def _read(name: str) -> str:
+    return (files(__package__) / "lua" / f"{name}.lua").read_text(encoding="utf-8")
 
 
-def parts(name: str) -> tuple[str, str, str]:
-    """The prelude; the shortcut, if it has a ``--shortcut`` line; its ``--include`` and itself."""
+def text_of(name: str) -> str:
+    """The prelude, the files that its ``--include`` line names, and the script itself."""
     text = _read(name)
-    helpers = " ".join(re.findall(r"^--include (.*)$", text, re.MULTILINE)).split()
-    return (
-        _read("_prelude") if name != "epoch" else "",
-        _read("shortcuts/_ordinary", f"shortcuts/{name}") if "\n--shortcut" in text else "",
-        _read(*(f"_{helper}" for helper in helpers), name),
-    )
+    if name == "epoch":  # It makes what the prelude checks.
+        return text
+    included = " ".join(re.findall(r"^--include (.*)$", text, re.MULTILINE)).split()
+    return "\n".join([*(_read(f"_{part}") for part in ("prelude", *included)), text])
 
 
 @cache
 def script(name: str) -> Script:
-    return Script.of("\n".join(parts(name)))
+    return Script.of(text_of(name))

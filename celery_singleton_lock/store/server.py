@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import math
+from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
@@ -10,6 +12,7 @@ import redis
 
 from ..config.settings import Settings
 from ..runtime import report, threads
+from . import keys
 from .address import Address, Node
 from .scripts import script
 
@@ -17,15 +20,23 @@ from .scripts import script
 _ORDERS = ("lru", "lrm", "lfu", "random", "ttl")
 _EVICT_KEYS_WITH_TTL = {f"volatile-{order}" for order in _ORDERS}
 _EVICT_ANY_KEY = {f"allkeys-{order}" for order in _ORDERS if order != "ttl"}
+#: After a failure, callers leave the server alone for this many times what the failure took, so
+#: that an outage costs them a fifth of their time at most; but for no more than this many seconds.
+_REST_TIMES, _LONGEST_REST = 4, 10
+_WARN_EVERY = 10
 
 
 class Unavailable(Exception):
     """Redis did not answer, or refused. The script may or may not have run."""
 
 
-def info_of(connection: Any) -> dict[str, str]:
+class BadKey(Unavailable):
+    """Redis works, but a key that this request needs cannot be read."""
+
+
+def info_of(connection: Any, *section: str) -> dict[str, str]:
     """``INFO``, or nothing where the server bars it."""
-    connection.send_command("INFO")
+    connection.send_command("INFO", *section)
     try:
         lines = connection.read_response().decode().splitlines()
     except redis.ResponseError:
@@ -37,14 +48,16 @@ class Server:
     def __init__(self, settings: Settings) -> None:
         self.address = Address(settings)
         self._prefix = settings.prefix
-        self.epoch_key = self.key("epoch")
+        self.epoch_key = self.key(keys.EPOCH)
         self.epoch = b""
+        #: The part of that which names it.
+        self.born = ""
         self.node: Node | None = None
         self.info: dict[str, str] = {}
         self.failure = ""
         #: Until then, those who cannot afford to wait do not try.
         self.resting_until = 0.0
-        self._warned_at = -float("inf")
+        self._warned_at: dict[str, float] = {}
 
     def key(self, name: str) -> bytes:
         return (self._prefix + name).encode("utf-8", "surrogatepass")
@@ -59,6 +72,7 @@ class Server:
         arguments = (self.epoch_key, known, self.info.get("run_id", ""), expiry)
         connection.send_command("EVAL", script("epoch").source, 1, *arguments)
         self.epoch = connection.read_response()
+        self.born = self.epoch.split()[0].decode()
         if known and known.split()[0] != self.epoch.split()[0]:
             same = known.split(b" ")[3] == self.epoch.split(b" ")[3]
             self._warn(
@@ -77,10 +91,9 @@ class Server:
 
     def failed(self, error: Exception, spent: float) -> Unavailable:
         # A refused connection is cheap to try again. A timeout is not.
-        self.resting_until = monotonic() + min(4 * spent, 10)
+        self.resting_until = monotonic() + min(_REST_TIMES * spent, _LONGEST_REST)
         self.failure = f"{type(error).__name__}: {error}"
-        if monotonic() - self._warned_at > 10:
-            self._warned_at = monotonic()
+        if self._is_news("unavailable"):
             self._warn(
                 "unavailable",
                 "Redis at %s cannot be used (%s). Calls are still published, "
@@ -89,6 +102,26 @@ class Server:
             )
         return Unavailable(self.failure)
 
-    def _warn(self, action: str, message: str, cause: str) -> None:
+    def bad_key(self, kinds: Sequence[str]) -> BadKey:
+        """Only a key's kind is told, as its name can hold a task's arguments."""
+        for kind in filter(self._is_news, kinds):
+            self._warn(
+                "bad_key",
+                "Redis at %s has a key of the kind %r that cannot be read. Only the jobs that need "
+                "it wait. `celery singleton list` names it: delete it, and they go on.",
+                kind,
+                kind=kind,
+            )
+        return BadKey(f"a key of the kind {kinds[0]!r} cannot be read")
+
+    def _is_news(self, subject: str) -> bool:
+        if monotonic() < self._warned_at.get(subject, -math.inf) + _WARN_EVERY:
+            return False
+        self._warned_at[subject] = monotonic()
+        return True
+
+    def _warn(self, action: str, message: str, cause: str, **fields: object) -> None:
         where = self.address.describe(self.node)
-        threads.in_foreground(lambda: report.log(logging.WARNING, action, message, where, cause))
+        threads.in_foreground(
+            lambda: report.log(logging.WARNING, action, message, where, cause, **fields)
+        )

@@ -2,154 +2,296 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from ..config.locks import Need
+import redis
+
 from ..config.settings import Settings
-from . import arguments
-from .arguments import Fields, ms, present, with_lines
-from .link import Link
-from .server import Server
-from .terms import Bid, Call, Lines, Outcome, Restorable, Verdict
+from ..runtime import report
+from . import encoding, keys
+from .connection import Connection, ScriptError
+from .encoding import ms, present
+from .holder import Holder, Restorable
+from .message import Message, Outcome
+from .pool import Pool
+from .server import BadKey, Server
+from .verdicts import Granted, Joined, Send, Standing, Verdict, Wait, verdict_of
 from .wakeups import Wakeups
-from .wire import Wire
 
 T = TypeVar("T")
 
 #: As long as a worker remembers a revoked id, by default.
 _REVOKED_FOR = 10800
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-_decode = json.JSONDecoder().raw_decode
+#: One script opens at most this many records, or writes this many small things. Either takes a few
+#: milliseconds, for which the server does nothing else.
+_RECORDS, _SMALL_THINGS = 200, 2000
+#: A direct call waits for this many leases, which outlasts a dead holder.
+_USUAL_WAIT = 1.2
 
 
 def _batches(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
-    """Keeps one script from holding up the server for long."""
     return (items[start : start + size] for start in range(0, len(items), size))
 
 
-class Store:
-    """Every method raises ``Unavailable`` if Redis cannot be used."""
+def _around_bad_keys(items: Sequence[T], step: Callable[[Sequence[T]], object]) -> list[T]:
+    """Does a step for many items at once. Returns those for which a bad key prevents it."""
+    try:
+        step(items)
+    except BadKey:
+        if (half := len(items) // 2) == 0:
+            return list(items)
+        return _around_bad_keys(items[:half], step) + _around_bad_keys(items[half:], step)
+    return []
 
-    def __init__(self, settings: Settings, link: Link | None = None) -> None:
+
+class Store:
+    """Every method raises ``Unavailable`` if Redis, or a key that it needs, cannot be used."""
+
+    def __init__(self, settings: Settings, pool: Pool | None = None) -> None:
         self.settings = settings
-        self.link = link or Link(Server(settings))
-        self.server = self.link.server
+        self.pool = pool or Pool(Server(settings))
+        self.server = self.pool.server
 
     def apart(self) -> Store:
         """The same store on a connection of its own, for one background thread."""
-        return Store(self.settings, Link(self.server, background=True))
+        return Store(self.settings, Pool(self.server, background=True))
 
-    def run(self, script: str, names: Sequence[str], fields: Fields, *, wait: bool = True) -> Any:
+    def run(
+        self,
+        script: str,
+        names: Sequence[str],
+        fields: dict[str, Any],
+        *,
+        wait: bool = True,
+        **encoded: str,
+    ) -> Any:
         """Runs a script on the keys with these names, and reads its reply if it has one."""
-        reply = self.link.use(Wire.run, script, names, _encode(fields).encode(), wait)
-        return reply and _decode(reply.decode("utf-8", "surrogatepass"))[0]
+        arguments = encoding.arguments(fields, **encoded)
+        reply = self.pool.use(Connection.run, script, names, arguments, wait)
+        if isinstance(reply, ScriptError):
+            kinds = {"kinds": [keys.kind_of(name) for name in names]}
+            bad = self.run("check", names, kinds)["bad"] if script != "check" else [keys.EPOCH]
+            raise self.server.bad_key(list(bad) or ["unknown"]) from reply
+        return reply and encoding.decode(reply)
 
-    def usual_wait(self, bid: Bid) -> float:
-        """How long a direct call waits for its locks: enough to outlast a dead holder."""
-        return 1.2 * bid.ttl
+    def look_out(self) -> None:
+        """Notices whether Redis has forgotten its locks, and if so, tells it that it has."""
+        self.pool.use(Connection.look_out)
 
-    def claim(self, call: Call) -> Verdict:
-        fields = arguments.placing(call, self.settings)
-        return Verdict(**self.run("claim", (call.record, "revoked"), fields))
+    # Locks
 
-    def confirm(self, call: Call, due: int) -> None:
-        fields = arguments.placing(call, self.settings)
-        fields["id"], fields["due"] = call.envelope.id, due
-        # A lost confirmation only costs a message, unless it is to replace an older call.
-        self.run("confirm", (call.record,), fields, wait=call.policy == "latest")
+    def usual_wait(self, holder: Holder) -> float:
+        return _USUAL_WAIT * holder.ttl
 
-    def withdraw(self, call: Call) -> None:
-        """Takes back the claim of a message that will not run."""
-        self.release(Bid(call.envelope.call, [Need(call.record)], call.ttl, call=call))
-
-    def acquire(self, bid: Bid, *, patience: float = 0, reserve: bool = False) -> Verdict:
-        """Takes the locks. With ``patience``, the bid lines up for that long if it must.
-
-        The bid and its envelope keep the ticket and the generation that they are given.
-        """
-        names, fields = arguments.keys(bid), arguments.seats(bid)
-        fields |= arguments.lease(bid, self.settings)
-        fields["holder"] = arguments.holder(bid)
-        if bid.ticket:
-            fields["ticket"] = bid.ticket
-        if patience:
-            fields |= {"waiter": bid.waiter, "patience": ms(patience), "reserve": reserve}
-            fields["nested"] = bid.nested
-        if bid.call:
-            names.append("revoked")
-            fields |= arguments.delivery(bid.call, self.settings)
-        verdict = Verdict(**self.run("acquire", names, fields))
-        bid.ticket = verdict.ticket
-        if bid.call:
-            envelope = bid.call.envelope
-            envelope.ticket = verdict.ticket
-            if verdict.gen:
-                envelope.gen, envelope.rank = verdict.gen, verdict.rank
-        if verdict.kind == "again":
-            again = self.acquire(bid, patience=patience, reserve=reserve)
-            return again._replace(stuck=verdict.stuck)
+    def acquire(
+        self, holder: Holder, *, patience: float = 0, nested: bool = False
+    ) -> Granted | Wait:
+        """Takes the locks. With ``patience``, the holder lines up for that long if it must."""
+        fields = {"bid": _bid(holder, patience=ms(patience), nested=nested)}
+        names, encoded = keys.with_lines(holder.records), holder.encoded(self.settings)
+        verdict: Granted | Wait = verdict_of(self.run("acquire", names, fields, holder=encoded))
+        holder.ticket = verdict.ticket
         return verdict
 
-    def renew(self, leases: Sequence[tuple[Bid, Restorable | None]]) -> tuple[str, set[str]]:
-        """The epoch, and the tokens that are lost."""
-        epoch, lost = "", set()
-        for batch in _batches(leases, 2000):
-            names = with_lines(need.record for bid, _ in batch for need in bid.needs)
-            fields = {"leases": [arguments.renewal(*lease, self.settings) for lease in batch]}
-            reply = self.run("renew", names, fields)
+    def renew(
+        self, leases: Sequence[tuple[Holder, Restorable | None]]
+    ) -> tuple[str, set[str], set[str]]:
+        """The epoch, the tokens that are lost, and those that have a bad key."""
+        epoch, lost, failed = "", set[str](), set[str]()
+
+        def renew_some(some: Sequence[tuple[Holder, Restorable | None]]) -> None:
+            nonlocal epoch
+            names = keys.with_lines(record for holder, _ in some for record in holder.records)
+            encoded = f"[{','.join([self._lease(*lease) for lease in some])}]"
+            reply = self.run("renew", names, {"memory": ms(self.settings.memory)}, leases=encoded)
             epoch = reply["epoch"]
             lost.update(reply["lost"])
-        return epoch, lost
 
-    def mark(
-        self, bid: Bid, *, sealed: bool = False, copied: bool = False, interval: float = 0
-    ) -> None:
-        fields = present(token=bid.token, sealed=sealed, copied=copied, interval=ms(interval))
-        self.server.resting_until = 0  # It cannot be made up for later, so it is worth a wait.
-        self.run("mark", (bid.needs[0].record,), fields)
+        for batch in _batches(leases, _SMALL_THINGS):
+            failed.update(holder.token for holder, _ in _around_bad_keys(batch, renew_some))
+        return epoch, lost, failed
 
-    def release(
-        self,
-        bid: Bid,
-        outcome: Outcome = "lost",
-        *,
-        readable: bool = False,
-        copied: bool = False,
-        interval: float = 0,
-    ) -> None:
-        names, fields = arguments.keys(bid), arguments.seats(bid)
-        if bid.waiter:
-            fields |= present(waiter=bid.waiter, task=bid.task and bid.task.name, id=bid.task_id)
-        if bid.call:
-            fields |= arguments.message(bid.call, self.settings)
-            fields["outcome"] = outcome
-            if readable or copied or interval:
-                fields |= present(readable=readable, copied=copied, interval=ms(interval))
-        self.run("release", names, fields)
+    def _lease(self, holder: Holder, own: Restorable | None) -> str:
+        restore = ""
+        if own:
+            facts = present(
+                epoch=own.epoch, fence=str(own.fence), run=own.run and present(**own.run)
+            )
+            facts |= {"age": ms(own.age), "within": ms(holder.restores_within(self.settings))}
+            restore = f',"restore":{encoding.encode(facts)}'
+        return f'{{"holder":{holder.encoded(self.settings)}{restore}}}'
+
+    def release(self, holder: Holder) -> None:
+        """If a key is bad, it frees the other locks before it raises."""
+
+        def release_some(needs: Sequence[Any]) -> None:
+            part = holder if needs is holder.needs else replace(holder, needs=needs)
+            names, encoded = keys.with_lines(part.records), part.encoded(self.settings)
+            self.run("release", names, {"bid": _bid(part)}, holder=encoded)
+
+        if _around_bad_keys(holder.needs, release_some):
+            raise BadKey("a lock's key cannot be read")
+
+    # Lines
 
     def tend(
-        self, waiter: str, records: Sequence[str], patience: float, unwanted: Collection[str] = ()
-    ) -> Lines:
-        """Keeps a waiter's places for ``patience`` seconds. With none, it leaves them all."""
-        epoch, reserved, absent = "", [], set[str]()
-        fields: Fields = {"waiter": waiter, "patience": ms(patience)}
-        fields["unwanted"] = dict.fromkeys(unwanted, True)
-        for batch in list(_batches(records, 200)) or [()]:
-            reply = self.run("tend", with_lines(batch), fields)
-            epoch = reply["epoch"]
-            reserved += [(token, batch[index - 1]) for index, token in reply["reserved"]]
-            absent.update(batch[index - 1] for index in reply["absent"])
-        return Lines(epoch, reserved, absent)
+        self,
+        waiter: str,
+        records: Mapping[str, bool],
+        patience: float,
+        unwanted: Collection[str] = (),
+    ) -> Standing:
+        """Keeps a waiter's places for ``patience`` seconds; with none, it leaves them all.
+
+        ``records`` says of each whether the waiter has a ticket there.
+        """
+        standing = Standing("", [], set())
+        fields = {
+            "waiter": waiter,
+            "patience": ms(patience),
+            "unwanted": dict.fromkeys(unwanted, 1),
+        }
+
+        def tend_some(some: Sequence[str]) -> None:
+            awaited = [records[record] for record in some]
+            reply = self.run("tend", keys.with_lines(some), fields | {"awaited": awaited})
+            standing.epoch = reply["epoch"]
+            standing.reserved += [
+                (token, some[i - 1], kept) for i, token, kept in reply["reserved"]
+            ]
+            standing.absent.update(some[i - 1] for i in reply["absent"])
+
+        for batch in list(_batches(list(records), _RECORDS)) or [()]:
+            standing.absent.update(_around_bad_keys(batch, tend_some))
+        return standing
+
+    def give_back(self, waiter: str, waiting: Sequence[tuple[Holder, Message]]) -> None:
+        """Takes messages out of their lines, and keeps each one's place for when it returns."""
+
+        def give_back_some(some: Sequence[tuple[Holder, Message]]) -> None:
+            names, entries = list[str](), []
+            for holder, message in some:
+                names += (keys.message_marker(message.call), *keys.with_lines(holder.records))
+                facts = encoding.encode(present(call=message.call, ticket=holder.ticket))
+                entries.append(f'{facts[:-1]},"holder":{holder.encoded(self.settings)}}}')
+            fields = {"waiter": waiter, "memory": ms(self.settings.memory)}
+            self.run("give_back", names, fields, messages=f"[{','.join(entries)}]")
+
+        for batch in _batches(waiting, _RECORDS // 2):  # Most have a job and one lock.
+            _around_bad_keys(batch, give_back_some)
 
     def wakeups(self, waiter: str) -> Wakeups:
         return Wakeups(self.server, self.settings.prefix, waiter)
 
-    def revoke(self, task_ids: Sequence[str]) -> None:
-        for batch in _batches(task_ids, 2000):
-            self.run("revoke", ("revoked",), {"ids": batch, "memory": ms(_REVOKED_FOR)})
+    def idle_workers(self, queue: str) -> int:
+        """How many workers have a free slot for the queue. Where an ACL hides that, one may."""
 
-    def is_shared(self, task_id: str, record: str, gen: str) -> bool:
-        names = (record, f"ran:gen:{gen}")
-        return bool(self.run("shared", names, {"gen": gen, "id": task_id})["shared"])
+        def count(connection: Connection) -> int:
+            with suppress(redis.exceptions.NoPermissionError):
+                channel = self.server.key(keys.idle_channel(queue))
+                return int(connection.command("PUBLISH", channel, ""))
+            return 1
+
+        return int(self.pool.use(count))
+
+    # Runs: the caller's side
+
+    def claim(self, message: Message) -> Joined | Send:
+        reply = self.run("claim", message.job_keys(), {}, message=message.encoded(self.settings))
+        verdict: Joined | Send = _read(message, reply)
+        return verdict
+
+    def confirm(self, message: Message, due: int) -> None:
+        # A lost confirmation only costs a message, unless it is to replace an older call.
+        wait, encoded = message.policy.replaces, message.encoded(self.settings)
+        self.run("confirm", message.job_keys(), {"due": due}, wait=wait, message=encoded)
+
+    def draw(self, message: Message) -> str:
+        """The message's number in its job's line."""
+        names = keys.with_lines([message.record])
+        return str(self.run("draw", names, {}, message=message.encoded(self.settings))["ticket"])
+
+    def revoke(self, names: Sequence[str]) -> None:
+        """Notes task ids, or the names of stamps."""
+        for batch in _batches(names, _SMALL_THINGS):
+            self.run("revoke", [keys.REVOKED], {"names": batch, "memory": ms(_REVOKED_FOR)})
+
+    def is_lent(self, message: Message) -> bool:
+        """Whether other callers may rely on the result that is stored under the message's id."""
+        names = (keys.run_marker(message.gen or message.call), message.record)
+        return bool(self.run("lent", names, {}, message=message.encoded(self.settings))["lent"])
+
+    # Runs: the worker's side
+
+    def deliver(
+        self,
+        holder: Holder,
+        message: Message,
+        *,
+        patience: float = 0,
+        reserve: bool = False,
+        alone: bool = False,
+    ) -> Verdict:
+        """Decides what becomes of a message. It keeps the run, and its holder the ticket, that
+        they are given."""
+        fields = {"bid": _bid(holder, patience=ms(patience), reserve=reserve)}
+        while True:
+            reply = self._about(holder, message, "deliver", fields | present(alone=alone))
+            if placed := reply.pop("placed", None):
+                message.place(placed["gen"], placed.get("rank"))
+            holder.ticket = reply.get("ticket", holder.ticket)
+            if verdict := _read(message, reply):
+                return verdict  # type: ignore[no-any-return]
+
+    def seal(self, holder: Holder, interval: float = 0) -> None:
+        self.server.resting_until = 0  # It cannot be made up for later, so it is worth a wait.
+        self.run("seal", holder.records[:1], present(token=holder.token, interval=ms(interval)))
+
+    def finish(
+        self,
+        holder: Holder | None,
+        message: Message,
+        outcome: Outcome,
+        *,
+        followable: bool = False,
+        readable: bool = False,
+    ) -> None:
+        """Ends a message's part in its run. Without a holder, no seat is freed."""
+        fields = present(outcome=outcome, followable=followable, readable=readable)
+        try:
+            self._about(holder, message, "finish", fields | {"bid": _bid(holder) if holder else {}})
+        except BadKey:
+            if holder:
+                self.release(holder)
+            raise
+
+    def forget(self, calls: Sequence[str]) -> None:
+        """These messages were acknowledged, and no copy of them can come."""
+        for batch in _batches(calls, _SMALL_THINGS):
+            self.run("forget", [keys.message_marker(call) for call in batch], {})
+
+    def _about(
+        self, holder: Holder | None, message: Message, script: str, fields: dict[str, Any]
+    ) -> Any:
+        markers = keys.message_marker(message.call), keys.run_marker(message.gen or message.call)
+        names = [*markers, *message.job_keys()]
+        encoded = {"message": message.encoded(self.settings)}
+        if holder:
+            names += keys.with_lines(holder.records[1:])
+            encoded["holder"] = holder.encoded(self.settings)
+        return self.run(script, names, fields, wait=True, **encoded)
+
+
+def _bid(holder: Holder, **how: Any) -> dict[str, Any]:
+    """The scripts' ``bid``, which _locks.lua defines."""
+    return present(waiter=holder.waiter, ticket=holder.ticket, **how)
+
+
+def _read(message: Message, reply: dict[str, Any]) -> Any:
+    """The verdict on a message. None if it has moved to another run, and must ask again."""
+    if hung := reply.pop("hung", None):
+        report.hung(message.task, *hung)
+    return None if reply["kind"] == "moved" else verdict_of(reply)

@@ -1,7 +1,9 @@
 """The worker's side.
 
-In the main process a message gets its token (``request``), and may wait in ``line``. In the pool
-it makes its ``attempt``, or is ``put_off``. A prefork child has the main process's ``cover``.
+In the main process a message becomes a ``request``. It may wait in ``line``, and then for its
+``start``. In the pool it makes its ``attempt``, and comes back to the line if a lock is taken.
+It stays unacknowledged, in ``custody``, until it is over. A prefork child has its parent's
+``cover``. ``step`` ties these together, and ``brokers`` hides how brokers differ.
 """
 
 from . import startup

@@ -1,4 +1,4 @@
-"""One delivery in the pool: it runs, follows another run, is put off, or is dropped."""
+"""One delivery in the pool: it runs, follows another run, goes back to wait, or is dropped."""
 
 from __future__ import annotations
 
@@ -6,37 +6,48 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from celery import states
-from celery.exceptions import Ignore, Retry, SoftTimeLimitExceeded
+from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded
 
-from ..locking import interrupt, lease
+from ..config.headers import HEADER
+from ..errors import JobLost
+from ..locking import heartbeat, interrupt, lease
 from ..locking.lease import Grant
-from ..merging.envelope import HEADER
-from ..merging.result import shares_results
+from ..merging import parent
+from ..merging.needs import shares_results
 from ..runtime import report
-from ..store import Outcome, Unavailable, Verdict
+from ..store import BadKey, Outcome, Unavailable
+from ..store.verdicts import Copy, Follow, Granted, Joined, Lost, Replaced, Verdict, Wait
 from .delivery import Delivery, ignores_result
-from .put_off import backoff, put_off
 
 if TYPE_CHECKING:
+    from celery import Task
     from celery.app.task import Context
 
-    from ..task import SingletonTask
-
+#: By the state that Celery gives an attempt. It gives none to one that was cut off.
 _OUTCOMES: dict[str | None, Outcome] = {
-    states.SUCCESS: "success",
-    states.FAILURE: "failure",
+    states.SUCCESS: "succeeded",
+    states.FAILURE: "failed",
     states.IGNORED: "ignored",
-    states.RETRY: "retry",
+    states.RETRY: "void",
+    states.REJECTED: "void",
+    None: "died",
 }
 #: Seconds between tries at a lock whose holder has only to store its result and release.
 _SHORT_WAITS = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.064)
+#: Seconds between tries, for a message that has to wait in its pool slot.
+_LONG_WAIT = 0.5
 
 
-def track_started(task: SingletonTask, request: Context) -> None:
+class MustWait(Ignore):
+    """Takes a request back to the main process, with its header as that is now."""
+
+
+def track_started(task: Task, request: Context) -> None:
     if task.singleton_tracks_started and not ignores_result(task, request):
         meta = {"pid": os.getpid(), "hostname": request.hostname}
         task.backend.store_result(request.id, meta, states.STARTED, request=request)
@@ -44,130 +55,165 @@ def track_started(task: SingletonTask, request: Context) -> None:
 
 class Attempt:
     _grant: Grant | None = None
-    #: How it ended, unless that is for its body to say.
-    _outcome: Outcome | None = None
-    #: The id and the stored result of the run that it follows.
-    _followed: tuple[str, dict[str, Any]]
+    _has_gone_back = False
+    #: The stored result of the run that it follows.
+    _followed: dict[str, Any]
+    #: Whether its body has added to its workflow, or cut it short. A follower's would not change.
+    changed_workflow = False
 
-    def __init__(self, task: SingletonTask, request: Context) -> None:
+    def __init__(self, task: Task, request: Context) -> None:
         self._task, self._request = task, request
         self._options = task.singleton_options
-        self._delivery = Delivery(task, request)
+        self._delivery = Delivery(task, request, in_pool=True)
+
+    @property
+    def is_errback(self) -> bool:
+        return self._delivery.header.get("errback", False)
 
     def acquire(self) -> Grant | None:
-        """None if it is to follow a run. Raises ``Ignore`` once it is put off or dropped."""
+        """None if it is to follow a run. It raises if it must wait, is dropped, or was lost."""
         while True:
             try:
                 return self._acquire()
-            except (Unavailable, SoftTimeLimitExceeded):  # That limit is for a body.
-                self._put_off(Verdict("wait", outage=True))
+            except (Unavailable, SoftTimeLimitExceeded) as error:  # That limit is for a body.
+                self._grant = None
+                heartbeat.drop(self._delivery.holder.token)
+                self._wait(Wait(cause="bad key" if isinstance(error, BadKey) else "outage"))
 
     def run(self, grant: Grant, body: Callable[[], Any]) -> Any:
         lease.enter(grant)
-        envelope = self._delivery.call.envelope
-        setattr(self._request, HEADER, envelope.header())  # A retry carries it on.
-        succeeded = False
+        parent.note_start(grant)
+        setattr(self._request, HEADER, self._delivery.header_now())  # A retry carries it on.
+        workflow, succeeded, is_closed = self._workflow(), False, False
         try:
             track_started(self._task, self._request)
             value = interrupt.call(grant, body, interrupts=self._options.interrupts)
             succeeded = True
             return value
         except (Retry, Ignore):
-            grant.sealed = True  # Its retry has sealed it, or it shows no outcome.
+            is_closed = True  # Its retry has closed the run, or it shows no outcome.
             raise
         finally:
-            # Celery shows the outcome before any hook can release. Who has seen it must not join.
-            if self._options.merges and not grant.sealed and self._shows(succeeded):
-                grant.seal(self._options.min_interval if succeeded else 0)
+            self.changed_workflow |= workflow != self._workflow()
+            if grant.run:
+                grant.run["sealed"] = True
+            if self._delivery.message.policy.merges and not is_closed and self._shows(succeeded):
+                self._seal(succeeded)
 
     def follow(self) -> Any:
-        run_id, stored = self._followed
-        self._outcome = "merged"
-        report.merged(self._task, self._request.id, run_id)
-        if stored["status"] == states.FAILURE:
-            raise self._task.backend.exception_to_python(stored["result"])
-        return stored["result"]
+        if self._followed["status"] == states.FAILURE:
+            raise self._task.backend.exception_to_python(self._followed["result"])
+        return self._followed["result"]
 
-    def release(self, state: str | None) -> None:
-        delivery, task = self._delivery, self._task
-        outcome = self._outcome or _OUTCOMES.get(state, "lost")
-        copied = self._may_have_copies()
-        if not (grant := self._grant):
-            lease.release(delivery.store, delivery, outcome, copied=copied)
+    def release(self, state: str | None, value: object) -> None:
+        delivery, grant, task = self._delivery, self._grant, self._task
+        if self._has_gone_back:
             return
-        if grant.ended and outcome == "failure":
-            outcome = "lost"
-        kept = delivery.call.stored or (outcome == "failure" and task.store_errors_even_if_ignored)
-        readable = kept and outcome != "ignored" and shares_results(task)
+        outcome = _OUTCOMES.get(state, "void")
+        if isinstance(value, Reject) and value.requeue:
+            outcome = "requeued"
+        if not grant:
+            outcome = outcome if outcome in ("died", "requeued") else "void"
+            lease.release(delivery.store, delivery.holder, partial(delivery.end, outcome=outcome))
+            return
+        if grant.ended and outcome == "failed":  # The lost lock has failed it, not its work.
+            outcome = "void"
+        kept = delivery.message.stores or (
+            outcome == "failed" and task.store_errors_even_if_ignored
+        )
+        followable = outcome != "ignored" and not self.changed_workflow
+        readable = kept and shares_results(task)
         lease.leave(grant)
         grant.release(
-            outcome, readable=readable, copied=copied, interval=self._options.min_interval
+            partial(delivery.end, outcome=outcome, followable=followable, readable=readable)
         )
 
     def _acquire(self) -> Grant | None:
-        delivery, short_waits = self._delivery, iter(_SHORT_WAITS)
+        delivery, short_waits, alone = self._delivery, iter(_SHORT_WAITS), False
         while True:
-            asked_at, verdict = monotonic(), delivery.ask()
-            if verdict.kind == "run":
-                self._grant = Grant(delivery.store, delivery, verdict, asked_at)
-                return self._grant
-            if verdict.kind == "follow":
-                if self._can_follow(verdict.id):
+            asked_at, verdict = monotonic(), delivery.ask(alone=alone)
+            if isinstance(verdict, Granted):
+                return self._start(verdict, asked_at)
+            if isinstance(verdict, Follow):
+                if self._can_follow(verdict):
+                    report.merged(self._task, self._request.id, verdict.id)
                     return None
-                delivery.call.alone = True
-            elif verdict.kind != "wait":
+                alone = True
+            elif not isinstance(verdict, Wait):
                 self._drop(verdict)
-            elif verdict.ending and (pause := next(short_waits, 0)):
+            elif verdict.cause == "closing" and (pause := next(short_waits, 0)):
                 time.sleep(pause)
             else:
-                self._put_off(verdict)
+                self._wait(verdict)
 
-    def _can_follow(self, run_id: str) -> bool:
+    def _start(self, granted: Granted, asked_at: float) -> Grant:
+        delivery, task = self._delivery, self._task
+        message = delivery.message
+        run = {"call": message.call, "gen": message.gen, "stored": message.stores}
+        self._grant = Grant(
+            delivery.store, delivery.holder, granted, asked_at, task=task, run=run, note=message
+        )
+        if granted.dead_worker:
+            report.recovered(task, self._request.id, granted.dead_worker, runs_again=True)
+        return self._grant
+
+    def _stored(self, task_id: str) -> dict[str, Any]:
+        """Whatever the backend's trouble, there is an answer that needs no result."""
         try:
-            stored = self._task.backend.get_task_meta(run_id, cache=False)
+            return dict(self._task.backend.get_task_meta(task_id, cache=False))
         except SoftTimeLimitExceeded:
             raise
-        except Exception:  # Whatever the backend's trouble, this job can still run itself.
-            return False
-        self._followed = run_id, stored
-        return stored["status"] in (states.SUCCESS, states.FAILURE)
+        except Exception:
+            return {"status": states.PENDING}
+
+    def _can_follow(self, verdict: Follow) -> bool:
+        unread = {"status": states.SUCCESS, "result": None}
+        self._followed = self._stored(verdict.id) if verdict.must_read else unread
+        return self._followed["status"] in (states.SUCCESS, states.FAILURE)
 
     def _drop(self, verdict: Verdict) -> NoReturn:
         task, request = self._task, self._request
-        self._outcome = "merged"
-        if verdict.kind == "copy":
-            report.dropped_copy(self._delivery)
+        if isinstance(verdict, Lost):
+            # The worker may have died between storing the outcome and releasing.
+            if (
+                not shares_results(task)
+                or self._stored(request.id)["status"] not in states.READY_STATES
+            ):
+                report.recovered(task, request.id, verdict.worker, runs_again=False)
+                times = f" That was try number {verdict.tries}." if verdict.tries > 1 else ""
+                raise JobLost(f"The job was cut off on the worker {verdict.worker}.{times}")
+            verdict = Copy()
+        if isinstance(verdict, Copy):
+            report.dropped_copy(task, request.id)
         else:
-            report.merged(task, request.id, verdict.id or None)
-        if verdict.kind == "replaced":
+            report.merged(task, request.id, verdict.id if isinstance(verdict, Joined) else None)
+        if isinstance(verdict, Replaced):
             reason, store = "replaced by a newer call", not ignores_result(task, request)
             task.backend.mark_as_revoked(request.id, reason, request=request, store_result=store)
         raise Ignore
 
-    def _put_off(self, verdict: Verdict) -> None:
-        """Returns only if the broker is down too. Then the job keeps its slot and tries again."""
-        envelope = self._delivery.call.envelope
-        if put_off(self._delivery, self._request, backoff(envelope)):
-            self._outcome = "waiting"
-            if not envelope.put_offs:
-                report.waiting(self._delivery, verdict)
-            raise Ignore
+    def _wait(self, verdict: Wait) -> None:
+        delivery = self._delivery
+        if delivery.receipt.can_return:
+            self._has_gone_back = True
+            raise MustWait(delivery.header_now(), verdict)
         with suppress(SoftTimeLimitExceeded):
-            time.sleep(1)
+            time.sleep(_LONG_WAIT)
+
+    def _workflow(self) -> list[Any]:
+        request = self._request
+        parts = (request.chain, request.callbacks, request.errbacks, request.chord)
+        return [list(part) if part else None for part in parts]
 
     def _shows(self, succeeded: bool) -> bool:
+        """Whether anyone can see the outcome before the locks are released."""
         request = self._request
         if not succeeded and (request.errbacks or self._task.store_errors_even_if_ignored):
             return True
-        return bool(self._delivery.call.envelope.watched or request.callbacks or request.chain)
+        return bool(self._delivery.message.needs or request.callbacks or request.chain)
 
-    def _may_have_copies(self) -> bool:
-        """Whether its message was unacknowledged for long enough to be delivered again."""
-        delivery, now = self._delivery, monotonic()
-        return bool(
-            self._request.eta
-            or delivery.call.envelope.put_offs
-            or delivery.call.redelivered
-            or now - delivery.receipt.at > delivery.store.settings.visibility / 2
-            or (self._grant and now - self._grant.started > delivery.ttl / 3)
-        )
+    def _seal(self, succeeded: bool) -> None:
+        delivery = self._delivery
+        # Failing that, the release will do it. A time limit is for the body, which has ended.
+        with suppress(Unavailable, SoftTimeLimitExceeded):
+            delivery.store.seal(delivery.holder, delivery.message.min_interval if succeeded else 0)

@@ -7,20 +7,17 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING
 
-from ..locking import lease
+from ..locking import heartbeat, lease
+from ..locking.board import Board, Entry
 from ..runtime import threads
 from ..store import Store, Unavailable
 
-if TYPE_CHECKING:
-    from ..runtime.internals import Pipeline
-    from .delivery import Delivery
-    from .request import WatchedRequest
-
 _TICK = 0.1
+#: Seconds after which a board that no child has taken is dropped. Its fork was for something else.
+_UNCLAIMED_AFTER = 600
 
 
 def _is_dead(pid: int) -> bool:
@@ -34,53 +31,56 @@ def _is_dead(pid: int) -> bool:
     return False
 
 
-@dataclass(slots=True)
-class _Child:
-    request: WatchedRequest
-    renewed_at: float
-
-
 class Cover:
-    def __init__(self, store: Store, pipeline: Pipeline) -> None:
-        self._store, self._background = store, store.apart()
-        self._pipeline = pipeline
-        self._children: dict[int, _Child] = {}
+    """Make it before the pool forks."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._background, self._pid = store, store.apart(), os.getpid()
+        #: Each with the time at which it was made.
+        self._boards: dict[Board, float] = {}
+        self._newest: Board | None = None
+        #: By token, when each lease was first seen or last renewed from here.
+        self._renewed_at: dict[str, float] = {}
+        self._look_at = 0.0
+        os.register_at_fork(before=self._prepare_board)
         threads.repeat(self._tend)
 
-    def watch(self, pid: int, request: WatchedRequest) -> None:
-        self._children[pid] = _Child(request, monotonic())
+    def board_of_this_child(self) -> Board | None:
+        return self._newest if os.getpid() != self._pid else None
 
-    def release_if_dead(self, pid: int | None) -> None:
-        child = self._children.get(pid or 0)
-        if pid and child and _is_dead(pid):
-            if self._unfinished(child.request) and (bid := child.request.delivery()):
-                lease.release(self._store, bid)
-            if self._children.get(pid) is child:
-                self._children.pop(pid, None)
+    def entries_of(self, pid: int | None) -> list[Entry]:
+        return [entry for board in list(self._boards) if board.pid == pid for entry in board.read()]
 
-    def release_dead(self) -> None:
-        for pid in self._children.copy():
-            self.release_if_dead(pid)
+    def release_dead(self, store: Store | None = None) -> None:
+        for board, made_at in list(self._boards.items()):
+            is_gone = _is_dead(board.pid) if board.pid else monotonic() > made_at + _UNCLAIMED_AFTER
+            if is_gone:
+                for holder, message in board.read():
+                    let_go = partial(Store.release, holder=holder)
+                    if message:
+                        let_go = partial(
+                            Store.finish, holder=holder, message=message, outcome="died"
+                        )
+                    lease.release(store or self._store, None, let_go)
+                self._boards.pop(board, None)
 
-    def _unfinished(self, request: WatchedRequest) -> bool:
-        return request.cut_off or self._pipeline.is_running(request)
+    def _prepare_board(self) -> None:
+        if os.getpid() == self._pid:
+            self._newest = Board()
+            self._boards[self._newest] = monotonic()
 
     def _tend(self) -> float:
-        self.release_dead()
-        now = monotonic()
-        due: list[tuple[_Child, Delivery]] = []
-        for child in self._children.copy().values():
-            request = child.request
-            ttl = request.task.singleton_options.ttl
-            if now - child.renewed_at < self._store.settings.beat_every(ttl):
-                continue
-            if self._unfinished(request) and (bid := request.delivery()):
-                due.append((child, bid))
-        if due:
-            with suppress(Unavailable):
+        store, now = self._background, monotonic()
+        self.release_dead(store)
+        holders = [holder for board in list(self._boards) for holder, _ in board.read()]
+        seen = self._renewed_at = {h.token: self._renewed_at.get(h.token, now) for h in holders}
+        due = [h for h in holders if now - seen[h.token] >= store.settings.beat_every(h.ttl)]
+        with suppress(Unavailable):
+            if holders and now >= self._look_at:
+                self._look_at = now + heartbeat.LOOK_OUT_EVERY
+                store.look_out()
+            if due:
                 # It restores nothing: only the child knows whether its body has ended.
-                _, lost = self._background.renew([(bid, None) for _, bid in due])
-                for child, bid in due:
-                    child.renewed_at = now
-                    child.request.cut_off &= bid.token not in lost
+                store.renew([(holder, None) for holder in due])
+                seen |= {holder.token: now for holder in due}
         return _TICK

@@ -1,98 +1,157 @@
-"""A delivered message, read as a bid for its locks. Main process and pool read it alike."""
+"""A delivered message, read as a holder and a message. Main process and pool read it alike."""
 
 from __future__ import annotations
 
 import hashlib
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..config.locks import Need
-from ..merging.envelope import BEAT_HEADER, Envelope, header_of, random_name
-from ..merging.result import stores_results
+from ..config.headers import BEAT_HEADER, stamp_names
+from ..config.options import Job, Options
+from ..config.policies import POLICIES
+from ..merging import errbacks, header, variants
+from ..merging.header import Header, header_of, text_of
+from ..merging.needs import needs_of, stores_results
 from ..runtime import report
-from ..store import Bid, Call, Verdict, store_of
+from ..store import Holder, Message, Store, random_name, store_of
+from ..store.verdicts import Verdict
 
 if TYPE_CHECKING:
+    from celery import Task
     from celery.app.task import Context
-
-    from ..task import SingletonTask
 
 #: Where the receipt travels to the pool: in the request's properties, which a retry leaves behind.
 RECEIPT = "singleton_receipt"
 
 
 class Receipt(NamedTuple):
-    """What the main process knows of one delivery."""
+    """What the main process tells the pool of one delivery."""
 
     token: str
-    at: float
-    content_type: str | None = None
+    #: The headers that count. Only the main process can tell them from the request's other fields.
+    headers: Mapping[str, str]
     waiter: str | None = None
+    #: Whether the main process takes the request back if it must wait.
+    can_return: bool = False
 
 
-def ignores_result(task: SingletonTask, request: Context) -> bool:
+def ignores_result(task: Task, request: Context) -> bool:
     asked = vars(request).get("ignore_result")
     return bool(task.ignore_result if asked is None else asked)
 
 
-class Delivery(Bid):
-    task: SingletonTask
-    call: Call
-    #: The claim that its caller, which runs other code, made under another identity.
-    _stray: Call | None = None
+class Delivery:
+    __slots__ = ("_stray", "header", "holder", "message", "receipt", "store", "task")
 
-    def __init__(self, task: SingletonTask, request: Context) -> None:
-        options = task.singleton_options
-        job = options.job(request.args, request.kwargs)
-        stored = not ignores_result(task, request) and stores_results(task)
-        self.store = store_of(task.app)
+    def __init__(self, task: Task, request: Context, *, in_pool: bool) -> None:
+        """A ``unique_on`` function may depend on what only the pool has set up, so elsewhere the
+        header's identity is trusted."""
+        options: Options = task.singleton_options
+        self.task, self.store = task, store_of(task.app)
+        settings, task_id = self.store.settings, text_of(request.id)
         # There is no receipt if a custom Strategy makes its own requests.
-        self.receipt = Receipt(*(request.properties or {}).get(RECEIPT) or (random_name(), 0))
+        found = (request.properties or {}).get(RECEIPT)
+        self.receipt = Receipt(
+            *found or (random_name(), variants.counted(request.headers, settings))
+        )
+        self.header = sent = header.read(request, task_id)
 
-        envelope, ambiguous = Envelope.read(request, request.id), False
-        if not envelope:
-            envelope, ambiguous = _envelope_for(task, request, stored)
-        elif envelope.gen and envelope.job and envelope.job != job.identity:
-            self._stray = options.call(envelope)
-            envelope = Envelope(
-                envelope.id, envelope.call, watched=envelope.watched, firm=envelope.firm
-            )
-        envelope.job = job.identity
+        sent_identity, _, sent_variant = sent.get("job", "").partition(".")
+        trusted = sent_identity if options.asks_user and not in_pool else None
+        args = errbacks.unpack(task, request.args) if sent.get("errback") else request.args
+        job = options.job(args, request.kwargs, trusted)
+        self.message = message = _message(task, request, task_id, sent, job)
+        variants.set_variant(message, self.receipt.headers, settings)
+        needs = (*variants.job_needs(message, settings), *job.locks)
+        self.holder = Holder(
+            self.receipt.token,
+            needs,
+            options.ttl,
+            options.name,
+            task_id,
+            options.max_hold,
+            request.hostname,
+            self.receipt.waiter,
+            sent.get("ticket"),
+        )
 
-        call = options.call(envelope)
-        call.stored, call.pinned = stored and envelope.watched, envelope.watched
-        call.retry, call.parent = bool(request.retries), request.parent_id
-        call.redelivered = bool((request.delivery_info or {}).get("redelivered"))
-        call.first_delivery = ambiguous and not call.redelivered
-        needs = (Need(call.record), *job.locks)
-        super().__init__(self.receipt.token, needs, options.ttl, task, request.id, options.max_hold)
-        self.call, self.hostname = call, request.hostname
-        self.waiter, self.ticket = self.receipt.waiter, envelope.ticket
-
-    @classmethod
-    def if_valid(cls, task: SingletonTask, request: Context) -> Delivery | None:
-        """None if its arguments make no job. The pool meets the same error, and fails the task."""
-        try:
-            return cls(task, request)
-        except Exception:
-            return None
+        #: The same message, as it was claimed or lined up under another identity.
+        self._stray: Message | None = None
+        if sent_identity and sent["job"] != message.job:
+            self._stray = replace(message, identity=sent_identity, variant=sent_variant or None)
+            message.gen = None
+            if options.asks_user and sent_identity != job.identity:
+                _report_other_identity(task, task_id)
+        message.unclaimed = message.policy.merges and not message.gen
 
     def ask(self, **how: Any) -> Verdict:
-        if self._stray:
-            self.store.withdraw(self._stray)
+        self.withdraw_stray(self.store)
+        return self.store.deliver(self.holder, self.message, **how)
+
+    def withdraw_stray(self, store: Store) -> None:
+        if stray := self._stray:
+            needs = variants.job_needs(stray, store.settings)
+            store.finish(replace(self.holder, needs=needs), stray, "unsent")
             self._stray = None
-        verdict = self.store.acquire(self, **how)
-        if verdict.stuck:
-            report.stuck(self.task, *verdict.stuck)
-        return verdict
+
+    def end(self, store: Store, outcome: Any, *, frees_seats: bool = True, **facts: bool) -> None:
+        self.withdraw_stray(store)
+        store.finish(self.holder if frees_seats else None, self.message, outcome, **facts)
+
+    def header_now(self, **more: Any) -> Header:
+        """With the identity, the run and the ticket that it has by now."""
+        kept = {name: self.header.get(name) for name in ("policy", "errback", "parent", "put_offs")}
+        return header.write(self.message, ticket=self.holder.ticket, **kept | more)
 
 
-def _envelope_for(task: SingletonTask, request: Context, stored: bool) -> tuple[Envelope, bool]:
-    """For a message not sent by ``apply_async``; and whether another may have its name."""
-    # A sender may use one id twice. The due time or the Redis broker's tag tells such calls apart.
-    mark = request.eta or (request.properties or {}).get("delivery_tag")
-    name = hashlib.blake2s(f"{task.name} {request.id} {request.retries} {mark}".encode())
-    firm = any((request.callbacks, request.errbacks, request.chord, request.group))
-    firm = firm or request.chain is not None  # A chain's last step has an empty one.
-    watched = firm or (stored and not header_of(request, BEAT_HEADER))
-    envelope = Envelope(request.id, name.hexdigest()[:24], watched=watched, firm=firm)
-    return envelope, not mark
+def _message(task: Task, request: Context, task_id: str, sent: Header, job: Job) -> Message:
+    options: Options = task.singleton_options
+    policy = POLICIES[sent["policy"]] if "policy" in sent else options.policy
+    stored = not ignores_result(task, request) and stores_results(task)
+    is_step = bool(request.callbacks or request.errbacks or request.chord or request.group)
+    is_step = is_step or request.chain is not None  # A chain's last step has an empty one.
+    mark = None
+    if sent:
+        name, watched = sent["call"], sent.get("watched", False)
+        is_step = sent.get("firm", False)
+    else:
+        # A sender may use one id twice. The due time or the Redis broker's tag tells them apart.
+        mark = request.eta or (request.properties or {}).get("delivery_tag")
+        text = f"{task.name} {task_id} {request.retries} {mark}".encode("utf-8", "surrogatepass")
+        name = hashlib.blake2s(text).hexdigest()[:24]
+        watched = is_step or (stored and not header_of(request, BEAT_HEADER))
+
+    message = Message(options.name, policy, options.ttl, name, task_id, job.identity)
+    if policy.merges:
+        message.gen, message.rank = sent.get("gen"), sent.get("rank") if policy.replaces else None
+        message.min_interval = options.min_interval if policy.joins_running else 0
+    message.stores, message.pinned, message.is_step = stored and watched, watched, is_step
+    message.needs = needs_of(
+        is_read=message.stores, passes_value=_passes_value(request), is_observed=watched
+    )
+    message.is_retry, message.acks_late = bool(request.retries), bool(task.acks_late)
+    message.parent = sent.get("parent") or (request.parent_id and text_of(request.parent_id))
+    message.is_redelivered = bool((request.delivery_info or {}).get("redelivered"))
+    message.is_first_delivery = not (sent or mark or message.is_redelivered)
+    if stamps := request.stamps:
+        message.stamps = stamp_names(stamps)
+    if policy.replaces:
+        message.max_wait = options.max_wait(0)
+    return message
+
+
+def _passes_value(request: Context) -> bool:
+    if not (request.chord or request.callbacks or request.chain):
+        return False
+    successors = [*(request.callbacks or ()), *(request.chain or ())[-1:]]
+    return bool(request.chord) or not all(step.get("immutable") for step in successors)
+
+
+def _report_other_identity(task: Task, task_id: str) -> None:
+    message = (
+        "got another value from its unique_on function here than where it was sent, so callers "
+        "may not merge it rightly. Let that function depend on the arguments alone."
+    )
+    report.about(logging.WARNING, "identity", task, task_id, message)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from celery import signals
@@ -11,9 +13,8 @@ from .attempt import Attempt, track_started
 from .delivery import Delivery
 
 if TYPE_CHECKING:
+    from celery import Task
     from celery.app.task import Context
-
-    from ..task import SingletonTask
 
 
 def _is_new_delivery(request: Context) -> bool:
@@ -23,7 +24,7 @@ def _is_new_delivery(request: Context) -> bool:
     )
 
 
-def begin(task: SingletonTask) -> Attempt | None:
+def begin(task: Task) -> Attempt | None:
     """None for a direct call, and for a task that takes no lock."""
     request = task.request
     if not _is_new_delivery(request):
@@ -32,33 +33,36 @@ def begin(task: SingletonTask) -> Attempt | None:
     if not task.singleton_options.guarded:
         track_started(task, request)
         return None
-    attempt = request.singleton_attempt = Attempt(task, request)
+    try:
+        attempt = request.singleton_attempt = Attempt(task, request)
+    except Exception:
+        _abandon(task, request)
+        raise
     return attempt
 
 
-def release(task: SingletonTask, state: str | None) -> None:
+def release(task: Task, state: str | None, value: object) -> None:
     request = task.request
     if attempt := getattr(request, "singleton_attempt", None):
-        attempt.release(state)  # If a soft time limit lands in this, task_postrun does it again.
+        # If a soft time limit lands in this, task_postrun does it again.
+        attempt.release(state, value)
         request.singleton_attempt = None
     elif _is_new_delivery(request):  # It failed before its attempt, in before_start for one.
         request.singleton_attempt = None
-        _abandon(task, request)
+        if task.singleton_options.guarded:
+            _abandon(task, request)
 
 
-def _abandon(task: SingletonTask, request: Context) -> None:
+def _abandon(task: Task, request: Context) -> None:
     """Frees whatever a message has that will not run."""
-    if task.singleton_options.guarded and (delivery := Delivery.if_valid(task, request)):
-        lease.release(delivery.store, delivery)
+    with suppress(Exception):  # Its arguments make no job, so it has nothing.
+        delivery = Delivery(task, request, in_pool=False)
+        lease.release(delivery.store, delivery.holder, partial(delivery.end, outcome="void"))
 
 
 @signals.task_postrun.connect  # type: ignore[untyped-decorator]
-def _release_where_after_return_is_skipped(task: Any, state: str | None = None, **_: Any) -> None:
+def _release_where_after_return_is_skipped(
+    task: Any, state: str | None = None, retval: object = None, **_: Any
+) -> None:
     if hasattr(task, "singleton_options"):
-        release(task, state)
-
-
-@signals.task_revoked.connect  # type: ignore[untyped-decorator]
-def _abandon_revoked(sender: Any, request: Any, terminated: bool = False, **_: Any) -> None:
-    if hasattr(sender, "singleton_options") and not terminated:
-        _abandon(sender, request)
+        release(task, state, retval)

@@ -1,30 +1,37 @@
-"""Waiting in line, in the main process: a message is held, unacknowledged, until its locks are
-reserved for it. It takes no pool slot and no turn through the broker."""
+"""Waiting in line, in the main process. A message stays unacknowledged until its locks are
+reserved for it. It takes no pool slot, and no room in the prefetch window."""
 
 from __future__ import annotations
 
+import heapq
+import math
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from time import monotonic
-from typing import Any
 
-from ..locking import lease
-from ..merging.envelope import HEADER, waiter_name
-from ..runtime import internals, report
-from ..store import Outcome, Store, Unavailable, Verdict
+from ..config.headers import stamp_names
+from ..runtime import report
+from ..store import BadKey, Holder, Message, Store, Unavailable, waiter_name
+from ..store.verdicts import Copy, Joined, Reserved, Verdict, Wait
+from .brokers import Broker
+from .keeper import Keeper
 from .loop import Loop
+from .pipeline import Pipeline
 from .request import WatchedRequest
-from .ticket import Keeper, Ticket, records_of
+from .starts import Starts
+from .ticket import Ticket
 
-#: Past this many, the rest of a backlog stays on the broker.
-MAX_HELD = 20_000
-#: Well below RabbitMQ's consumer_timeout and the default visibility timeouts.
-MAX_HOLD = 600
-#: Seconds after which the loop gets back to Celery. The solo pool runs jobs in it.
+#: Past this many waiters, the rest of a backlog stays on the broker. AMQP cannot count much higher.
+MOST_WAITERS = 60_000
+#: Bytes for the waiters that keep their bodies. The rest return through the broker.
+BODY_BUDGET = 20 * 2**20
+#: Seconds after which the loop gets back to Celery.
 _SLICE = 0.1
-
-_READY = Verdict("ready")
-_ASK_LATER = Verdict("wait", delay=1, outage=True)
+#: Seconds before a ticket asks again where no wake-up may come. The pause doubles up to the second.
+_ASK_AGAIN, _ASK_AT_LEAST = 1.0, 60.0
+#: A run in backoff can be revoked or retried early, so its followers ask at least this often.
+_ASK_IN_BACKOFF = 5.0
 
 
 class Line:
@@ -35,130 +42,255 @@ class Line:
     """
 
     def __init__(
-        self, store: Store, consumer: Any, pipeline: internals.Pipeline, patience: float
+        self, store: Store, consumer: object, pipeline: Pipeline, broker: Broker, patience: float
     ) -> None:
-        self._store, self._pipeline, self._patience = store, pipeline, patience
-        self._waiter = waiter_name(consumer.hostname)
-        self._max_hold = min(store.settings.visibility / 2, MAX_HOLD)
+        self._store, self._pipeline, self._broker = store, pipeline, broker
+        self._patience = patience
+        self._waiter = waiter_name(getattr(consumer, "hostname", None))
         self._waiting: dict[str, Ticket] = {}
-        self._starting: dict[str, Ticket] = {}
-        self._due: list[Ticket] = []  # to ask again, the first last
+        self._body_bytes = self._jobs_seen = 0
+        #: A heap of times at which to look at a ticket, with its token.
+        self._alarms: list[tuple[float, str]] = []
+        #: Tickets that must ask again. The front of the line is last, so that pop() takes it.
+        self._due: list[Ticket] = []
+        self._has_heard_revoke = False
+        #: Whether tickets wait for Redis to answer again.
+        self._has_stalled = False
         self._mutex = threading.RLock()
-        self._keeper = Keeper(store, self._waiter, patience, self._tickets)
-        self._loop = Loop(consumer, store.wakeups(self._waiter), self._advance, self._tick)
+        self.loop = Loop(consumer, store.wakeups(self._waiter))
+        self._keeper = Keeper(store, self._waiter, patience, self._is_fetching)
+        self.starts = Starts(store, pipeline, self.loop, self._mutex, self._give_back)
 
     def admit(self, request: WatchedRequest) -> bool:
-        """Takes a request that should line up; false for one that can go straight to the pool."""
-        put_off = request.was_put_off()
-        if not (put_off or request.task.singleton_options.lines_up):
-            return False
+        """Takes a request into the line. False if its arguments make no job."""
         request.write_receipt(self._waiter)
-        if not (bid := request.delivery()):
+        if not (delivery := request.delivery()):
             return False
-        ticket = self._waiting[bid.token] = Ticket(request, bid)
-        self._advance(bid.token)
-        if bid.token in self._waiting:
-            self._pipeline.set_aside(request)
-            ticket.widened = len(self._waiting) <= MAX_HELD and self._pipeline.widen()
-            if not put_off:
-                report.waiting(bid, ticket.verdict)
+        self._pipeline.set_aside(request)
+        ticket = Ticket(request, delivery)
+        with self._mutex:
+            self._waiting[ticket.token] = ticket
+            self._body_bytes += ticket.size
+            verdict = self._advance(ticket, is_new=True)
+            if isinstance(verdict, Wait) and request.revoked():
+                self._take_out(ticket)
+                self._keeper.remove(ticket)
+            elif isinstance(verdict, Wait):
+                if not request.has_waited:
+                    report.waiting(request.task, delivery.holder, verdict)
+                request.has_waited = True
+                self._settle_in(ticket, request)
+        self.starts.advance()
         return True
 
-    def close(self) -> list[WatchedRequest]:
-        """Leaves every line, and returns the requests that still waited."""
-        self._keeper.stopped = True
-        self._loop.close()
-        records = records_of(self._tickets())
-        tickets, self._waiting = sorted(self._waiting.values(), key=Ticket.order), {}
-        with suppress(Unavailable):
-            self._store.tend(self._waiter, records, patience=0)
-        for ticket in tickets:
-            self._pipeline.forget(ticket.request)
-        return [ticket.request for ticket in tickets]
-
-    def _tickets(self) -> dict[str, Ticket]:
-        """All that wait, for a lock or for the pool. Safe to call from another thread."""
-        waiting, starting = self._waiting.copy(), self._starting.copy().items()
-        return waiting | {
-            key: each for key, each in starting if self._pipeline.in_pool(each.request)
-        }
-
-    def _advance(self, token: str, woken_at: str | None = None) -> None:
+    def leave(self, request: WatchedRequest) -> None:
+        """The request has been through the pool."""
         with self._mutex:
-            if not (ticket := self._waiting.get(token)) or self._pipeline.is_stopping():
-                return
-            bid = ticket.bid
-            has_its_only_lock = (
-                len(bid.needs) <= 2 and woken_at == ticket.awaited == bid.needs[-1].record
-            )
-            verdict = ticket.verdict = _READY if has_its_only_lock else self._ask(ticket)
-            if verdict.kind == "wait" or token not in self._waiting:  # or closed meanwhile
-                ticket.ask_at = monotonic() + (min(verdict.delay / 1000, 5) or float("inf"))
-                ticket.stalled |= verdict.outage or verdict.grace
-                return
-            self._starting[token] = ticket
-            self._leave(ticket)
-        if verdict.kind == "joined":  # Nothing can observe it, so it needs no pool slot to end.
-            report.merged(bid.task, bid.task_id, verdict.id)
-            self._discard(ticket, "merged")
-        elif self._is_hoarded(ticket) and ticket.request.send_back():
-            self._discard(ticket, "waiting")
-        else:
-            self._pipeline.hurry(ticket.request)
+            if ticket := self.starts.remove(request.token):
+                self._keeper.remove(ticket)
 
-    def _is_hoarded(self, ticket: Ticket) -> bool:
-        """After an outage a whole backlog is ready at once. Other workers should share it."""
-        ordered = ticket.request.task.singleton_options.policy == "wait"
-        return ticket.stalled and not ordered and self._pipeline.is_flooded()
+    def hear_revoke(self) -> None:
+        self._has_heard_revoke = True
 
-    def _ask(self, ticket: Ticket) -> Verdict:
-        bid = ticket.bid
-        if self._keeper.redis_down:
-            return _ASK_LATER
-        try:
-            verdict = bid.ask(patience=self._patience, reserve=True)
-        except Unavailable:
-            self._keeper.redis_down = True
-            return _ASK_LATER
-        ticket.request.request_dict[HEADER] = bid.call.envelope.header()
-        return verdict
+    def waiting(self) -> list[Ticket]:
+        return sorted(self._waiting.values(), key=Ticket.order)
 
-    def _leave(self, ticket: Ticket) -> None:
-        self._waiting.pop(ticket.bid.token, None)
-        if ticket.widened:
-            self._pipeline.narrow()
+    def close(self) -> None:
+        """Leaves every line. The messages keep their places, and the caller gives them back."""
+        with self._mutex:
+            self._keeper.stopped = True
+            records = self._keeper.records()
+            tickets = [*self.starts.close(), *self.waiting()]
+            self._waiting = {}
+            self._leave_lines(tickets)
+            with suppress(Unavailable):
+                self._store.tend(self._waiter, dict.fromkeys(records, False), patience=0)
+        self.loop.close()
 
-    def _discard(self, ticket: Ticket, outcome: Outcome) -> None:
-        lease.release(self._store, ticket.bid, outcome)
-        self._pipeline.forget(ticket.request)
-        ticket.request.acknowledge()
+    def wake(self, token: str, record: str) -> None:
+        with self._mutex:
+            if ticket := self._waiting.get(token):
+                self._advance(ticket, woken_at=record)
+        self.starts.advance()
 
-    def _tick(self) -> None:
-        if self._keeper.rounds:
-            self._review()
+    def tick(self) -> None:
+        with self._mutex:
+            self._gather_due()
         until = monotonic() + _SLICE
         while self._due and monotonic() < until:
-            self._advance(self._due.pop().bid.token)
-
-    def _review(self) -> None:
-        """After each of the keeper's rounds: who has ended, must leave, or should ask again."""
-        rounds, now = self._keeper.rounds, monotonic()
-        for _ in range(len(rounds)):
-            for token in rounds.popleft():
-                if ticket := self._waiting.get(token):
-                    ticket.ask_at = now
-        for token, ticket in self._starting.copy().items():
-            if not self._pipeline.in_pool(ticket.request):
-                del self._starting[token]
-        for token, ticket in self._waiting.copy().items():
-            request = ticket.request
             with self._mutex:
-                if token not in self._waiting:
-                    continue
-                if self._pipeline.may_be_revoked(request) and request.revoked():
-                    self._leave(ticket)
-                elif now - request.received_at > self._max_hold and request.send_back():
-                    self._leave(ticket)
-                    self._discard(ticket, "waiting")
-        due = [ticket for ticket in self._waiting.copy().values() if ticket.ask_at <= now]
-        self._due = sorted(due, key=Ticket.order, reverse=True)
+                if self._due and (ticket := self._due.pop()).token in self._waiting:
+                    self._advance(ticket)
+            self.starts.advance()
+        self.starts.advance()
+
+    def _is_fetching(self) -> bool:
+        before, self._jobs_seen = self._jobs_seen, self._pipeline.arrivals()
+        return self._jobs_seen != before or self._pipeline.free_slots() > 0
+
+    def _settle_in(self, ticket: Ticket, request: WatchedRequest) -> None:
+        # Celery discards a revoked or expired message as it arrives, unless it may be a copy.
+        is_unjudged = request.may_be_a_copy and self._is_revoked(ticket)
+        if len(self._waiting) <= MOST_WAITERS:
+            self._broker.set_aside(ticket.raw)
+        if self._body_bytes > BODY_BUDGET and self._broker.has(ticket.raw) and not is_unjudged:
+            self._body_bytes -= ticket.size
+            self._pipeline.forget(request)
+            self._broker.drop_body(ticket.raw)
+            ticket.drop_body()
+        self._set_alarm(ticket, self._leaves_at(ticket))
+
+    def _is_revoked(self, ticket: Ticket) -> bool:
+        stamps = ticket.stamps and stamp_names(self._pipeline.revoked_stamps())
+        by_stamp = any(stamp in stamps for stamp in ticket.stamps)
+        return (
+            by_stamp
+            or self._pipeline.is_revoked(ticket.task_id)
+            or ticket.expires_at <= monotonic()
+        )
+
+    def _leaves_at(self, ticket: Ticket) -> float:
+        longest = self._broker.longest_hold if self._broker.has(ticket.raw) else math.inf
+        return min(ticket.arrived_at + longest, ticket.expires_at)
+
+    def _set_alarm(self, ticket: Ticket, when: float) -> None:
+        if when < math.inf:
+            heapq.heappush(self._alarms, (when, ticket.token))
+
+    def _advance(
+        self, ticket: Ticket, woken_at: str | None = None, is_new: bool = False
+    ) -> Verdict | None:
+        if self._pipeline.is_stopping():
+            return None
+        holder, message = ticket.parts()
+        request = ticket.request
+        has_its_only_lock = (
+            len(holder.needs) <= 2 and woken_at == ticket.awaited == holder.records[-1]
+        )
+        if has_its_only_lock and not (request and request.may_be_a_copy) and not message.rank:
+            verdict: Verdict = Reserved()
+        else:
+            verdict = self._ask(ticket, holder, message)
+        self._keeper.remove(ticket)
+        ticket.note(holder, message, verdict)
+        if request and ticket.delivery:
+            request.write_header(ticket.delivery.header_now())
+            request.may_be_a_copy &= not _shows_no_copy(verdict)
+        if isinstance(verdict, Wait):
+            self._keeper.add(ticket)
+            self._plan_next_ask(ticket, verdict)
+            return verdict
+
+        self._take_out(ticket)
+        if request and isinstance(verdict, (Joined, Copy)):  # It needs no pool slot to end.
+            self._drop(request, verdict)
+        elif not isinstance(verdict, Reserved) and not request:
+            self._give_back([ticket])
+        elif not is_new and self.starts.is_flooded() and self._broker.has(ticket.raw):
+            self._give_back([ticket])  # A whole backlog has had its turn at once. Let others share.
+        else:
+            self._keeper.add(ticket)
+            self._broker.take_up(ticket.raw)
+            self.starts.add(ticket, is_movable=self._broker.has(ticket.raw))
+        return verdict
+
+    def _ask(self, ticket: Ticket, holder: Holder, message: Message) -> Verdict:
+        if self._keeper.redis_down:
+            return Wait(cause="outage")
+        try:
+            if ticket.delivery:
+                return ticket.delivery.ask(patience=self._patience, reserve=True)
+            return self._store.deliver(holder, message, patience=self._patience, reserve=True)
+        except BadKey:
+            return Wait(cause="bad key")
+        except Unavailable:
+            self._keeper.redis_down = True
+            return Wait(cause="outage")
+
+    def _plan_next_ask(self, ticket: Ticket, verdict: Wait) -> None:
+        pause = math.inf
+        if verdict.cause == "backoff":
+            pause = min(verdict.lasts / 1000, _ASK_IN_BACKOFF)
+        elif verdict.cause == "bad key":
+            pause = _ASK_AGAIN
+        elif verdict.crossed:
+            pause, ticket.asks = (
+                min(_ASK_AGAIN * 2**ticket.asks, _ASK_AT_LEAST),
+                min(ticket.asks + 1, 9),
+            )
+        ticket.ask_at = monotonic() + pause
+        self._set_alarm(ticket, ticket.ask_at)
+        self._has_stalled |= verdict.cause == "outage"
+
+    def _take_out(self, ticket: Ticket) -> None:
+        if self._waiting.pop(ticket.token, None):
+            self._body_bytes -= ticket.size
+
+    def _drop(self, request: WatchedRequest, verdict: Joined | Copy) -> None:
+        if isinstance(verdict, Joined):
+            report.merged(request.task, request.id, verdict.id)
+        else:
+            report.dropped_copy(request.task, request.id)
+        self._pipeline.forget(request)
+        request.acknowledge()
+
+    def _give_back(self, tickets: Sequence[Ticket]) -> None:
+        for ticket in tickets:
+            self._take_out(ticket)
+        self._leave_lines(tickets)
+        self._broker.give_back([ticket.raw for ticket in tickets])
+
+    def _leave_lines(self, tickets: Sequence[Ticket]) -> None:
+        for ticket in tickets:
+            self._keeper.remove(ticket)
+            if ticket.request:
+                self._pipeline.forget(ticket.request)
+        with suppress(Unavailable):
+            self._store.give_back(self._waiter, [ticket.parts() for ticket in tickets])
+
+    def _gather_due(self) -> None:
+        """Finds the tickets that should ask again, and lets go of those that must leave."""
+        now, waiting = monotonic(), self._waiting
+        due, leaving = dict[str, Ticket](), dict[str, Ticket]()
+        while self._keeper.news:
+            tokens, records = self._keeper.news.popleft()
+            due |= {token: waiting[token] for token in tokens & waiting.keys()}
+            if records is None or records:
+                due |= {t.token: t for t in waiting.values() if not records or t.awaited in records}
+        if self._has_stalled and not self._keeper.redis_down:
+            self._has_stalled = False
+            due |= {t.token: t for t in waiting.values() if not t.awaited}
+        while self._alarms and self._alarms[0][0] <= now:
+            if ticket := waiting.get(heapq.heappop(self._alarms)[1]):
+                if self._leaves_at(ticket) <= now:
+                    leaving[ticket.token] = ticket
+                elif ticket.ask_at <= now:
+                    due[ticket.token] = ticket
+        if self._has_heard_revoke:
+            self._has_heard_revoke = False
+            leaving |= {t.token: t for t in waiting.values() if self._is_revoked(t)}
+        self._let_go(sorted(leaving.values(), key=Ticket.order), now)
+        if due:
+            self._due = sorted({*self._due, *due.values()}, key=Ticket.order, reverse=True)
+
+    def _let_go(self, tickets: Sequence[Ticket], now: float) -> None:
+        """They are revoked or expired, or the broker will not let them be held any longer."""
+        returning = []
+        for ticket in tickets:
+            if ticket.request and ticket.request.revoked():
+                self._take_out(ticket)
+                self._keeper.remove(ticket)
+            elif not ticket.request or now >= ticket.arrived_at + self._broker.longest_hold:
+                returning.append(ticket)
+            else:  # It may be a copy, and is judged when its turn comes.
+                ticket.expires_at = math.inf
+                self._set_alarm(ticket, self._leaves_at(ticket))
+        if returning:
+            self._give_back(returning)
+
+
+def _shows_no_copy(verdict: Verdict) -> bool:
+    """Whether Redis has said that no other delivery of the message runs or has run."""
+    if isinstance(verdict, Wait):
+        return verdict.cause in (None, "closing", "backoff")
+    return not isinstance(verdict, Copy)

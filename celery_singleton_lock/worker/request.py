@@ -1,96 +1,193 @@
-"""A message in the main process: it gets its token here, and here its violent ends are seen."""
+"""A message in the main process. It gets its token here, its acknowledgement is put off until it
+is over, and here its violent ends are seen."""
 
 from __future__ import annotations
 
-from contextlib import suppress
+from collections.abc import Callable
+from functools import wraps
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from kombu.utils.imports import symbol_by_name
 
-from ..merging.envelope import HEADER, header_of, random_name
-from ..runtime import internals
-from ..store import Unavailable
-from .delivery import RECEIPT, Delivery
-from .put_off import put_off
+from ..config.headers import HEADER
+from ..locking.holding import without_waiting
+from ..merging import header, variants
+from ..merging.header import Header
+from ..runtime import threads
+from ..store import Holder, Message, random_name, store_of
+from ..store.verdicts import Wait
+from .attempt import MustWait
+from .delivery import RECEIPT, Delivery, Receipt
+from .pipeline import context_of
 
 if TYPE_CHECKING:
-    from ..task import SingletonTask
-    from .cover import Cover
+    from celery import Task
 
     Request = Any
 else:
     Request = object
 
 
+class Watcher(Protocol):
+    """Who is told of a request's way. None of these raises."""
+
+    def started(self, request: WatchedRequest) -> None: ...
+    def came_back(self, request: WatchedRequest, verdict: Wait) -> None: ...
+    def cut_off(self, request: WatchedRequest, is_dead: bool) -> None: ...
+    def ended(self, request: WatchedRequest, acknowledge: bool) -> None: ...
+
+
 class WatchedRequest(Request):
     """Mixed into the task's own ``Request`` class."""
 
-    #: Set where the pool has child processes.
-    cover: Cover | None = None
+    watcher: Watcher
+    #: Whether the pool has told Redis how it ended.
+    has_reported = False
     #: Whether Celery has given up on it while its body may still run.
-    cut_off = False
+    is_cut_off = False
+    #: Whether the broker was holding it for this worker when it arrived.
+    was_held = False
+    #: Once it is cut off, what it holds its locks as.
+    parts: tuple[Holder, Message] | None = None
+    _is_starting = _is_cancelled = _is_over = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Celery derives a class whose ``on_success`` calls no other."""
+        super().__init_subclass__(**kwargs)
+        if on_success := vars(cls).get("on_success"):
+            cls.on_success = _then_over(on_success)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.token, self.received_at = random_name(), monotonic()
+        self.header: Header = {}
+        self.counted_headers: dict[str, str] = {}
+        threads.survive(self._read_headers)
+        #: Whether another delivery of the message may have started. Its revoke or expiry would then
+        #: be stored over that one's outcome, so neither is heeded until Redis has said.
+        self.may_be_a_copy = bool(self.delivery_info["redelivered"] or self.header.get("put_offs"))
+        self.has_waited = "put_offs" in self.header
         self.write_receipt(None)
 
+    def _read_headers(self) -> None:
+        self.header = header.read(self.request_dict, header.text_of(self.id))
+        self.counted_headers = variants.counted(self.message.headers, store_of(self.app).settings)
+
     def write_receipt(self, waiter: str | None) -> None:
-        receipt = (self.token, self.received_at, self.content_type, waiter)
+        receipt = tuple(Receipt(self.token, self.counted_headers, waiter, can_return=True))
         self.request_dict["properties"] = {**self.request_dict["properties"], RECEIPT: receipt}
 
+    def write_header(self, fields: Header) -> None:
+        self.header = self.request_dict[HEADER] = fields
+
     def delivery(self) -> Delivery | None:
-        return Delivery.if_valid(self.task, internals.context_of(self))
+        """None if its arguments make no job. The pool meets the same error, and fails the task."""
+        try:
+            return Delivery(self.task, context_of(self), in_pool=False)
+        except Exception:
+            return None
 
-    def was_put_off(self) -> bool:
-        header = header_of(self.request_dict, HEADER)
-        return isinstance(header, dict) and "put_offs" in header
+    def revoked(self) -> bool:
+        return not self.may_be_a_copy and bool(super().revoked())
 
-    def send_back(self) -> bool:
-        """Puts a held message off. It keeps its number, and lines up again when it arrives."""
-        context = internals.context_of(self)
-        delivery = Delivery.if_valid(self.task, context)
-        return bool(delivery and put_off(delivery, context))
-
-    def mark(self, **facts: Any) -> None:
-        if delivery := self.delivery():
-            with suppress(Unavailable):
-                delivery.store.mark(delivery, **facts)
+    # Its acknowledgement
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
-        if self.cover:
-            self.cover.watch(pid, self)
+        self._is_starting = not self.task.acks_late
+        self.watcher.started(self)
         super().on_accepted(pid, time_accepted)
 
+    def acknowledge(self) -> None:
+        if self._is_starting:  # Celery goes on as if this had been sent.
+            self._is_starting, self.acknowledged = False, True
+        elif not self._is_over:
+            self._is_over, self.acknowledged = True, False
+            self.watcher.ended(self, acknowledge=True)
+            super().acknowledge()
+
+    def reject(self, requeue: bool = False) -> None:
+        if self.acknowledged:
+            self.acknowledge()
+        else:
+            self._is_over, self.has_reported = True, self.has_reported or requeue
+            self.watcher.ended(self, acknowledge=False)
+            super().reject(requeue)
+
+    def _left_the_pool(self) -> None:
+        """One that Celery has cancelled shows no outcome, so the broker is to bring it back."""
+        if self.acknowledged and not self._is_cancelled:
+            self.acknowledge()
+        elif not self._is_over:
+            self.has_reported = True
+            self.watcher.ended(self, acknowledge=False)
+
+    # Its ends. Errbacks and hooks run in these, and must not make the main process wait.
+
     def on_timeout(self, soft: bool, timeout: float) -> None:
-        if not soft:
-            self._cut_off()
-        super().on_timeout(soft, timeout)
+        if soft:
+            super().on_timeout(soft, timeout)
+            return
+        self._cut_off()
+        try:
+            with without_waiting():
+                super().on_timeout(soft, timeout)
+        finally:
+            self._left_the_pool()
 
     def terminate(self, *args: Any, **kwargs: Any) -> None:
-        self._cut_off()
-        super().terminate(*args, **kwargs)
+        self.may_be_a_copy = False
+        if self.time_start:
+            self._cut_off()
+        with without_waiting():
+            super().terminate(*args, **kwargs)
 
     def cancel(self, *args: Any, **kwargs: Any) -> None:
-        self.cut_off = True  # No outcome shows, and this runs in a signal handler: no I/O here.
+        self._is_cancelled = True  # This runs in a signal handler, so there is no I/O here.
         super().cancel(*args, **kwargs)
 
-    def _cut_off(self) -> None:
+    def _cut_off(self, is_dead: bool = False) -> None:
         """Its outcome is about to show. The locks stay until the body has really stopped."""
-        self.cut_off = True
-        self.mark(sealed=True)
+        self.is_cut_off, self.has_reported = True, False
+        self.watcher.cut_off(self, is_dead)
 
     def on_failure(
         self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False
     ) -> Any:
-        if self.cover and not return_ok:  # Free a dead child's locks before its job is requeued.
-            self._cut_off()
-            self.cover.release_if_dead(self.worker_pid)
-        return super().on_failure(exc_info, send_failed_event, return_ok)
+        error = getattr(exc_info.exception, "exc", exc_info.exception)
+        if isinstance(error, MustWait) and not self.is_cut_off:
+            return self._come_back(*error.args)
+        if not return_ok:
+            self._cut_off(is_dead=True)
+        try:
+            with without_waiting():
+                return super().on_failure(exc_info, send_failed_event, return_ok)
+        finally:
+            self._left_the_pool()
+
+    def _come_back(self, fields: Header, verdict: Wait) -> None:
+        self.write_header(fields)
+        self.acknowledged, self.time_start, self.worker_pid = False, None, None
+        self.has_reported = False
+        self.watcher.came_back(self, verdict)
 
 
-def watch_requests(task: SingletonTask) -> None:
-    base = symbol_by_name(task.Request)
-    if task.singleton_options.guarded and not issubclass(base, WatchedRequest):
-        task.Request = type(base.__name__, (WatchedRequest, base), {})
+def _then_over(on_success: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(on_success)
+    def wrapper(self: WatchedRequest, result: Any, **kwargs: Any) -> Any:
+        self.has_reported = not self.is_cut_off
+        value = on_success(self, result, **kwargs)
+        if not result[0]:  # A failure has been through on_failure.
+            self._left_the_pool()
+        return value
+
+    return wrapper
+
+
+def watch_requests(task: Task, consumer: Any) -> None:
+    watcher = getattr(consumer, "singleton_watcher", None)
+    if watcher and task.singleton_options.guarded:
+        base = symbol_by_name(task.Request)
+        bases = (base,) if issubclass(base, WatchedRequest) else (WatchedRequest, base)
+        if getattr(base, "watcher", None) is not watcher:
+            task.Request = type(base.__name__, bases, {"watcher": watcher})

@@ -8,7 +8,7 @@ from collections import Counter
 from functools import partial
 
 from ..runtime import report, threads
-from ..store import Store, Unavailable, admin
+from ..store import Store, Unavailable, admin, keys
 
 EVERY = 3600.0
 #: Soon enough for workers that never live an hour, and late enough to stay out of a deploy's way.
@@ -23,7 +23,7 @@ def start(store: Store) -> None:
 def _turn(store: Store) -> float:
     """Returns the seconds until it is worth asking again."""
     try:
-        store.link.greet()  # The eviction policy may have changed, and with it how keys end.
+        store.pool.greet()  # The eviction policy may have changed, and with it how keys end.
         if (policy := store.server.evicts_locks()) and not store.settings.allow_eviction:
             message = "Redis now has maxmemory-policy %s, and may evict a lock while its job runs."
             _log(logging.ERROR, "eviction", message, policy)
@@ -42,10 +42,8 @@ def _sweep(store: Store) -> None:
             fates[fate] += 1
             if fate == "deleted":
                 # Where keys carry no TTL, markers end this way as a matter of course.
-                level = logging.DEBUG if name.startswith("ran:") else logging.INFO
-                kind, _, _ = name.partition("lock:")  # A lock's name can hold arguments.
-                what = f"{kind}lock:..." if kind in ("", "line:") else name
-                _log(level, "swept", "Deleted %r, which had lapsed", what)
+                level = logging.DEBUG if keys.is_marker(name) else logging.INFO
+                _log(level, "swept", "Deleted %r, which had lapsed", keys.redacted(name))
     message = "Swept %d keys: %d deleted, %d repaired"
     _log(logging.INFO, "sweep", message, fates.total(), fates["deleted"], fates["repaired"])
 

@@ -7,7 +7,7 @@ import pytest
 from celery import shared_task, signals
 
 from celery_singleton_lock import SingletonTask
-from celery_singleton_lock.merging.envelope import HEADER
+from celery_singleton_lock.config.headers import HEADER
 from tests.support import TIMEOUT, journal, max_overlap
 from tests.support.deliveries import wait_in_line
 

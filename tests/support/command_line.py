@@ -9,7 +9,8 @@ from click.testing import CliRunner, Result
 
 from celery_singleton_lock.config.locks import Need
 from celery_singleton_lock.ops.cli import singleton
-from celery_singleton_lock.store import Bid, store_of
+from celery_singleton_lock.store import Holder, store_of
+from celery_singleton_lock.store.verdicts import Granted
 
 PREFIX = "{singleton}:1:"
 
@@ -24,8 +25,8 @@ def data(app: Celery, *words: str) -> Any:
     return json.loads(cli(app, *words, "--json").stdout)
 
 
-def abandon(app: Celery, *names: str, ttl: float = 600, token: str = "abandoned") -> Bid:
+def abandon(app: Celery, *names: str, ttl: float = 600, token: str = "abandoned") -> Holder:
     """Takes locks as a process that dies at once: nothing renews or releases them."""
-    bid = Bid(token, [Need(f"lock:{name}") for name in names], ttl)
-    assert store_of(app).acquire(bid).kind == "run"
-    return bid
+    holder = Holder(token, [Need(name) for name in names], ttl)
+    assert isinstance(store_of(app).acquire(holder), Granted)
+    return holder

@@ -1,21 +1,34 @@
 -- Opens every script but epoch.lua.
---   KEYS[1]  the epoch
+--   KEYS[1]  the epoch. Each script's header lists its other keys, which it takes with next_key()
 --   ARGV[1]  the epoch's id as the client knows it
---   ARGV[2]  the script's arguments, as one JSON object; what is unset is left out
+--   ARGV[2]  the script's arguments, as one JSON object. What is unset is left out
 -- Times are milliseconds on the server's clock. The reply is JSON or empty; nil if the epoch has changed.
 
 if redis.call('HGET', KEYS[1], 'id') ~= ARGV[1] then return false end
 
-local a = cjson.decode(ARGV[2])
+local args = cjson.decode(ARGV[2])
+-- The two things that scripts are about. holder.py and message.py define their fields.
+local holder, message = args.holder, args.message
+
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
-local born, forgot, expiry = string.match(ARGV[1], '^(%d+) (%a+) (%a+)')
+local born, past, expiry = string.match(ARGV[1], '^(%d+) (%a+) (%a+)') -- see epoch.lua
 
--- A number above all before it, even after Redis forgets: a fence, a ticket or a rank.
--- It travels as text, because cjson would round its 16 digits.
-local function stamp()
+local keys_taken = 1
+local function next_key()
+  keys_taken = keys_taken + 1
+  return KEYS[keys_taken]
+end
+
+-- Fences, ticket numbers and ranks have 16 digits. They travel as text, because cjson would round them.
+local function digits(number)
+  return string.format('%.0f', number)
+end
+
+-- A number above all before it, even after Redis forgets: it is at least the time in microseconds.
+local function next_number()
   local last = redis.call('HGET', KEYS[1], 'stamp') or 0
-  local number = string.format('%.0f', math.max(last + 1, clock[1] * 1000000 + clock[2]))
+  local number = digits(math.max(last + 1, clock[1] * 1000000 + clock[2]))
   redis.call('HSET', KEYS[1], 'stamp', number)
   return number
 end

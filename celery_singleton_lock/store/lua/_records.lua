@@ -1,15 +1,9 @@
--- A record is the hash behind one lock or one job. Its field 'state' holds
---   taken    {limit: how many seats were taken under that limit}
---   kept     how many seats are kept by tickets that wait at another lock
---   soonest  no seat lapses before this       longest  nor after this
---   waiters  {waiter: when its tickets stop counting}
---   closed   the end of a grace period
---   ends     when all of the record has lapsed
--- and, for a job, what _jobs.lua adds. Every other field is a token and its seat. A seat with a
--- fence is a lease; one without is reserved for a ticket.
+-- A record is the hash behind one lock or one job: a state, and a seat for each token that has one.
+-- _format.lua defines their fields. A script opens records, changes them in memory, and saves them.
 
 local opened = {}
 
+-- False if the token has no seat.
 local function seat_of(record, token)
   if record.seats[token] == nil then
     local stored = record.state.taken and redis.call('HGET', record.key, token)
@@ -29,12 +23,20 @@ local function all_seats(record)
   return record.seats
 end
 
+local function added(count, change)
+  count = (count or 0) + change
+  return count > 0 and count or nil
+end
+
 local function tally(state, seat, change)
   local taken, limit = state.taken or {}, tostring(seat.limit)
-  taken[limit] = (taken[limit] or 0) + change
-  if taken[limit] == 0 then taken[limit] = nil end
+  taken[limit] = added(taken[limit], change)
   state.taken = next(taken) and taken
-  if seat.kept then state.kept = (state.kept or 0) + change end
+  if seat.kept then
+    state.kept = added(state.kept, change)
+  elseif not seat.fence then
+    state.called = added(state.called, change)
+  end
 end
 
 -- Gives the token this seat in place of the one it has; false frees it.
@@ -42,7 +44,7 @@ local function put(record, token, seat)
   local state, old = record.state, seat_of(record, token)
   if not (old or seat) then return end
   if old then tally(state, old, -1) end
-  if not state.taken then state.soonest, state.longest, state.kept = nil, nil, nil end
+  if not state.taken then state.soonest, state.longest, state.kept, state.called = nil, nil, nil, nil end
   if seat then
     tally(state, seat, 1)
     state.soonest = math.min(state.soonest or seat.ends, seat.ends)
@@ -60,40 +62,54 @@ local function has_room(record, limit)
   return count < limit
 end
 
+local function drop_lapsed_seats(record)
+  local state = record.state
+  state.soonest = state.longest
+  for token, seat in pairs(all_seats(record)) do
+    if seat.ends <= now then put(record, token, false) else state.soonest = math.min(state.soonest, seat.ends) end
+  end
+end
+
 local function open(key, line)
   if opened[key] then return opened[key] end
   local stored = redis.call('HGET', key, 'state')
   local state = stored and cjson.decode(stored) or {}
   local record = {key = key, line = line, state = state, seats = {}, changed = {}}
-  opened[key] = record
-  if state.taken and state.soonest <= now then
-    state.soonest = state.longest
-    for token, seat in pairs(all_seats(record)) do
-      if seat.ends <= now then
-        put(record, token, false)
-      else
-        state.soonest = math.min(state.soonest, seat.ends)
-      end
-    end
-  end
+  opened[key], opened[#opened + 1] = record, record
+  if state.taken and state.soonest <= now then drop_lapsed_seats(record) end
+  if state.expected and state.expected.ends <= now then state.expected = nil end
   return record
 end
 
--- The records of `count` locks, whose keys are pairs of record and line from KEYS[first] on.
-local function open_locks(first, count)
+-- Opens the next `count` records. Each has two keys: its own, and its line's.
+local function open_locks(count)
   local locks = {}
-  for i = 1, count do locks[i] = open(KEYS[first + 2 * i - 2], KEYS[first + 2 * i - 1]) end
+  for i = 1, count do
+    local key = next_key()
+    locks[i] = open(key, next_key())
+  end
   return locks
 end
 
-local function save(record)
-  local state = record.state
-  local ends = math.max(state.longest or 0, state.recent and state.recent.ends or 0,
-    state.newest and state.newest.ends or 0)
+-- When the last thing that the state speaks of lapses.
+local function last_deadline(state)
+  local ends = state.longest or 0
+  local function outlast(part) ends = math.max(ends, part and part.ends or 0) end
   for _, lapses in pairs(state.waiters or {}) do ends = math.max(ends, lapses) end
-  for _, claim in pairs(state.claims or {}) do ends = math.max(ends, claim.ends) end
+  for _, claim in pairs(state.claims or {}) do outlast(claim) end
+  for _, lost in pairs(state.lost or {}) do outlast(lost) end
+  outlast(state.expected)
+  outlast(state.started)
+  outlast(state.recent)
+  outlast(state.newest)
+  return ends
+end
+
+local function save(record)
+  local state, ends = record.state, last_deadline(record.state)
   if ends <= now then
     if state.ends then redis.call('DEL', record.key) end
+    state.ends = nil
     return
   end
   local moved = ends ~= state.ends
@@ -107,5 +123,5 @@ local function save(record)
     end
   end
   if moved then keep_until(record.key, ends) end
-  if state.waiters and record.line then keep_until(record.line, ends) end
+  if record.line and (state.waiters or state.expected) then keep_until(record.line, ends) end
 end

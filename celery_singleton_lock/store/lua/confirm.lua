@@ -1,12 +1,12 @@
 -- The caller has published its message. Until now nobody could join it, as the publish might fail.
---   KEYS  epoch, the job
---   a     call, id, gen, due, ttl, memory; rank, route, stored, expires
---shortcut shortcuts/confirm.lua runs first, and must agree with this
---include records jobs
+--   KEYS  the job's: see open_job
+--   args  message; due, as claim.lua gave it
+--include records runs latest calls
 
-local job = open_job(KEYS[2])
-if job.state.claims[a.gen] or a.rank then
-  vouch(job, a.gen, a.due)
+local job = open_job()
+if job.state.claims[message.gen] or message.rank then
+  confirm(job, message.gen, args.due)
   save(job)
+  index_variant(job)
 end
 return ''

@@ -2,8 +2,9 @@
 --   KEYS  epoch
 --   ARGV  the id that the client knew; the server's run_id; 'ttl' or 'sweep', for how keys end.
 --         Each is empty if unknown.
---   reply the id: "<born> <fresh|forgot> <ttl|sweep> <run_id>". For one lease from `born`, an
---         epoch that forgot grants nothing, so that running holders can restore their locks.
+--   reply the id: "<born> <past> <ttl|sweep> <run_id>". `past` is 'forgot' if locks may have been
+--         lost, else 'fresh'. For one lease from `born`, an epoch that forgot grants nothing, so that
+--         running holders can restore their locks.
 
 local stored = redis.call('HGET', KEYS[1], 'id')
 local born, past, expiry, server = string.match(stored or '', '^(%d+) (%a+) (%a+) (.*)$')

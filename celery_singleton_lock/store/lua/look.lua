@@ -1,10 +1,25 @@
 -- Reads records as they are at one moment, and changes nothing.
---   KEYS  epoch, the records
---   reply the time, when Redis last forgot, and each record's fields and values
+--   KEYS   the records
+--   reply  the time; when Redis last forgot; and for each record its state, its seats and its runs,
+--          or false if it is not in the stored format
+--include format records runs
+
+local function look(key)
+  local stored, seats = read_whole(key)
+  if not stored then return {} end
+  local job, runs = as_job(open(key)), {}
+  local state = job.state
+  for gen, claim in pairs(state.claims) do runs[#runs + 1] = claimed_run(gen, claim) end
+  for name in pairs(state.lost or {}) do runs[#runs + 1] = lost_run(job, name) end
+  if state.recent then runs[#runs + 1] = {state = 'done', gen = state.recent.gen, facts = state.recent} end
+  local seated = seated_run(job)
+  if seated then seats[state.run].run = seated.state end
+  return {state = state, seats = seats, runs = runs}
+end
 
 local records = {}
-for i = 2, #KEYS do
-  local fields = redis.pcall('HGETALL', KEYS[i])
-  records[i - 1] = fields.err and {} or fields
+for key in next_key do
+  local readable, record = pcall(look, key)
+  records[#records + 1] = readable and record
 end
-return cjson.encode({now = now, forgot = forgot == 'forgot' and tonumber(born) or 0, records = records})
+return cjson.encode({now = now, forgot = past == 'forgot' and tonumber(born) or 0, records = records})

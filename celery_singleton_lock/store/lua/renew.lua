@@ -1,8 +1,8 @@
 -- Extends leases, and restores those that Redis has forgotten.
---   KEYS  epoch; record and line of each lock of each lease
---   a     leases: token, limits, ttl, beat, max_hold; from the holder itself also epoch (in which
---         it was last renewed), age, grace and seat (what to restore)
---   reply the epoch, and the tokens that are lost
+--   KEYS   record and line of each lock of each lease
+--   args   memory; leases: each with its holder. The holder itself, unlike its parent, adds what to
+--          `restore`: fence, age, the epoch in which it was last renewed, and for a message its `run`
+--   reply  the epoch, and the tokens that are lost
 --include records lines
 
 -- A failover can bring back the seat of an earlier holder. A live one restores its own.
@@ -15,35 +15,42 @@ local function make_room(lock, limit)
 end
 
 local function restored(lease, lock, i)
-  -- After the grace period, another holder may have come and gone.
-  if not lease.seat or lease.epoch == born or now >= born + lease.grace then return end
-  if not make_room(lock, lease.limits[i]) then return end
-  local since = now - lease.age
-  local seat = {limit = lease.limits[i], since = since, cap = lease.max_hold and since + lease.max_hold}
-  for name, value in pairs(lease.seat) do seat[name] = value end
-  if i == 1 and seat.call then -- who follows it, and whether it has copies, was forgotten too
-    lock.state.run, seat.shared, seat.copied = lease.token, true, true
+  local who, restore = lease.holder, lease.restore
+  -- Once the grace period is over, another holder may have come and gone.
+  if not restore or restore.epoch == born or now >= born + restore.within then return end
+  if not make_room(lock, who.limits[i]) then return end
+  local since = now - restore.age
+  local seat = {limit = who.limits[i], since = since, cap = who.max_hold and since + who.max_hold,
+    fence = restore.fence, worker = who.worker, pid = who.pid, task = who.task, id = who.id}
+  if i == 1 and restore.run then -- Who follows it, and whether it has copies, was forgotten too.
+    for name, value in pairs(restore.run) do seat[name] = value end
+    lock.state.run, seat.shared, seat.copied = who.token, true, true
+    -- In doubt, a call has joined it.
+    lock.state.started = {call = seat.call, gen = seat.gen, id = who.id, worker = who.worker, tries = 1,
+      merged = seat.gen and 1}
   end
   return seat
 end
 
 local function renew(lease, locks)
+  local who = lease.holder
   for i, lock in ipairs(locks) do
-    local seat = seat_of(lock, lease.token)
+    local seat = seat_of(lock, who.token)
     if not (seat and seat.fence) then seat = restored(lease, lock, i) end
     if not seat then return false end
-    seat.epoch, seat.beat, seat.doubt = born, now, now + lease.beat
-    seat.ends = math.min(now + lease.ttl, seat.cap or math.huge)
-    put(lock, lease.token, seat)
+    seat.epoch, seat.beat, seat.doubt = born, now, now + who.beat
+    seat.ends = math.min(now + who.ttl, seat.cap or math.huge)
+    put(lock, who.token, seat)
+    local started = lock.state.run == who.token and lock.state.started
+    if started then started.ends, started.merged = seat.ends + args.memory, seat.merged or started.merged end
   end
   return true
 end
 
 write_even_if_full()
-local lost, first = {}, 2
-for _, lease in ipairs(a.leases) do
-  if not renew(lease, open_locks(first, #lease.limits)) then lost[#lost + 1] = lease.token end
-  first = first + 2 * #lease.limits
+local lost = {}
+for _, lease in ipairs(args.leases) do
+  if not renew(lease, open_locks(#lease.holder.limits)) then lost[#lost + 1] = lease.holder.token end
 end
 save_all()
 return cjson.encode({epoch = born, lost = lost})

@@ -1,9 +1,10 @@
--- Notes revoked task ids, so that no call joins a message that a worker is going to discard.
---   KEYS  epoch, the revoked ids
---   a     ids, memory
+-- Notes revoked task ids and stamps, so that no call joins a message that a worker is going to discard.
+--   KEYS  the revoked ids
+--   args  names, memory
 
+local revoked = next_key()
 write_even_if_full()
-redis.call('ZREMRANGEBYSCORE', KEYS[2], '-inf', now)
-for _, id in ipairs(a.ids) do redis.call('ZADD', KEYS[2], now + a.memory, id) end
-keep_until(KEYS[2], now + a.memory)
+redis.call('ZREMRANGEBYSCORE', revoked, '-inf', now)
+for _, name in ipairs(args.names) do redis.call('ZADD', revoked, now + args.memory, name) end
+keep_until(revoked, now + args.memory)
 return ''

@@ -1,36 +1,38 @@
 -- Deletes what has lapsed, and gives the rest the TTL, or the lack of one, that the epoch asks for.
 -- It reads each deadline itself, so a lock that was taken again since the SCAN is safe.
---   KEYS  epoch; then pairs of a key and the key with its deadline: a line's record, else itself
---   a     dry_run
---   reply for each pair 'deleted', 'repaired', 'kept', or 'foreign' if no deadline can be read
+--   KEYS   pairs of a key and the key with its deadline: a line's record, else itself
+--   args   dry_run; kinds: for each pair, the word that the key's name starts with
+--   reply  for each pair 'deleted', 'repaired', 'kept', or 'foreign' if no deadline can be read
 
-local function deadline(key, owner)
-  local kind = string.match(key, '^%a*', #KEYS[1] - #'epoch' + 1)
+local function deadline(key, owner, kind)
   if kind == 'ran' then return cjson.decode(redis.call('GET', key)).ends end
-  if kind == 'revoked' then return tonumber(redis.call('ZRANGE', key, -1, -1, 'WITHSCORES')[2]) end
+  if kind == 'revoked' or kind == 'variants' then return tonumber(redis.call('ZRANGE', key, -1, -1, 'WITHSCORES')[2]) end
   if kind ~= 'job' and kind ~= 'lock' and kind ~= 'line' then return end
   local state = cjson.decode(redis.call('HGET', owner, 'state') or '{}')
-  if kind ~= 'line' then return state.ends end
+  if kind ~= 'line' or state.expected then return state.ends end
   for _, ends in pairs(state.waiters or {}) do
     if ends > now then return state.ends end
   end
   return 0
 end
 
-local function sweep(key, owner)
+local function sweep(key, owner, kind)
   local ttl = redis.call('PTTL', key)
-  if ttl == -2 then return 'kept' end -- gone since the SCAN
-  local readable, ends = pcall(deadline, key, owner)
+  if ttl == -2 then return 'kept' end -- It has gone since the SCAN.
+  local readable, ends = pcall(deadline, key, owner, kind)
   if not readable or type(ends) ~= 'number' then return 'foreign' end
   if ends <= now then
-    if not a.dry_run then redis.call('UNLINK', key) end
+    if not args.dry_run then redis.call('UNLINK', key) end
     return 'deleted'
   end
   if (ttl >= 0) == (expiry == 'ttl') then return 'kept' end
-  if not a.dry_run then keep_until(key, ends) end
+  if not args.dry_run then keep_until(key, ends) end
   return 'repaired'
 end
 
 local fates = {}
-for i = 2, #KEYS, 2 do fates[i / 2] = sweep(KEYS[i], KEYS[i + 1]) end
+for i, kind in ipairs(args.kinds) do
+  local key = next_key()
+  fates[i] = sweep(key, next_key(), kind)
+end
 return cjson.encode(fates)

@@ -1,26 +1,35 @@
 -- A waiter's heartbeat: keeps its tickets and reservations alive, and moves stalled lines on.
---   KEYS  epoch; record and line of each lock that it waits for or has a reservation at
---   a     waiter; patience, or 0 to give up all; unwanted: tokens whose reservations to give up
---   reply its reservations as [lock, token], and the locks at which it has no ticket
+--   KEYS   record and line of each lock that it waits for or has a reservation at
+--   args   waiter; patience, or 0 to give up all; awaited: for each lock, whether it has a ticket there;
+--          unwanted: tokens whose reservations to give up
+--   reply  its reservations as [lock, token, whether kept], and the locks at which no ticket of its counts
 --include records lines
 
 write_even_if_full()
 local reserved, absent = {}, {}
-for i, lock in ipairs(open_locks(2, (#KEYS - 1) / 2)) do
+for i, lock in ipairs(open_locks(#args.awaited)) do
   local waiters = lock.state.waiters
-  if waiters and waiters[a.waiter] then
-    waiters[a.waiter] = now + a.patience
+  if waiters and waiters[args.waiter] then
+    waiters[args.waiter] = now + args.patience
+    if args.awaited[i] then mind_the_gap(lock) end
   else
     absent[#absent + 1] = i
   end
   call_next(lock)
+  local called = 0
   for token, seat in pairs(all_seats(lock)) do
-    if seat and seat.waiter == a.waiter then
-      seat.ends = now + a.patience
-      if a.patience == 0 or a.unwanted[token] then seat = false else reserved[#reserved + 1] = {i, token} end
+    if seat and seat.waiter == args.waiter then
+      seat.ends = now + args.patience
+      if args.patience == 0 or args.unwanted[token] then
+        seat = false
+      else
+        reserved[#reserved + 1] = {i, token, seat.kept ~= nil}
+      end
       put(lock, token, seat)
     end
+    if seat and not (seat.fence or seat.kept) then called = called + 1 end
   end
+  lock.state.called = added(called, 0) -- Format 1 does not oblige a script to keep this count.
 end
 save_all()
 return cjson.encode({epoch = born, reserved = reserved, absent = absent})

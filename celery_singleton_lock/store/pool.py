@@ -11,17 +11,19 @@ from typing import Any
 
 import redis
 
+from .connection import Connection
 from .server import Server, Unavailable
-from .wire import Wire
 
 #: Seconds without any connection being taken, after which those in use count as lost.
 LOST_AFTER = 10
+#: Seconds between the times that a background pool asks Sentinel for the master.
+_LOCATE_EVERY = 0.5
 
 
-class Link:
+class Pool:
     """Safe to share between threads or greenlets. It takes no lock, so a fork cannot strand one.
 
-    A ``background`` link belongs to one thread, which has the time to keep trying a server that
+    A ``background`` pool belongs to one thread, which has the time to keep trying a server that
     is down and to ask Sentinel where the master is. Others learn of both through the ``Server``.
     """
 
@@ -31,17 +33,17 @@ class Link:
         self._located_at = self._taken_at = monotonic()
         #: One entry for each connection that may be opened, with the last used on top. By process
         #: id, because uWSGI forks without Python's hooks.
-        self._idle: dict[int, list[Wire | None]] = {}
+        self._idle: dict[int, list[Connection | None]] = {}
 
     def command(self, *words: bytes | str | int) -> Any:
-        return self.use(Wire.command, *words)
+        return self.use(Connection.command, *words)
 
     def greet(self) -> None:
         """Reads the server's facts anew."""
-        self.use(Wire.greet)
+        self.use(Connection.greet)
 
     def use(self, action: Callable[..., Any], *arguments: Any) -> Any:
-        """Calls a method of ``Wire`` on an idle one."""
+        """Calls a method of ``Connection`` on an idle one."""
         server, pid = self.server, os.getpid()
         if (idle := self._idle.get(pid)) is None:
             idle = self._idle.setdefault(pid, [None] * server.address.max_connections)
@@ -51,42 +53,43 @@ class Link:
             elif server.resting_until and monotonic() < server.resting_until:
                 raise Unavailable(server.failure)
             try:
-                wire = idle.pop()
+                connection = idle.pop()
                 break
             except IndexError:
-                if monotonic() - self._taken_at > LOST_AFTER:  # to an exception from a signal
-                    wire = None
+                # An exception from a signal handler can keep a connection from coming back.
+                if monotonic() - self._taken_at > LOST_AFTER:
+                    connection = None
                     break
                 time.sleep(0.001)
         started = self._taken_at = monotonic()
         sound = None
         try:
-            if wire and wire.node == server.node:
+            if connection and connection.node == server.node:
                 try:
-                    result = action(wire, *arguments)
-                    sound = wire
+                    result = action(connection, *arguments)
+                    sound = connection
                 except (redis.TimeoutError, TimeoutError):
                     raise
                 except (redis.RedisError, OSError):
                     # It may be closed, lead to a former master, or have lost its scripts. A new
                     # one gets a try, as every script is safe to run twice.
-                    wire.connection.disconnect()
+                    connection.close()
             if not sound:
-                wire = Wire(server)
-                wire.greet()
-                result = action(wire, *arguments)
-                sound = wire
+                connection = Connection(server)
+                connection.greet()
+                result = action(connection, *arguments)
+                sound = connection
         except (redis.RedisError, OSError) as error:
             raise server.failed(error, monotonic() - started) from None
         finally:
-            if wire and not sound:  # It may have a reply on its way.
-                wire.connection.disconnect()
+            if connection and not sound:  # It may have a reply on its way.
+                connection.close()
             idle.append(sound)
         server.resting_until = 0
         return result
 
     def _follow_master(self) -> None:
-        if self.server.address.moves and monotonic() - self._located_at > 0.5:
+        if self.server.address.moves and monotonic() - self._located_at > _LOCATE_EVERY:
             with suppress(redis.RedisError):
                 self.server.node = self.server.address.locate()
             self._located_at = monotonic()

@@ -1,0 +1,105 @@
+"""Which of a message's headers say what its call asks for, as a tenant's name does."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Collection, Mapping
+from functools import lru_cache
+from typing import Any
+
+from kombu.utils import json
+
+from ..errors import ConfigurationError
+
+#: This library's own.
+HEADER = "singleton_lock"
+BEAT_HEADER = "celery_beat_task"
+
+#: On every message, so they are set aside before any pattern is tried.
+_CELERYS = frozenset((
+    "lang", "task", "id", "shadow", "eta", "expires", "group", "group_index", "retries",
+    "timelimit", "root_id", "parent_id", "argsrepr", "kwargsrepr", "origin", "ignore_result",
+    "replaced_task_nesting", "stamped_headers", "stamps", "compression", "redelivered", HEADER,
+))  # fmt: skip
+
+#: Names are matched in lower case, with "-" for "_".
+_SAYS_NOTHING = re.compile(
+    r"""
+    celery-beat-task | periodic-task-name | redbeat-.* | meth | groups | singleton-.*
+    # brokers
+    | x-(death | (first|last)-death-.* | delivery-count | acquired-count | delay | received-from)
+    | x-(shovelled | opt-.* | stream-offset) | timestamp-in-ms
+    # tracers
+    | (elastic-apm-|x-)?trace(parent|state) | baggage | b3 | x-b3-.* | uber-trace-id | uberctx-.*
+    | ot-(tracer|baggage)-.* | x-amzn-trace-id | x-cloud-trace-context | elasticapm
+    | sentry-.* | x-datadog-.* | dd-pathway-ctx.* | -?dd[-.].* | newrelic | x-newrelic-.*
+    | --django-structlog--
+    # request ids
+    | (http-)?(x-)?(parent-|celery-)?(request|req|correlation|trace|span)-?(id|guid)
+    | celery-(parent|current)-id | cid
+    """,
+    re.VERBOSE,
+)
+
+
+@lru_cache(maxsize=1024)
+def _counts(name: str) -> bool:
+    return not _SAYS_NOTHING.fullmatch(name.lower().replace("_", "-"))
+
+
+def listed(setting: Any) -> tuple[str, ...] | None:
+    """Reads ``singleton_lock_headers``. From the environment, it is names between commas."""
+    if setting is None or setting == "":
+        return None
+    names = setting.split(",") if isinstance(setting, str) else setting
+    if not isinstance(names, (list, tuple, set, frozenset)) or not all(
+        isinstance(name, str) for name in names
+    ):
+        raise ConfigurationError(
+            'singleton_lock_headers must be a list of header names, such as ["tenant"]'
+        )
+    return tuple(name.strip() for name in names if name.strip(" []"))
+
+
+def counted(headers: Mapping[str, Any], only: Collection[str] | None) -> dict[str, str]:
+    """The headers that count, each with a hash of its value."""
+    if isinstance(nested := headers.get("headers"), Mapping):  # Sentry and Datadog nest some.
+        headers = {**nested, **headers, "headers": None}
+    if only is not None:
+        wanted = {name.lower() for name in only}
+        names = [name for name in headers if str(name).lower() in wanted]
+    elif names := list(headers.keys() - _CELERYS):
+        stamps = headers.get("stamped_headers")
+        stamps = stamps if isinstance(stamps, (list, tuple)) else ()
+        names = [name for name in names if _counts(str(name)) and name not in stamps]
+    return {str(name): _hash(_text(headers[name])) for name in names if headers[name] is not None}
+
+
+def variant(hashes: Mapping[str, str], only: Collection[str] | None) -> str | None:
+    """Tells calls of one job apart by their counted headers. Part of the stored format."""
+    return _hash(ascii(sorted(hashes.items()))) if hashes or only else None
+
+
+def stamp_name(header: object, value: object) -> str:
+    """What a revoke by this stamp is noted under."""
+    return f"stamp {_hash(_text([header, value]))}"
+
+
+def stamp_names(stamps: Mapping[str, Any]) -> list[str]:
+    return [
+        stamp_name(header, value)
+        for header, values in stamps.items()
+        for value in (values if isinstance(values, (list, tuple)) else [values])
+    ]
+
+
+def _text(value: Any) -> str:
+    try:
+        return str(json.dumps(value, sort_keys=True))
+    except (TypeError, ValueError):  # JSON cannot carry it, or its keys cannot be sorted.
+        return ascii(value)
+
+
+def _hash(text: str) -> str:
+    return hashlib.blake2s(text.encode(), digest_size=12).hexdigest()

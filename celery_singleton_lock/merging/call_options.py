@@ -1,0 +1,92 @@
+"""Reads ``apply_async``'s options for what decides whether, and with what, a call can be merged."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from datetime import datetime, timezone
+from typing import TYPE_CHECKING, Any
+
+from celery import signals
+from celery.utils.time import maybe_iso8601, maybe_make_aware
+
+from ..config.headers import BEAT_HEADER, stamp_names
+from ..store import Message, random_name
+from . import header
+from .header import Header, text_of
+from .needs import needs_of, shares_results, stores_results
+from .parent import running_job
+
+if TYPE_CHECKING:
+    from celery import Task
+
+    from ..config.options import Options
+    from ..config.policies import Policy
+
+_WORKFLOW = ("link", "link_error", "chain", "chord", "group_id")
+#: Celery sets these on a callback and on a frozen signature, and then ignores what is returned.
+_STEP = ("parent_id", "reply_to")
+_ROUTE = ("queue", "exchange", "routing_key", "priority")
+
+_beats: list[object] = []
+
+
+@signals.beat_init.connect  # type: ignore[untyped-decorator]
+def _note_beat(sender: object, **_: Any) -> None:
+    """Celery 5.5 does not mark its ticks."""
+    _beats.append(sender)
+
+
+def is_tick(options: Mapping[str, Any]) -> bool:
+    return bool(_beats) or BEAT_HEADER in (options.get("headers") or ())
+
+
+def retried_header(task: Task, options: Mapping[str, Any]) -> Header:
+    """If the call is a retry, the header of the attempt before it."""
+    if not (options.get("retries") and options.get("task_id")):
+        return {}
+    task_id = text_of(options["task_id"])
+    return header.read(task.request, task_id) or header.read(options, task_id)
+
+
+def message_of(
+    task: Task, own: Options, policy: Policy, identity: str | None, options: Mapping[str, Any]
+) -> Message:
+    message = Message(own.name, policy, own.ttl, random_name(), identity=identity)
+    message.parent = running_job()
+    message.stores = not options.get("ignore_result", task.ignore_result) and stores_results(task)
+    if (expires := options.get("expires", task.expires)) is not None:
+        message.expires = seconds_until(expires)
+    in_workflow = any(map(options.get, _WORKFLOW))
+    if options:
+        _read(message, options, in_workflow)
+    if policy.replaces:
+        message.max_wait = own.max_wait(message.delay)
+    # Beat reads no result, but a call that joins its tick may.
+    message.needs = needs_of(
+        is_read=message.stores and not is_tick(options),
+        is_observed=in_workflow or (message.stores and shares_results(task)),
+    )
+    return message
+
+
+def _read(message: Message, options: Mapping[str, Any], in_workflow: bool) -> None:
+    if task_id := options.get("task_id"):
+        message.id = text_of(task_id)
+    if parent := options.get("parent_id"):
+        message.parent = message.parent or text_of(parent)
+    message.delay = max(seconds_until(options.get("countdown") or options.get("eta") or 0), 0)
+    route = [getattr(options.get(name), "name", options.get(name)) for name in _ROUTE]
+    if any(part is not None for part in route):
+        message.route = " ".join(map(str, route))
+    if stamps := options.get("stamped_headers"):
+        message.stamps = stamp_names({name: options.get(name) for name in stamps})
+    message.is_retry = bool(message.id and options.get("retries"))
+    message.is_step = in_workflow or (not message.is_retry and any(map(options.get, _STEP)))
+    message.pinned = bool(message.id) or message.is_step
+
+
+def seconds_until(when: float | datetime | str) -> float:
+    if not isinstance(when, (datetime, str)):
+        return when
+    moment: datetime = maybe_make_aware(maybe_iso8601(when))
+    return (moment - datetime.now(timezone.utc)).total_seconds()

@@ -1,0 +1,99 @@
+"""The one message header: what the caller tells the worker."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any, TypedDict, cast
+
+from kombu.utils.encoding import bytes_to_str
+
+from ..config.headers import HEADER
+from ..config.policies import POLICIES
+from ..store import Message
+
+VERSION = 1
+
+
+class Header(TypedDict, total=False):
+    v: int
+    #: The task id that it was written for. Users pass headers on to other tasks.
+    id: str
+    #: These are the message's. ``job`` is what the caller took for its identity.
+    call: str
+    job: str
+    gen: str
+    rank: str
+    parent: str
+    #: Whether anything can observe its outcome.
+    watched: bool
+    #: Whether it is a step of a workflow.
+    firm: bool
+    #: Its number in line.
+    ticket: str
+    #: How often it was published again.
+    put_offs: int
+    #: The policy for this call, if that is not the task's.
+    policy: str
+    #: The task id of the run that the call has joined, too late to save the message.
+    joined: str
+    #: Whether its first two arguments are a failed task's request and exception, as text.
+    errback: bool
+
+
+def _matches(pattern: str) -> Callable[[Any], bool]:
+    fits = re.compile(pattern, re.ASCII).fullmatch
+    return lambda value: type(value) is str and fits(value) is not None
+
+
+def _is(kind: type) -> Callable[[Any], bool]:
+    return lambda value: type(value) is kind
+
+
+_NAME, _NUMBER = _matches(r"[\w.-]{1,200}"), _matches(r"\d{1,16}")
+_CHECKS: dict[str, Callable[[Any], bool]] = {
+    **dict.fromkeys(("call", "job", "gen"), _NAME),
+    **dict.fromkeys(("rank", "ticket"), _NUMBER),
+    **dict.fromkeys(("parent", "joined"), _is(str)),
+    **dict.fromkeys(("watched", "firm", "errback"), _is(bool)),
+    "put_offs": lambda value: type(value) is int and 0 <= value < 2**31,
+    "policy": lambda value: type(value) is str and value in POLICIES,
+}
+
+
+def text_of(task_id: object) -> str:
+    """Celery takes any value for a task id, and its backends store the result under this."""
+    return task_id if type(task_id) is str else str(bytes_to_str(task_id))
+
+
+def header_of(request: Any, name: str) -> Any:
+    """A message's header. Celery leaves ``request.headers`` unfilled if one of them is named
+    "headers", as with Sentry and Datadog; under protocol 1 it fills only that."""
+    found, nested = request.get(name), request.get("headers")
+    return found or (nested.get(name) if isinstance(nested, dict) else None)
+
+
+def read(request: Any, task_id: str) -> Header:
+    """Empty unless there is a well-formed header for this id, in a known format."""
+    header = header_of(request, HEADER)
+    if type(header) is not dict or header.get("v") != VERSION or "call" not in header:
+        return {}
+    for name, value in header.items():
+        if (check := _CHECKS.get(name)) and not check(value):
+            return {}
+    return cast("Header", header) if text_of(header.get("id")) == task_id else {}
+
+
+def write(message: Message, **more: Any) -> Header:
+    fields = {
+        "v": VERSION,
+        "id": message.id,
+        "call": message.call,
+        "job": message.identity and message.job,
+        "gen": message.gen,
+        "rank": message.rank,
+        "watched": message.needs is not None,
+        "firm": message.is_step,
+        **more,
+    }
+    return cast("Header", {name: value for name, value in fields.items() if value})

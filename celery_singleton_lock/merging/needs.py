@@ -1,0 +1,31 @@
+"""Who needs what of a call's result."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from celery.backends.base import DisabledBackend
+from celery.backends.rpc import RPCBackend
+
+from ..store import Needs
+
+if TYPE_CHECKING:
+    from celery import Task
+
+
+def stores_results(task: Task) -> bool:
+    return not isinstance(task.backend, DisabledBackend)
+
+
+def shares_results(task: Task) -> bool:
+    """Whether anyone but the caller can read a result."""
+    return not isinstance(task.backend, (DisabledBackend, RPCBackend))
+
+
+def needs_of(*, is_read: bool, passes_value: bool = False, is_observed: bool = False) -> Needs:
+    """What a call needs of a run that it is merged into.
+
+    ``is_read``: someone may fetch a result under its id. ``passes_value``: a next step or a chord
+    takes its value. ``is_observed``: something else happens when it succeeds or fails.
+    """
+    return "value" if is_read or passes_value else "outcome" if is_observed else None

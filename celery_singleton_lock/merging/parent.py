@@ -1,0 +1,29 @@
+"""The run that a call is made from. A call is never merged into it, so a task can call itself."""
+
+from __future__ import annotations
+
+import threading
+
+from ..locking import lease
+from ..locking.lease import Grant
+from ..runtime import threads
+
+
+def running_job() -> str | None:
+    """The task id of the delivered singleton job that this code is part of."""
+    for each in lease.entered():
+        if isinstance(each, Grant) and each.run:
+            return each.holder.task_id
+    return (
+        _in_main_thread.holder.task_id if _in_main_thread and not _in_main_thread.let_go else None
+    )
+
+
+#: Prefork and solo run one job at a time, on the main thread. All other threads are its helpers.
+_in_main_thread: Grant | None = None
+
+
+def note_start(grant: Grant) -> None:
+    global _in_main_thread  # noqa: PLW0603
+    if threading.current_thread() is threading.main_thread() and not threads.green():
+        _in_main_thread = grant

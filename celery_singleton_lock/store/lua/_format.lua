@@ -1,0 +1,141 @@
+-- Stored format 1: every field, its type and its meaning. `read_whole` checks a key against this.
+-- A type that ends in ! is required. '*' stands for any name. 'digits' is a number as text.
+
+-- A token's place in a record.
+local SEAT = {
+  limit = 'number!',  -- how many seats its holder allows in all
+  since = 'number!',  -- when it was reserved or granted
+  ends = 'number!',   -- when it lapses
+  task = 'string', id = 'string',
+  -- A reserved seat:
+  waiter = 'string',  -- the process that holds its ticket, as worker/pid/name
+  kept = 'digits',    -- its ticket's number, while that ticket waits at a later lock
+  -- A held seat:
+  fence = 'digits',
+  worker = 'string', pid = 'number',
+  epoch = 'digits',   -- in which it was last renewed
+  beat = 'number',    -- when that was
+  doubt = 'number',   -- when it will have missed a heartbeat
+  cap = 'number',     -- when max_hold ends it
+  -- A held seat that is a run also has the fields of RUN, and:
+  sealed = 'boolean', -- the run is closing
+  copied = 'boolean', -- a second delivery of its message has been seen
+}
+
+-- What a run knows in any state.
+local RUN = {
+  id = 'string',      -- the task id that a joined call is given
+  call = 'string',    -- the name of the message that has this id
+  gen = 'string',     -- the run's name, which is that of its first message
+  stored = 'boolean', -- a result is stored under the id
+  stamps = {['*'] = 'string'}, -- the message's stamps, as members of the key `revoked`
+  merged = 'number',  -- how many calls were merged into it
+  warned = 'number',  -- that count, when it was last reported as hung
+  lent = 'boolean',   -- a joined call may read its result
+  shared = 'boolean', -- it has followers, so it must leave a marker
+  horizon = 'number', -- when the last of those falls due
+}
+
+-- A run that has not started also has:
+local CLAIM = {
+  kind = 'string!',   -- 'now'; 'later', for a countdown; or 'retry'
+  epoch = 'digits',   -- in which it was made
+  since = 'number!', due = 'number!', ends = 'number!',
+  doubt = 'number!',  -- when its message is overdue, and may have been purged
+  patience = 'number', -- for how many leases past due its message is trusted
+  route = 'string', expires = 'number', -- its message's
+  rank = 'digits',    -- under "latest"
+  arrived = 'boolean', -- a worker made it, for a message of unknown age
+}
+
+-- A run that has ended also has, in the state's `recent` or in the key ran:gen:<name>:
+local DONE = {
+  ends = 'number!',
+  finished = 'boolean',  -- its locks are released
+  readable = 'boolean',  -- a follower can read its result
+  succeeded = 'boolean', -- a follower that needs no value can go on without reading it
+}
+
+-- What outlasts a run's seat, should its holder die. It also has:
+local STARTED = {
+  ends = 'number!', token = 'string', worker = 'string!',
+  tries = 'number!',  -- how often its message has started
+}
+
+for _, shape in ipairs({SEAT, CLAIM, DONE, STARTED}) do
+  for name, kind in pairs(RUN) do shape[name] = kind end
+end
+
+-- The field 'state' of a record. Every other field is a token, with its SEAT.
+local STATE = {
+  ends = 'number!',   -- when all of the record has lapsed
+  taken = {['*'] = 'number'}, -- for each limit, how many seats were taken under it
+  kept = 'number',    -- how many seats are kept by tickets that wait at a later lock
+  called = 'number',  -- how many other seats are reserved
+  soonest = 'number', longest = 'number', -- no seat lapses before the first, or after the second
+  waiters = {['*'] = 'number'}, -- for each waiter, when its tickets stop counting
+  closed = 'number',  -- until then the line does not move, as Redis has forgotten its locks
+  expected = {ends = 'number!', patience = 'number!'}, -- the line has placeholders
+  gap = {number = 'digits!', since = 'number!'}, -- the placeholder that holds up the line
+  -- A job's record also has:
+  claims = {['*'] = CLAIM}, -- by run
+  run = 'string',     -- the token whose seat is a run
+  started = STARTED,  -- of that run
+  lost = {['*'] = STARTED}, -- by message
+  recent = DONE,      -- the last good run, during min_interval
+  newest = {          -- under "latest"
+    rank = 'digits!', -- the highest that was published
+    ends = 'number!',
+    contested = 'boolean', -- an outranked message may still come, so this table must stay
+    served = 'digits', -- the highest rank that has started
+    since = 'number', -- when the oldest call that has not been served was made
+    overdue = 'boolean', -- a call was made max_wait after that
+    waiting = 'digits', ticket = 'digits', token = 'string', waiter = 'string', -- the highest rank in line
+  },
+}
+
+-- A member of the sorted set line:<record>, whose score is its number: token, limit, waiter, task, id.
+local TICKET = {'string!', 'number!', 'string!', 'string!', 'string!'}
+
+-- The other keys:
+--   ran:call:<name>    what became of a message: {ends}, once it is over. With `copied`, another delivery
+--                      may still come. With `pending` it is not over, and `ticket` may be its number in line
+--   revoked            a sorted set of revoked ids and stamps; the score is when each is forgotten
+--   variants:<record>  a sorted set of the records of calls that differ from that job by their headers
+
+local function fits(value, shape)
+  if type(shape) == 'string' then
+    local kind, required = string.match(shape, '^(%a+)(!?)$')
+    if value == nil then return required == '' end
+    if kind == 'digits' then return type(value) == 'string' and string.find(value, '^%d+$') ~= nil end
+    return type(value) == kind
+  end
+  if type(value) ~= 'table' then return not value end
+  for name in pairs(shape['*'] and value or shape) do
+    if not fits(value[name], shape['*'] or shape[name]) or shape['*'] and not value[name] then return false end
+  end
+  return true
+end
+
+local function decoded(text, shape)
+  local value = cjson.decode(text)
+  assert(value and fits(value, shape))
+  return value
+end
+
+-- A record's state and seats. It raises an error unless they are in this format.
+local function read_whole(key)
+  local fields, state, seats = redis.call('HGETALL', key), nil, {}
+  for i = 1, #fields, 2 do
+    if fields[i] == 'state' then
+      state = decoded(fields[i + 1], STATE)
+    else
+      local seat = decoded(fields[i + 1], SEAT)
+      assert(seat.fence and seat.worker and seat.pid and seat.doubt or not seat.fence and seat.waiter)
+      seats[fields[i]] = seat
+    end
+  end
+  assert(not (state and state.taken) or state.soonest and state.longest)
+  for limit in pairs(state and state.taken or {}) do assert(tonumber(limit)) end
+  return state, seats
+end

@@ -1,0 +1,159 @@
+-- The lock's state machine. It knows the holder's token, and nothing of messages.
+--
+--   waiting --> reserved --> held --> released, or lapsed
+--   (a ticket)  (a seat)     (a seat with a fence)
+--
+-- A holder takes all its locks or none. `locks` are their records, narrowest first. A record with
+-- `passing` set is one whose seat a ticket does not keep while it waits at a later lock, unless it had
+-- to wait for that seat too: each kept seat costs a heartbeat.
+--
+-- A `bid` is how the holder asks this time:
+--   waiter    the process that it is in, if it can be woken
+--   ticket    its number in line, once it has one
+--   patience  for how long to count on it in line. Without, it does not line up
+--   reserve   stop short of a lease, as its body cannot start yet
+--   nested    it comes from a running task, or from the holder of another lock
+
+-- An empty server may be one that has just lost its keys. Holders that are running notice that
+-- within this time, and say so. Until then it grants nothing.
+local FIRST_PAUSE = 3000
+-- A reserved seat that has not been taken up for this long has stalled.
+local STALLED = 500
+-- Takes a ticket's number below all others, and keeps the order among tickets that were moved so.
+local TO_THE_FRONT = 2 ^ 52
+
+local function own_ticket(i, bid)
+  return ticket_of(holder.token, holder.limits[i], bid.waiter, holder)
+end
+
+local function reserve(locks, i, bid, kept)
+  local since = (seat_of(locks[i], holder.token) or {}).since or now
+  put(locks[i], holder.token, {limit = holder.limits[i], since = since, ends = now + (bid.patience or holder.ttl),
+    waiter = bid.waiter, task = holder.task, id = holder.id, kept = kept})
+end
+
+local function leave_line(lock, i, bid)
+  if bid.waiter and lock.state.waiters then redis.call('ZREM', lock.line, own_ticket(i, bid)) end
+end
+
+-- Frees what the holder has, and only that: its seats and its ticket.
+local function release(locks, bid)
+  for i, lock in ipairs(locks) do
+    if not seat_of(lock, holder.token) then leave_line(lock, i, bid) end
+    put(lock, holder.token, false)
+  end
+end
+
+-- A job that asks for more locks while it runs may occupy the pool slot, or hold the other lock,
+-- that a reservation is waiting for. So it takes a reservation that has stalled.
+local function take_stalled(locks, i, bid)
+  local lock, taken = locks[i], false
+  for other, seat in pairs(all_seats(lock)) do
+    if seat and not seat.fence and now - seat.since >= STALLED then
+      put(lock, other, false)
+      wake(lock, other, seat.waiter)
+      taken = true
+    end
+  end
+  if taken and has_room(lock, holder.limits[i]) then
+    leave_line(lock, i, bid)
+    reserve(locks, i, bid)
+  end
+end
+
+local function is_first_in_line(lock, bid)
+  if lock.state.expected and bid.waiter and bid.ticket then
+    local first = front_of(lock)
+    return not first or first.is_placeholder and first.number >= tonumber(bid.ticket)
+  end
+  return not lock.state.waiters
+end
+
+-- The position of the first lock that the holder cannot have now.
+local function first_closed(locks, bid)
+  for i, lock in ipairs(locks) do
+    call_next(lock)
+    if bid.nested and bid.patience and not seat_of(lock, holder.token) then take_stalled(locks, i, bid) end
+    if not (seat_of(lock, holder.token) or has_room(lock, holder.limits[i]) and is_first_in_line(lock, bid)) then
+      return i
+    end
+  end
+end
+
+-- Two tickets can each keep a seat that the other waits for, if they rank their locks differently.
+-- The older one wins: it sends the younger back to the line, and is woken by a younger to do so.
+local function settle_crossing(lock, mine, bid)
+  for other, seat in pairs(all_seats(lock)) do
+    if seat and seat.kept then
+      if tonumber(seat.kept) > tonumber(bid.ticket) then
+        put(lock, other, false)
+        count_on(lock, seat.waiter, seat.ends)
+        redis.call('ZADD', lock.line, digits(seat.kept - TO_THE_FRONT), ticket_of(other, seat.limit, seat.waiter, seat),
+          digits(bid.ticket - TO_THE_FRONT), mine)
+      end
+      wake(lock, other, seat.waiter)
+    end
+  end
+end
+
+-- Keeps the seats before the closed lock and lines up for that one only, so a job that waits for
+-- a narrow lock is in no wide lock's way.
+local function line_up(locks, bid, verdict)
+  local closed, moved_on = verdict.lock, false
+  for i, lock in ipairs(locks) do
+    local seated = seat_of(lock, holder.token)
+    if i < closed and (seated or not lock.passing) then
+      reserve(locks, i, bid, bid.ticket)
+      verdict.keeps = true
+      moved_on = moved_on or seated and not lock.is_job
+    else
+      put(lock, holder.token, false)
+    end
+    if i ~= closed then leave_line(lock, i, bid) end
+  end
+  -- A ticket that moves on joins the back of the next line, so a flooded tenant takes turns.
+  local lock, mine = locks[closed], own_ticket(closed, bid)
+  redis.call('ZADD', lock.line, 'NX', moved_on and next_number() or bid.ticket, mine)
+  count_on(lock, bid.waiter, now + bid.patience)
+  mind_the_gap(lock)
+  if verdict.keeps and (lock.state.kept or 0) > 0 then
+    settle_crossing(lock, mine, bid)
+    verdict.crossed = true
+  end
+end
+
+local function grant(locks, bid)
+  local fence, cap = next_number(), holder.max_hold and now + holder.max_hold
+  for i, lock in ipairs(locks) do
+    put(lock, holder.token, {limit = holder.limits[i], since = now, ends = math.min(now + holder.ttl, cap or math.huge),
+      fence = fence, epoch = born, beat = now, doubt = now + holder.beat, cap = cap,
+      worker = holder.worker, pid = holder.pid, task = holder.task, id = holder.id})
+  end
+  return {kind = 'granted', fence = fence, epoch = born, ticket = bid.ticket}
+end
+
+-- Returns the verdict: 'granted', 'reserved' or 'wait'.
+local function acquire(locks, bid)
+  local verdict
+  local opens = born + (past == 'forgot' and holder.grace or FIRST_PAUSE)
+  if now < opens then -- All are closed. It waits in the line that will set its turn.
+    local i = locks[1].passing and locks[2] and 2 or 1
+    verdict = {kind = 'wait', lock = i, cause = past, lasts = opens - now}
+    locks[i].state.closed = math.max(locks[i].state.closed or 0, opens)
+    for _, lock in ipairs(locks) do put(lock, holder.token, false) end
+  else
+    local closed = first_closed(locks, bid)
+    if not (closed or bid.reserve) then return grant(locks, bid) end
+    verdict = {kind = closed and 'wait' or 'reserved', lock = closed}
+  end
+  bid.ticket = bid.ticket or next_number()
+  verdict.ticket = bid.ticket
+  if verdict.kind == 'reserved' then
+    for i = 1, #locks do reserve(locks, i, bid) end
+  elseif bid.patience then
+    line_up(locks, bid, verdict)
+  else
+    for _, lock in ipairs(locks) do put(lock, holder.token, false) end
+  end
+  return verdict
+end

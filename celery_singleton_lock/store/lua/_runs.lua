@@ -1,0 +1,187 @@
+-- The run's state machine. A run is one intended execution of a job, and the only thing that knows
+-- calls, followers and results. Here it is {state, gen, facts}; `facts` is the table that is stored.
+
+local TRANSITIONS = {
+  -- nothing is stored
+  none    = {call = 'unsure', retry = 'backoff', start = 'running'},
+  -- a claim whose message is being published, or may be gone
+  unsure  = {confirm = 'queued', retry = 'backoff', start = 'running', disown = 'unsure', drop = 'none'},
+  -- a claim whose message is on the broker
+  queued  = {confirm = 'queued', retry = 'backoff', start = 'running', disown = 'unsure', drop = 'none'},
+  -- a claim for a retry
+  backoff = {confirm = 'backoff', retry = 'backoff', start = 'running', disown = 'unsure', drop = 'none'},
+  -- the job's seat
+  running = {seal = 'closing', retry = 'backoff', finish = 'done', drop = 'none', die = 'lost'},
+  -- that seat, once the body has ended
+  closing = {seal = 'closing', retry = 'backoff', finish = 'done', drop = 'none', die = 'lost'},
+  -- the state's `recent`, and a marker
+  done    = {retry = 'backoff', start = 'running'},
+  -- in the state's `lost`, until the broker brings its message back
+  lost    = {retry = 'backoff', start = 'running', drop = 'none'},
+}
+local IS_CLAIM = {unsure = true, queued = true, backoff = true}
+local IS_SEAT = {running = true, closing = true}
+
+-- Whether a claim or a seat can be relied on. One from before a failover may have ended long ago.
+local function is_certain(facts)
+  return facts.id and facts.epoch == born and now < facts.doubt
+end
+
+local function claimed_run(gen, claim)
+  local state = claim.kind == 'retry' and 'backoff' or is_certain(claim) and 'queued' or 'unsure'
+  return {state = state, gen = gen, facts = claim}
+end
+
+-- The run in the job's seat, if any. It has no `gen` under a policy that does not merge.
+local function seated_run(job)
+  local seat = job.state.run and seat_of(job, job.state.run)
+  return seat and {state = seat.sealed and 'closing' or 'running', gen = seat.gen, facts = seat} or nil
+end
+
+local function lost_run(job, name)
+  local lost = job.state.lost and job.state.lost[name]
+  return lost and {state = 'lost', gen = lost.gen, facts = lost}
+end
+
+-- A marker only saves work, so one that cannot be read counts as absent.
+local function read_marker(key)
+  local text = redis.pcall('GET', key)
+  if type(text) ~= 'string' then return nil end
+  local ok, marker = pcall(cjson.decode, text)
+  return ok and type(marker) == 'table' and marker or nil
+end
+
+local function leave_marker(key, marker)
+  redis.call('SET', key, cjson.encode(marker))
+  keep_until(key, marker.ends)
+end
+
+-- The run of that name. A retry's claim comes before the seat of the attempt that made it.
+local function find_run(job, gen)
+  local claim, seated = job.state.claims[gen], seated_run(job)
+  if claim then return claimed_run(gen, claim) end
+  if seated and seated.gen == gen then return seated end
+  local marker = job.marker and read_marker(job.marker)
+  if marker and type(marker.id) == 'string' then return {state = 'done', gen = gen, facts = marker} end
+  return lost_run(job, message.call) or {state = 'none', gen = gen, facts = {}}
+end
+
+-- Call this after changing a run's facts.
+local function touch(job, run)
+  if not IS_SEAT[run.state] then return end
+  job.changed[job.state.run] = true
+  if job.state.started then job.state.started.merged = run.facts.merged end
+end
+
+local function forget_loss(job, name)
+  local lost = job.state.lost
+  if not lost then return end
+  lost[name] = nil
+  job.state.lost = next(lost) and lost
+end
+
+-- Applies an event to a run, and returns whether its state has a transition for that event.
+-- If the run gets a new table of `facts`, what it knew of its followers is carried over.
+local function move(job, run, event, facts)
+  local state, from, to = job.state, run.state, TRANSITIONS[run.state][event]
+  if not to then return false end
+  if facts and from ~= 'done' then
+    local old = run.facts
+    facts.shared, facts.lent, facts.merged, facts.horizon = old.shared, old.lent, old.merged, old.horizon
+  end
+
+  if IS_CLAIM[from] then
+    state.claims[run.gen] = nil
+  elseif from == 'lost' then
+    forget_loss(job, run.facts.call)
+  elseif from == 'done' and to == 'running' then
+    redis.call('DEL', job.marker)
+  elseif IS_SEAT[from] then -- The seat itself is the lock's to free. No call may join it meanwhile.
+    run.facts.sealed = true
+    touch(job, run)
+    if to == 'lost' and state.started then
+      state.lost = state.lost or {}
+      state.lost[state.started.call] = state.started
+    end
+    if to ~= 'closing' then state.started = nil end
+  end
+
+  run.state, run.facts = to, facts or run.facts
+  if IS_CLAIM[to] then state.claims[run.gen] = run.facts end
+  if to == 'running' then state.run = holder.token end
+  return true
+end
+
+-- Makes a record a job, and applies the transitions that time alone brings about.
+local function as_job(job)
+  local state = job.state
+  job.is_job, state.claims = true, state.claims or {}
+  for gen, claim in pairs(state.claims) do
+    if claim.ends <= now or claim.epoch ~= born then -- One from before a failover may have run.
+      state.claims[gen] = nil
+    elseif claim.kind == 'retry' and claim.doubt <= now then
+      claim.kind = 'now' -- Its backoff is over and it may be lost, so another message may run.
+    end
+  end
+  local seated = seated_run(job)
+  if state.started and not (seated and seated.facts.call == state.started.call) then -- Its lease has lapsed.
+    state.lost = state.lost or {}
+    state.lost[state.started.call], state.started = state.started, nil
+  end
+  if not seated then state.run = nil end
+  for name, lost in pairs(state.lost or {}) do
+    if lost.ends <= now then forget_loss(job, name) end
+  end
+  if state.recent and state.recent.ends <= now then state.recent = nil end
+  if state.newest and state.newest.ends <= now then state.newest = nil end
+  return job
+end
+
+-- Opens the job of a message. Its keys are the revoked ids, the index of the job's variants if it is
+-- one, and the job's record and line.
+local function open_job()
+  local revoked = next_key()
+  local variants = message.is_variant and next_key()
+  local job = as_job(open_locks(1)[1])
+  job.revoked, job.variants = revoked, variants
+  return job
+end
+
+-- Call this after saving. The index lets an operator find a job's variants without a scan.
+local function index_variant(job)
+  if not job.variants then return end
+  local ends = job.state.ends or 0
+  if type(redis.pcall('ZADD', job.variants, ends, job.key)) == 'table' then return end
+  redis.call('ZREMRANGEBYSCORE', job.variants, '-inf', now)
+  local last = redis.call('ZRANGE', job.variants, -1, -1, 'WITHSCORES')[2]
+  if last then keep_until(job.variants, digits(tonumber(last))) end
+end
+
+-- An unreadable list counts as a revoke: the call then sends a message, which is always safe.
+local function is_revoked(job, facts)
+  if facts.id and redis.pcall('ZSCORE', job.revoked, facts.id) then return true end
+  for _, stamp in ipairs(facts.stamps or {}) do
+    if redis.pcall('ZSCORE', job.revoked, stamp) then return true end
+  end
+  return false
+end
+
+-- The message that the claim names will not run, but another of the run's messages may.
+local function disown(job, run, ttl)
+  local claim = run.facts
+  claim.id, claim.stamps, claim.kind, claim.ends = nil, nil, claim.kind == 'later' and 'later' or 'now', now + ttl
+  move(job, run, 'disown')
+end
+
+local function heed_revoke(job, run)
+  if IS_CLAIM[run.state] and is_revoked(job, run.facts) then disown(job, run, message.ttl) end
+end
+
+-- The message of that name will not run.
+local function withdraw(job, gen, name, ttl)
+  local claim = job.state.claims[gen]
+  if not claim or claim.call ~= name then return false end
+  local run = claimed_run(gen, claim)
+  if claim.shared then disown(job, run, ttl) else move(job, run, 'drop') end
+  return true
+end

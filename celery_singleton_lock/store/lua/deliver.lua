@@ -1,0 +1,155 @@
+-- Decides what becomes of a delivered message. If it is to run, it asks for its locks.
+--   KEYS   the message's marker, its run's marker; the job's (see open_job), which is its first lock;
+--          record and line of each other lock
+--   args   holder, bid, message; alone: it cannot use the result of the run that it was told to follow
+--   reply  'granted', 'reserved' or 'wait', as for any holder; 'follow', 'joined', 'copy', 'replaced'
+--          or 'lost' if it is not to run; 'moved' if it must ask again, as a message of another run.
+--          `placed` has the run and the rank of a message that has just been given them.
+--include records lines order locks runs latest calls
+
+-- A job that has lost its worker this often is likely the cause.
+local MOST_TRIES = 3
+
+local own_marker, run_marker = next_key(), next_key()
+local job = open_job()
+local locks = open_locks(#holder.limits - 1)
+table.insert(locks, 1, job)
+job.marker, job.passing = run_marker, not message.policy.keeps_order
+local bid, placed, hung = args.bid, nil, nil
+
+-- A message that was given back finds its number, and the seats that were reserved for it.
+local function take_up_place(marker)
+  bid.ticket = bid.ticket or type(marker.ticket) == 'string' and string.match(marker.ticket, '^%d+$') or nil
+  for _, lock in ipairs(locks) do
+    local seat = seat_of(lock, message.call)
+    if seat then
+      put(lock, message.call, false)
+      seat.waiter = bid.waiter or seat.waiter
+      put(lock, holder.token, seat)
+    end
+  end
+end
+
+-- Gives a message that made no claim its run. That can be a verdict.
+local function place_now()
+  message.gen = message.call
+  local verdict = place(job)
+  if verdict.kind == 'joined' then return verdict end
+  message.gen, message.rank, hung = verdict.gen, verdict.rank, verdict.hung
+  placed = {gen = message.gen, rank = message.rank}
+  confirm(job, message.gen, now)
+  if message.gen ~= message.call then return {kind = 'moved'} end -- That run's marker is not among KEYS.
+end
+
+-- What a message does about a run that another message has taken forward. Nil means that it is to
+-- take the job's lock: to run, or to learn the outcome when its turn comes.
+local function follow(run)
+  local facts = run.facts
+  heed_revoke(job, run)
+  if IS_SEAT[run.state] or run.state == 'backoff' then
+    if not message.needs and run.state ~= 'closing' and is_certain(facts) then return {kind = 'joined', id = facts.id} end
+    facts.shared = true
+    touch(job, run)
+    if run.state == 'backoff' then return {kind = 'wait', cause = 'backoff', lasts = math.max(facts.due - now, 1)} end
+  elseif run.state == 'done' then
+    if not message.needs then return {kind = 'joined', id = facts.id} end
+    if message.needs == 'outcome' and facts.succeeded then return {kind = 'follow', id = facts.id} end
+    if facts.readable then return {kind = 'follow', id = facts.id, must_read = true} end
+  else -- It would start a run. It may have fallen due within the min_interval of another.
+    local recent = recent_run(job, now)
+    if recent and recent.gen ~= message.gen then
+      move(job, run, 'drop')
+      placed = {gen = recent.gen}
+      return {kind = 'moved'}
+    end
+  end
+end
+
+-- The message had started, and its worker died. Plain Celery runs it again only under acks_late, but
+-- calls that joined it sent no message of their own, and are owed a run.
+local function fail_if_lost()
+  local lost = lost_run(job, message.call)
+  if not lost then return end
+  local facts, policy = lost.facts, message.policy
+  local is_owed = message.acks_late or facts.merged and not (policy.refuses or policy.replaces)
+  if not is_owed or facts.tries >= MOST_TRIES then return {kind = 'lost', worker = facts.worker, tries = facts.tries} end
+end
+
+-- A verdict if the message is not to ask for its locks.
+local function screen()
+  local marker = read_marker(own_marker)
+  if marker and not (marker.pending or message.is_first_delivery) then return {kind = 'copy'} end
+  if marker then
+    take_up_place(marker)
+  elseif message.is_redelivered then -- The first delivery may be waiting too, and must hear of this one.
+    leave_marker(own_marker, {pending = true, ends = now + message.memory})
+  end
+  -- If this very token has started the run, the reply that said so was lost, and no body has begun.
+  if job.state.run == holder.token then return bid.reserve and {kind = 'reserved'} or nil end
+  local lost = lost_run(job, message.call)
+  if lost and lost.facts.token == holder.token then move(job, lost, 'drop') end
+
+  local seated = seated_run(job)
+  if seated and seated.facts.call == message.call then
+    -- The broker may hold no other copy now, so this one waits to see whether the first dies.
+    seated.facts.copied = true
+    touch(job, seated)
+    return
+  end
+  local verdict = message.unclaimed and place_now()
+  if verdict then return verdict end
+  if message.rank then
+    if is_replaced(job) then return {kind = 'replaced'} end
+    bid.ticket = bid.ticket or inherited_ticket(job)
+  elseif message.gen and not (message.is_retry or args.alone) then
+    verdict = follow(find_run(job, message.gen))
+  end
+  return verdict or fail_if_lost()
+end
+
+-- The holder has the job's seat. That seat becomes the run.
+local function start(verdict, earlier)
+  local seat, lost = seat_of(job, holder.token), lost_run(job, message.call)
+  local run = earlier or find_run(job, message.gen or message.call)
+  seat.call, seat.gen, seat.stored, seat.stamps = message.call, message.gen, message.stores, message.stamps
+  if earlier then run.state, seat.copied = 'none', earlier.facts.copied end
+  move(job, run, 'start', seat)
+  -- If this message is not the run's first, that one is a follower now.
+  seat.shared = seat.shared or message.gen ~= nil and message.gen ~= message.call and not message.is_retry or nil
+  if lost then -- What the run knew of its followers went with its seat.
+    seat.shared, seat.lent, seat.merged = true, true, seat.merged or lost.facts.merged
+    verdict.dead_worker = lost.facts.worker
+    forget_loss(job, message.call)
+  end
+  job.state.started = earlier and job.state.started or {call = message.call, gen = message.gen, id = message.id,
+    merged = seat.merged, token = holder.token, worker = holder.worker, tries = lost and lost.facts.tries + 1 or 1,
+    ends = seat.ends + message.memory}
+  if message.rank then note_served(job) end
+end
+
+local function decide()
+  local verdict = screen()
+  if verdict then
+    -- A follower keeps its seats until it has read the result, as it may have to run after all.
+    if verdict.kind ~= 'follow' and verdict.kind ~= 'moved' and verdict.kind ~= 'reserved' then release(locks, bid) end
+    return verdict
+  end
+  if message.policy.keeps_order then bid.ticket = keep_turn(job, SEEN, bid.ticket) end
+  local seated = seated_run(job)
+  verdict = acquire(locks, bid)
+  if verdict.kind == 'granted' then
+    start(verdict, job.state.run == holder.token and seated or nil)
+  elseif verdict.kind == 'wait' then
+    if message.rank and bid.patience then note_waiting(job, bid) end
+    if seated and not verdict.cause then
+      verdict.cause = seated.facts.call == message.call and 'copy' or seated.state == 'closing' and 'closing' or nil
+    end
+  end
+  return verdict
+end
+
+local verdict = decide()
+verdict.placed, verdict.hung = placed, verdict.hung or hung
+save_all()
+index_variant(job)
+return cjson.encode(verdict)

@@ -1,0 +1,10 @@
+-- A caller draws its message's number in the job's line.
+--   KEYS   the job's record and line
+--   args   message
+--   reply  the number
+--include records lines order
+
+local job = open_locks(1)[1]
+local ticket = keep_turn(job, SENT)
+save(job)
+return cjson.encode({ticket = ticket})

@@ -1,0 +1,62 @@
+-- A message has had an outcome. Ends its run, frees its holder's locks, and wakes who is next.
+--   KEYS  as for deliver.lua
+--   args  message, outcome; holder and bid, unless the seats are to stay as they are;
+--         followable: followers may take this outcome; readable: they can read it from the backend
+--include records lines order locks runs
+
+-- For each outcome, the event for its run; and whether the message is over, so that a copy is dropped.
+local OUTCOMES = {
+  succeeded = {event = 'finish', over = true},
+  failed    = {event = 'finish', over = true},
+  ignored   = {event = 'finish', over = true},
+  void      = {event = 'drop', over = true}, -- it leaves nothing to follow: merged, retried or revoked, say
+  unsent    = {event = 'drop'}, -- the broker may not have it, or has it for another job
+  requeued  = {event = 'drop', returns = true}, -- its body has asked for that
+  died      = {event = 'die', returns = true}, -- its body was cut off
+}
+local outcome = OUTCOMES[args.outcome]
+
+local own_marker, run_marker = next_key(), next_key()
+local job = open_job()
+local state = job.state
+
+local function leave_result(seat)
+  if message.interval and args.outcome ~= 'failed' then
+    state.recent = {id = seat.id, gen = seat.gen, stored = seat.stored and args.outcome == 'succeeded',
+      finished = true, ends = seat.since + message.interval}
+  end
+  if seat.shared or seat.lent or state.recent and state.recent.gen == seat.gen then
+    local needed = math.max(now, seat.horizon or 0, state.recent and state.recent.ends or 0)
+    leave_marker(run_marker, {id = seat.id, lent = seat.lent, ends = needed + message.memory,
+      readable = args.followable and args.readable, succeeded = args.followable and args.outcome == 'succeeded'})
+  end
+end
+
+write_even_if_full()
+withdraw(job, message.gen or message.call, message.call, message.ttl)
+if not outcome.returns then give_up_turn(job) end
+
+local run = seated_run(job)
+local seat = run and run.facts.call == message.call and (not holder or state.run == holder.token) and run.facts
+if seat then
+  move(job, run, outcome.event)
+  if state.recent and state.recent.gen == seat.gen then state.recent = nil end
+  if run.state == 'done' and seat.gen then leave_result(seat) end
+end
+if outcome.event ~= 'die' then forget_loss(job, message.call) end
+
+-- The worker may yet die before it acknowledges the message. It deletes this marker once it has.
+if outcome.over then
+  local copied = seat and seat.copied or redis.call('EXISTS', own_marker) == 1
+  leave_marker(own_marker, {copied = copied or nil, ends = now + message.memory})
+end
+
+if holder then
+  local locks = open_locks(#holder.limits - 1)
+  table.insert(locks, 1, job)
+  release(locks, args.bid)
+  if state.run == holder.token then state.run = nil end
+end
+save_all()
+index_variant(job)
+return ''

@@ -1,0 +1,27 @@
+-- Waiting messages are about to go back to the broker. Each keeps its number, and for a moment the
+-- seats that were reserved for it, whichever worker gets it next.
+--   KEYS  for each message: its marker, then record and line of each lock
+--   args  waiter, memory; messages: each with call, ticket and its holder
+--include records lines runs
+
+-- A message at the front of its queue is fetched within this time, if any worker can take it.
+local TRAVEL = 2000
+
+write_even_if_full()
+for _, each in ipairs(args.messages) do
+  local key, token = next_key(), each.holder.token
+  local marker = read_marker(key)
+  if not marker or marker.pending then leave_marker(key, {pending = true, ticket = each.ticket, ends = now + args.memory}) end
+  for i, lock in ipairs(open_locks(#each.holder.limits)) do
+    local seat = seat_of(lock, token)
+    if seat and not seat.fence then
+      put(lock, token, false)
+      put(lock, each.call, {limit = seat.limit, since = now, ends = now + TRAVEL, waiter = 'the broker/0/',
+        task = seat.task, id = seat.id})
+    elseif lock.state.waiters then
+      redis.call('ZREM', lock.line, ticket_of(token, each.holder.limits[i], args.waiter, each.holder))
+    end
+  end
+end
+save_all()
+return ''

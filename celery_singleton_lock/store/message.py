@@ -1,0 +1,141 @@
+"""One call's message, as far as merging goes. The caller and the worker each build it once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from functools import cache
+from operator import attrgetter
+from typing import Any, Literal
+
+from ..config.policies import Policy
+from ..config.settings import Settings
+from . import keys
+from .encoding import encode, ms, present
+
+#: What a message needs of a run that it is merged into: to know how that ended, or its value too.
+Needs = Literal["outcome", "value"] | None
+#: How a message ended. finish.lua says what each means for its run, its followers and its copies.
+Outcome = Literal["succeeded", "failed", "ignored", "void", "unsent", "requeued", "died"]
+
+
+@dataclass(slots=True)
+class Message:
+    task: str
+    policy: Policy
+    ttl: float
+    #: Its own name. Its copies share that, and its retries do not.
+    call: str
+    #: Its task id, as text.
+    id: str = ""
+    #: Without one, the message is a job of its own: only its copies duplicate it.
+    identity: str | None = None
+    #: Sets it apart from calls of the same identity whose headers differ.
+    variant: str | None = None
+    #: The name of its run, once it has one; and under "latest", its place among the job's calls.
+    gen: str | None = None
+    rank: str | None = None
+
+    needs: Needs = None
+    #: Whether it stores a result.
+    stores: bool = False
+    #: Whether it must end under its own id, so that it can follow a run but never join one.
+    pinned: bool = False
+    #: Whether it is a step of a workflow, and so is never replaced.
+    is_step: bool = False
+    is_retry: bool = False
+    #: The task id of the run that made the call, into which it is never merged.
+    parent: str | None = None
+    #: Its queue and priority, if the call chose any.
+    route: str = ""
+    #: Seconds until it is due, and until it expires.
+    delay: float = 0
+    expires: float | None = None
+    #: The names under which a revoke by one of its stamps is noted.
+    stamps: Sequence[str] = ()
+    min_interval: float = 0
+    max_wait: float = math.inf
+
+    #: Whether it has reached a worker without a run, and needs one.
+    unclaimed: bool = False
+    is_redelivered: bool = False
+    #: Whether its sender may use one name twice, so a marker under it must be another call's.
+    is_first_delivery: bool = False
+    acks_late: bool = False
+    _encoded: str = field(init=False, default="", repr=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Small, and without what can be made again."""
+        return Message, _own_fields(self)
+
+    @property
+    def job(self) -> str:
+        """The identity under which its runs are kept."""
+        identity = self.identity or self.call
+        return f"{identity}.{self.variant}" if self.variant else identity
+
+    @property
+    def record(self) -> str:
+        return keys.job(self.task, self.job)
+
+    def place(self, gen: str | None, rank: str | None) -> None:
+        """Makes it a message of that run."""
+        self.gen, self.rank, self.unclaimed, self._encoded = gen, rank, False, ""
+
+    def identify(self, task_id: str) -> None:
+        """A call gets its id only once it has to be sent."""
+        self.id, self._encoded = task_id, ""
+
+    def job_keys(self) -> list[str]:
+        """The keys that _runs.lua opens a job with."""
+        record = self.record
+        if self.variant:
+            index = keys.variants(keys.job(self.task, self.identity or self.call))
+            return [keys.REVOKED, index, record, keys.line(record)]
+        return [keys.REVOKED, record, keys.line(record)]
+
+    def encoded(self, settings: Settings) -> str:
+        """The scripts' ``message``."""
+        self._encoded = self._encoded or encode(self._fields(settings))
+        return self._encoded
+
+    def _fields(self, settings: Settings) -> dict[str, Any]:
+        fields = present(
+            call=self.call,
+            id=self.id,
+            task=self.policy.keeps_order and self.task,
+            ttl=ms(self.ttl),
+            memory=ms(settings.memory),
+            is_variant=bool(self.variant),
+            gen=self.gen,
+            rank=self.rank,
+            needs=self.needs,
+            stores=self.stores,
+            pinned=self.pinned,
+            is_step=self.is_step,
+            is_retry=self.is_retry,
+            parent=self.parent,
+            route=self.route,
+            delay=self.delay and ms(self.delay),
+            stamps=self.stamps,
+            interval=self.min_interval and ms(self.min_interval),
+            unclaimed=self.unclaimed,
+            is_redelivered=self.is_redelivered,
+            is_first_delivery=self.is_first_delivery,
+            acks_late=self.acks_late,
+        )
+        fields["policy"] = _traits(self.policy)
+        if self.expires is not None:
+            fields["expires"] = ms(self.expires)
+        if self.max_wait < math.inf:
+            fields["max_wait"] = ms(self.max_wait)
+        return fields
+
+
+_own_fields = attrgetter(*(each.name for each in fields(Message) if each.init))
+
+
+@cache
+def _traits(policy: Policy) -> dict[str, Any]:
+    return {trait: True for trait, value in policy._asdict().items() if value is True}

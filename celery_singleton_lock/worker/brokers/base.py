@@ -1,0 +1,262 @@
+"""The interface of every broker, and the table of the messages that a worker holds."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, Literal
+
+import kombu
+from celery.bootsteps import RUN
+
+from ...runtime import report
+from .publisher import Publisher
+
+#: A ``kombu.Message``.
+Message = Any
+Covers = Callable[[Message], bool]
+#: How a hold ends. "reject" and "requeue" are Celery's, and mean what they mean without us.
+Ending = Literal["acknowledge", "give_back", "reject", "requeue"]
+
+
+class Broker:
+    """A worker's side of its broker. This class itself is for those that hold nothing, like SQS.
+
+    A covered message is *held* from its delivery until it is acknowledged, rejected or given back.
+    Celery's own ``message.ack()`` and ``message.reject()`` end a hold too. Once a hold has ended,
+    all of these do nothing, so a late one cannot hit a new delivery of the same message.
+
+    A bootstep that requires ``Tasks`` calls ``start``, ``stop`` and ``close``. Any thread or
+    greenlet of the main process may call the rest, except a signal handler and a thread of
+    ``threads.repeat``. What a pool's thread asks for is done in order on the loop's next turn.
+    Nothing raises because the broker is down.
+    """
+
+    #: Whether messages can wait here. If not, only ``acknowledge`` and ``publish_again`` act.
+    holds = False
+    #: Seconds for which a message may be held. Before they are over, give a waiting one back. For
+    #: a running job's, ``publish_again`` and ``acknowledge``: the copy then arrives like any other.
+    longest_hold = 0.0
+
+    def __init__(self, consumer: Any, covers: Covers) -> None:
+        self._consumer, self._covers = consumer, covers
+        self._publisher = Publisher(consumer.app)
+        #: By delivery tag, in the order of arrival.
+        self._held: dict[Any, Message] = {}
+        self._channel: Any = None
+        self._stand_in = _StandIn(self._end_by_tag)
+        self._mutex = threading.RLock()
+        self._errands: deque[Callable[[], None]] = deque()
+        #: The thread of Celery's loop. None from ``stop`` to the next ``start``.
+        self._loop_thread: int | None = None
+
+    # For the bootstep
+
+    def start(self) -> None:
+        """Call from the step's ``start``: there is a new connection, which is not paused."""
+        with self._mutex:
+            self._channel = channel = self._consumer.task_consumer.channel
+            self._loop_thread = threading.get_ident()
+            channel.basic_consume = partial(self._consume, channel.basic_consume)
+            # Messages are converted on arrival here, and kombu would convert them a second time.
+            convert = channel.message_to_python
+            channel.message_to_python = lambda raw: (
+                raw if isinstance(raw, kombu.Message) else convert(raw)
+            )
+            self._connected()
+
+    def stop(self, running: Iterable[Message] = ()) -> None:
+        """Call from the step's ``stop``. Gives back every held message but ``running``, in order.
+
+        Celery calls that step when a connection is lost, and at a shutdown before the pool drains.
+        From here on an acknowledgement is sent at once, since no loop runs during the drain.
+
+        After a lost connection, ``running`` stay held on Redis and take no room in the next
+        window. RabbitMQ has already requeued them: they are no longer held, and copies will come.
+        """
+        with self._mutex:
+            if self._loop_thread is not None:
+                self._loop_thread = None
+                self._stop_fetching(lost=self._consumer.blueprint.state == RUN)
+            self._run_errands()
+            kept = set(running)
+            self._end([each for each in self._held.values() if each not in kept], "give_back")
+
+    def close(self) -> None:
+        """Call from the step's ``shutdown``, which follows the drain. Gives back what is left."""
+        self.stop()
+        self._publisher.close()
+
+    # For messages
+
+    def has(self, message: Message) -> bool:
+        """Whether it is held. A covered one never is if it came from a Redis ``Broadcast``."""
+        return self._held.get(message.delivery_tag) is message
+
+    def set_aside(self, message: Message) -> None:
+        """From now on it takes no room in the prefetch window. Saying so twice does no harm.
+
+        Celery's ``qos.value`` stays as it is. So do not set aside a message whose countdown still
+        runs, as Celery has made room for that. ``worker_disable_prefetch`` counts requests, not
+        messages: a waiter must also leave ``state.reserved_requests``.
+        """
+        self._on_loop(lambda: self._move(message, aside=True) if self.has(message) else None)
+
+    def take_up(self, message: Message) -> None:
+        """Undoes ``set_aside``. There is no need to before a hold ends."""
+        self._on_loop(lambda: self._move(message, aside=False) if self.has(message) else None)
+
+    def drop_body(self, message: Message) -> None:
+        """Frees a held message's body, headers and properties. The broker still has them all.
+
+        It can then do everything but ``publish_again``. Celery's ``Request`` has references of its
+        own to all three, so let go of that.
+        """
+        if self.has(message):
+            message.body = message._decoded_cache = message._raw = None
+            message.headers = message.properties = message.delivery_info = None
+
+    def acknowledge(self, message: Message) -> None:
+        """Removes it from the broker. ``Request.acknowledge()`` can wait for the end of a drain.
+
+        Still call that afterwards: it is what restores Celery's prefetch count after a reconnect.
+        """
+        self._on_loop(partial(self._acknowledge, message))
+
+    def give_back(self, messages: Iterable[Message]) -> None:
+        """Returns held messages to their queues. Only ``redelivered`` shows that they were out.
+
+        Redis puts them at the front, in the given order. A classic queue puts each where it was.
+        A quorum queue may put them at the back. This worker can get them again, unless paused.
+        """
+        self._on_loop(partial(self._end, list(messages), "give_back"))
+
+    def pause(self) -> None:
+        """Fetches nothing until ``resume``, not even what is given back after this call.
+
+        Messages that were already on their way still arrive. So do those of a queue that RabbitMQ
+        would delete with its last consumer.
+        """
+        self._on_loop(partial(self._set_paused, True))
+
+    def resume(self) -> None:
+        self._on_loop(partial(self._set_paused, False))
+
+    def publish_again(
+        self, message: Message, headers: Mapping[str, Any], countdown: float = 0
+    ) -> bool:
+        """Adds a copy of a covered message to the back of its queue, with ``headers`` merged in.
+
+        True once the broker has confirmed it; the caller then acknowledges the original. It blocks
+        until then, and tries twice, so there may be a second copy. A ``countdown`` becomes the
+        copy's ``eta``, for which the next worker waits.
+        """
+        if message.headers is None:
+            raise ValueError("A message whose body was dropped cannot be published again")
+        queue = message.singleton_queue
+        return queue is not None and self._publisher.publish(message, queue, headers, countdown)
+
+    # What a broker that holds messages fills in. Each runs under the mutex.
+
+    def _connected(self) -> None:
+        pass
+
+    def _arrived(self, message: Message, queue: str, wanted: bool) -> bool:
+        """Sees each delivery, and calls ``_hold`` if ``wanted``. False keeps it from Celery."""
+        return True
+
+    def _move(self, message: Message, aside: bool) -> None:
+        pass
+
+    def _ended(self, messages: list[Message], ending: Ending) -> None:
+        pass
+
+    def _set_paused(self, paused: bool) -> None:
+        pass
+
+    def _stop_fetching(self, lost: bool) -> None:
+        """Unless the connection is lost, this returns once no message is on its way."""
+
+    # The table
+
+    def _consume(self, basic_consume: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """Only here is it known which queue a message comes from."""
+        if (callback := options.get("callback")) == self._consumer.task_consumer._receive_callback:
+            options["callback"] = partial(
+                self._deliver, callback, options["queue"], not options["no_ack"]
+            )
+        return basic_consume(*args, **options)
+
+    def _deliver(self, to_celery: Callable[..., Any], queue: str, acks: bool, raw: Any) -> None:
+        message = self._channel.message_to_python(raw)
+        message.singleton_queue = queue
+        with self._mutex:
+            passes = not acks or self._arrived(message, queue, self._wants(message))
+            too_late = self._loop_thread is None and self.has(message)
+        if passes and not too_late:
+            to_celery(message)
+
+    def _wants(self, message: Message) -> bool:
+        """Whatever arrives during ``stop`` is held too, to be given back with the rest."""
+        return self._loop_thread is None or self._covers(message)
+
+    def _hold(self, message: Message) -> None:
+        if earlier := self._held.get(message.delivery_tag):  # Redis keeps a tag at redelivery.
+            self._forget(earlier)
+        self._held[message.delivery_tag] = message
+        message.channel = self._stand_in
+
+    def _forget(self, message: Message) -> None:
+        del self._held[message.delivery_tag]
+        message.channel = _ENDED
+
+    def _end(self, messages: list[Message], ending: Ending) -> None:
+        if held := [message for message in dict.fromkeys(messages) if self.has(message)]:
+            for message in held:
+                self._forget(message)
+            self._ended(held, ending)
+
+    def _end_by_tag(self, tag: Any, ending: Ending) -> None:
+        if message := self._held.get(tag):
+            self._on_loop(partial(self._end, [message], ending))
+
+    def _acknowledge(self, message: Message) -> None:
+        if self.has(message):
+            self._end([message], "acknowledge")
+        elif message.channel is not _ENDED and not message.acknowledged:  # It was never held.
+            message.ack_log_error(report.logger, self._consumer.connection_errors)
+            message.channel, message._state = _ENDED, "RECEIVED"  # Celery may acknowledge it too.
+
+    def _on_loop(self, errand: Callable[[], None]) -> None:
+        """An AMQP connection is not safe for threads, and the loop has to notice new room."""
+        with self._mutex:
+            self._errands.append(errand)
+            if self._consumer.hub and self._loop_thread not in (None, threading.get_ident()):
+                self._consumer.hub.call_soon(self._run_errands)
+            else:
+                self._run_errands()
+
+    def _run_errands(self) -> None:
+        with self._mutex:
+            while self._errands:
+                self._errands.popleft()()
+
+
+class _StandIn:
+    """Takes the place of a held message's channel, to get its ``ack()`` and ``reject()``."""
+
+    no_ack_consumers = None
+
+    def __init__(self, end: Callable[[Any, Ending], None]) -> None:
+        self._end = end
+
+    def basic_ack(self, tag: Any, multiple: bool = False) -> None:
+        self._end(tag, "acknowledge")
+
+    def basic_reject(self, tag: Any, requeue: bool = False) -> None:
+        self._end(tag, "requeue" if requeue else "reject")
+
+
+_ENDED = _StandIn(lambda tag, ending: None)

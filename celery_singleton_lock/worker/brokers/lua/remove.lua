@@ -1,0 +1,30 @@
+-- Ends the hold on the entries from ARGV[4] on, and pushes each message to `place` in its queue.
+-- The queues are the KEYS from 5 on. Returns how many messages were pushed.
+local place, only_if_dead = ARGV[2], ARGV[3] == '1'
+local push = ({front = 'RPUSH', back = 'LPUSH'})[place]
+
+-- The holder may have come back since the caller looked.
+if only_if_dead and (tonumber(redis.call('ZSCORE', holders, holder)) or math.huge) > clock() then
+  return 0
+end
+
+local pushed = 0
+for i = 4, #ARGV do
+  -- Without the entry, this holder was taken for dead, and the tag may be another worker's by now.
+  if redis.call('ZREM', held, ARGV[i]) == 1 then
+    local tag, queue, tail = unpack(cjson.decode(ARGV[i]))
+    local field = push and redis.call('HGET', unacked, tag)
+    if field then
+      -- The field is [message, exchange, routing key]. cjson would round the message's numbers.
+      redis.call(push, queue, field:sub(2, -tail - 1))
+      pushed = pushed + 1
+    end
+    redis.call('HDEL', unacked, tag)
+    redis.call('ZREM', unacked_index, tag)
+  end
+end
+
+if redis.call('EXISTS', held) == 0 then
+  redis.call('ZREM', holders, holder)
+end
+return pushed

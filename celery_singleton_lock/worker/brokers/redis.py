@@ -1,0 +1,97 @@
+"""A Redis broker, which knows nothing of its consumers: kombu imitates acknowledgements on it.
+
+A held message lies in kombu's ``unacked`` hash like any other, but not in the channel's own table.
+So it outlasts the connection, and kombu does not restore it when that closes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty
+from typing import Any
+
+from .base import Broker, Covers, Ending, Message
+from .registry import Registry
+
+#: Seconds to wait for the reply to a BRPOP that the bell has ended.
+_PATIENCE = 2
+
+
+class RedisBroker(Broker):
+    holds = True
+    longest_hold = math.inf
+
+    def __init__(
+        self, consumer: Any, covers: Covers, lease: float, on_recovered: Callable[[str, int], None]
+    ) -> None:
+        super().__init__(consumer, covers)
+        self._registry = Registry(consumer.hostname, lease, on_recovered)
+        #: The tags of the held messages that are not set aside.
+        self._busy: set[str] = set()
+        self._paused = False
+        self._kombu_holds: Callable[[Message, str], None]
+
+    def close(self) -> None:
+        super().close()
+        self._registry.close()
+
+    def _connected(self) -> None:
+        channel, qos, bell = self._channel, self._channel.qos, self._registry.bell
+        self._registry.connect(channel)
+        self._busy.clear()
+        self._paused = False
+        self._kombu_holds = append = qos.append
+        kombu_has_room, queues_to_poll = qos.can_consume, channel._queue_cycle.consume
+
+        def can_consume() -> bool:
+            # Kombu also asks this before it reads the reply to a BRPOP. A message that was left in
+            # the socket would be lost with the process.
+            if channel._in_poll:
+                return True
+            room = qos.can_consume_max_estimate()
+            has_room = room is None or room > len(self._busy)
+            return has_room and not self._paused and kombu_has_room()
+
+        qos.can_consume = can_consume
+        qos.append = lambda message, tag: self._wants(message) or append(message, tag)
+        # Each BRPOP also waits on the bell, a list of this worker's own by which it can be ended.
+        channel._queue_cycle.consume = lambda count: [bell, *queues_to_poll(count)] if count else []
+        channel.connection._callbacks[bell] = lambda _: None
+
+    def _arrived(self, message: Message, queue: str, wanted: bool) -> bool:
+        if queue in self._channel.active_fanout_queues:  # There is no list to go back to.
+            message.singleton_queue = None
+            if wanted:
+                self._kombu_holds(message, message.delivery_tag)
+        elif wanted:
+            priority = self._channel._get_message_priority(message._raw)
+            self._hold(message)
+            self._busy.add(message.delivery_tag)
+            self._registry.add(message._raw, self._channel._q_for_pri(queue, priority))
+        return True
+
+    def _move(self, message: Message, aside: bool) -> None:
+        (self._busy.discard if aside else self._busy.add)(message.delivery_tag)
+
+    def _ended(self, messages: list[Message], ending: Ending) -> None:
+        tags = [message.delivery_tag for message in messages]
+        self._busy.difference_update(tags)
+        if ending in ("acknowledge", "reject"):
+            self._registry.remove(tags, "nowhere")
+        else:
+            self._registry.remove(tags, "front" if ending == "give_back" else "back")
+
+    def _set_paused(self, paused: bool) -> None:
+        if self._loop_thread is not None:
+            was_paused, self._paused = self._paused, paused
+            if paused and not was_paused and self._channel._in_poll:
+                self._registry.ring()
+
+    def _stop_fetching(self, lost: bool) -> None:
+        self._paused = True
+        if not lost and (polling := self._channel._in_poll) and self._registry.ring():
+            with suppress(Empty, *self._consumer.connection_errors):
+                if polling.can_read(timeout=_PATIENCE):
+                    self._channel._brpop_read()

@@ -1,0 +1,209 @@
+"""Which worker holds which message of a Redis broker, so that a dead one's can be given back.
+
+Its keys lie beside kombu's, and are named after ``unacked_key``. A worker that holds nothing has
+none. They do not expire, so no ``volatile-*`` policy evicts them; recovery deletes a dead worker's.
+
+    unacked.holders         sorted set: holder -> its deadline, in ms of the server's clock
+    unacked.held.<holder>   sorted set: entry -> the order of arrival
+
+A holder is "<random id> <worker name>". An entry is a JSON list: the delivery tag, the key of the
+message's queue, and how many bytes follow the message in its field of ``unacked``.
+"""
+
+from __future__ import annotations
+
+import copy
+import json
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from importlib.resources import files
+from itertools import count
+from typing import Any, Literal
+
+from kombu.utils.json import dumps
+from redis import Redis, RedisError
+
+from ...runtime import threads
+
+#: Seconds for which a holder must be seen overdue. After an outage all are, until they reconnect.
+_DOUBT = 2
+#: Seconds between the looks of a worker that holds nothing and suspects nobody.
+_IDLE = 10
+#: Seconds between the background thread's turns. Most of them send nothing.
+_TURN = 0.2
+#: Seconds to wait for Redis. The thread must be back within ``_DOUBT`` of a silent outage's end.
+_PATIENCE, _THREAD_PATIENCE = 5, 1.5
+#: Messages in one script, which blocks Redis for some 10 µs each.
+_BATCH = 5000
+
+#: Where a message goes as it leaves ``unacked``.
+Place = Literal["nowhere", "front", "back"]
+
+
+@cache
+def _script(name: str) -> str:
+    lua = files(__package__) / "lua"
+    return "\n".join((lua / f"{part}.lua").read_text(encoding="utf-8") for part in ("_keys", name))
+
+
+class _Server:
+    """A client with the settings of kombu's channel, which it outlasts. Not for two threads."""
+
+    def __init__(self, channel: Any, patience: float) -> None:
+        settings = copy.copy(channel)
+        settings.socket_timeout = settings.socket_connect_timeout = patience
+        settings.health_check_interval = 0  # would add a PING to each look
+        self.client: Any = Redis(connection_pool=settings._get_pool())
+        self.prefix: str = channel.global_keyprefix
+        self.unacked = self.prefix + channel.unacked_key
+        self.index = self.prefix + channel.unacked_index_key
+        self.visibility = float(channel.visibility_timeout)
+        self._scripts = cache(lambda name: self.client.register_script(_script(name)))
+
+    def held_by(self, holder: str) -> str:
+        return f"{self.unacked}.held.{holder}"
+
+    def run(self, name: str, holder: str, *args: Any, queues: Sequence[str] = ()) -> Any:
+        keys = [self.unacked, self.index, f"{self.unacked}.holders", self.held_by(holder), *queues]
+        return self._scripts(name)(keys, [holder, *args])
+
+    def remove(self, holder: str, entries: Sequence[str], place: Place, if_dead: bool) -> int:
+        """Returns how many went back to a queue. The first of ``entries`` ends up at the front."""
+        batches = [entries[start : start + _BATCH] for start in range(0, len(entries), _BATCH)]
+        moved = 0
+        for batch in reversed(batches):
+            queues = list({json.loads(entry)[1] for entry in batch})
+            moved += self.run("remove", holder, place, int(if_dead), *batch[::-1], queues=queues)
+        return moved
+
+
+class Registry:
+    """One worker's entries, kept alive by a real thread that also looks for dead workers.
+
+    A write that fails is owed: the thread repeats it until it succeeds, and later ones queue up
+    behind it. The callers of ``add``, ``remove`` and ``ring`` must take turns.
+    """
+
+    def __init__(self, name: str, lease: float, on_recovered: Callable[[str, int], None]) -> None:
+        unique = uuid.uuid4().hex
+        #: The name of a list that only this worker waits on.
+        self.bell = f"singleton.bell.{unique}"
+        self._holder, self._lease, self._on_recovered = f"{unique} {name}", lease, on_recovered
+        self._entries: dict[str, str] = {}  # by tag
+        self._arrivals = count()
+        self._owed: deque[Callable[[_Server], object]] = deque()
+        self._server: _Server
+        self._thread_server: _Server
+        self._started = self._closed = False
+        # The rest is the thread's. Times are by time.monotonic().
+        self._looked_at = self._refreshed_at = self._next_look = self._trust_from = 0.0
+        #: When each overdue holder was first seen so, by its name and the deadline that it missed.
+        self._suspects: dict[tuple[str, int], float] = {}
+
+    def connect(self, channel: Any) -> None:
+        """Call this for each connection, since kombu may have failed over to another server."""
+        self._server = _Server(channel, _PATIENCE)
+        self._thread_server = _Server(channel, _THREAD_PATIENCE)
+        if not self._started:
+            self._started = True
+            threads.repeat(self._turn, until=lambda: self._closed)
+
+    def close(self) -> None:
+        """Whatever is still owed after a moment is left to the worker that finds this one dead."""
+        give_up = time.monotonic() + _DOUBT
+        while self._owed and time.monotonic() < give_up:
+            time.sleep(_TURN)
+        self._closed = True
+        if self._started and not self._owed:
+            with suppress(RedisError):
+                self._server.client.delete(self._server.prefix + self.bell)
+
+    def add(self, payload: dict[str, Any], queue_key: str) -> None:
+        """Writes what kombu writes at a delivery, and the entry, in the same one request."""
+        properties = payload["properties"]
+        tag, delivery = properties["delivery_tag"], properties["delivery_info"]
+        route = [delivery["exchange"], delivery["routing_key"]]
+        # Marked in advance, so that the script that gives it back need not parse it.
+        marked = properties | {"delivery_info": delivery | {"redelivered": True}}
+        field = dumps([payload | {"properties": marked}, *route])
+        tail = len(dumps([0, *route])) - len("[0")
+        entry = self._entries[tag] = json.dumps([tag, self._server.prefix + queue_key, tail])
+        args = (self._lease * 1000, entry, next(self._arrivals), tag, time.time(), field)
+        self._write(lambda server: server.run("add", self._holder, *args))
+
+    def remove(self, tags: Sequence[str], place: Place) -> None:
+        entries = [self._entries.pop(tag) for tag in tags]
+        self._write(lambda server: server.remove(self._holder, entries, place, if_dead=False))
+
+    def ring(self) -> bool:
+        """Ends a BRPOP that waits on the bell. False if Redis cannot be reached."""
+        key = self._server.prefix + self.bell
+        try:
+            self._server.client.pipeline().lpush(key, "{}").expire(key, _IDLE).execute()
+        except RedisError:
+            return False
+        return True
+
+    def _write(self, write: Callable[[_Server], object]) -> None:
+        if not self._owed:
+            with suppress(RedisError):
+                write(self._server)
+                return
+        self._owed.append(write)
+
+    # In the thread
+
+    def _turn(self) -> float:
+        server, now = self._thread_server, time.monotonic()
+        try:
+            beat_due = self._entries and now >= self._looked_at + self._lease / 3
+            if beat_due or now >= self._next_look:
+                self._look(server)
+            while self._owed:
+                self._owed[0](server)
+                self._owed.popleft()
+            if self._entries and now >= self._refreshed_at + server.visibility / 3:
+                self._refresh(server)
+                self._refreshed_at = now
+        except RedisError:
+            # The others may have been cut off as well. They get a whole lease to come back.
+            self._trust_from = time.monotonic() + self._lease
+            self._suspects = {}
+        return _TURN
+
+    def _look(self, server: _Server) -> None:
+        """Says that this worker lives, recovers the dead, and plans the next look."""
+        clock, *rows = server.run("look", self._holder, self._lease * 1000)
+        now = self._looked_at = time.monotonic()
+        # A worker that takes its first message right after this look is due a lease from now.
+        looks = [now + min(_IDLE, self._lease + _TURN)]
+        suspects = {}
+        for name, deadline in zip(rows[::2], map(int, rows[1::2]), strict=True):
+            if deadline > clock:
+                looks.append(now + (deadline - clock) / 1000)
+                continue
+            suspect = name.decode(), deadline
+            since = suspects[suspect] = self._suspects.get(suspect, now)
+            if now < (dead_at := max(since + _DOUBT, self._trust_from)):
+                looks.append(dead_at)
+            else:
+                self._recover(server, name.decode())
+        self._suspects, self._next_look = suspects, min(looks)
+
+    def _recover(self, server: _Server, holder: str) -> None:
+        entries = [entry.decode() for entry in server.client.zrange(server.held_by(holder), 0, -1)]
+        if not entries:  # Somebody else was first, or deleted the key.
+            server.run("remove", holder, "nowhere", 1)
+        elif moved := server.remove(holder, entries, "front", if_dead=True):
+            threads.in_foreground(partial(self._on_recovered, holder.partition(" ")[2], moved))
+
+    def _refresh(self, server: _Server) -> None:
+        """Keeps kombu from restoring the messages once their visibility timeout is over."""
+        tags = list(self._entries)
+        for start in range(0, len(tags), _BATCH):
+            scores = dict.fromkeys(tags[start : start + _BATCH], time.time())
+            server.client.zadd(server.index, scores, xx=True)

@@ -1,0 +1,155 @@
+"""The way from a worker's consumer to its pool: every use of the worker's state and private names.
+
+``tests/worker/test_internals.py`` pins each.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from celery import Celery
+from celery.app.task import Context
+
+#: A ``celery.worker.request.Request``.
+Request = Any
+
+
+def context_of(request: Request) -> Context:
+    """A worker's request as its task will see it."""
+    return Context(request.request_dict, called_directly=False, **(request._payload[2] or {}))
+
+
+def visit_revokes(visitor: Callable[[Celery, list[Any], dict[str, Any]], None]) -> None:
+    """Calls ``visitor`` with the ids and stamps in each revoke command, before the worker acts."""
+    from celery.worker.control import Panel
+
+    def visited(command: Callable[..., Any]) -> Callable[..., Any]:
+        def handle(state: Any, **arguments: Any) -> Any:
+            ids, stamps = arguments.get("task_id") or [], arguments.get("headers") or {}
+            if isinstance(stamps, list):  # From the command line.
+                stamps = {name: value for name, _, value in (s.partition("=") for s in stamps)}
+            visitor(state.app, list(ids) if isinstance(ids, (list, tuple, set)) else [ids], stamps)
+            return command(state, **arguments)
+
+        return handle
+
+    for name in ("revoke", "terminate", "revoke_by_stamped_headers"):
+        Panel.data[name] = visited(Panel.data[name])
+
+
+class Pipeline:
+    def __init__(self, consumer: Any) -> None:
+        from celery.worker import state
+
+        self._consumer = consumer
+        self._state = state
+        self._to_pool: Callable[[Request], None] = consumer.on_task_request
+
+    def divert(self, gate: Callable[[Request], bool]) -> None:
+        """Shows ``gate`` each request that is due, and passes on those that it does not take."""
+        self._consumer.on_task_request = lambda request: gate(request) or self._to_pool(request)
+
+    def outlive_connection(self) -> None:
+        """Celery 5.7 exits if a Redis broker goes away while a message is unacknowledged: it
+        closes the channel after the transport has dropped its settings."""
+        connection = self._consumer.connection
+        transport, collect = connection.transport, connection.collect
+
+        def collect_but_keep_settings(*args: Any, **kwargs: Any) -> None:
+            collect(*args, **kwargs)
+            transport.client = connection
+
+        if transport.driver_type == "redis":
+            connection.collect = collect_but_keep_settings
+
+    # The worker
+
+    def is_stopping(self) -> bool:
+        flags = (self._state.should_stop, self._state.should_terminate)
+        return any(flag is not None and flag is not False for flag in flags)
+
+    def queues(self) -> list[str]:
+        tasks = self._consumer.task_consumer
+        return [queue.name for queue in tasks.queues] if tasks else []
+
+    def free_slots(self) -> int:
+        """Negative where requests wait for the pool."""
+        consumer = self._consumer
+        size = getattr(consumer.controller, "max_concurrency", None) or consumer.pool.num_processes
+        return int(size) - len(self._state.reserved_requests)
+
+    def prefetch_count(self) -> int:
+        """How many messages it would fetch ahead by itself. 0 is no limit."""
+        return int(self._consumer.max_prefetch_count)
+
+    def arrivals(self) -> int:
+        """Grows with each job that it starts."""
+        return int(self._state.all_total_count[0])
+
+    def rate_limit(self, task_name: str) -> float | None:
+        """Starts per second, as the task's ``rate_limit`` is now."""
+        consumer = self._consumer
+        bucket = not consumer.disable_rate_limits and consumer.task_buckets.get(task_name)
+        return float(bucket.fill_rate) if bucket else None
+
+    def running(self) -> list[Request]:
+        return list(self._state.active_requests)
+
+    # One request
+
+    def set_aside(self, request: Request) -> None:
+        """It no longer counts as on its way to the pool. A revoke still finds it."""
+        self._state.reserved_requests.discard(request)
+
+    def remember(self, request: Request) -> None:
+        self._state.task_reserved(request)
+
+    def forget(self, request: Request) -> None:
+        self._state.task_ready(request)
+
+    def is_running(self, request: Request) -> bool:
+        return request in self._state.active_requests
+
+    def is_revoked(self, task_id: object) -> bool:
+        return task_id in self._state.revoked
+
+    def revoked_stamps(self) -> dict[str, Any]:
+        return dict(self._state.revoked_stamps)
+
+    @property
+    def can_recall(self) -> bool:
+        """Whether a request that waits for a slot can be taken out of the pool's queue again."""
+        return self._queue() is not None
+
+    def hand_over(self, request: Request) -> None:
+        """Sends it to the pool, ahead of those that wait for a prefork child.
+
+        Each of those is overtaken once at most, so a busy lock cannot starve them.
+        """
+        self._state.task_reserved(request)
+        request.singleton_hurried = True
+        for callback in self._consumer.on_task_message:  # The autoscaler's.
+            callback(request)
+        self._to_pool(request)
+        if (queue := self._queue()) and queue[-1][1] == (request,):
+            for place, (_, (ahead,), _) in enumerate(queue):
+                if not getattr(ahead, "singleton_hurried", False):
+                    ahead.singleton_hurried = True
+                    queue.insert(place, queue.pop())
+                    break
+
+    def queued(self) -> list[Request]:
+        """Those that wait for a prefork child."""
+        return [request for _, (request,), _ in self._queue() or ()]
+
+    def recall(self, request: Request) -> None:
+        if queue := self._queue():
+            queue.remove(next(entry for entry in queue if entry[1] == (request,)))
+
+    def _queue(self) -> deque[Any] | None:
+        controller = self._consumer.controller
+        if not (self._consumer.hub and controller.pool_putlocks and controller.pool.uses_semaphore):
+            return None
+        return getattr(controller.semaphore, "_waiting", None)

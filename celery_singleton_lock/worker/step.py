@@ -1,0 +1,202 @@
+"""The main process's part, as one of Celery's bootsteps: it starts with each connection to the
+broker, and stops with it. It sees every request, and sends each on its way."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial, wraps
+from typing import Any, TypeVar, cast
+
+from celery import bootsteps
+
+from ..locking import heartbeat, lease
+from ..merging import variants
+from ..runtime import report, threads
+from ..store import Holder, Message, Store, Unavailable, store_of
+from ..store.verdicts import Wait
+from .brokers import broker_of
+from .cover import Cover
+from .custody import Custody
+from .line import Line
+from .pipeline import Pipeline
+from .request import WatchedRequest
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+#: Seconds before a message that could not be put off tries for its locks again.
+_TRY_AGAIN = 1.0
+
+
+def _contained(method: Method) -> Method:
+    """An exception in the main process would end the worker, and then the next one."""
+
+    @wraps(method)
+    def contained(*args: Any, **kwargs: Any) -> Any:
+        return threads.survive(partial(method, *args, **kwargs))
+
+    return cast("Method", contained)
+
+
+def guarded_tasks(app: Any) -> dict[str, Any]:
+    """The options of each task that takes locks, by its name."""
+    found = {name: getattr(task, "singleton_options", None) for name, task in app.tasks.items()}
+    return {name: options for name, options in found.items() if options and options.guarded}
+
+
+class SingletonStep(bootsteps.StartStopStep):
+    requires = ("celery.worker.consumer.tasks:Tasks",)
+
+    def __init__(self, consumer: Any, **kwargs: Any) -> None:
+        super().__init__(consumer, **kwargs)
+        self._store, self._tasks = store_of(consumer.app), guarded_tasks(consumer.app)
+        self._lease = min(self._store.settings.ttl, *(each.ttl for each in self._tasks.values()))
+        self._cover: Cover | None = getattr(consumer.controller, "singleton_cover", None)
+        self._pipeline = Pipeline(consumer)
+        self._broker = broker_of(
+            consumer, self._covers, lease=self._lease, on_recovered=_report_dead_worker
+        )
+        fetches_ahead = consumer.prefetch_multiplier != 1
+        self._custody = Custody(self._store, self._broker, self._lease, fetches_ahead=fetches_ahead)
+        self.line: Line | None = None
+        self._pipeline.divert(self._admit)
+        consumer.singleton_watcher = self
+
+    def start(self, consumer: Any) -> None:
+        self._pipeline.outlive_connection()
+        self._broker.start()
+        line = self.line = Line(self._store, consumer, self._pipeline, self._broker, self._lease)
+        line.loop.start(line.wake, partial(self._tick, line))
+
+    @_contained
+    def stop(self, consumer: Any) -> None:
+        """The connection is lost, or the pool is about to drain."""
+        line, self.line = self.line, None
+        if line:
+            threads.survive(line.close)
+            running = [
+                each for each in self._pipeline.running() if isinstance(each, WatchedRequest)
+            ]
+            self._broker.stop([request.message for request in running])
+            if consumer.blueprint.state == bootsteps.RUN:
+                self._custody.lose_connection()
+
+    @_contained
+    def shutdown(self, consumer: Any) -> None:
+        self.stop(consumer)
+        if self._cover:
+            self._cover.release_dead()
+        self._broker.close()
+        self._custody.forget(before=math.inf)
+
+    def _covers(self, message: Any) -> bool:
+        with suppress(Exception):  # Celery deals with what cannot be read.
+            return (message.headers.get("task") or message.payload["task"]) in self._tasks
+        return False
+
+    def _tick(self, line: Line) -> None:
+        threads.survive(self._custody.tick)
+        line.tick()
+        line.starts.update_offer()
+
+    @_contained
+    def _admit(self, request: Any) -> bool:
+        """Takes a request that is due; false for one that can go straight to the pool."""
+        line = self.line
+        if not isinstance(request, WatchedRequest):
+            return False
+        request.was_held = self._broker.has(request.message)
+        sent, options = request.header, request.task.singleton_options
+        if "joined" in sent:
+            self._pipeline.forget(request)
+            request.acknowledge()
+            return True
+        if (request.counted_headers or variants.is_watching()) and (delivery := request.delivery()):
+            variants.warn_of_differences(
+                delivery.message, request.counted_headers, self._store.settings
+            )
+        lines_up = options.lines_up or request.may_be_a_copy or "ticket" in sent or "policy" in sent
+        if line and lines_up and self._broker.holds:
+            return line.admit(request)
+        request.may_be_a_copy = False
+        return False
+
+    # What requests report, from any thread
+
+    @_contained
+    def started(self, request: WatchedRequest) -> None:
+        self._custody.start(request)
+
+    @_contained
+    def came_back(self, request: WatchedRequest, verdict: Wait) -> None:
+        self._custody.stop(request)
+        self._pipeline.forget(request)
+        if line := self.line:
+            line.loop.soon(partial(self._wait, line, request, verdict))
+        else:
+            self._broker.give_back([request.message])
+
+    def _wait(self, line: Line, request: WatchedRequest, verdict: Wait) -> None:
+        line.leave(request)
+        self._pipeline.remember(request)
+        is_gone = request.was_held and not self._broker.has(request.message)
+        if line.loop.closed or is_gone:
+            self._pipeline.forget(request)
+            self._broker.give_back([request.message])
+        elif not self._broker.holds:
+            self._put_off(line, request, verdict)
+        elif not line.admit(request):
+            self._pipeline.hand_over(request)
+
+    def _put_off(self, line: Line, request: WatchedRequest, verdict: Wait) -> None:
+        self._pipeline.forget(request)
+        if not request.has_waited and (delivery := request.delivery()):
+            report.waiting(request.task, delivery.holder, verdict)
+        request.has_waited = True
+        if not self._custody.put_off(request):
+            line.loop.after(_TRY_AGAIN, partial(self._pipeline.hand_over, request))
+
+    @_contained
+    def cut_off(self, request: WatchedRequest, is_dead: bool) -> None:
+        if parts := self._parts_of(request):
+            request.parts = parts
+            with suppress(Unavailable):
+                self._store.seal(parts[0])
+        if is_dead and self._cover:  # Free a dead child's locks before its job is requeued.
+            self._cover.release_dead()
+
+    @_contained
+    def ended(self, request: WatchedRequest, acknowledge: bool) -> None:
+        self._custody.stop(request)
+        if not request.has_reported:
+            threads.survive(partial(self._close_for, request))
+        if acknowledge:
+            self._custody.acknowledge(request)
+        if line := self.line:
+            line.leave(request)
+            line.loop.soon(line.starts.advance)
+
+    def _parts_of(self, request: WatchedRequest) -> tuple[Holder, Message] | None:
+        """As the pool has read it, if that can be seen."""
+        entries = [(each.holder, each.note) for each in heartbeat.leases()]
+        entries += self._cover.entries_of(request.worker_pid) if self._cover else ()
+        for holder, message in entries:
+            if holder.token == request.token and isinstance(message, Message):
+                return holder, message
+        delivery = None if request.parts else request.delivery()
+        return (delivery.holder, delivery.message) if delivery else request.parts
+
+    def _close_for(self, request: WatchedRequest) -> None:
+        """Tells Redis that a message is over which never ran, or whose body was cut off."""
+        if request.parts:  # Its seats stay until the body has really stopped.
+            finish = partial(Store.finish, holder=None, message=request.parts[1], outcome="void")
+            lease.release(self._store, None, finish)
+        elif delivery := request.delivery():
+            lease.release(self._store, None, partial(delivery.end, outcome="void"))
+
+
+def _report_dead_worker(name: str, count: int) -> None:
+    message = "The worker %s has died. Its %d messages are back in their queues."
+    report.log(logging.WARNING, "given_back", message, name, count)
