@@ -1,0 +1,1 @@
+"""A Django project with a PostgreSQL schema for each tenant. Only subprocesses import it."""
