@@ -1,0 +1,108 @@
+"""A job whose worker is alive is left alone, whatever the broker does to its message."""
+
+import contextlib
+import time
+
+import pytest
+from amqp.exceptions import PreconditionFailed
+from celery import shared_task, states
+
+from celery_singleton_lock import SingletonTask
+from tests.support import TIMEOUT, journal, need
+from tests.support.brokers import on_brokers
+from tests.support.deliveries import stored_state
+from tests.support.lines import LONG_TTL, redeliver
+from tests.support.rabbitmq import SharedRabbitMQ
+from tests.support.stories import values, wait_until_empty, work
+
+pytestmark = [
+    # Plain Celery cancels only jobs that it has not acknowledged, so none of these.
+    pytest.mark.settings(
+        singleton_lock_ttl=LONG_TTL, worker_cancel_long_running_tasks_on_connection_loss=True
+    ),
+    pytest.mark.worker(concurrency=3),
+]
+
+#: Stands for the broker's half hour or hour, in seconds.
+BROKER_TIMEOUT = 2
+
+
+@shared_task(base=SingletonTask)
+def job(label):
+    return work(label, gate=label)
+
+
+@shared_task
+def unrelated():
+    return "ran"
+
+
+def assert_left_alone(celery_setup, broker, results):
+    """``results`` are by label."""
+    assert unrelated.delay().get(TIMEOUT) == "ran"
+    journal.open_all()
+
+    assert values(results.values()) == list(results)
+    wait_until_empty(broker)
+    assert sorted((run.label, run.error) for run in journal.runs()) == [
+        (label, None) for label in sorted(results)
+    ]
+    assert {stored_state(result) for result in results.values()} == {states.SUCCESS}
+    assert celery_setup.records("recovered") == []
+    assert all(worker.alive for worker in celery_setup.workers)
+
+
+def test_a_lost_connection_neither_cancels_nor_repeats_a_job(celery_setup, broker):
+    results = {label: job.delay(label) for label in ("ends meanwhile", "goes on")}
+    journal.wait_started(count=2)
+    assert unrelated.delay().get(TIMEOUT) == "ran"  # So the worker knows that both have started.
+    broker.proxy.refuse()
+    celery_setup.wait_for_log("Connection to broker lost")
+    journal.open("ends meanwhile")
+    results["ends meanwhile"].get(TIMEOUT)
+    broker.proxy.heal()
+
+    assert_left_alone(celery_setup, broker, results)
+
+
+@pytest.mark.worker(count=2)
+@pytest.mark.settings(broker_transport_options={"visibility_timeout": BROKER_TIMEOUT})
+@on_brokers("redis")
+def test_a_job_outlasts_the_visibility_timeout(celery_setup, broker):
+    results = {"long": job.delay("long")}
+    journal.wait_started()
+    until = time.monotonic() + 2.5 * BROKER_TIMEOUT
+    while time.monotonic() < until:
+        redeliver(celery_setup.app, older_than=BROKER_TIMEOUT)
+        time.sleep(0.2)
+
+    assert_left_alone(celery_setup, broker, results)
+
+
+class TestConsumerTimeout:
+    @pytest.fixture
+    def shared_rabbitmq(self, tmp_path):
+        """A server for this test alone, because the timeout holds for all of a server's queues."""
+        need("rabbitmq-server")
+        with contextlib.closing(SharedRabbitMQ(tmp_path)) as server:
+            with server.control() as control:
+                control.evaluate(
+                    f"application:set_env(rabbit, consumer_timeout, {BROKER_TIMEOUT * 1000}), "
+                    "application:set_env(rabbit, channel_tick_interval, 200)"
+                )
+            yield server
+
+    @on_brokers("quorum")
+    def test_a_job_outlasts_it(self, celery_setup, broker):
+        results = {"long": job.delay("long")}
+        journal.wait_started()
+
+        # Once a younger message has timed out, the job's own would have.
+        with celery_setup.app.connection_for_read() as connection:
+            queue = connection.SimpleQueue("witness", queue_args={"x-queue-type": "quorum"})
+            queue.put("never acknowledged")
+            queue.get(timeout=TIMEOUT)
+            with pytest.raises(PreconditionFailed, match="timed out"):
+                connection.drain_events(timeout=TIMEOUT)
+
+        assert_left_alone(celery_setup, broker, results)
