@@ -21,8 +21,14 @@ tally = Tally(DIRECTORY)
 if role := os.environ["BENCH_COUNT_AS"]:
     round_trips.count(DIRECTORY / role)
 
-# No peer has locks that jobs wait for. Plain Celery runs the same tasks without them.
-_locks = {"on_duplicate": "allow", "locks": ["bench:{lock}"]} if CONTENDER == OURS else {}
+
+def _behind(*names, **options):
+    """No peer has locks that jobs wait for. Plain Celery runs the same tasks without them."""
+    if CONTENDER != OURS:
+        return {}
+    from celery_singleton_lock import Lock
+
+    return {"on_duplicate": "allow", "locks": [Lock(name, **options) for name in names]}
 
 
 @app.task(base=setup.base, ignore_result=True)
@@ -36,12 +42,36 @@ def stored(job):
     return job
 
 
-@app.task(base=setup.base, ignore_result=True, **_locks)
-def locked(job, lock):
+@app.task(base=setup.base, ignore_result=True, **_behind("bench:{lock}"))
+def locked(job, lock, padding=""):
     tally.note(job)
 
 
-@app.task(base=setup.base, ignore_result=True, **_locks)
+@app.task(base=setup.base, ignore_result=True, **_behind("account:{job}", "bench:{lock}"))
+def locked_twice(job, lock):
+    tally.note(job)
+
+
+@app.task(base=setup.base, ignore_result=True, **_behind("bench:{lock}", shared=True))
+def reader(job, lock):
+    tally.note(job)
+
+
+@app.task(base=setup.base, ignore_result=True, **_behind("api", limit=8))
+def limited(job, seconds):
+    time.sleep(seconds)
+    tally.note(job)
+
+
+@app.task(base=setup.base, ignore_result=True, acks_late=True)
+def hangs_once(job):
+    """It is noted as it starts. Its first run lasts until its worker is killed."""
+    tally.note(job)
+    if tally.runs(range(job, job + 1))[0] == 1:
+        time.sleep(3600)
+
+
+@app.task(base=setup.base, ignore_result=True, **_behind("bench:{lock}"))
 def blocker(job, lock):
     """Keeps its lock until the gate opens. Its end is noted under the next number."""
     tally.note(job)

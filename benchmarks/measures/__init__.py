@@ -1,6 +1,6 @@
 """The measures, by name. Each is given the ``Bench``, and yields its tables."""
 
-from benchmarks.measures import load, memory, network, throughput, waiting
+from benchmarks.measures import deploys, load, memory, network, throughput, waiting
 
 MEASURES = {
     "jobs": throughput.jobs,
@@ -17,4 +17,11 @@ MEASURES = {
     "many-jobs": load.many_jobs,
     "live-locks": load.live_locks,
     "scripts": load.scripts,
+    "killed-waiters": deploys.killed_waiters,
+    "recovery": deploys.recovery,
+    "turns": deploys.turns,
+    "added-workers": deploys.added_workers,
+    "backlog-memory": deploys.backlog_memory,
+    "idle": deploys.idle,
+    "readers": deploys.readers,
 }
