@@ -9,6 +9,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from time import monotonic
+from typing import Any
 
 from ..config.headers import stamp_names
 from ..runtime import report
@@ -42,11 +43,12 @@ class Line:
     """
 
     def __init__(
-        self, store: Store, consumer: object, pipeline: Pipeline, broker: Broker, patience: float
+        self, store: Store, consumer: Any, pipeline: Pipeline, broker: Broker, patience: float
     ) -> None:
         self._store, self._pipeline, self._broker = store, pipeline, broker
         self._patience = patience
-        self._waiter = waiter_name(getattr(consumer, "hostname", None))
+        self._waiter = waiter_name(consumer.hostname)
+        self._most_waiters = consumer.app.conf.get("worker_eta_task_limit") or MOST_WAITERS
         self._waiting: dict[str, Ticket] = {}
         self._body_bytes = self._jobs_seen = 0
         #: A heap of times at which to look at a ticket, with its token.
@@ -131,7 +133,7 @@ class Line:
     def _settle_in(self, ticket: Ticket, request: WatchedRequest) -> None:
         # Celery discards a revoked or expired message as it arrives, unless it may be a copy.
         is_unjudged = request.may_be_a_copy and self._is_revoked(ticket)
-        if len(self._waiting) <= MOST_WAITERS:
+        if len(self._waiting) <= self._most_waiters:
             self._broker.set_aside(ticket.raw)
         if self._body_bytes > BODY_BUDGET and self._broker.has(ticket.raw) and not is_unjudged:
             self._body_bytes -= ticket.size

@@ -9,7 +9,7 @@ from redis import Redis
 from harness import wait_until
 
 _KEY = re.compile(r"\{.*?\}:1:(?P<kind>[^:]+)", re.DOTALL)
-_MAY_REMAIN = {"epoch", "ran", "revoked"}
+_MAY_REMAIN = {"epoch", "ran", "revoked", "variants"}
 
 
 def library_keys(client: Redis) -> list[str]:
@@ -24,7 +24,7 @@ def _may_remain(client: Redis, key: str) -> bool:
         return kind in _MAY_REMAIN
     # A job's record is a marker too, if it only remembers a min_interval or the newest rank.
     state = json.loads(client.hget(key, "state") or '{"newest": "deleted since the scan"}')
-    busy = any(state.get(name) for name in ("taken", "claims", "waiters"))
+    busy = any(state.get(name) for name in ("taken", "claims", "waiters", "started", "lost"))
     return not busy and bool(state.get("recent") or state.get("newest"))
 
 
