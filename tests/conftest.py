@@ -5,7 +5,7 @@ import os
 import pytest
 
 from harness import Journal
-from tests.support import journal, short_lease
+from tests.support import journal
 from tests.support.brokers import *  # noqa: F403
 from tests.support.fixtures import *  # noqa: F403  (here, they override pytest-celery's)
 from tests.support.leaks import check_for_leaks
@@ -17,18 +17,6 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "first_install: the test's Redis starts empty, instead of with an old epoch"
     )
-
-
-def pytest_collection_modifyitems(items):
-    markers = {
-        # A limit that lands on some lines leaves a lock that only the end of its lease frees.
-        "test_the_body_gets_its_limit_and_no_lock_outlives_it": short_lease,
-        # Redis says "read only" because the epoch has yet to be written.
-        "test_a_replica_is_a_fault": pytest.mark.first_install,
-    }
-    for item in items:
-        if marker := markers.get(item.originalname):
-            item.add_marker(marker)
 
 
 @pytest.hookimpl(wrapper=True)

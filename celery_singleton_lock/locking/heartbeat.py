@@ -98,17 +98,19 @@ class _Heart:
 
     def _pay(self) -> None:
         """For one tick at most, as leases may be due."""
-        started = monotonic()
+        started, down = monotonic(), set()
         for _ in range(len(self.debts)):
             store, until, debt = owed = self.debts.popleft()
             try:
+                if store in down:
+                    raise Unavailable
                 debt(self._own(store))
             except Unavailable as error:
                 self._pay_at = monotonic() + _TRY_AGAIN
                 if started < until:
                     self.debts.append(owed)
                 if not isinstance(error, BadKey):
-                    return
+                    down.add(store)
             if monotonic() > started + _TICK:
                 return
 

@@ -220,7 +220,7 @@ def _wait_for(
             else:
                 time.sleep(min(left, _TRY_AGAIN))
     except BaseException:
-        lease.release(store, holder, partial(Store.release, holder=holder))
+        lease.release(store, partial(Store.release, holder=holder), holder.token)
         raise
     finally:
         if wakeups:

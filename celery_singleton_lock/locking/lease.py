@@ -158,17 +158,17 @@ class Grant(Lease):
         """``let_go`` frees its seats, if more is to be done than only that."""
         self.ended = self.ended or "the lock was released"
         self.let_go = let_go or partial(Store.release, holder=self.holder)
-        release(self.store, self.holder, self.let_go)
+        release(self.store, self.let_go, self.holder.token)
         report.released(self._task, self.holder, monotonic() - self.started)
 
 
-def release(store: Store, holder: Holder | None, let_go: heartbeat.Debt) -> None:
-    """Stops renewing what the holder may have, and lets go: now, or as soon as Redis answers."""
-    if holder:
-        heartbeat.drop(holder.token)
+def release(store: Store, let_go: heartbeat.Debt, token: str = "") -> None:
+    """Stops renewing what the token may have, and lets go: now, or as soon as Redis answers."""
     try:
+        heartbeat.drop(token)
         let_go(store)
     except BaseException as error:  # A signal's handler can raise here too.
+        heartbeat.drop(token)
         heartbeat.owe(store, let_go)
         if not isinstance(error, Unavailable):
             raise

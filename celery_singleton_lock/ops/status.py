@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 _ORDER = get_args(State)
 _SEATED = ("running", "reserved")
-_UNSEEN = 'Redis knows of a message of an "allow" task only once a worker has it.'
+_UNSEEN = (
+    'Redis knows of a message of an "allow" task, or one of a "wait" task that is not yet due, '
+    "only once a worker has it."
+)
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ def of_call(task: Task, args: Sequence[Any], kwargs: Mapping[str, Any]) -> LockS
     notes = [] if jobs else [f"This job of {task.name} is not running, waiting or queued."]
     if not job.identity:
         notes = [f'{task.name} has on_duplicate="allow", so only its locks can be looked up.']
-    if not options.policy.excludes:
+    if not options.policy.merges:
         notes.append(_UNSEEN)
     return _status(snapshot, jobs, [need.lock or "" for need in job.locks], notes)
 

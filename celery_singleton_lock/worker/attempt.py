@@ -114,7 +114,9 @@ class Attempt:
             outcome = "requeued"
         if not grant:
             outcome = outcome if outcome in ("died", "requeued") else "void"
-            lease.release(delivery.store, delivery.holder, partial(delivery.end, outcome=outcome))
+            lease.release(
+                delivery.store, partial(delivery.end, outcome=outcome), delivery.holder.token
+            )
             return
         if grant.ended and outcome == "failed":  # The lost lock has failed it, not its work.
             outcome = "void"

@@ -61,7 +61,7 @@ class Cover:
                         let_go = partial(
                             Store.finish, holder=holder, message=message, outcome="died"
                         )
-                    lease.release(store or self._store, None, let_go)
+                    lease.release(store or self._store, let_go)
                 self._boards.pop(board, None)
 
     def _prepare_board(self) -> None:

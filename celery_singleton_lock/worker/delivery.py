@@ -15,7 +15,7 @@ from ..merging import errbacks, header, variants
 from ..merging.header import Header, header_of, text_of
 from ..merging.needs import needs_of, stores_results
 from ..runtime import report
-from ..store import Holder, Message, Store, random_name, store_of
+from ..store import Holder, Message, Outcome, Store, random_name, store_of
 from ..store.verdicts import Verdict
 
 if TYPE_CHECKING:
@@ -96,9 +96,9 @@ class Delivery:
             store.finish(replace(self.holder, needs=needs), stray, "unsent")
             self._stray = None
 
-    def end(self, store: Store, outcome: Any, *, frees_seats: bool = True, **facts: bool) -> None:
+    def end(self, store: Store, outcome: Outcome, **facts: bool) -> None:
         self.withdraw_stray(store)
-        store.finish(self.holder if frees_seats else None, self.message, outcome, **facts)
+        store.finish(self.holder, self.message, outcome, **facts)
 
     def header_now(self, **more: Any) -> Header:
         """With the identity, the run and the ticket that it has by now."""

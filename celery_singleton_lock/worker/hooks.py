@@ -57,7 +57,7 @@ def _abandon(task: Task, request: Context) -> None:
     """Frees whatever a message has that will not run."""
     with suppress(Exception):  # Its arguments make no job, so it has nothing.
         delivery = Delivery(task, request, in_pool=False)
-        lease.release(delivery.store, delivery.holder, partial(delivery.end, outcome="void"))
+        lease.release(delivery.store, partial(delivery.end, outcome="void"))
 
 
 @signals.task_postrun.connect  # type: ignore[untyped-decorator]

@@ -15,7 +15,7 @@ from celery import bootsteps
 from ..locking import heartbeat, lease
 from ..merging import variants
 from ..runtime import report, threads
-from ..store import Holder, Message, Store, Unavailable, store_of
+from ..store import Holder, Message, Outcome, Store, Unavailable, store_of
 from ..store.verdicts import Wait
 from .brokers import broker_of
 from .cover import Cover
@@ -191,10 +191,12 @@ class SingletonStep(bootsteps.StartStopStep):
     def _close_for(self, request: WatchedRequest) -> None:
         """Tells Redis that a message is over which never ran, or whose body was cut off."""
         if request.parts:  # Its seats stay until the body has really stopped.
-            finish = partial(Store.finish, holder=None, message=request.parts[1], outcome="void")
-            lease.release(self._store, None, finish)
+            # Plain Celery would have run a copy of an acks_late message, and seen no other's.
+            outcome: Outcome = "unsent" if request.task.acks_late else "void"
+            finish = partial(Store.finish, holder=None, message=request.parts[1], outcome=outcome)
+            lease.release(self._store, finish)
         elif delivery := request.delivery():
-            lease.release(self._store, None, partial(delivery.end, outcome="void"))
+            lease.release(self._store, partial(delivery.end, outcome="void"))
 
 
 def _report_dead_worker(name: str, count: int) -> None:

@@ -9,7 +9,7 @@ from celery.exceptions import SoftTimeLimitExceeded
 from kombu import serialization
 
 from celery_singleton_lock import SingletonTask, hold
-from celery_singleton_lock.store import link, store_of
+from celery_singleton_lock.store import pool, store_of
 from tests.support import TIMEOUT, wait_until
 from tests.support.leaks import library_keys
 from tests.support.lines import LONG_TTL
@@ -98,8 +98,8 @@ def test_the_end_of_an_eager_task_leaves_its_callers_locks(celery_setup):
 
 def test_a_connection_that_was_never_given_back_is_replaced(app, monkeypatch):
     app.conf.singleton_lock_options = {"max_connections": 1}
-    monkeypatch.setattr(link, "LOST_AFTER", 0.01)
-    ping = store_of(app).link.command
+    monkeypatch.setattr(pool, "LOST_AFTER", 0.01)
+    ping = store_of(app).pool.command
 
     for at in itertools.count():
         if not interrupt(lambda: ping("PING"), at)[0]:

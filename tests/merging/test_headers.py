@@ -9,6 +9,7 @@ from celery import Celery, current_task, shared_task, signals
 from celery.exceptions import TaskRevokedError
 
 from celery_singleton_lock import ConfigurationError, DuplicateTask, SingletonTask, hold
+from celery_singleton_lock.merging import variants
 from tests.support import TIMEOUT, apps, journal
 from tests.support.deliveries import wait_in_line, wait_until_settled
 from tests.support.lines import LONG_TTL
@@ -44,6 +45,11 @@ def add_tenant(headers, **_):
 def add_tenant_to_retries(**_):
     if os.environ.get("TENANT_BY") == "receiver":
         signals.before_task_publish.connect(add_tenant)
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_calls():
+    variants._last_call.clear()
 
 
 @pytest.fixture

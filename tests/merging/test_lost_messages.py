@@ -7,9 +7,11 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
-from celery import chain, shared_task, signals, states
+from celery import chain, shared_task, states
+from kombu import Producer
 from kombu.exceptions import OperationalError
 
 from celery_singleton_lock import SingletonTask
@@ -43,10 +45,7 @@ def other(*_, gate=None):
 def call_and_die():
     from tests.support.worker_app import app  # noqa: F401
 
-    def die(**_):
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    signals.before_task_publish.connect(die)
+    Producer.publish = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
     job.delay()
 
 
@@ -76,20 +75,21 @@ def paused_before_publishing(task):
     """Calls the task in a thread, which publishes only when the block ends. Yields its future."""
     claimed, resume, me = threading.Event(), threading.Event(), threading.current_thread()
 
-    def pause(**_):
+    publish = Producer.publish
+
+    def pause(*args, **options):
         if threading.current_thread() is not me:
             claimed.set()
             resume.wait(TIMEOUT)
+        return publish(*args, **options)
 
-    signals.before_task_publish.connect(pause)
-    with ThreadPoolExecutor(1) as thread:
+    with mock.patch.object(Producer, "publish", pause), ThreadPoolExecutor(1) as thread:
         try:
             future = thread.submit(task.delay)
             assert claimed.wait(TIMEOUT)
             yield future
         finally:
             resume.set()
-            signals.before_task_publish.disconnect(pause)
 
 
 @pytest.mark.core

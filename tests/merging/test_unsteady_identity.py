@@ -80,7 +80,7 @@ def test_a_job_that_the_worker_names_otherwise_leaves_no_claim(celery_setup, red
         wait_until_settled(redis_server)
 
     assert (len(journal.runs("by user")), len(journal.runs("by tenant"))) == (4, 2)
-    assert_the_cause_is_logged(celery_setup, *tasks)
+    assert_the_cause_is_logged(celery_setup, by_user, by_user_with_a_lock)
 
 
 def test_a_job_that_the_main_process_ends_is_not_joined_afterwards(celery_setup, redis_server):
@@ -97,4 +97,4 @@ def test_a_job_that_the_main_process_ends_is_not_joined_afterwards(celery_setup,
     expired = by_tenant.apply_async(countdown=0.3, expires=0.1)
     wait_until(expired.ready, "the job to expire")
     wait_until_settled(redis_server)
-    assert_the_cause_is_logged(celery_setup, by_tenant)
+    assert celery_setup.records("identity") == []  # The caller and the pool agree.

@@ -58,6 +58,7 @@ def test_a_server_that_is_down_is_a_fault_and_the_app_is_still_checked(app, lock
     assert troubles(app) == {"server": "fault", "eager": "warning"}
 
 
+@pytest.mark.first_install
 def test_a_replica_is_a_fault(app, lock_server, redis_server):
     lock_server.client.replicaof(redis_server.host, redis_server.port)
     assert cli(app, "doctor").exit_code == 1

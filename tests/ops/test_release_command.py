@@ -52,7 +52,8 @@ def test_a_killed_holder_needs_no_force_and_loses_all_its_locks(celery_setup):
     celery_setup.worker.kill()
     wait_until(lambda: export.lock_status("job").jobs[0].overdue)
     assert cli(celery_setup.app, "release", "disk").exit_code == 0
-    assert export.lock_status("job").state == "idle"
+    status = export.lock_status("job")
+    assert (status.state, any(status.locks.values())) == ("lost", False)
 
 
 def test_a_lock_that_changed_hands_since_it_was_read_is_left_alone(app):

@@ -98,10 +98,10 @@ def test_a_new_worker_is_not_granted_the_lock_of_a_web_process(celery_setup, loc
 def test_a_first_install_pauses_once_and_for_less_than_a_lease(celery_setup, lock_server):
     lock_server.client.flushall()
 
-    with pytest.raises(LockUnavailable), hold("ledger", wait=0):
-        pass
-    with hold("ledger", wait=TIMEOUT) as lease:
+    started = time.monotonic()
+    with hold("ledger", wait=0) as lease:  # The pause is not counted as waiting.
         assert lease.held
+    assert 2.9 < time.monotonic() - started < TIMEOUT
     assert run_caller(celery_setup, __name__) == {"held": True}
 
 

@@ -8,7 +8,7 @@ from celery import shared_task
 from celery_singleton_lock import LockUnavailable, SingletonTask, hold
 from harness import RedisCluster, SentinelGroup
 from tests.support import TIMEOUT, journal, need, wait_until
-from tests.support.leaks import check_for_leaks, library_keys, undelivered
+from tests.support.leaks import check_for_leaks, library_keys
 
 #: Long enough for a restart or a failover on a busy machine.
 LEASE = 5
@@ -74,8 +74,6 @@ def test_a_holder_outlives_the_restart_of_a_redis_that_is_also_the_broker(
 ):
     job.apply_async(ignore_result=True)
     journal.wait_started()
-    # Celery 5.7.0 exits if its Redis broker goes while a message is unacknowledged.
-    wait_until(lambda: not undelivered(redis_server.client), "the acknowledgement")
     redis_server.restart()
     job.apply_async(ignore_result=True)
     time.sleep(LEASE + 2)
@@ -98,7 +96,7 @@ def test_waiters_keep_their_order_through_a_restart(celery_setup, lock_server):
 
 
 @pytest.mark.first_install
-def test_a_first_install_has_no_grace_period_and_a_flush_has_one(app, redis_server):
+def test_a_flush_has_a_grace_period(app, redis_server):
     with hold("ledger", wait=0):
         pass
     redis_server.client.flushdb()

@@ -7,6 +7,7 @@ from celery import shared_task
 
 from celery_singleton_lock import LockUnavailable, SingletonTask, hold
 from tests.support import TIMEOUT, TTL, journal, long_lease, short_lease, wait_until
+from tests.support.deliveries import wait_in_line
 from tests.support.leaks import library_keys
 from tests.support.records import logged
 
@@ -97,7 +98,7 @@ def test_a_direct_call_fails_rather_than_run_unlocked(app, lock_proxy):
 def test_jobs_wait_for_redis_and_then_run_once(celery_setup, lock_proxy, fault):
     getattr(lock_proxy, fault)()
     results = [job.delay("alone"), post.delay("first"), post.delay("second")]
-    celery_setup.wait_for_log(f"[{results[0].id}] received", count=2)
+    wait_in_line(celery_setup, *results)
     celery_setup.wait_for_record("unavailable")
     assert journal.runs() == []
 
@@ -113,7 +114,7 @@ def test_a_worker_starts_while_redis_is_down(celery_setup, lock_server):
     lock_server.stop()
     celery_setup.start_worker()
     result = job.delay()
-    celery_setup.wait_for_log(f"[{result.id}] received", count=2)
+    wait_in_line(celery_setup, result)
     assert journal.runs() == []
 
     lock_server.start()
@@ -130,8 +131,7 @@ def test_a_job_survives_the_loss_of_a_redis_that_is_also_the_broker(
     journal.wait_started("delivered")
     redis_server.stop()
     journal.open("start")
-    # Under gevent the publish does not fail: it waits for the broker.
-    celery_setup.wait_for_record("unavailable" if pool == "gevent" else "not_put_off")
+    celery_setup.wait_for_record("unavailable")
     assert journal.runs("job") == []
 
     redis_server.start()  # empty: the worker has the only copy
@@ -159,7 +159,7 @@ def test_a_release_that_failed_is_tried_again(celery_setup, lock_proxy, lock_sto
 def test_a_full_redis_holds_jobs_back_and_the_log_says_why(celery_setup, lock_server, caplog):
     lock_server.client.config_set("maxmemory", 1)
     results = [job.delay("alone"), post.delay("in line")]
-    celery_setup.wait_for_log(f"[{results[0].id}] received", count=2)
+    wait_in_line(celery_setup, *results)
 
     assert journal.runs() == []
     for records in (logged(caplog, "unavailable"), celery_setup.records("unavailable")):
@@ -194,9 +194,9 @@ def test_a_lock_is_released_on_a_full_redis(celery_setup, lock_server):
 
 REQUESTS = {
     "claim": lambda request: b'"policy":' in request and b'"token":' not in request,
-    "acquire": lambda request: b'"holder":' in request and b'"reserve":' not in request,
+    "acquire": lambda request: b'"bid":' in request and b'"reserve":' not in request,
     "reserve": lambda request: b'"reserve":true' in request,
-    "seal": lambda request: b'"sealed":true' in request,
+    "seal": lambda request: b'{"token":' in request and b'"holder":' not in request,
     "release": lambda request: b'"outcome":' in request,
 }
 either_way = pytest.mark.parametrize("hang", [False, True], ids=["reset", "silence"])

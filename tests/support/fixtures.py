@@ -16,6 +16,7 @@ from celery import Celery, _state
 from celery.result import AsyncResult
 from pytest_celery import CeleryTestBackend, CeleryTestBroker, CeleryWorkerCluster
 
+from celery_singleton_lock.locking import heartbeat
 from harness import Journal, Proxy, RedisServer
 from tests.support import LONG_TTL, TTL, need
 from tests.support.apps import make_app
@@ -144,6 +145,7 @@ def celery_setup_app(celery_setup_config) -> Iterator[Celery]:
     app.test_is_over = True
     app.close()
     kombu.pools.reset()
+    heartbeat._heart().debts.clear()  # They would be tried at this test's Redis for an hour.
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import sys
 from celery_singleton_lock import SingletonTask
 from tests.support import journal
 from tests.support.apps import app_from_environment
+from tests.support.records import RECORDS_VARIABLE, keep_records
 
 
 def start_sentry():
@@ -49,6 +50,8 @@ def start_opentelemetry():
 
 STARTS = {"sentry": start_sentry, "opentelemetry": start_opentelemetry}
 new_trace = STARTS[os.environ["TEST_TRACER"]]()
+if RECORDS_VARIABLE in os.environ:
+    keep_records()
 app = app_from_environment()
 
 

@@ -11,7 +11,6 @@ from celery.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostErr
 from celery_singleton_lock import SingletonTask
 from tests.support import TIMEOUT, TTL, journal, long_lease, short_lease, wait_until
 from tests.support.deliveries import is_alive, stored_state, wait_in_line
-from tests.support.leaks import library_keys
 
 # A lease that outlasts the test: whatever frees a lock here, it is not its expiry.
 pytestmark = [long_lease, pytest.mark.worker(concurrency=2)]
@@ -64,7 +63,8 @@ def test_a_dead_childs_locks_are_free_within_two_seconds(celery_setup, redis_ser
     first, child = start_and_end(job, fault)
     wait_until(lambda: not is_alive(child), "the child to die")
 
-    wait_until(lambda: not library_keys(redis_server.client), "the locks' release", timeout=2)
+    free = ("idle", "lost")  # The run is lost until Celery has noticed the death too.
+    wait_until(lambda: job.lock_status().state in free, "the locks' release", timeout=2)
 
     assert job.delay().get(TIMEOUT) == "done"
     with pytest.raises(ERRORS[fault]):

@@ -136,14 +136,14 @@ def test_a_worker_that_shuts_down_leaves_the_line_and_gives_its_waiters_back(
     assert get(results) == sorted(labels()) == list(range(5))
 
 
-@pytest.mark.settings(broker_transport_options={"visibility_timeout": 5})
+@pytest.mark.settings(broker_transport_options={"visibility_timeout": 2})
 @both_loops
 def test_waiting_past_the_visibility_timeout_keeps_the_order_and_runs_nothing_twice(
     celery_setup, redis_server
 ):
-    def came_round_twice():
-        redeliver(celery_setup.app, older_than=5)
-        return all(celery_setup.logs().count(f"[{r.id}] received") >= 3 for r in results)
+    def timeout_has_passed():
+        redeliver(celery_setup.app, older_than=2)
+        return time.monotonic() > started + 4
 
     def wait_behind_them():
         with hold("printer", wait=LONG_TTL):
@@ -152,12 +152,14 @@ def test_waiting_past_the_visibility_timeout_keeps_the_order_and_runs_nothing_tw
     with ThreadPoolExecutor() as threads, hold("printer"):
         results = [in_line(celery_setup, print_page.delay(n)) for n in range(3)]
         threads.submit(wait_behind_them)
-        wait_until(came_round_twice, "the waiters to be put off twice", interval=0.2)
+        started = time.monotonic()
+        wait_until(timeout_has_passed, interval=0.2)
         wait_for_tickets(redis_server.client, 4)
 
     get(results)
     drain(redis_server)
     assert labels() == [0, 1, 2, "never left the line"]
+    assert celery_setup.logs().count("] received") == 3
     assert {run.retries for run in journal.runs()} == {0}
 
 

@@ -1,4 +1,4 @@
-"""A delivered job that cannot run yet is published again: unchanged, and not as a retry."""
+"""Where the broker holds nothing, a job that must wait is published again, and not as a retry."""
 
 import pytest
 from celery import shared_task
@@ -6,7 +6,9 @@ from celery import shared_task
 from celery_singleton_lock import SingletonTask
 from tests.support import TIMEOUT, journal
 
-pytestmark = pytest.mark.settings(accept_content=["json", "pickle"])
+pytestmark = pytest.mark.settings(
+    accept_content=["json", "pickle"], broker_transport_options={"ack_emulation": False}
+)
 
 
 @shared_task(base=SingletonTask, bind=True, max_retries=0)

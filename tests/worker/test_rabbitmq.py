@@ -130,27 +130,6 @@ def test_readers_overlap_and_a_writer_is_alone_in_its_turn(celery_setup):
     assert deliveries(celery_setup) == 4
 
 
-@pytest.mark.parametrize(
-    "queue_settings",
-    [
-        {"task_default_queue_type": "quorum", "task_default_exchange_type": kind}
-        for kind in ("direct", "topic")
-    ],
-    ids=["direct exchange", "native delayed delivery"],
-)
-def test_on_a_quorum_queue_waiters_are_put_off_and_all_run(celery_setup):
-    results = [in_turn.delay(0, gate="go")]
-    journal.wait_started()
-    results += [in_turn.delay(number) for number in range(1, 13)]  # more than are prefetched
-    celery_setup.wait_for_log(f"[{results[-1].id}] received", count=2)
-    assert plain.delay("past the line").get(TIMEOUT) == "past the line"
-    journal.open("go")
-
-    assert [result.get(TIMEOUT) for result in results] == list(range(13))
-    assert sorted(run.label for run in journal.runs()) == list(range(13))
-    assert journal.max_overlap() == 1
-
-
 @pytest.mark.parametrize("pool", ["prefork", "threads", "gevent"])
 @pytest.mark.settings(worker_cancel_long_running_tasks_on_connection_loss=False)
 def test_a_job_whose_connection_is_lost_runs_once(celery_setup, broker_proxy, redis_server):

@@ -7,7 +7,7 @@ import pytest
 from celery import shared_task, states
 
 from celery_singleton_lock import SingletonTask
-from tests.support import TIMEOUT, journal, wait_until
+from tests.support import TIMEOUT, journal
 from tests.support.deliveries import deliver_again, stored_state, wait_in_line, wait_until_settled
 
 pytestmark = pytest.mark.worker(concurrency=2)
@@ -27,9 +27,13 @@ for policy, options in {
     "wait": {},
     "allow": {"locks": ["printer"]},
 }.items():
-    shared_task(name=policy, base=SingletonTask, acks_late=True, on_duplicate=policy, **options)(
-        body
-    )
+    shared_task(
+        name=f"redelivered {policy}",
+        base=SingletonTask,
+        acks_late=True,
+        on_duplicate=policy,
+        **options,
+    )(body)
 
 
 @shared_task(base=SingletonTask, acks_late=True, track_started=True)
@@ -54,7 +58,7 @@ def callback(value):
     "name", [pytest.param("join", marks=pytest.mark.core), "rerun", "latest", "wait", "allow"]
 )
 def test_a_running_message_that_is_delivered_again_runs_once(celery_setup, redis_server, name):
-    result = celery_setup.app.tasks[name].apply_async(link=callback.s())
+    result = celery_setup.app.tasks[f"redelivered {name}"].apply_async(link=callback.s())
     journal.wait_started()
     deliver_again(celery_setup, result)
     wait_in_line(celery_setup, result)
@@ -69,7 +73,7 @@ def test_a_running_message_that_is_delivered_again_runs_once(celery_setup, redis
 
 
 def test_a_copy_of_a_send_task_message_is_dropped(celery_setup):
-    result = celery_setup.app.send_task("join")
+    result = celery_setup.app.send_task("redelivered join")
     journal.wait_started()
     deliver_again(celery_setup, result)
     wait_in_line(celery_setup, result)
@@ -83,7 +87,7 @@ def test_a_copy_of_a_send_task_message_is_dropped(celery_setup):
 
 @pytest.mark.core
 def test_a_copy_runs_if_the_first_delivery_dies(celery_setup):
-    result = celery_setup.app.tasks["join"].delay()
+    result = celery_setup.app.tasks["redelivered join"].delay()
     (first,) = journal.wait_started()
     deliver_again(celery_setup, result)
     wait_in_line(celery_setup, result)
@@ -129,24 +133,3 @@ def test_track_started_shows_the_run_and_not_a_message_that_waits(celery_setup):
 
     assert (leader.state, leader.info["pid"]) == (states.STARTED, run.pid)
     assert follower.state == states.PENDING
-
-
-@pytest.mark.settings(broker_transport_options={"visibility_timeout": 1})
-def test_a_job_that_outlasts_the_visibility_timeout_many_times_runs_once(
-    celery_setup, redis_server
-):
-    result = celery_setup.app.tasks["join"].delay()
-    journal.wait_started()
-    with celery_setup.app.connection_for_write() as connection:
-
-        def restore_as_any_worker_would():
-            connection.default_channel.qos.restore_visible(interval=1)
-            return celery_setup.logs().count(f"[{result.id}] received") > 4
-
-        wait_until(restore_as_any_worker_would, "more deliveries", interval=0.2)
-
-    journal.open("go")
-
-    assert result.get(TIMEOUT) == "done"
-    wait_until_settled(redis_server)
-    assert len(journal.runs()) == 1

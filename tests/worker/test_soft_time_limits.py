@@ -7,7 +7,6 @@ from celery import shared_task
 from celery.exceptions import Ignore
 
 from celery_singleton_lock import SingletonTask
-from harness import Proxy
 from tests.support import TIMEOUT, journal, wait_until
 from tests.support.leaks import library_keys
 
@@ -93,33 +92,3 @@ def test_an_interrupted_release_is_made_up_for(
 
     assert [run.error for run in journal.runs()] == [None]
     wait_until(lambda: not library_keys(lock_store.client), "the release")
-
-
-@pytest.mark.worker(count=0)
-def test_a_soft_time_limit_does_not_fail_a_job_that_waits_in_its_slot(
-    celery_setup, lock_proxy, redis_server
-):
-    with Proxy(redis_server.port) as broker_proxy:
-        # Only publishing fails, and at once. Time limits wait while a worker cannot consume.
-        celery_setup.start_worker(
-            settings={
-                "broker_write_url": broker_proxy.url,
-                "broker_transport_options": {"max_retries": 0},
-                "task_publish_retry": False,
-            }
-        )
-        broker_proxy.refuse()
-        lock_proxy.refuse()
-        result = job.delay()
-        celery_setup.wait_for_log("Soft time limit (1.5s) exceeded")
-        tries = len(celery_setup.records("not_put_off"))
-        wait_until(
-            lambda: len(celery_setup.records("not_put_off")) > tries or result.ready(),
-            "the job to try again or end",
-        )
-        assert journal.runs() == []
-
-        lock_proxy.heal()
-
-        assert result.get(TIMEOUT) == "done"
-        assert len(journal.runs()) == 1

@@ -5,10 +5,8 @@ import statistics
 
 import pytest
 from celery import chain, shared_task
-from celery.signals import worker_init
 
 from celery_singleton_lock import SingletonTask, hold
-from celery_singleton_lock.runtime import internals
 from tests.support import POOLS, TIMEOUT, journal
 from tests.support.lines import in_line, wait_for_tickets
 
@@ -29,12 +27,6 @@ def print_page(name):
 def unrelated(value=None, seconds=0):
     journal.work("unrelated", seconds=seconds)
     return value
-
-
-@worker_init.connect
-def act_like_a_broker_that_cannot_hold(sender, **_):
-    if sender.app.conf.get("test_cannot_hold"):
-        internals.Pipeline.can_hold = lambda self: False
 
 
 def labels():
@@ -165,7 +157,7 @@ def test_waiters_leave_the_pool_to_others_however_the_worker_takes_messages(cele
 
 
 @pytest.mark.worker(concurrency=1)
-@pytest.mark.settings(test_cannot_hold=True)
+@pytest.mark.settings(broker_transport_options={"ack_emulation": False})
 def test_a_worker_that_cannot_hold_messages_puts_its_waiters_off(celery_setup):
     with hold("printer"):
         results = [print_page.delay(n) for n in range(3)]
