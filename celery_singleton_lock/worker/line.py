@@ -102,12 +102,25 @@ class Line:
         with self._mutex:
             self._keeper.stopped = True
             records = self._keeper.records()
-            tickets = [*self.starts.close(), *self.waiting()]
+            tickets = [*self.starts.waiting(), *self.waiting()]
+            self.starts.take_back(tickets)
             self._waiting = {}
             self._leave_lines(tickets)
             with suppress(Unavailable):
                 self._store.tend(self._waiter, dict.fromkeys(records, False), patience=0)
         self.loop.close()
+
+    def shed(self) -> None:
+        """The loop is busy for a long time. An idle worker can mind these tickets better."""
+        with self._mutex, suppress(Unavailable):
+            self.starts.update_offer()
+            held = [t for t in (*self.starts.waiting(), *self.waiting()) if self._broker.has(t.raw)]
+            queues = filter(self._store.idle_workers, {t.raw.singleton_queue for t in held})
+            if served := set(queues):
+                leaving = [ticket for ticket in held if ticket.raw.singleton_queue in served]
+                self._broker.pause()
+                self.starts.take_back(leaving)
+                self._give_back(leaving)
 
     def wake(self, token: str, record: str) -> None:
         with self._mutex:

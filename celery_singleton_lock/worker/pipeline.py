@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from celery import Celery
@@ -51,24 +52,41 @@ class Pipeline:
         """Shows ``gate`` each request that is due, and passes on those that it does not take."""
         self._consumer.on_task_request = lambda request: gate(request) or self._to_pool(request)
 
-    def outlive_connection(self) -> None:
-        """Celery 5.7 exits if a Redis broker goes away while a message is unacknowledged: it
-        closes the channel after the transport has dropped its settings."""
-        connection = self._consumer.connection
-        transport, collect = connection.transport, connection.collect
+    def around_jobs(self, context: Callable[[], AbstractContextManager[None]]) -> None:
+        """Enters a context each time that a request is handed to the pool."""
+        to_pool = self._to_pool
 
-        def collect_but_keep_settings(*args: Any, **kwargs: Any) -> None:
-            collect(*args, **kwargs)
-            transport.client = connection
+        def to_pool_within(request: Request) -> None:
+            with context():
+                to_pool(request)
 
-        if transport.driver_type == "redis":
-            connection.collect = collect_but_keep_settings
+        self._to_pool = to_pool_within
+
+    def remember_jobs(self) -> None:
+        """At a lost connection, prefork forgets jobs that it has sent to a child: on Celery 5.5
+        all, and later those not yet accepted. Their requests would never hear of their end."""
+        pool = self._consumer.pool
+        children, flush = getattr(pool, "_pool", None), pool.flush
+
+        def flush_but_remember() -> None:
+            jobs = pool._pool._cache
+            sent = {number: job for number, job in jobs.items() if job._write_to}
+            flush()
+            jobs.update({number: job for number, job in sent.items() if not job.ready()})
+
+        if hasattr(children, "flush"):
+            pool.flush = flush_but_remember
 
     # The worker
 
     def is_stopping(self) -> bool:
         flags = (self._state.should_stop, self._state.should_terminate)
         return any(flag is not None and flag is not False for flag in flags)
+
+    def is_solo(self) -> bool:
+        from celery.concurrency.solo import TaskPool as Solo
+
+        return isinstance(self._consumer.pool, Solo)
 
     def queues(self) -> list[str]:
         tasks = self._consumer.task_consumer

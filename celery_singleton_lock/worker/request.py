@@ -32,6 +32,7 @@ else:
 class Watcher(Protocol):
     """Who is told of a request's way. None of these raises."""
 
+    def holds(self, request: WatchedRequest) -> bool: ...
     def started(self, request: WatchedRequest) -> None: ...
     def came_back(self, request: WatchedRequest, verdict: Wait) -> None: ...
     def cut_off(self, request: WatchedRequest, is_dead: bool) -> None: ...
@@ -46,8 +47,6 @@ class WatchedRequest(Request):
     has_reported = False
     #: Whether Celery has given up on it while its body may still run.
     is_cut_off = False
-    #: Whether the broker was holding it for this worker when it arrived.
-    was_held = False
     #: Once it is cut off, what it holds its locks as.
     parts: tuple[Holder, Message] | None = None
     _is_starting = _is_cancelled = _is_over = False
@@ -67,6 +66,8 @@ class WatchedRequest(Request):
         #: Whether another delivery of the message may have started. Its revoke or expiry would then
         #: be stored over that one's outcome, so neither is heeded until Redis has said.
         self.may_be_a_copy = bool(self.delivery_info["redelivered"] or self.header.get("put_offs"))
+        #: Whether the broker was holding it for this worker when it arrived.
+        self.was_held = self.watcher.holds(self)
         self.has_waited = "put_offs" in self.header
         self.write_receipt(None)
 

@@ -48,12 +48,6 @@ class Starts:
         self._movable.pop(token, None)
         return self._handed.pop(token, None) or self._ready.pop(token, None)
 
-    def close(self) -> list[Ticket]:
-        """Returns those that have no slot."""
-        tickets = self._without_a_slot()
-        self._take_back(tickets)
-        return tickets
-
     def is_flooded(self) -> bool:
         """Whether it has far more to do than it would ever have fetched."""
         return 0 < 2 * self._pipeline.prefetch_count() <= len(self._ready) + len(self._handed)
@@ -88,7 +82,7 @@ class Starts:
             for ticket in list(self._ready.values()) if has_slot or pipeline.can_recall else ():
                 if not ticket.request:  # It starts when it has been through the broker.
                     if has_slot:
-                        self._take_back([ticket])
+                        self.take_back([ticket])
                         self._give_back([ticket])
                 elif self._rate_allows(ticket.request.type):
                     self._handed[ticket.token] = self._ready.pop(ticket.token)
@@ -106,11 +100,12 @@ class Starts:
         self._loop.after(1 / rate, self.advance)
         return True
 
-    def _without_a_slot(self) -> list[Ticket]:
+    def waiting(self) -> list[Ticket]:
+        """Those that have no slot."""
         tokens = (getattr(request, "token", "") for request in self._pipeline.queued())
         return [*filter(None, map(self._handed.get, tokens)), *self._ready.values()]
 
-    def _take_back(self, tickets: Sequence[Ticket]) -> None:
+    def take_back(self, tickets: Sequence[Ticket]) -> None:
         for ticket in tickets:
             if ticket.token in self._handed:
                 self._pipeline.recall(ticket.request)
@@ -127,7 +122,7 @@ class Starts:
                 self._pipeline.hand_over(ticket.request)
             self.advance()
         finally:
-            self._is_looking = bool(self._without_a_slot())
+            self._is_looking = bool(self.waiting())
             if self._is_looking:
                 self._loop.after(pause, self._look)
 
@@ -140,7 +135,7 @@ class Starts:
         ripe, idle, leaving = monotonic() - _GRACE, dict[str, int](), []
         self._offer(False)
         with suppress(Unavailable):
-            for ticket in self._without_a_slot():
+            for ticket in self.waiting():
                 if self._movable.get(ticket.token, float("inf")) <= ripe:
                     queue = ticket.raw.singleton_queue
                     if queue not in idle:
@@ -149,6 +144,6 @@ class Starts:
                         idle[queue] -= 1
                         leaving.append(ticket)
         if leaving:
-            self._take_back(leaving)
+            self.take_back(leaving)
             self._give_back(leaving)
         return bool(leaving)

@@ -23,6 +23,7 @@ from .custody import Custody
 from .line import Line
 from .pipeline import Pipeline
 from .request import WatchedRequest
+from .stand_in import StandIn
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -61,11 +62,18 @@ class SingletonStep(bootsteps.StartStopStep):
         fetches_ahead = consumer.prefetch_multiplier != 1
         self._custody = Custody(self._store, self._broker, self._lease, fetches_ahead=fetches_ahead)
         self.line: Line | None = None
+        self._has_started = False
         self._pipeline.divert(self._admit)
         consumer.singleton_watcher = self
 
     def start(self, consumer: Any) -> None:
-        self._pipeline.outlive_connection()
+        if not self._has_started:  # Only now is there a pool.
+            self._has_started = True
+            self._pipeline.remember_jobs()
+            if self._pipeline.is_solo():
+                self._pipeline.around_jobs(
+                    StandIn(self._stand_in, self._broker.resume).during_a_job
+                )
         self._broker.start()
         line = self.line = Line(self._store, consumer, self._pipeline, self._broker, self._lease)
         line.loop.start(line.wake, partial(self._tick, line))
@@ -101,13 +109,21 @@ class SingletonStep(bootsteps.StartStopStep):
         line.tick()
         line.starts.update_offer()
 
+    def _stand_in(self) -> None:
+        if line := self.line:
+            with self._broker.away_from_the_loop():
+                self._custody.tick()
+                line.shed()
+
     @_contained
     def _admit(self, request: Any) -> bool:
         """Takes a request that is due; false for one that can go straight to the pool."""
         line = self.line
         if not isinstance(request, WatchedRequest):
             return False
-        request.was_held = self._broker.has(request.message)
+        if self._is_gone(request):
+            self._pipeline.forget(request)
+            return True
         sent, options = request.header, request.task.singleton_options
         if "joined" in sent:
             self._pipeline.forget(request)
@@ -123,7 +139,14 @@ class SingletonStep(bootsteps.StartStopStep):
         request.may_be_a_copy = False
         return False
 
+    def _is_gone(self, request: WatchedRequest) -> bool:
+        """Whether its message has gone back to the broker, as at a lost connection."""
+        return request.was_held and not self._broker.has(request.message)
+
     # What requests report, from any thread
+
+    def holds(self, request: WatchedRequest) -> bool:
+        return self._broker.has(request.message)
 
     @_contained
     def started(self, request: WatchedRequest) -> None:
@@ -141,8 +164,7 @@ class SingletonStep(bootsteps.StartStopStep):
     def _wait(self, line: Line, request: WatchedRequest, verdict: Wait) -> None:
         line.leave(request)
         self._pipeline.remember(request)
-        is_gone = request.was_held and not self._broker.has(request.message)
-        if line.loop.closed or is_gone:
+        if line.loop.closed or self._is_gone(request):
             self._pipeline.forget(request)
             self._broker.give_back([request.message])
         elif not self._broker.holds:

@@ -1,4 +1,4 @@
-"""Pins each private name of Celery's that ``internals.py`` uses, and what it relies on it for."""
+"""Pins each private name of Celery's that ``internals.py`` and ``pipeline.py`` use."""
 
 import ast
 import copy
@@ -14,9 +14,10 @@ from celery import Celery, Task, _state, bootsteps, shared_task, signals
 from celery.worker import state
 from celery.worker.control import Panel, inspect_command
 from kombu.asynchronous.semaphore import LaxBoundedSemaphore
-from kombu.common import QoS
 
 from celery_singleton_lock.runtime import internals
+from celery_singleton_lock.worker import pipeline as pipeline_module
+from celery_singleton_lock.worker.pipeline import Pipeline
 from tests.support import TIMEOUT, journal, wait_until
 
 pytestmark = [pytest.mark.core, pytest.mark.worker(count=0)]
@@ -32,7 +33,7 @@ class Probe(bootsteps.StartStopStep):
 
     def __init__(self, consumer, **kwargs):
         super().__init__(consumer, **kwargs)
-        seen["pipeline"] = internals.Pipeline(consumer)
+        seen["pipeline"] = Pipeline(consumer)
         seen["pipeline"].divert(self.gate)
 
     def gate(self, request):
@@ -45,7 +46,7 @@ class Probe(bootsteps.StartStopStep):
 def install_probe(sender, **_):
     if sender.app.conf.get("probe"):
         sender.app.steps["consumer"].add(Probe)
-        internals.visit_revokes(lambda app, ids: journal.work("revoke", app=app.main, ids=ids))
+        pipeline_module.visit_revokes(lambda _, *heard: journal.work("revoke", heard=heard))
 
 
 @inspect_command()
@@ -53,12 +54,10 @@ def probe(panel, action, task_id=None):
     pipeline, request = seen["pipeline"], seen["requests"].get(task_id)
     if action == "diverted":
         return seen["diverted"]
-    if action == "prefetch":
-        return panel.consumer.qos.value
-    if action == "running":
-        return [each.id for each in pipeline.running()]
+    if action in ("running", "queued"):
+        return [each.id for each in getattr(pipeline, action)()]
     if action == "context":
-        return described(internals.context_of(request))
+        return described(pipeline_module.context_of(request))
     return getattr(pipeline, action)(*[request] if request else [])
 
 
@@ -97,7 +96,8 @@ def send(ask, task_id, *args, **options):
 
 
 def test_every_underscored_name_in_internals_is_one_that_this_file_pins():
-    nodes = list(ast.walk(ast.parse(Path(internals.__file__).read_text())))
+    sources = (Path(module.__file__).read_text() for module in (internals, pipeline_module))
+    nodes = [node for source in sources for node in ast.walk(ast.parse(source))]
     names = {node.value for node in nodes if isinstance(node, ast.Constant)} | {
         node.attr
         for node in nodes
@@ -105,6 +105,8 @@ def test_every_underscored_name_in_internals_is_one_that_this_file_pins():
     }
 
     assert {name for name in names if isinstance(name, str) and name.startswith("_")} == {
+        *("_pool", "_cache", "_write_to"),  # by brokers/test_holding.py, after a lost connection
+        "__header__",
         "_decorated",
         "_dump_pydantic_arguments",
         "_get_active_apps",
@@ -180,12 +182,6 @@ def test_the_pools_semaphore_keeps_its_waiters_in_a_deque_of_calls():
     assert semaphore._waiting == deque([(print, ("request",), {})])
 
 
-def test_an_unlimited_prefetch_is_zero_and_stays_so():
-    qos = QoS(print, 0)
-
-    assert qos.increment_eventually() == qos.value == 0
-
-
 @pytest.mark.leaves_keys
 def test_the_gate_sees_each_request_when_it_is_due(ask):
     plain.apply_async(task_id="not due", countdown=600)
@@ -195,23 +191,27 @@ def test_the_gate_sees_each_request_when_it_is_due(ask):
     assert ask("diverted") == ["now", "later"]
 
 
-def test_a_held_request_can_be_set_aside_and_hurried_past_the_pools_queue(ask):
+def test_a_held_request_can_be_handed_over_past_the_pools_queue_and_recalled(ask):
     send(ask, "running", kwargs={"gate": "go"})
     journal.wait_started()
     queued, _ = send(ask, "queued"), send(ask, "held")
 
-    assert ask("in_pool", "held")
+    assert ask("free_slots") == -2
     ask("set_aside", "held")
-    assert not ask("in_pool", "held")
-    ask("hurry", "held")
-    assert ask("in_pool", "held")
+    assert (ask("free_slots"), ask("queued")) == (-1, ["queued"])
+    ask("hand_over", "held")
+    assert ask("queued") == ["held", "queued"]
     assert (ask("is_running", "held"), ask("is_running", "running")) == (False, True)
     assert ask("running") == ["running"]
+    ask("recall", "held")
+    assert ask("queued") == ["queued"]
+    ask("hand_over", "held")
 
     journal.open("go")
     queued.get(TIMEOUT)
-    assert [run.task_id for run in journal.runs()] == ["running", "held", "queued"]
-    wait_until(lambda: not ask("in_pool", "held"), "the request to leave the pool")
+    wait_until(lambda: ask("free_slots") == 1, "every request to leave the pool")
+    assert sorted(run.task_id for run in journal.runs()) == ["held", "queued", "running"]
+    assert ask("arrivals") == 3
 
 
 @pytest.mark.leaves_keys
@@ -230,16 +230,6 @@ def test_a_forgotten_request_is_unknown_to_the_worker(celery_setup, ask):
     assert known() == []
 
 
-def test_the_prefetch_limit_can_be_raised_and_lowered(ask):
-    before = ask("prefetch")
-
-    assert ask("can_hold")
-    assert ask("widen")
-    assert ask("prefetch") == before + 1
-    ask("narrow")
-    assert ask("prefetch") == before
-
-
 def test_the_main_process_reads_a_request_as_its_task_will(ask):
     options = {"link": plain.si(), "link_error": plain.si(), "chain": [plain.si()]}
 
@@ -252,22 +242,18 @@ def test_the_main_process_reads_a_request_as_its_task_will(ask):
     assert context == in_the_task
 
 
-@pytest.mark.leaves_keys
-def test_revokes_are_heard_and_mark_their_requests(celery_setup, ask):
+def test_revokes_are_heard_with_their_ids_and_stamps(celery_setup, ask):
     control = celery_setup.app.control
-    send(ask, "held")
-    send(ask, "held, expiring", expires=600)
-    assert not ask("may_be_revoked", "held")
-    assert ask("may_be_revoked", "held, expiring")
 
-    control.revoke("held")
+    control.revoke("one")
     control.revoke(["a", "b"])
     control.broadcast("terminate", {"signal": "SIGTERM", "task_id": "c"})
-
-    heard = [run.details for run in journal.wait_ended("revoke", 3)]
-    assert heard == [{"app": "tests", "ids": ids} for ids in (["held"], ["a", "b"], ["c"])]
-    assert ask("may_be_revoked", "held")
-
-    send(ask, "held, stamped")
     control.revoke_by_stamped_headers({"batch": "7"})
-    wait_until(lambda: ask("may_be_revoked", "held, stamped"), "the stamp to be revoked")
+    control.broadcast("revoke_by_stamped_headers", {"headers": ["day=monday"]})
+
+    assert [run.details["heard"] for run in journal.wait_ended("revoke", 5)] == [
+        *([ids, {}] for ids in (["one"], ["a", "b"], ["c"])),
+        [[], {"batch": "7"}],
+        [[], {"day": "monday"}],
+    ]
+    assert ask("revoked_stamps") == {"batch": ["7"], "day": ["monday"]}

@@ -106,3 +106,17 @@ class TestConsumerTimeout:
                 connection.drain_events(timeout=TIMEOUT)
 
         assert_left_alone(celery_setup, broker, results)
+
+
+@pytest.mark.worker(pool="solo")
+@pytest.mark.settings(singleton_lock_ttl=2)  # RabbitMQ drops a connection that is silent for 6 s.
+@on_brokers("classic")
+def test_a_solo_worker_in_a_long_job_is_not_taken_for_dead(celery_setup, broker):
+    result = job.delay("long")
+    journal.wait_started()
+    time.sleep(7)
+    journal.open("long")
+
+    assert result.get(TIMEOUT) == "long"
+    assert unrelated.delay().get(TIMEOUT) == "ran"
+    assert "Connection to broker lost" not in celery_setup.logs()

@@ -94,3 +94,20 @@ def test_a_rate_limit_holds_for_the_starts_of_jobs_that_waited(celery_setup, bro
     first, *_, last = journal.runs()
     # Half, because a busy machine can delay the first body more than the last.
     assert last.start - first.start > (count - 1) / RATE / 2
+
+
+@pytest.mark.worker(pool="solo")
+@on_brokers("redis", "classic")
+def test_a_solo_worker_in_a_long_job_leaves_its_waiters_to_an_idle_one(celery_setup, broker):
+    with hold("printer"):
+        results = [print_page.delay(number) for number in range(3)]
+        wait_in_line(celery_setup, *results)
+        unrelated.delay(gate="go")
+        journal.wait_started("unrelated")
+        idle = celery_setup.start_worker(pool="prefork")
+
+    assert values(results) == [0, 1, 2]
+    assert [ran_on(number) for number in range(3)] == [[idle.hostname()]] * 3
+    journal.open("go")
+    idle.stop()
+    assert values([print_page.delay(3)]) == [3]  # It fetches again.

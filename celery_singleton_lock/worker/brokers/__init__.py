@@ -20,14 +20,14 @@ def broker_of(
     ``covers`` is shown each kombu message before Celery is, and says whether to hold it. It must
     be cheap and must not raise.
 
-    On Redis, a worker that has been silent for ``lease`` seconds is dead. Another gives back its
-    messages within 3 s more, and calls ``on_recovered`` with the dead worker's name and their
-    number. That call comes from a background thread, or from a greenlet where there are such.
+    A worker that has been silent for ``lease`` seconds is dead, and its messages are back within
+    5 s more. On Redis another worker sees to that, and calls ``on_recovered`` with the dead one's
+    name and their number. That call comes from a background thread, or from a greenlet.
     """
     address = consumer.conninfo
     transport = address.transport
     if transport.driver_name == "py-amqp":
-        return RabbitBroker(consumer, covers)
+        return RabbitBroker(consumer, covers, lease)
     if transport.driver_type == "redis" and address.transport_options.get("ack_emulation", True):
         return RedisBroker(consumer, covers, lease, on_recovered)
     return Broker(consumer, covers)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Literal
 
@@ -75,6 +76,8 @@ class Broker:
 
         After a lost connection, ``running`` stay held on Redis and take no room in the next
         window. RabbitMQ has already requeued them: they are no longer held, and copies will come.
+        Beware that ``pool.flush()`` has just made prefork forget jobs that still run: on Celery 5.5
+        all, and later those not yet accepted. Their requests never hear of their end.
         """
         with self._mutex:
             if self._loop_thread is not None:
@@ -88,6 +91,17 @@ class Broker:
         """Call from the step's ``shutdown``, which follows the drain. Gives back what is left."""
         self.stop()
         self._publisher.close()
+
+    @contextmanager
+    def away_from_the_loop(self) -> Iterator[None]:
+        """Lets this thread act for the loop, which must be parked in a job all the while."""
+        with self._mutex:
+            loop_thread, self._loop_thread = self._loop_thread, threading.get_ident()
+            try:
+                self._show_life()
+                yield
+            finally:
+                self._loop_thread = loop_thread
 
     # For messages
 
@@ -105,7 +119,10 @@ class Broker:
         self._on_loop(lambda: self._move(message, aside=True) if self.has(message) else None)
 
     def take_up(self, message: Message) -> None:
-        """Undoes ``set_aside``. There is no need to before a hold ends."""
+        """Undoes ``set_aside``. There is no need to before a hold ends.
+
+        With per-consumer prefetch, the room that was made for it is not taken away again.
+        """
         self._on_loop(lambda: self._move(message, aside=False) if self.has(message) else None)
 
     def drop_body(self, message: Message) -> None:
@@ -130,6 +147,7 @@ class Broker:
 
         Redis puts them at the front, in the given order. A classic queue puts each where it was.
         A quorum queue may put them at the back. This worker can get them again, unless paused.
+        A classic queue takes seconds over some thousands at once, except those of ``stop``.
         """
         self._on_loop(partial(self._end, list(messages), "give_back"))
 
@@ -161,6 +179,9 @@ class Broker:
     # What a broker that holds messages fills in. Each runs under the mutex.
 
     def _connected(self) -> None:
+        pass
+
+    def _show_life(self) -> None:
         pass
 
     def _arrived(self, message: Message, queue: str, wanted: bool) -> bool:

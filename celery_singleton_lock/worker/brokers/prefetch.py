@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from amqp import spec  # type: ignore[import-untyped]
+from amqp import spec
 from celery.utils.quorum_queues import detect_quorum_queues
 from kombu.common import PREFETCH_COUNT_MAX
 
@@ -70,6 +70,9 @@ class Window:
         subscription = self._unacknowledged[tag] = self._subscriptions[consumer_tag]
         subscription.unacknowledged += 1
         self._busy[subscription.queue] += 1
+
+    def subscription_of(self, tag: int) -> object:
+        return self._unacknowledged[tag]
 
     def move(self, tag: int, aside: bool) -> None:
         if aside != (tag in self._aside):

@@ -66,11 +66,15 @@ class RedisBroker(Broker):
             if wanted:
                 self._kombu_holds(message, message.delivery_tag)
         elif wanted:
-            priority = self._channel._get_message_priority(message._raw)
             self._hold(message)
             self._busy.add(message.delivery_tag)
-            self._registry.add(message._raw, self._channel._q_for_pri(queue, priority))
+            self._register(message)
         return True
+
+    def _register(self, message: Message, only_if_missing: bool = False) -> None:
+        priority = self._channel._get_message_priority(message._raw)
+        queue_key = self._channel._q_for_pri(message.singleton_queue, priority)
+        self._registry.add(message._raw, queue_key, only_if_missing)
 
     def _move(self, message: Message, aside: bool) -> None:
         (self._busy.discard if aside else self._busy.add)(message.delivery_tag)
@@ -91,7 +95,11 @@ class RedisBroker(Broker):
 
     def _stop_fetching(self, lost: bool) -> None:
         self._paused = True
-        if not lost and (polling := self._channel._in_poll) and self._registry.ring():
+        if lost:  # The server may come back empty, and then this worker has the only copies.
+            for message in self._held.values():
+                if message._raw:
+                    self._register(message, only_if_missing=True)
+        elif (polling := self._channel._in_poll) and self._registry.ring():
             with suppress(Empty, *self._consumer.connection_errors):
                 if polling.can_read(timeout=_PATIENCE):
                     self._channel._brpop_read()

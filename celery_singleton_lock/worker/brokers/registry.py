@@ -122,7 +122,7 @@ class Registry:
             with suppress(RedisError):
                 self._server.client.delete(self._server.prefix + self.bell)
 
-    def add(self, payload: dict[str, Any], queue_key: str) -> None:
+    def add(self, payload: dict[str, Any], queue_key: str, only_if_missing: bool) -> None:
         """Writes what kombu writes at a delivery, and the entry, in the same one request."""
         properties = payload["properties"]
         tag, delivery = properties["delivery_tag"], properties["delivery_info"]
@@ -132,7 +132,15 @@ class Registry:
         field = dumps([payload | {"properties": marked}, *route])
         tail = len(dumps([0, *route])) - len("[0")
         entry = self._entries[tag] = json.dumps([tag, self._server.prefix + queue_key, tail])
-        args = (self._lease * 1000, entry, next(self._arrivals), tag, time.time(), field)
+        args = (
+            self._lease * 1000,
+            entry,
+            next(self._arrivals),
+            tag,
+            time.time(),
+            field,
+            int(only_if_missing),
+        )
         self._write(lambda server: server.run("add", self._holder, *args))
 
     def remove(self, tags: Sequence[str], place: Place) -> None:

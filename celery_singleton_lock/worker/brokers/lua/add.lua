@@ -1,5 +1,8 @@
 -- A worker has popped a message from its queue.
-local lease, entry, arrival, tag, time, field = unpack(ARGV, 2)
+local lease, entry, arrival, tag, time, field, only_if_missing = unpack(ARGV, 2)
+
+-- If the tag is there, this worker still has it, or was taken for dead and another has.
+if only_if_missing == '1' and redis.call('HEXISTS', unacked, tag) == 1 then return end
 
 redis.call('HSET', unacked, tag, field)
 redis.call('ZADD', unacked_index, time, tag)
