@@ -21,8 +21,7 @@ def main() -> int:
     add("--seconds", type=_positive, default=60, help="how long calls and faults go on (60)")
     add("--rate", type=_positive, default=12, help="calls a second (12)")
     add("--broker", choices=BROKERS, default="redis", help="or a type of RabbitMQ queue (redis)")
-    add("--visibility", type=_positive, help="a Redis broker's timeout (5; with --strict, 3600)")
-    add("--strict", action="store_true", help="demand more than the released version promises")
+    add("--visibility", type=_positive, help="a Redis broker's timeout (3600; with --mix, 5)")
     add("--mix", action="store_true", help="run the released version beside the working tree")
     add("--keep", action="store_true", help="keep the history and logs of a good run too")
     add("--break-lock", action="store_true", help="give each worker locks of its own; must fail")
@@ -30,8 +29,7 @@ def main() -> int:
     options = parser.parse_args()
     if options.check:
         return _check(options.check)
-    if options.strict and options.mix:
-        parser.error("--strict cannot go with --mix: the released version would fail it")
+    options.strict = not options.mix  # The released version promises less.
     options.visibility = options.visibility or (3600 if options.strict else SHORT_VISIBILITY)
     scenario = Scenario(*(getattr(options, field.name) for field in dataclasses.fields(Scenario)))
 

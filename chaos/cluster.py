@@ -111,7 +111,7 @@ class Cluster(contextlib.ExitStack):
                 seated = state.get("longest", 0) > time.time() * 1000
                 if seated or state.get("waiters") or state.get("claims"):
                     found[key] = json.dumps(state)
-            elif kind != "ran":
+            elif kind not in ("ran", "variants"):
                 found[key] = "it is no marker"
         return found
 

@@ -1,12 +1,13 @@
 """Waiters leave no pool slot and no lock idle, and start no faster than their task allows."""
 
+import signal
 from collections import Counter
 
 import pytest
 from celery import shared_task
 
 from celery_singleton_lock import Lock, SingletonTask, hold
-from tests.support import journal
+from tests.support import TIMEOUT, journal
 from tests.support.brokers import on_brokers
 from tests.support.deliveries import wait_in_line
 from tests.support.lines import LONG_TTL
@@ -109,5 +110,6 @@ def test_a_solo_worker_in_a_long_job_leaves_its_waiters_to_an_idle_one(celery_se
     assert values(results) == [0, 1, 2]
     assert [ran_on(number) for number in range(3)] == [[idle.hostname()]] * 3
     journal.open("go")
-    idle.stop()
+    idle.signal(signal.SIGTERM)
+    idle.wait(TIMEOUT)
     assert values([print_page.delay(3)]) == [3]  # It fetches again.

@@ -113,13 +113,16 @@ def test_a_copy_of_an_attempt_that_retries_does_not_fork_the_job(celery_setup, r
 @pytest.mark.core
 @pytest.mark.worker(concurrency=1)
 @pytest.mark.parametrize("outcome", [states.SUCCESS, states.FAILURE])
-def test_four_copies_of_a_countdown_job_give_one_run_and_leave_its_result(celery_setup, outcome):
+def test_four_copies_of_a_countdown_job_give_one_run_and_leave_its_result(
+    celery_setup, redis_server, outcome
+):
     journal.open("go")
     result = tracked.apply_async([outcome == states.FAILURE], countdown=2)
     for _ in range(3):
         deliver_again(celery_setup, result)
 
-    celery_setup.wait_for_record("copy", count=3)
+    journal.wait_ended()
+    wait_until_settled(redis_server)
 
     assert len(journal.runs()) == 1
     assert stored_state(result) == outcome

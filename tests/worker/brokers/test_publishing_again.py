@@ -23,10 +23,15 @@ pytestmark = [
 ]
 
 
-@signals.before_task_publish.connect
 def note_publish(headers, **_):
     if headers.get("watched"):
         journal.work("published")
+
+
+@signals.worker_init.connect
+def listen(sender, **_):
+    if __name__ in sender.app.conf.imports:
+        signals.before_task_publish.connect(note_publish)
 
 
 def take(app, queue="celery"):
