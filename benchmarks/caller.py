@@ -21,11 +21,11 @@ def send(task: str, calls: list[tuple]) -> tuple[float, float]:
 def take_locks(count: int) -> None:
     """Leaves this many locks held for an hour, as other machines' jobs would."""
     from celery_singleton_lock.config import locks
-    from celery_singleton_lock.store import Bid, store_of
+    from celery_singleton_lock.store import Holder, store_of
 
     store = store_of(app.app)
     for number in range(count):
-        store.acquire(Bid(f"{number:032}", locks.needs(locks.declared([f"other:{number}"])), 3600))
+        store.acquire(Holder(f"{number:032}", locks.named((f"other:{number}",)), 3600))
 
 
 if __name__ == "__main__":

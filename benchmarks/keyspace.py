@@ -9,7 +9,7 @@ from celery import Celery
 
 from celery_singleton_lock.config.locks import Need
 from celery_singleton_lock.ops import commands, words
-from celery_singleton_lock.store import Bid, store_of
+from celery_singleton_lock.store import Holder, store_of
 from harness import RedisServer
 
 FOREIGN = 1_000_000
@@ -18,7 +18,7 @@ FILL = "for n = 1, ARGV[1] do redis.call('SET', 'foreign:' .. n, 'x') end"
 
 def take_locks(app: Celery, count: int, ttl: float) -> None:
     for n in range(count):
-        store_of(app).acquire(Bid(f"token{n}", [Need(f"lock:{ttl}:{n}")], ttl))
+        store_of(app).acquire(Holder(f"token{n}", [Need(f"{ttl}:{n}")], ttl))
 
 
 def timed(server: RedisServer, command, *args) -> tuple[str, ...]:

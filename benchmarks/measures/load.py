@@ -77,13 +77,15 @@ def scripts(bench: Bench) -> Iterator[Table]:
         with script_calls(rig.server) as calls:
             rig.send("empty", jobs)
             rig.finish(jobs)
-        stream = b"".join(map(_packed, calls))
+        # A worker deletes these in batches. While one exists, its message is dropped as a copy.
+        markers = {word for call in calls for word in call if b":ran:call:" in word}
+        stream = b"".join(map(_packed, [[b"DEL", *markers], *calls]))
         with socket.create_connection((rig.server.host, rig.server.port), timeout=60) as wire:
             _exchange(wire, b"SELECT %d\r\n" % LOCK_DB)
             started = time.monotonic()
             replies = b"".join(_exchange(wire, stream) for _ in range(repeats))
             seconds = time.monotonic() - started
-        if (granted := replies.count(b'"kind":"run"')) != count * repeats:
+        if (granted := replies.count(b'"kind":"granted"')) != count * repeats:
             raise rig.error(f"{granted} of {count * repeats} replayed jobs got their lock")
         return {
             "scripts/s": len(calls) * repeats / seconds,

@@ -7,10 +7,12 @@ from celery import shared_task
 
 from celery_singleton_lock import SingletonTask, hold
 from celery_singleton_lock.config.locks import Need
-from celery_singleton_lock.store import Bid, admin, store_of
+from celery_singleton_lock.store import Holder, admin, store_of
+from celery_singleton_lock.store.verdicts import Wait
 from celery_singleton_lock.worker import sweeper
 from tests.support import TIMEOUT, wait_until
 from tests.support.command_line import PREFIX, abandon, cli, data
+from tests.support.epochs import write_old_epoch
 
 if "SWEEP_EVERY" in os.environ:  # in a worker
     sweeper.EVERY, sweeper.FIRST_AFTER = float(os.environ["SWEEP_EVERY"]), 0.1
@@ -66,8 +68,8 @@ def test_a_line_is_deleted_only_once_its_waiters_are_dead(volatile, app):
     store = store_of(app)
     for name, patience in (("deserted", 0.01), ("awaited", 600)):
         abandon(app, name)
-        bid = Bid("ticket", [Need(f"lock:{name}")], 600, waiter="host/1/x")
-        assert store.acquire(bid, patience=patience).kind == "wait"
+        holder = Holder("ticket", [Need(name)], 600, waiter="host/1/x")
+        assert isinstance(store.acquire(holder, patience=patience), Wait)
     volatile.zadd(f"{PREFIX}line:lock:orphan", {"ticket": 1})
     wait_until(lambda: len(admin.look(store, ["lock:deserted"]).entries) == 1)
     assert sorted(data(app, "sweep")["deleted"]) == ["line:lock:deserted", "line:lock:orphan"]
@@ -86,7 +88,7 @@ def test_ttls_are_repaired_to_suit_the_eviction_policy(app, redis_server):
     assert data(app, "sweep")["repaired"] == []
 
     client.config_set("maxmemory-policy", "volatile-lru")
-    store_of(app).link.greet()
+    store_of(app).pool.greet()
     assert data(app, "sweep")["repaired"] == ["lock:a"]
     assert client.ttl(key) == -1
 
@@ -104,6 +106,7 @@ def test_a_stranger_under_the_prefix_is_named_and_left_alone(app, redis_server):
 @pytest.mark.parametrize("prefix", ["a*", "a?", "[ab]b", "a\\b"])
 def test_a_prefix_is_never_a_pattern(volatile, app, prefix):
     app.conf.singleton_lock_prefix = prefix
+    write_old_epoch(volatile, prefix)
     leave_lapsed(app, "mine")
     volatile.hset("{ab}:1:lock:theirs", "state", '{"ends": 1}')
     assert data(app, "sweep") == {

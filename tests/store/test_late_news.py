@@ -11,8 +11,9 @@ from celery import shared_task
 
 from celery_singleton_lock import LockLost, SingletonTask, hold, signals
 from celery_singleton_lock.config.locks import Need
-from celery_singleton_lock.merging.envelope import Envelope
-from celery_singleton_lock.store import Bid, Call, Restorable, store_of
+from celery_singleton_lock.config.policies import POLICIES
+from celery_singleton_lock.store import Holder, Message, Restorable, store_of
+from celery_singleton_lock.store.verdicts import Joined, Send
 from tests.support import TIMEOUT, TTL, journal, wait_until
 
 
@@ -91,29 +92,30 @@ def test_a_forked_process_learns_that_the_lease_has_ended(app):
 
 def test_a_holder_does_not_restore_its_lock_after_the_grace_period(app, redis_server):
     store = store_of(app)
-    bid = Bid("cut off", [Need("lock:a")], 100 * TTL)
-    granted = store.acquire(bid)
+    holder = Holder("cut off", [Need("a")], 100 * TTL)
+    granted = store.acquire(holder)
     redis_server.client.flushall()
     with hold("a", wait=TIMEOUT, app=app):
         pass
 
-    own = Restorable(granted.epoch, int(granted.fence), 1, False)
-    assert store.renew([(bid, own)])[1] == {"cut off"}
+    own = Restorable(granted.epoch, int(granted.fence), 1)
+    assert store.renew([(holder, own)])[1] == {"cut off"}
 
 
 @pytest.mark.leaves_keys
 def test_a_claim_from_before_a_failover_is_not_joined(app, redis_server):
     def claim(name):
-        call = Call(Envelope(name, name), "job:t:1", "rerun", TTL)
-        return call, store_of(app).claim(call)
+        message = Message("t", POLICIES["rerun"], TTL, name, name, identity="1")
+        return message, store_of(app).claim(message)
 
     first, verdict = claim("first")
-    first.envelope.gen = verdict.gen
+    first.place(verdict.gen, None)
     store_of(app).confirm(first, verdict.due)
-    assert claim("second")[1].kind == "joined"
+    assert isinstance(claim("second")[1], Joined)
     redis_server.client.delete("{singleton}:1:epoch")  # Its run may have begun on the old master.
 
-    assert claim("third")[1].gen == "third"
+    _, verdict = claim("third")
+    assert (type(verdict), verdict.gen) == (Send, "third")
 
 
 class NoToken(redis.CredentialProvider):

@@ -10,7 +10,7 @@ from celery import shared_task
 
 from celery_singleton_lock import LockUnavailable, SingletonTask, hold
 from celery_singleton_lock.config.identity import Identity
-from celery_singleton_lock.merging.envelope import Envelope
+from celery_singleton_lock.merging import header
 from celery_singleton_lock.store import store_of
 
 pytestmark = pytest.mark.core
@@ -43,16 +43,14 @@ def test_the_header_is_read_whole():
     fields = {"id": "i", "call": "c", "job": "j", "gen": "g", "rank": "2", "ticket": "3"}
     fields |= {"watched": True, "firm": True, "put_offs": 4}
 
-    envelope = Envelope.read({"singleton_lock": {"v": 1, **fields}}, "i")
-
-    assert {name: getattr(envelope, name) for name in fields} == fields
+    assert header.read({"singleton_lock": {"v": 1, **fields}}, "i") == {"v": 1, **fields}
 
 
 @pytest.fixture
 def store_record(app, redis_server):
     client = redis_server.client
     client.hset("{singleton}:1:epoch", mapping={"id": "1000 fresh ttl ", "stamp": f"{FAR}000"})
-    store_of(app).link.greet()
+    store_of(app).pool.greet()
 
     def store_record(name, state, **seats):
         fields = {"state": state | {"ends": FAR}, **seats}

@@ -2,7 +2,7 @@
 
 import functools
 
-from celery_singleton_lock.store import scripts, server, wire
+from celery_singleton_lock.store import connection, scripts, server
 
 #: What the server would do by itself, were its clock the scripts' clock.
 _EXPIRE = """
@@ -18,16 +18,19 @@ end
 START = 4_000_000_000
 
 
-def use_the_tests_clock(monkeypatch, assemble=lambda name: "\n".join(scripts.parts(name))):
+def use_the_tests_clock(monkeypatch, users=(connection, server), original=scripts.script):
+    """``users`` are the modules that send scripts, the one that packs requests first."""
+
     @functools.cache
     def script(name):
-        text, real = assemble(name), "redis.call('TIME')"
+        text, real = original(name).source.decode(), "redis.call('TIME')"
         assert real in text
         return scripts.Script.of(text.replace(real, "redis.call('HMGET', 'clock', 's', 'us')"))
 
-    for module in (wire, server):
+    for module in users:
         monkeypatch.setattr(module, "script", script)
-    monkeypatch.setattr(wire, "_template", wire._template.__wrapped__)  # which keeps no request
+    # This one has no request with a real script in its cache.
+    monkeypatch.setattr(users[0], "_template", functools.cache(users[0]._template.__wrapped__))
 
 
 def set_clock(client, now, *, expire=True):

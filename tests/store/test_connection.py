@@ -1,13 +1,10 @@
-"""Replies to scripts are read from the socket, however the network cuts them up."""
-
-import socket
-from unittest import mock
+"""Each request gets its own reply, though nobody waits for some."""
 
 import pytest
 import redis
 
 from celery_singleton_lock import LockUnavailable, SingletonTask, hold
-from celery_singleton_lock.store import store_of, wire
+from celery_singleton_lock.store import store_of
 
 pytestmark = [pytest.mark.core, pytest.mark.leaves_keys]
 
@@ -26,10 +23,8 @@ def connections(redis_server):
     return redis_server.client.info("stats")["total_connections_received"]
 
 
-@pytest.mark.parametrize("size", [1, 7, 65536])
-def test_each_call_gets_its_own_reply(job, redis_server, monkeypatch, size):
-    before, recv = connections(redis_server), socket.socket.recv
-    monkeypatch.setattr(socket.socket, "recv", lambda self, most: recv(self, min(most, size)))
+def test_each_call_gets_its_own_reply(job, redis_server):
+    before = connections(redis_server)
 
     firsts = [job.delay(number) for number in range(1, 6)]
     seconds = [job.delay(number) for number in range(1, 6)]
@@ -49,7 +44,7 @@ def test_an_error_that_nobody_waited_for_is_not_taken_for_the_next_reply(app, jo
 def test_a_command_does_not_get_the_reply_to_a_confirmation(app, job):
     job.delay(1)
 
-    assert store_of(app).link.command("ECHO", "mine") == b"mine"
+    assert store_of(app).pool.command("ECHO", "mine") == b"mine"
 
 
 def test_a_refusal_names_its_cause(app, job, redis_server):
@@ -76,17 +71,6 @@ def test_a_pool_of_the_users_own_keeps_its_protocol(app, redis_server):
     store.revoke(["after"])
 
     assert redis_server.client.zrange("{singleton}:1:revoked", 0, -1) == ["after"]
-
-
-def test_a_long_reply_is_searched_once(app, job, redis_server, monkeypatch):
-    redis_server.client.hset("{singleton}:1:lock:wide", "seat", "x" * 2_000_000)
-    pattern = mock.Mock(wraps=wire._REPLY)
-    monkeypatch.setattr(wire, "_REPLY", pattern)
-
-    reply = store_of(app).run("look", ["lock:wide"], {})
-
-    assert reply["records"] == [["seat", "x" * 2_000_000]]
-    assert pattern.match.call_count <= 2  # Its length may come by itself.
 
 
 @pytest.mark.settings(singleton_lock_prefix="100%d é")
