@@ -1,0 +1,336 @@
+"""The scripts' rules that need no process, each as a short story on a set clock."""
+
+import pytest
+
+from celery_singleton_lock import Lock
+from celery_singleton_lock.store import keys
+from celery_singleton_lock.store.verdicts import Lost
+from tests.support.stage import JOB, LEASE, kind
+
+pytestmark = [pytest.mark.core, pytest.mark.leaves_keys]
+
+LOCK, OTHER = keys.lock("a"), "other/2/b"
+
+
+def outcome(stage, message, *names, **fields):
+    """The verdict on a message, which then ends as a worker would end it."""
+    delivery = stage.deliver(message, *names, **fields)
+    stage.finish(delivery, "succeeded" if kind(delivery.verdict) == "granted" else "void")
+    return kind(delivery.verdict)
+
+
+def token(delivery):
+    return delivery.holder.token
+
+
+# "latest"
+
+
+def test_max_wait_cuts_countdowns_short_until_the_job_has_run(stage):
+    def call():
+        message = stage.message("latest", delay=5, max_wait=12)
+        verdict = stage.claim(message)
+        stage.confirm(message, verdict.due)
+        stage.wait(4)
+        return message, verdict.sooner
+
+    messages, sooner = zip(*(call() for _ in range(5)), strict=True)
+    assert sooner == (0, 0, 1000, 5000, 5000)
+    assert outcome(stage, messages[-1]) == "granted"
+    assert call()[1] == 0
+
+
+@pytest.mark.parametrize(
+    ("gap", "order", "verdicts"),
+    [
+        (3, [0, 1, 2], ["replaced", "replaced", "granted"]),
+        (7, [0, 1, 2], ["granted", "replaced", "granted"]),
+        (7, [2, 1, 0], ["granted", "replaced", "replaced"]),
+    ],
+    ids=["within max_wait", "past it, one older call runs", "but never after a newer"],
+)
+def test_which_calls_run_under_latest(stage, gap, order, verdicts):
+    messages = []
+    for _ in order:
+        messages.append(stage.send("latest", max_wait=12))
+        stage.wait(gap)
+
+    assert [outcome(stage, messages[number]) for number in order] == verdicts
+
+
+@pytest.mark.parametrize(
+    ("clock_error", "verdicts"),
+    [
+        (-100, ["replaced", "granted"]),
+        (0, ["granted", "replaced"]),
+        (9000, ["granted", "replaced"]),
+    ],
+    ids=["behind", "right", "ahead"],
+)
+def test_a_call_from_an_outage_is_ranked_by_its_callers_clock(stage, clock_error, verdicts):
+    before = stage.send("latest")
+    stage.wait(1)
+    during = stage.message("latest", rank=f"{stage.now + clock_error}000000")
+    stage.wait(1)
+
+    assert [outcome(stage, during), outcome(stage, before)] == verdicts
+    assert outcome(stage, stage.send("latest")) == "granted"
+
+
+def test_calls_from_an_outage_end_on_the_newest_whichever_arrives_first(stage):
+    older, newer = (stage.message("latest", rank=f"{stage.now - ago}000000") for ago in (9, 8))
+
+    assert [outcome(stage, newer), outcome(stage, older)] == ["granted", "replaced"]
+
+
+def test_the_newer_call_takes_over_the_place_in_line(stage):
+    stage.store.acquire(holder := stage.holder("a"))
+    older = stage.deliver(stage.send("latest"), "a")
+    stage.deliver(stage.message("allow"), "a")
+    newer = stage.deliver(stage.send("latest"), "a")
+
+    assert stage.ask(older) == "replaced"
+    stage.store.release(holder)
+    assert stage.tend(LOCK) == [token(newer)]
+
+
+# "wait"
+
+
+def test_messages_take_turns_in_the_order_of_their_calls(stage):
+    first, second, third = (stage.send("wait") for _ in range(3))
+    last, middle = stage.deliver(third), stage.deliver(second)
+    assert stage.tend() == []
+
+    stage.finish(stage.start(first))
+    for delivery in (middle, last):
+        assert stage.tend() == [token(delivery)]
+        assert stage.ask(delivery) == "granted"
+        stage.finish(delivery)
+    assert stage.client.exists(*map(stage.store.server.key, keys.with_lines([JOB]))) == 0
+
+
+def seconds_until_called(stage):
+    for seconds in range(60):
+        if stage.tend():
+            return seconds
+        stage.wait(1)
+    return None
+
+
+@pytest.mark.parametrize("missing", [1, 30])
+def test_messages_that_never_arrive_hold_up_the_rest_for_one_lease_in_all(stage, missing):
+    late, *_ = (stage.send("wait") for _ in range(missing))
+    waiting = stage.deliver(stage.send("wait"))
+
+    assert seconds_until_called(stage) == 11
+    assert stage.ask(waiting) == "granted"
+    stage.finish(waiting)
+    assert outcome(stage, late) == "granted"
+
+
+def test_a_dead_workers_message_keeps_its_turn_for_as_long_as_it_takes_to_come_back(stage):
+    stage.finish(stage.start(stage.send("wait")), "died")
+    stage.deliver(stage.send("wait"))
+
+    assert seconds_until_called(stage) == 16
+
+
+def test_a_message_that_could_not_be_published_holds_up_nobody(stage):
+    unsent = stage.send("wait")
+    waiting = stage.deliver(stage.send("wait"))
+    stage.store.finish(None, unsent, "unsent")
+
+    assert stage.tend() == [token(waiting)]
+
+
+# Giving back
+
+
+def test_a_message_that_is_given_back_keeps_its_place(stage):
+    stage.store.acquire(holder := stage.holder("a"))
+    first, _ = (stage.deliver(stage.message("allow"), "a") for _ in range(2))
+    stage.give_back(first)
+    assert [entry.state for entry in stage.look(LOCK)] == ["running", "waiting"]
+
+    again = stage.deliver(first.message, "a", waiter=OTHER, is_redelivered=True)
+    stage.store.release(holder)
+    assert stage.tend(LOCK, waiter=OTHER) == [token(again)]
+
+
+@pytest.mark.parametrize(("travel", "verdict"), [(1, "granted"), (3, "wait")])
+def test_its_reserved_seat_is_kept_for_a_moment(stage, travel, verdict):
+    stage.store.acquire(holder := stage.holder("a"))
+    first, _ = (stage.deliver(stage.message("allow"), "a") for _ in range(2))
+    stage.store.release(holder)
+    stage.give_back(first)
+    stage.wait(travel)
+
+    assert outcome(stage, first.message, "a", waiter=OTHER, is_redelivered=True) == verdict
+
+
+def test_giving_back_a_copy_does_not_revive_a_message_that_is_over(stage):
+    running = stage.start(stage.send())
+    copy = stage.deliver(running.message, is_redelivered=True)
+    stage.finish(running)
+    stage.give_back(copy)
+
+    assert outcome(stage, running.message, is_redelivered=True) == "copy"
+
+
+# Lines
+
+
+def test_readers_are_called_a_hundred_at_a_time(stage):
+    stage.store.acquire(writer := stage.holder("a"))
+    readers = [stage.holder(Lock("a", shared=True)) for _ in range(130)]
+    for reader in readers:
+        stage.store.acquire(reader, patience=LEASE)
+    tokens = [reader.token for reader in readers]
+
+    stage.store.release(writer)
+    assert sorted(stage.tend(LOCK)) == tokens[:100]
+    for reader in readers[:20]:
+        assert kind(stage.store.acquire(reader)) == "granted"
+    assert sorted(stage.tend(LOCK)) == tokens[20:120]
+
+
+@pytest.mark.parametrize(
+    ("is_new", "cause", "pause"), [(True, "fresh", 3), (False, "forgot", LEASE)]
+)
+def test_an_empty_server_grants_nothing_at_first(stage, is_new, cause, pause):
+    if is_new:
+        stage.store.server.epoch = b""
+    stage.flush()
+    first, second = stage.holder("a"), stage.holder("a")
+
+    verdict = stage.store.acquire(first, patience=2 * LEASE)
+    assert (kind(verdict), verdict.cause, verdict.lasts) == ("wait", cause, pause * 1000)
+    stage.wait(pause - 0.5)
+    assert stage.tend(LOCK) == []
+    stage.wait(1)
+    assert kind(stage.store.acquire(second)) == "wait"
+    assert kind(stage.store.acquire(first)) == "granted"
+
+
+# Lost runs
+
+
+@pytest.mark.parametrize("how", ["killed child", "silent worker"])
+def test_whether_a_lost_run_runs_again(stage, how):
+    expected = {  # The policy, acks_late, and when another call was made.
+        ("join", False, None): "lost",
+        ("join", True, None): "granted",
+        ("join", False, "queued"): "granted",
+        ("join", False, "running"): "granted",
+        ("raise", False, "running"): "lost",
+        ("rerun", False, "queued"): "granted",
+        ("rerun", False, "running"): "lost",
+        ("latest", False, None): "lost",
+        ("latest", True, None): "granted",
+        ("wait", False, None): "lost",
+        ("wait", True, None): "granted",
+        ("allow", False, None): "lost",
+        ("allow", True, None): "granted",
+    }
+
+    def verdict(policy, acks_late, called_while):
+        stage.reset()
+        message = stage.send(policy, acks_late=acks_late)
+        if called_while == "queued":
+            stage.claim(stage.message(policy))
+        running = stage.start(message)
+        if called_while == "running":
+            stage.claim(stage.message(policy))
+        if how == "killed child":
+            stage.finish(running, "died")
+        else:
+            stage.wait(11)
+        return outcome(stage, message, is_redelivered=True)
+
+    assert {case: verdict(*case) for case in expected} == expected
+
+
+def test_a_job_that_kills_its_worker_is_tried_three_times(stage):
+    message, dead = stage.send(acks_late=True), []
+    for worker in ("one", "two", "three"):
+        dead.append(stage.start(message, waiter=f"{worker}/1/a").verdict.dead_worker)
+        stage.wait(11)
+
+    assert dead == [None, "one", "two"]
+    assert stage.deliver(message).verdict == Lost("three", 3)
+
+
+def test_a_grant_whose_reply_was_lost_is_no_try(stage):
+    delivery = stage.start(stage.send())
+    stage.wait(11)
+
+    assert stage.ask(delivery) == "granted"
+    assert delivery.verdict.dead_worker is None
+
+
+# Markers
+
+
+@pytest.mark.parametrize(
+    ("copy_came", "verdict"), [(None, "granted"), ("before", "copy"), ("during", "copy")]
+)
+def test_a_message_is_forgotten_once_acknowledged_unless_it_has_a_copy(stage, copy_came, verdict):
+    message = stage.send()
+    if copy_came == "before":
+        copy = stage.receive(message, is_redelivered=True)
+        stage.ask(copy, reserve=True)
+        stage.store.release(copy.holder)
+    running = stage.start(message)
+    if copy_came == "during":
+        stage.deliver(message, waiter=OTHER)
+    stage.finish(running)
+    assert kind(stage.deliver(message).verdict) == "copy"
+
+    stage.store.tend(OTHER, {JOB: False}, patience=0)
+    stage.store.forget([message.call])
+    assert outcome(stage, message) == verdict
+
+
+def test_a_sender_may_use_one_name_twice(stage):
+    message = stage.message(is_first_delivery=True)
+
+    assert [outcome(stage, message), outcome(stage, message)] == ["granted", "granted"]
+
+
+def test_what_a_follower_takes_from_a_run_that_is_over(stage):
+    expected = {  # The run's outcome, followable and readable; and what the follower needs.
+        ("succeeded", True, True, "value"): "reads",
+        ("succeeded", True, False, "value"): "granted",
+        ("succeeded", True, False, "outcome"): "follow",
+        ("succeeded", False, True, "outcome"): "granted",
+        ("failed", True, True, "outcome"): "reads",
+        ("failed", True, False, "outcome"): "granted",
+        ("failed", False, False, None): "joined",
+        ("void", True, True, None): "granted",
+    }
+
+    def verdict(ending, followable, readable, needs):
+        stage.reset()
+        running = stage.start(stage.send())
+        follower = stage.send(pinned=True, needs=needs)
+        stage.finish(running, ending, followable=followable, readable=readable)
+        found = stage.deliver(follower).verdict
+        return "reads" if getattr(found, "must_read", False) else kind(found)
+
+    assert {case: verdict(*case) for case in expected} == expected
+
+
+@pytest.mark.parametrize(("countdown", "verdict"), [(30, "joined"), (90, "send")])
+def test_min_interval_holds_for_a_call_that_falls_due_inside_it(stage, countdown, verdict):
+    stage.finish(stage.start(stage.send(min_interval=60)))
+
+    assert kind(stage.claim(stage.message(min_interval=60, delay=countdown))) == verdict
+
+
+def test_min_interval_holds_for_a_message_that_was_sent_before_it_began(stage):
+    later = stage.send(min_interval=60, delay=30)
+    stage.finish(stage.start(stage.send(min_interval=60)))
+    stage.wait(30)
+
+    assert outcome(stage, later) == "follow"
