@@ -269,6 +269,17 @@ def test_a_grant_whose_reply_was_lost_is_no_try(stage):
     assert delivery.verdict.dead_worker is None
 
 
+@pytest.mark.parametrize("policy", ["join", "latest"])
+def test_a_message_without_a_claim_learns_its_run_from_a_repeated_request(stage, policy):
+    sent = stage.message(policy)
+    unheard = stage.start(sent)
+    again = stage.receive(sent)
+    again.holder = unheard.holder
+
+    assert stage.ask(again) == "granted"
+    assert (again.message.gen, again.message.rank) == (sent.call, unheard.message.rank)
+
+
 # Markers
 
 

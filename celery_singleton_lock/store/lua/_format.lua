@@ -60,6 +60,7 @@ local DONE = {
 local STARTED = {
   ends = 'number!', token = 'string', worker = 'string!',
   tries = 'number!',  -- how often its message has started
+  rank = 'digits',    -- under "latest"
 }
 
 for _, shape in ipairs({SEAT, CLAIM, DONE, STARTED}) do

@@ -85,7 +85,13 @@ local function screen()
     leave_marker(own_marker, {pending = true, ends = now + message.memory})
   end
   -- If this very token has started the run, the reply that said so was lost, and no body has begun.
-  if job.state.run == holder.token then return bid.reserve and {kind = 'reserved'} or nil end
+  if job.state.run == holder.token then
+    if message.unclaimed then
+      message.gen, message.rank = message.call, (job.state.started or {}).rank
+      placed = {gen = message.gen, rank = message.rank}
+    end
+    return bid.reserve and {kind = 'reserved'} or nil
+  end
   local lost = lost_run(job, message.call)
   if lost and lost.facts.token == holder.token then move(job, lost, 'drop') end
 
@@ -123,7 +129,7 @@ local function start(verdict, earlier)
   end
   job.state.started = earlier and job.state.started or {call = message.call, gen = message.gen, id = message.id,
     merged = seat.merged, token = holder.token, worker = holder.worker, tries = lost and lost.facts.tries + 1 or 1,
-    ends = seat.ends + message.memory}
+    rank = message.rank, ends = seat.ends + message.memory}
   if message.rank then note_served(job) end
 end
 
