@@ -94,6 +94,14 @@ def test_the_newer_call_takes_over_the_place_in_line(stage):
     assert stage.tend(LOCK) == [token(newer)]
 
 
+def test_the_copy_of_a_running_job_waits_when_no_rank_is_left(stage):
+    running = stage.start(stage.send("latest"))
+    stage.flush()
+    assert stage.renew(running)
+
+    assert stage.deliver(running.message, is_redelivered=True).verdict.cause == "forgot"
+
+
 # "wait"
 
 

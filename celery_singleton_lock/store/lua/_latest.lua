@@ -56,14 +56,14 @@ end
 
 -- The call that this one replaces need not wait for its turn to learn that.
 local function note_waiting(job, bid)
-  local newest = job.state.newest
+  local newest = newest_of(job, now)
   if message.is_step or is_below(message.rank, newest.waiting) then return end
   if newest.token and newest.token ~= holder.token then wake(job, newest.token, newest.waiter) end
   newest.waiting, newest.ticket, newest.token, newest.waiter = message.rank, bid.ticket, holder.token, bid.waiter
 end
 
 local function note_served(job)
-  local newest = job.state.newest
+  local newest = newest_of(job, now)
   if is_below(message.rank, newest.served) then return end
   newest.served, newest.overdue = message.rank, nil
   newest.since = newest.rank ~= message.rank and now or nil
