@@ -102,6 +102,18 @@ def test_the_copy_of_a_running_job_waits_when_no_rank_is_left(stage):
     assert stage.deliver(running.message, is_redelivered=True).verdict.cause == "forgot"
 
 
+@pytest.mark.parametrize("has_newer", [False, True])
+def test_a_message_without_a_claim_replaces_nothing_when_it_comes_again(stage, has_newer):
+    sent, holder = stage.message("latest"), stage.holder("a")
+    stage.store.acquire(holder)
+    newest = stage.deliver(sent, "a")
+    if has_newer:
+        newest = stage.deliver(stage.message("latest"), "a")
+    stage.deliver(sent, "a", is_redelivered=True)
+
+    assert stage.ask(newest) == "wait"
+
+
 # "wait"
 
 

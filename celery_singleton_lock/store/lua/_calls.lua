@@ -47,10 +47,12 @@ local function place_retry(job, due)
 end
 
 local function place_latest(job, due)
-  local ageless = message.unclaimed and not message.rank
+  local own, ageless = job.state.claims[message.call], message.unclaimed and not message.rank
+  if own and message.unclaimed then return {kind = 'send', gen = message.call, rank = own.rank, due = due} end
   for _, claim in pairs(ageless and job.state.claims or {}) do
-    -- When this message was sent is unknown, so it cannot outrank a call that is on its way.
-    if not claim.arrived then return {kind = 'send', gen = message.call, due = due} end
+    -- When this message was sent is unknown, so it cannot outrank a call that is on its way. If it has
+    -- come back, it may also be older than one that has arrived.
+    if not claim.arrived or message.is_redelivered then return {kind = 'send', gen = message.call, due = due} end
   end
   local capped = heed_max_wait(job, due)
   local claim = new_run(job, capped)
