@@ -164,6 +164,21 @@ def test_a_message_that_could_not_be_published_holds_up_nobody(stage):
     assert stage.tend() == [token(waiting)]
 
 
+@pytest.mark.parametrize("how", ["given back", "released"])
+def test_a_ticket_that_leaves_after_its_worker_was_silent_is_not_called(stage, how):
+    running = stage.start(stage.send("wait"))
+    silent = stage.deliver(stage.send("wait"))
+    stage.wait(11)
+    stage.finish(running)
+    if how == "given back":
+        stage.give_back(silent)
+    else:
+        stage.store.release(silent.holder)
+
+    stage.deliver(silent.message, is_redelivered=True)
+    assert token(silent) not in stage.tend()
+
+
 # Giving back
 
 

@@ -19,6 +19,11 @@ local function ticket_of(token, limit, waiter, who)
   return cjson.encode({token, limit, waiter, who.task or '', who.id or ''})
 end
 
+-- Placeholders keep a line, and the tickets in it, when no waiter does.
+local function has_line(record)
+  return record.state.waiters or record.state.expected
+end
+
 -- The '~' sorts it behind its own message's ticket, which has the same number.
 local function placeholder_of(name, stage, who)
   return ticket_of('~' .. name, 1, stage, who)

@@ -33,7 +33,7 @@ local function reserve(locks, i, bid, kept)
 end
 
 local function leave_line(lock, i, bid)
-  if bid.waiter and lock.state.waiters then redis.call('ZREM', lock.line, own_ticket(i, bid)) end
+  if bid.waiter and has_line(lock) then redis.call('ZREM', lock.line, own_ticket(i, bid)) end
 end
 
 -- Frees what the holder has, and only that: its seats and its ticket.

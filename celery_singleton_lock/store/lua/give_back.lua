@@ -18,7 +18,7 @@ for _, each in ipairs(args.messages) do
       put(lock, token, false)
       put(lock, each.call, {limit = seat.limit, since = now, ends = now + TRAVEL, waiter = 'the broker/0/',
         task = seat.task, id = seat.id})
-    elseif lock.state.waiters then
+    elseif has_line(lock) then
       redis.call('ZREM', lock.line, ticket_of(token, each.holder.limits[i], args.waiter, each.holder))
     end
   end
