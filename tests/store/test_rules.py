@@ -5,7 +5,7 @@ import pytest
 from celery_singleton_lock import Lock
 from celery_singleton_lock.store import keys
 from celery_singleton_lock.store.verdicts import Lost
-from tests.support.stage import JOB, LEASE, kind
+from tests.support.stage import JOB, LEASE, WAITER, kind
 
 pytestmark = [pytest.mark.core, pytest.mark.leaves_keys]
 
@@ -246,6 +246,24 @@ def test_an_empty_server_grants_nothing_at_first(stage, is_new, cause, pause):
     stage.wait(1)
     assert kind(stage.store.acquire(second)) == "wait"
     assert kind(stage.store.acquire(first)) == "granted"
+
+
+def test_of_two_tickets_that_keep_each_others_lock_the_heartbeat_calls_the_older(stage):
+    older = stage.receive(stage.message("allow"), "a", Lock("b", shared=True))
+    younger = stage.receive(stage.message("allow"), "b", Lock("a", shared=True))
+    stage.store.acquire(blocker := stage.holder("b"))
+    stage.ask(younger)
+    older.holder.ticket = "1"  # It stood in another line first.
+    stage.store.release(blocker)
+    assert [stage.ask(older), stage.ask(younger)] == ["wait", "wait"]
+
+    def called():
+        standing = stage.store.tend(WAITER, {LOCK: True, keys.lock("b"): True}, LEASE)
+        return [token for token, _, is_kept in standing.reserved if not is_kept]
+
+    assert called() == [token(older)]
+    stage.ask(older)
+    assert stage.ask(older) == "granted"
 
 
 # Lost runs

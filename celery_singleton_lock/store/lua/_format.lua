@@ -10,6 +10,7 @@ local SEAT = {
   -- A reserved seat:
   waiter = 'string',  -- the process that holds its ticket, as worker/pid/name
   kept = 'digits',    -- its ticket's number, while that ticket waits at a later lock
+  in_the_way = 'boolean', -- a younger ticket that keeps other seats waits for this one
   -- A held seat:
   fence = 'digits',
   worker = 'string', pid = 'number',

@@ -90,6 +90,8 @@ local function settle_crossing(lock, mine, bid)
         count_on(lock, seat.waiter, seat.ends)
         redis.call('ZADD', lock.line, digits(seat.kept - TO_THE_FRONT), ticket_of(other, seat.limit, seat.waiter, seat),
           digits(bid.ticket - TO_THE_FRONT), mine)
+      else -- A wake-up can be lost, so its heartbeat tells it too.
+        seat.in_the_way, lock.changed[other] = true, true
       end
       wake(lock, other, seat.waiter)
     end

@@ -2,7 +2,8 @@
 --   KEYS   record and line of each lock that it waits for or has a reservation at
 --   args   waiter; patience, or 0 to give up all; awaited: for each lock, whether it has a ticket there;
 --          unwanted: tokens whose reservations to give up
---   reply  its reservations as [lock, token, whether kept], and the locks at which no ticket of its counts
+--   reply  its reservations as [lock, token, whether it is only kept, so that its ticket need not ask],
+--          and the locks at which no ticket of its counts
 --include records lines
 
 write_even_if_full()
@@ -23,7 +24,7 @@ for i, lock in ipairs(open_locks(#args.awaited)) do
       if args.patience == 0 or args.unwanted[token] then
         seat = false
       else
-        reserved[#reserved + 1] = {i, token, seat.kept ~= nil}
+        reserved[#reserved + 1] = {i, token, seat.kept ~= nil and not seat.in_the_way}
       end
       put(lock, token, seat)
     end
