@@ -333,6 +333,15 @@ def test_a_message_without_a_claim_learns_its_run_from_a_repeated_request(stage,
     assert (again.message.gen, again.message.rank) == (sent.call, unheard.message.rank)
 
 
+def test_a_message_that_dies_after_its_retry_was_sent_does_not_start_again(stage):
+    running = stage.start(stage.send())
+    retry = stage.publish(stage.retry_of(running.message))
+    stage.wait(11)
+    stage.finish(stage.start(retry))
+
+    assert outcome(stage, running.message, is_redelivered=True) == "lost"
+
+
 # Markers
 
 

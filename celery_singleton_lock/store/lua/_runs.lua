@@ -103,7 +103,8 @@ local function move(job, run, event, facts)
       state.lost = state.lost or {}
       state.lost[state.started.call] = state.started
     end
-    if to ~= 'closing' then state.started = nil end
+    -- After a seal or a retry, its message is not over yet.
+    if to ~= 'closing' and to ~= 'backoff' then state.started = nil end
   end
 
   run.state, run.facts = to, facts or run.facts
