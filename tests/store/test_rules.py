@@ -342,6 +342,16 @@ def test_a_message_that_dies_after_its_retry_was_sent_does_not_start_again(stage
     assert outcome(stage, running.message, is_redelivered=True) == "lost"
 
 
+def test_a_run_that_redis_had_forgotten_counts_as_joined(stage):
+    running = stage.start(stage.send())
+    stage.flush()
+    assert stage.renew(running)
+    stage.finish(running, "died")
+    stage.wait(11)
+
+    assert outcome(stage, running.message, is_redelivered=True) == "granted"
+
+
 # Markers
 
 

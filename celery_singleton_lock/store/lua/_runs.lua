@@ -70,7 +70,8 @@ end
 local function touch(job, run)
   if not IS_SEAT[run.state] then return end
   job.changed[job.state.run] = true
-  if job.state.started then job.state.started.merged = run.facts.merged end
+  local started = job.state.started
+  if started then started.merged = run.facts.merged or started.merged end
 end
 
 local function forget_loss(job, name)
