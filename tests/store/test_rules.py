@@ -352,6 +352,16 @@ def test_a_run_that_redis_had_forgotten_counts_as_joined(stage):
     assert outcome(stage, running.message, is_redelivered=True) == "granted"
 
 
+def test_a_follower_that_was_dropped_is_owed_a_run(stage):
+    first, follower = stage.send(needs=None), stage.send(needs=None, pinned=True)
+    stage.wait(2 * 3600)
+    stage.start(first)
+    assert outcome(stage, follower) == "joined"
+    stage.wait(11)
+
+    assert outcome(stage, first, is_redelivered=True) == "granted"
+
+
 # Markers
 
 

@@ -47,9 +47,10 @@ local function follow(run)
   local facts = run.facts
   heed_revoke(job, run)
   if IS_SEAT[run.state] or run.state == 'backoff' then
-    if not message.needs and run.state ~= 'closing' and is_certain(facts) then return {kind = 'joined', id = facts.id} end
-    facts.shared = true
+    local joins = not message.needs and run.state ~= 'closing' and is_certain(facts)
+    if joins then facts.merged = facts.merged or 1 else facts.shared = true end
     touch(job, run)
+    if joins then return {kind = 'joined', id = facts.id} end
     if run.state == 'backoff' then return {kind = 'wait', cause = 'backoff', lasts = math.max(facts.due - now, 1)} end
   elseif run.state == 'done' then
     if not message.needs then return {kind = 'joined', id = facts.id} end
