@@ -362,6 +362,15 @@ def test_a_follower_that_was_dropped_is_owed_a_run(stage):
     assert outcome(stage, first, is_redelivered=True) == "granted"
 
 
+def test_a_lost_message_that_joins_its_retry_is_over(stage):
+    running = stage.start(stage.send(needs=None))
+    stage.publish(stage.retry_of(running.message, delay=60))
+    stage.wait(11)
+
+    assert kind(stage.deliver(running.message, is_redelivered=True).verdict) == "joined"
+    assert stage.runs() == "backoff"
+
+
 # Markers
 
 

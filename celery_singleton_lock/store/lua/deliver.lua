@@ -139,6 +139,10 @@ local function decide()
   if verdict then
     -- A follower keeps its seats until it has read the result, as it may have to run after all.
     if verdict.kind ~= 'follow' and verdict.kind ~= 'moved' and verdict.kind ~= 'reserved' then release(locks, bid) end
+    if verdict.kind == 'joined' and lost_run(job, message.call) then -- No finish.lua need follow.
+      forget_loss(job, message.call)
+      leave_marker(own_marker, {copied = true, ends = now + message.memory})
+    end
     return verdict
   end
   if message.policy.keeps_order then bid.ticket = keep_turn(job, SEEN, bid.ticket) end
