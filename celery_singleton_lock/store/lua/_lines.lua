@@ -19,6 +19,11 @@ local function ticket_of(token, limit, waiter, who)
   return cjson.encode({token, limit, waiter, who.task or '', who.id or ''})
 end
 
+-- The token under which a seat is kept for a message that was given back.
+local function traveller(name)
+  return 'back:' .. name
+end
+
 -- Placeholders keep a line, and the tickets in it, when no waiter does.
 local function has_line(record)
   return record.state.waiters or record.state.expected

@@ -21,9 +21,9 @@ local bid, placed, hung = args.bid, nil, nil
 local function take_up_place(marker)
   bid.ticket = bid.ticket or type(marker.ticket) == 'string' and string.match(marker.ticket, '^%d+$') or nil
   for _, lock in ipairs(locks) do
-    local seat = seat_of(lock, message.call)
+    local seat = seat_of(lock, traveller(message.call))
     if seat then
-      put(lock, message.call, false)
+      put(lock, traveller(message.call), false)
       seat.waiter = bid.waiter or seat.waiter
       put(lock, holder.token, seat)
     end

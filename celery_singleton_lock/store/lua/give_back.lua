@@ -16,7 +16,7 @@ for _, each in ipairs(args.messages) do
     local seat = seat_of(lock, token)
     if seat and not seat.fence then
       put(lock, token, false)
-      put(lock, each.call, {limit = seat.limit, since = now, ends = now + TRAVEL, waiter = 'the broker/0/',
+      put(lock, traveller(each.call), {limit = seat.limit, since = now, ends = now + TRAVEL, waiter = 'the broker/0/',
         task = seat.task, id = seat.id})
     elseif has_line(lock) then
       redis.call('ZREM', lock.line, ticket_of(token, each.holder.limits[i], args.waiter, each.holder))

@@ -1,0 +1,25 @@
+"""Kinds of damage to a key that are too rare to leave to the fuzzer."""
+
+import json
+
+import pytest
+
+from celery_singleton_lock import Lock
+from celery_singleton_lock.config.locks import Need
+from celery_singleton_lock.store import BadKey, admin, keys
+from tests.support.command_line import PREFIX
+from tests.support.stage import JOB, kind
+
+pytestmark = [pytest.mark.core, pytest.mark.leaves_keys]
+
+LOCK = keys.lock("a")
+
+
+def test_a_message_may_be_named_as_a_records_own_field(stage):
+    stage.store.acquire(stage.holder(Lock("a", 2)))
+    delivery = stage.receive(stage.message("allow", call="state"), Lock("a", 2))
+    stage.ask(delivery, reserve=True)
+    stage.give_back(delivery)
+
+    assert kind(stage.store.acquire(stage.holder("a"))) == "wait"
+    assert kind(stage.deliver(delivery.message, Lock("a", 2)).verdict) == "granted"
