@@ -23,3 +23,11 @@ def test_a_message_may_be_named_as_a_records_own_field(stage):
 
     assert kind(stage.store.acquire(stage.holder("a"))) == "wait"
     assert kind(stage.deliver(delivery.message, Lock("a", 2)).verdict) == "granted"
+
+
+@pytest.mark.parametrize("number", ["1e300", "9000000000000.5", "NaN"])
+def test_a_time_that_redis_cannot_take_is_named_and_stops_no_sweep(stage, number):
+    stage.client.hset(PREFIX + LOCK, "state", f'{{"ends": {number}, "longest": {number}}}')
+
+    assert admin.look_at_all(stage.store).unreadable == [PREFIX + LOCK]
+    assert list(admin.sweep(stage.store)) == [[(LOCK, "foreign")]]

@@ -110,6 +110,7 @@ local function fits(value, shape)
     local kind, required = string.match(shape, '^(%a+)(!?)$')
     if value == nil then return required == '' end
     if kind == 'digits' then return type(value) == 'string' and string.find(value, '^%d+$') ~= nil end
+    if kind == 'number' then return is_number(value) end
     return type(value) == kind
   end
   if type(value) ~= 'table' then return not value end
@@ -121,7 +122,7 @@ end
 
 local function decoded(text, shape)
   local value = cjson.decode(text)
-  assert(value and fits(value, shape))
+  assert(value and fits(value, shape) and cjson.encode(value)) -- cjson reads NaN, but cannot write it.
   return value
 end
 

@@ -25,6 +25,11 @@ local function digits(number)
   return string.format('%.0f', number)
 end
 
+-- Whether it can be stored as a number. cjson keeps 14 digits, and Redis takes only whole times.
+local function is_number(value)
+  return type(value) == 'number' and value % 1 == 0 and math.abs(value) < 1e14
+end
+
 -- A number above all before it, even after Redis forgets: it is at least the time in microseconds.
 local function next_number()
   local last = redis.call('HGET', KEYS[1], 'stamp') or 0

@@ -20,7 +20,7 @@ local function sweep(key, owner, kind)
   local ttl = redis.call('PTTL', key)
   if ttl == -2 then return 'kept' end -- It has gone since the SCAN.
   local readable, ends = pcall(deadline, key, owner, kind)
-  if not readable or type(ends) ~= 'number' then return 'foreign' end
+  if not (readable and is_number(ends)) then return 'foreign' end
   if ends <= now then
     if not args.dry_run then redis.call('UNLINK', key) end
     return 'deleted'
