@@ -31,3 +31,13 @@ def test_a_time_that_redis_cannot_take_is_named_and_stops_no_sweep(stage, number
 
     assert admin.look_at_all(stage.store).unreadable == [PREFIX + LOCK]
     assert list(admin.sweep(stage.store)) == [[(LOCK, "foreign")]]
+
+
+def test_a_damaged_ticket_does_not_spread_to_the_record(stage):
+    stage.store.acquire(holder := stage.holder("a"))
+    waiter = stage.deliver(stage.message("allow"), "a").holder.waiter
+    stage.client.zadd(PREFIX + keys.line(LOCK), {json.dumps(["token", 1, waiter, 7, ""]): 0})
+
+    with pytest.raises(BadKey):
+        stage.store.release(holder)
+    assert admin.look_at_all(stage.store).unreadable == [PREFIX + keys.line(LOCK)]

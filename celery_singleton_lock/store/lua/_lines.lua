@@ -39,6 +39,9 @@ local function front_of(record)
   local found = redis.call('ZRANGE', record.line, 0, 0, 'WITHSCORES')
   if not found[1] then return nil end
   local fields = cjson.decode(found[1])
+  for i = 1, 5 do -- A damaged ticket must not become a seat.
+    assert(i == 2 and is_number(fields[i]) or i ~= 2 and type(fields[i]) == 'string')
+  end
   return {token = fields[1], limit = fields[2], waiter = fields[3], task = fields[4], id = fields[5],
     text = found[1], number = tonumber(found[2]), is_placeholder = fields[3] == SENT or fields[3] == SEEN}
 end
