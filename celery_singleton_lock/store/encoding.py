@@ -32,4 +32,8 @@ def arguments(fields: dict[str, Any], **encoded: str) -> bytes:
 
 
 def decode(reply: bytes) -> Any:
-    return _decode(reply.decode("utf-8", "surrogatepass"))[0]
+    try:
+        text = reply.decode("utf-8", "surrogatepass")
+    except UnicodeDecodeError:  # It quotes a damaged key.
+        text = reply.decode("utf-8", "replace")
+    return _decode(text)[0]

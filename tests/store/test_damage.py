@@ -41,3 +41,11 @@ def test_a_damaged_ticket_does_not_spread_to_the_record(stage):
     with pytest.raises(BadKey):
         stage.store.release(holder)
     assert admin.look_at_all(stage.store).unreadable == [PREFIX + keys.line(LOCK)]
+
+
+def test_a_stored_text_need_not_be_utf8(stage):
+    stage.start(stage.send(id="ID"))
+    for field, text in stage.client.hgetall(PREFIX + JOB).items():
+        stage.client.hset(PREFIX + JOB, field, text.encode().replace(b'"ID"', b'"\xff"'))
+
+    assert stage.claim(stage.message()).id == "\N{REPLACEMENT CHARACTER}"
