@@ -98,9 +98,8 @@ def look_at_job(store: Store, job: Need | None, named: Sequence[Need]) -> tuple[
     own = []
     if job:
         own.append(keys.record_of(job))
-        index = store.server.key(keys.variants(own[0]))
-        found = store.pool.command("ZRANGE", index, 0, PAGE)
-        own += [_name(store, key) for key in found]
+        if _is_readable(store, index := keys.variants(own[0])):
+            own += _names(store, store.pool.command("ZRANGE", store.server.key(index), 0, PAGE))
     return look(store, [*own, *map(keys.record_of, named)]), set(own)
 
 
@@ -171,7 +170,7 @@ def _process(waiter: str) -> dict[str, Any]:
 
 def _line(store: Store, record: str) -> list[Any]:
     name, numbers = keys.line(record), dict[bytes, float]()
-    if store.run("check", [name], {"kinds": [keys.kind_of(name)]})["bad"]:
+    if not _is_readable(store, name):
         raise BadKey(name)
     for page in _pages(store, ("ZSCAN", store.server.key(name))):
         numbers.update(zip(page[::2], map(float, page[1::2]), strict=True))
@@ -181,8 +180,14 @@ def _line(store: Store, record: str) -> list[Any]:
         raise BadKey(name) from None
 
 
-def _name(store: Store, key: bytes) -> str:
-    return key.decode("utf-8", "surrogatepass").removeprefix(store.settings.prefix)
+def _is_readable(store: Store, name: str) -> bool:
+    return not store.run("check", [name], {"kinds": [keys.kind_of(name)]})["bad"]
+
+
+def _names(store: Store, found: Sequence[bytes]) -> Iterator[str]:
+    for key in found:
+        with suppress(UnicodeDecodeError):  # No key of ours.
+            yield key.decode("utf-8", "surrogatepass").removeprefix(store.settings.prefix)
 
 
 def _pages(store: Store, command: Sequence[bytes | str], *options: bytes) -> Iterator[list[bytes]]:
@@ -199,11 +204,7 @@ def _scan(store: Store) -> Iterator[list[str]]:
     for page in _pages(
         store, ("SCAN",), b"MATCH", re.sub(rb"[][*?\\]", rb"\\\g<0>", prefix) + b"*"
     ):
-        names = []
-        for key in page:
-            with suppress(UnicodeDecodeError):  # No key of ours.
-                names.append(_name(store, key))
-        yield [name for name in names if name != keys.EPOCH]
+        yield [name for name in _names(store, page) if name != keys.EPOCH]
 
 
 def free(store: Store, held: Sequence[Entry], *, force: bool = False) -> str:

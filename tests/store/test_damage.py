@@ -49,3 +49,17 @@ def test_a_stored_text_need_not_be_utf8(stage):
         stage.client.hset(PREFIX + JOB, field, text.encode().replace(b'"ID"', b'"\xff"'))
 
     assert stage.claim(stage.message()).id == "\N{REPLACEMENT CHARACTER}"
+
+
+@pytest.mark.parametrize("is_text", [True, False])
+def test_a_damaged_index_of_variants_stops_no_call_and_no_look(stage, is_text):
+    index = PREFIX + keys.variants(JOB)
+    if is_text:
+        stage.client.set(index, "text")
+    else:
+        stage.client.zadd(index, {b"\xff": "inf"})
+    stage.send()
+    stage.send(variant="tenant")
+
+    snapshot, _ = admin.look_at_job(stage.store, Need("same", task="task"), [])
+    assert len(snapshot.entries) == (1 if is_text else 2)

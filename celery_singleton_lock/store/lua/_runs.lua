@@ -155,8 +155,8 @@ local function index_variant(job)
   local ends = job.state.ends or 0
   if type(redis.pcall('ZADD', job.variants, ends, job.key)) == 'table' then return end
   redis.call('ZREMRANGEBYSCORE', job.variants, '-inf', now)
-  local last = redis.call('ZRANGE', job.variants, -1, -1, 'WITHSCORES')[2]
-  if last then keep_until(job.variants, digits(tonumber(last))) end
+  local last = tonumber(redis.call('ZRANGE', job.variants, -1, -1, 'WITHSCORES')[2])
+  if is_number(last) then keep_until(job.variants, last) end
 end
 
 -- An unreadable list counts as a revoke: the call then sends a message, which is always safe.
