@@ -213,6 +213,17 @@ def test_giving_back_a_copy_does_not_revive_a_message_that_is_over(stage):
     assert outcome(stage, running.message, is_redelivered=True) == "copy"
 
 
+def test_a_copy_that_takes_up_the_kept_seat_leaves_the_line(stage):
+    first = stage.receive(stage.send())
+    stage.ask(first, reserve=True)
+    copy = stage.deliver(first.message, is_redelivered=True)
+    stage.give_back(first)
+    assert stage.ask(copy) == "granted"
+    stage.finish(copy)
+
+    assert stage.look() == []
+
+
 # Lines
 
 

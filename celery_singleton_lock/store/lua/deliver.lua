@@ -20,12 +20,13 @@ local bid, placed, hung = args.bid, nil, nil
 -- A message that was given back finds its number, and the seats that were reserved for it.
 local function take_up_place(marker)
   bid.ticket = bid.ticket or type(marker.ticket) == 'string' and string.match(marker.ticket, '^%d+$') or nil
-  for _, lock in ipairs(locks) do
+  for i, lock in ipairs(locks) do
     local seat = seat_of(lock, traveller(message.call))
     if seat then
       put(lock, traveller(message.call), false)
       seat.waiter = bid.waiter or seat.waiter
       put(lock, holder.token, seat)
+      leave_line(lock, i, bid)
     end
   end
 end
