@@ -224,6 +224,21 @@ def test_a_copy_that_takes_up_the_kept_seat_leaves_the_line(stage):
     assert stage.look() == []
 
 
+def test_a_message_without_a_claim_comes_back_to_the_run_that_it_was_given(stage):
+    lost = stage.start(stage.send(acks_late=True))
+    stage.finish(lost, "died")
+    stage.store.acquire(holder := stage.holder("a"))
+    stage.give_back(stage.deliver(sent := stage.message(), "a"))
+    stage.store.release(holder)
+    running = stage.start(lost.message)
+    again = stage.deliver(sent, "a", is_redelivered=True)
+    assert kind(again.verdict) == "wait"
+    stage.finish(running)
+
+    assert stage.ask(again) == "granted"
+    assert stage.runs() == "running"
+
+
 # Lines
 
 

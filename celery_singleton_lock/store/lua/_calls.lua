@@ -47,8 +47,7 @@ local function place_retry(job, due)
 end
 
 local function place_latest(job, due)
-  local own, ageless = job.state.claims[message.call], message.unclaimed and not message.rank
-  if own and message.unclaimed then return {kind = 'send', gen = message.call, rank = own.rank, due = due} end
+  local ageless = message.unclaimed and not message.rank
   for _, claim in pairs(ageless and job.state.claims or {}) do
     -- When this message was sent is unknown, so it cannot outrank a call that is on its way. If it has
     -- come back, it may also be older than one that has arrived.
@@ -118,6 +117,10 @@ end
 -- a message of its own: the first of a new run, or a follower of the run that it duplicates.
 local function place(job)
   local due = now + (message.delay or 0)
+  for gen, claim in pairs(message.unclaimed and job.state.claims or {}) do
+    -- An earlier delivery of this message was given a run, which its header cannot say.
+    if claim.call == message.call then return {kind = 'send', gen = gen, rank = claim.rank, due = due} end
+  end
   if message.is_retry then return place_retry(job, due) end
   if message.policy.replaces then return place_latest(job, due) end
 
