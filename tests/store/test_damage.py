@@ -63,3 +63,13 @@ def test_a_damaged_index_of_variants_stops_no_call_and_no_look(stage, is_text):
 
     snapshot, _ = admin.look_at_job(stage.store, Need("same", task="task"), [])
     assert len(snapshot.entries) == (1 if is_text else 2)
+
+
+def test_a_started_run_without_its_messages_name_is_named(stage):
+    stage.start(stage.send())
+    state = json.loads(stage.client.hget(PREFIX + JOB, "state"))
+    del state["started"]["call"]
+    stage.client.hset(PREFIX + JOB, "state", json.dumps(state))
+
+    with pytest.raises(BadKey, match="'job'"):
+        stage.send()

@@ -59,13 +59,13 @@ local DONE = {
 
 -- What outlasts a run's seat, should its holder die. It also has:
 local STARTED = {
-  ends = 'number!', token = 'string', worker = 'string!',
+  call = 'string!', ends = 'number!', token = 'string', worker = 'string!',
   tries = 'number!',  -- how often its message has started
   rank = 'digits',    -- under "latest"
 }
 
 for _, shape in ipairs({SEAT, CLAIM, DONE, STARTED}) do
-  for name, kind in pairs(RUN) do shape[name] = kind end
+  for name, kind in pairs(RUN) do shape[name] = shape[name] or kind end
 end
 
 -- The field 'state' of a record. Every other field is a token, with its SEAT.
