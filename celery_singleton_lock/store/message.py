@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from ..config.policies import Policy
 from ..config.settings import Settings
+from ..runtime import tracing
 from . import keys
 from .encoding import encode, ms, present
 
@@ -54,6 +55,8 @@ class Message:
     expires: float | None = None
     #: The names under which a revoke by one of its stamps is noted.
     stamps: Sequence[str] = ()
+    #: The span in which it is sent or run. Calls that are merged into its run link to that.
+    trace: str | None = field(default_factory=tracing.position)
     min_interval: float = 0
     max_wait: float = math.inf
 
@@ -119,6 +122,7 @@ class Message:
             route=self.route,
             delay=self.delay and ms(self.delay),
             stamps=self.stamps,
+            trace=self.policy.merges and self.trace,
             interval=self.min_interval and ms(self.min_interval),
             unclaimed=self.unclaimed,
             is_redelivered=self.is_redelivered,

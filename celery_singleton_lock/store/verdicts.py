@@ -25,6 +25,7 @@ class Joined:
     id: str
     gen: str | None = None
     finished: bool = False
+    trace: str | None = None
 
 
 @dataclass(slots=True)
@@ -76,6 +77,7 @@ class Follow:
     id: str
     #: Otherwise that run has succeeded, and nothing needs its value.
     must_read: bool = False
+    trace: str | None = None
 
 
 @dataclass(slots=True)

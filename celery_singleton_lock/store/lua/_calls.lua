@@ -31,6 +31,7 @@ local function confirm(job, gen, due)
   end
   if claim.id and claim.doubt <= now then claim.patience = math.min(2 * (claim.patience or 1), MOST_PATIENCE) end
   claim.id, claim.call, claim.due, claim.stamps = message.id, message.call, due, message.stamps
+  claim.trace = message.trace
   claim.route, claim.stored, claim.expires = message.route, message.stores, message.expires and now + message.expires
   claim.doubt = math.min(math.max(now, due) + message.ttl * (claim.patience or 1), claim.expires or math.huge)
   claim.ends = math.max(claim.doubt, claim.horizon or 0) + message.memory
@@ -136,7 +137,7 @@ local function place(job)
   facts.merged = (facts.merged or 0) + 1
   if not message.pinned and serves(original, due) then
     facts.lent = facts.lent or message.needs == 'value' or nil
-    verdict = {kind = 'joined', id = facts.id, gen = original.gen, finished = facts.finished}
+    verdict = {kind = 'joined', id = facts.id, gen = original.gen, finished = facts.finished, trace = facts.trace}
   else
     facts.shared, facts.horizon = true, math.max(facts.horizon or 0, facts.due or 0, due)
   end

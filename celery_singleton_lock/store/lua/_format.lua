@@ -30,6 +30,7 @@ local RUN = {
   gen = 'string',     -- the run's name, which is that of its first message
   stored = 'boolean', -- a result is stored under the id
   stamps = {['*'] = 'string'}, -- the message's stamps, as members of the key `revoked`
+  trace = 'string',   -- the span that sent or runs its message, as <trace id>-<span id>
   merged = 'number',  -- how many calls were merged into it
   warned = 'number',  -- that count, when it was last reported as hung
   lent = 'boolean',   -- a joined call may read its result

@@ -51,12 +51,12 @@ local function follow(run)
     local joins = not message.needs and run.state ~= 'closing' and is_certain(facts)
     if joins then facts.merged = facts.merged or 1 else facts.shared = true end
     touch(job, run)
-    if joins then return {kind = 'joined', id = facts.id} end
+    if joins then return {kind = 'joined', id = facts.id, trace = facts.trace} end
     if run.state == 'backoff' then return {kind = 'wait', cause = 'backoff', lasts = math.max(facts.due - now, 1)} end
   elseif run.state == 'done' then
-    if not message.needs then return {kind = 'joined', id = facts.id} end
-    if message.needs == 'outcome' and facts.succeeded then return {kind = 'follow', id = facts.id} end
-    if facts.readable then return {kind = 'follow', id = facts.id, must_read = true} end
+    if not message.needs then return {kind = 'joined', id = facts.id, trace = facts.trace} end
+    if message.needs == 'outcome' and facts.succeeded then return {kind = 'follow', id = facts.id, trace = facts.trace} end
+    if facts.readable then return {kind = 'follow', id = facts.id, must_read = true, trace = facts.trace} end
   else -- It would start a run. It may have fallen due within the min_interval of another.
     local recent = recent_run(job, now)
     if recent and recent.gen ~= message.gen then
@@ -120,6 +120,7 @@ local function start(verdict, earlier)
   local seat, lost = seat_of(job, holder.token), lost_run(job, message.call)
   local run = earlier or find_run(job, message.gen or message.call)
   seat.call, seat.gen, seat.stored, seat.stamps = message.call, message.gen, message.stores, message.stamps
+  seat.trace = message.trace
   if earlier then run.state, seat.copied = 'none', earlier.facts.copied end
   move(job, run, 'start', seat)
   -- If this message is not the run's first, that one is a follower now.

@@ -23,11 +23,11 @@ local state = job.state
 local function leave_result(seat)
   if message.interval and args.outcome ~= 'failed' then
     state.recent = {id = seat.id, gen = seat.gen, stored = seat.stored and args.outcome == 'succeeded',
-      finished = true, ends = seat.since + message.interval}
+      finished = true, trace = seat.trace, ends = seat.since + message.interval}
   end
   if seat.shared or seat.lent or state.recent and state.recent.gen == seat.gen then
     local needed = math.max(now, seat.horizon or 0, state.recent and state.recent.ends or 0)
-    leave_marker(run_marker, {id = seat.id, lent = seat.lent, ends = needed + message.memory,
+    leave_marker(run_marker, {id = seat.id, lent = seat.lent, trace = seat.trace, ends = needed + message.memory,
       readable = args.followable and args.readable, succeeded = args.followable and args.outcome == 'succeeded'})
   end
 end
