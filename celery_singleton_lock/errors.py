@@ -37,6 +37,11 @@ class JobLost(SingletonError):
     """The job's worker died while it ran, and the job is not run again."""
 
 
+class JobReplaced(BaseException):
+    """Stops a body under ``on_duplicate="restart"``. Like ``KeyboardInterrupt`` it is no
+    ``Exception``, so neither ``except Exception`` nor ``autoretry_for`` catches it."""
+
+
 class LockUnavailable(SingletonError):
     """A lock could not be had within the time allowed."""
 

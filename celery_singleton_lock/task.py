@@ -42,18 +42,23 @@ class SingletonTask(BaseTask):
     unique_on: Sequence[str] | Callable[..., Any] | None = None
 
     #: What a call does when the same job is queued or running: ``"join"``, ``"raise"``,
-    #: ``"rerun"``, ``"latest"``, ``"wait"`` or ``"allow"``.
+    #: ``"rerun"``, ``"latest"``, ``"restart"``, ``"wait"`` or ``"allow"``. One call can override
+    #: it, and ``min_interval`` with it: ``apply_async(on_duplicate="wait")``.
     on_duplicate: str = "join"
 
     #: For this long from a run's start, calls still join it, unless it failed.
     min_interval: float | timedelta = 0
+
+    #: The countdown of a call that gives none.
+    debounce: float | timedelta = 0
 
     #: Under ``"latest"``, a job starts at most this long after its oldest unserved call. By
     #: default that is ten times the countdown, and 10 s at least; ``math.inf`` turns it off.
     max_wait: float | timedelta | None = None
 
     #: Resources shared with other jobs, such as ``["account:{account_id}"]``. A job waits for them.
-    locks: Sequence[str | Lock] = ()
+    #: Or a function that returns them, given as keywords the arguments that it asks for.
+    locks: Sequence[str | Lock] | Callable[..., Any] = ()
 
     #: How long a dead machine's lock survives; ``singleton_lock_ttl`` by default. A job that
     #: runs longer keeps its lock.
@@ -61,6 +66,10 @@ class SingletonTask(BaseTask):
 
     #: After this long, a hung body loses its locks.
     max_hold: float | timedelta | None = None
+
+    #: Whether the job keeps its identity and its locks until a workflow that its body has
+    #: replaced itself with has ended. It needs ``max_hold``.
+    spans_workflow: bool = False
 
     #: ``"interrupt"`` raises ``LockLost`` in a body that loses its lock; ``"continue"`` only logs
     #: and signals.

@@ -5,17 +5,19 @@ from __future__ import annotations
 import difflib
 import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import ConfigurationError
 from ..runtime import internals
 from . import locks, policies, settings, values
 from .forms import CARRIED_AS_IS, as_received
+from .functions import Function
 from .identity import Identity
 from .parameters import RAW, signature_of
-from .policies import POLICIES
+from .policies import POLICIES, Policy
 
 if TYPE_CHECKING:
     from celery import Task
@@ -24,10 +26,12 @@ NAMES = (
     "unique_on",
     "on_duplicate",
     "min_interval",
+    "debounce",
     "max_wait",
     "locks",
     "lock_ttl",
     "max_hold",
+    "spans_workflow",
     "on_lock_lost",
 )
 # Options of other libraries, which would otherwise be ignored in silence.
@@ -38,6 +42,9 @@ _FOREIGN = {
     "lock_timeout": "max_hold, or lock_ttl",
     "queue_lock": "on_duplicate",
     "running_lock": "on_duplicate",
+    # What belongs on a lock.
+    "rate": 'locks=[Lock(name, rate="10/s")], or Celery\'s rate_limit for one worker',
+    "burst": 'locks=[Lock(name, rate="10/s", burst=5)]',
 }
 #: By default, ``max_wait`` is this many times a call's countdown, and this many seconds at least.
 _MAX_WAIT_TIMES = _MAX_WAIT_LEAST = 10
@@ -64,19 +71,19 @@ class Options:
 
     def _read(self, task: Task) -> None:
         self.policy = POLICIES[values.choice("on_duplicate", task.on_duplicate, tuple(POLICIES))]
-        self.locks = locks.declared(task.locks or ())
-        unique_on = _unbound(task, "unique_on")
+        unique_on, named = _unbound(task, "unique_on"), _unbound(task, "locks")
         if self.name.startswith("celery."):  # Celery's own tasks, which inherit from task_cls too
-            self.policy, self.locks, unique_on = POLICIES["allow"], (), None
+            self.policy, named, unique_on = POLICIES["allow"], (), None
         elif not self.policy.excludes and "unique_on" in vars(type(task)) and unique_on is not None:
             raise ConfigurationError(
                 f'on_duplicate="{self.policy.name}" has no identity: remove unique_on'
             )
+        self.locks = () if callable(named) else locks.declared(named or ())
         #: With neither an identity nor a lock, the task is an ordinary one.
-        self.guarded = self.policy.excludes or bool(self.locks)
+        self.guarded = self.policy.excludes or bool(named)
         #: Whether its messages take a ticket as soon as they arrive.
-        self.lines_up = self.policy.keeps_order or bool(self.locks)
-        #: Whether working out a job runs the user's code.
+        self.lines_up = self.policy.keeps_order or bool(named)
+        #: Whether working out an identity runs the user's code.
         self.asks_user = callable(unique_on)
 
         self.min_interval = values.seconds("min_interval", task.min_interval or 0)
@@ -86,16 +93,36 @@ class Options:
             endless = str(task.max_wait).strip().lower() in ("inf", "infinity")
             self._max_wait = math.inf if endless else values.seconds("max_wait", task.max_wait)
         self._require("max_wait", self._max_wait, "replaces")
+        self.debounce = values.seconds("debounce", task.debounce or 0) if self.guarded else 0
+        self._require("debounce", self.debounce or None, "merges")
+        if self._max_wait is not None and self._max_wait < self.debounce:
+            raise ConfigurationError(
+                "max_wait cuts every call's debounce short: make it the longer"
+            )
         self.max_hold = None
         if task.lock_ttl is not None:
             self.ttl = values.seconds("lock_ttl", task.lock_ttl, values.SHORTEST_LEASE)
         if task.max_hold is not None:
             self.max_hold = values.seconds("max_hold", task.max_hold, 0.1)
+        self.spans_workflow = self.guarded and values.flag("spans_workflow", task.spans_workflow)
+        if self.spans_workflow and not self.max_hold:
+            raise ConfigurationError(
+                "spans_workflow needs max_hold, as nothing can beat for a step that is queued: "
+                "set it to longer than the workflow ever takes"
+            )
+        if self.spans_workflow and self.policy.restarts:
+            raise ConfigurationError(
+                'a workflow cannot be restarted: with spans_workflow, use "latest"'
+            )
         on_lock_lost = values.choice("on_lock_lost", task.on_lock_lost, ("interrupt", "continue"))
         self.interrupts = on_lock_lost == "interrupt"
 
         self.identity = Identity(self.name, task.run, unique_on, task.serializer or "json")
         self._used = set(self.identity.uses if self.policy.excludes else ())
+        self.locks_function = None
+        if callable(named):
+            self.locks_function = Function(self.name, "locks", named, self.identity.parameters)
+            self._used |= self.locks_function.uses
         for lock in self.locks:
             self._used |= (names := locks.parameters_in(lock.name))
             self.identity.parameters.require(f"the lock {lock.name!r}", names)
@@ -112,6 +139,19 @@ class Options:
         """Without ``lock_ttl``, the app's. That may be set after the task is defined."""
         return settings.default_ttl(self._task.app.conf)
 
+    def policy_for_call(self, name: object) -> Policy:
+        """Reads ``apply_async(on_duplicate=...)``."""
+        policy = POLICIES[values.choice(f"{self.name}: on_duplicate", name, tuple(POLICIES))]
+        if not self.policy.excludes:
+            problem = "has no identity, so a call has no duplicates: remove its on_duplicate"
+        elif not policy.excludes:
+            problem = 'never overlaps itself, so a call cannot "allow" that: use "wait"'
+        elif policy.restarts and self.spans_workflow:
+            problem = 'spans a workflow, which cannot be interrupted: use "latest"'
+        else:
+            return policy
+        raise ConfigurationError(f"{self.name} {problem}")
+
     def max_wait(self, countdown: float) -> float:
         """How long calls with this countdown may put their job off."""
         if self._max_wait is not None:
@@ -119,13 +159,24 @@ class Options:
         return max(_MAX_WAIT_TIMES * countdown, _MAX_WAIT_LEAST)
 
     def job(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], identity: str | None = None
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        identity: str | None = None,
+        named: Sequence[locks.Need] | None = None,
     ) -> Job:
-        """The job of a message that a worker has received. Its ``identity`` may be known."""
-        return self._job(self.identity.parameters.bind(args, kwargs), identity)
+        """The job of a message that a worker has received.
+
+        Where its ``identity`` or its ``named`` locks are given, no function is asked for them.
+        """
+        return self._job(self.identity.parameters.bind(args, kwargs), identity, named)
 
     def job_of_call(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], serializer: str | None = None
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        serializer: str | None = None,
+        named: Sequence[locks.Need] | None = None,
     ) -> Job:
         """The job that a worker would make of these arguments."""
         task, parameters = self._task, self.identity.parameters
@@ -135,12 +186,28 @@ class Options:
             value = arguments.get(name)
             if type(value) not in CARRIED_AS_IS and not parameters.is_default(name, value):
                 arguments[name] = as_received(value, serializer)
-        return self._job(arguments)
+        return self._job(arguments, None, named)
 
-    def _job(self, arguments: dict[str, Any], identity: str | None = None) -> Job:
+    def _job(
+        self, arguments: dict[str, Any], identity: str | None, named: Sequence[locks.Need] | None
+    ) -> Job:
         identity = (identity or self.identity.of(arguments)) if self.policy.excludes else None
-        named = locks.needs(self.locks, arguments) if self.locks else ()
+        if not self.locks_function:
+            named = locks.needs(self.locks, arguments) if self.locks else ()
+        elif named is None:
+            named = self._ask_for_locks(self.locks_function, arguments)
         return Job(identity, named, RAW not in arguments)
+
+    def _ask_for_locks(self, function: Function, arguments: dict[str, Any]) -> list[locks.Need]:
+        found = function(arguments)
+        if isinstance(found, Iterator):
+            found = list(islice(found, locks.MAX_LOCKS + 1))
+        try:
+            return locks.needs(locks.declared(() if found is None else found))
+        except ConfigurationError as error:
+            raise ConfigurationError(
+                f"{self.name}: in what the locks function gave, {error}"
+            ) from None
 
 
 def _unbound(task: Task, name: str) -> Any:

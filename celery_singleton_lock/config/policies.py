@@ -17,6 +17,8 @@ class Policy(NamedTuple):
     refuses: bool = False
     #: A call takes the place of those that are queued, instead of joining them.
     replaces: bool = False
+    #: A call also stops the run that has started.
+    restarts: bool = False
     #: Its calls run in the order in which they were made.
     keeps_order: bool = False
 
@@ -31,6 +33,7 @@ POLICIES = {
         Policy("raise", merges=True, joins_running=True, refuses=True),
         Policy("rerun", merges=True),
         Policy("latest", merges=True, replaces=True),
+        Policy("restart", merges=True, replaces=True, restarts=True),
         Policy("wait", keeps_order=True),
         Policy("allow", excludes=False),
     )

@@ -1,4 +1,4 @@
-"""Raises ``LockLost`` in a running body, and nowhere else.
+"""Raises ``LockLost`` or ``JobReplaced`` in a running body, and nowhere else.
 
 A main thread gets a signal and a greenlet a throw. Other threads cannot be interrupted safely.
 Either way the stack is looked at first; if the moment is wrong, there is another try shortly.
@@ -17,7 +17,6 @@ from typing import Any
 
 from celery import Task
 
-from ..errors import LockLost
 from ..runtime import threads
 from .lease import Grant, Lease
 
@@ -29,10 +28,11 @@ _LIBRARY = __name__.partition(".")[0]
 _in_main_thread: list[Grant] = []
 
 
-def call(lease: Lease, body: Callable[[], Any], *, interrupts: bool) -> Any:
+def call(lease: Lease, body: Callable[[], Any], *, interrupts: bool, restarts: bool = False) -> Any:
     """Runs a body. This frame marks where it begins, also for an enclosing body's lease."""
-    if not (interrupts and isinstance(lease, Grant)):
+    if not ((interrupts or restarts) and isinstance(lease, Grant)):
         return body()
+    lease.interrupts = interrupts
     on_main_thread = False
     if threads.green():
         greenlet = importlib.import_module("greenlet").getcurrent()
@@ -42,8 +42,8 @@ def call(lease: Lease, body: Callable[[], Any], *, interrupts: bool) -> Any:
         _in_main_thread.append(lease)
         lease.interrupt = partial(_start_signalling, lease)
     try:
-        if lease.ended:
-            raise LockLost(lease.ended)
+        if error := lease.interruption():
+            raise error
         return body()
     finally:
         lease.interrupt = None
@@ -84,16 +84,16 @@ def _start_signalling(lease: Grant) -> None:
 
 def _on_signal(_: int, frame: FrameType | None) -> None:
     for lease in _in_main_thread:
-        if lease.ended and lease.interrupt and _in_body(frame):
+        if lease.interrupt and (error := lease.interruption()) and _in_body(frame):
             lease.interrupt = None
-            raise LockLost(lease.ended)
+            raise error
 
 
 def _throw(lease: Grant, greenlet: Any) -> None:
     def from_hub() -> None:
         if lease.interrupt and _in_body(greenlet.gr_frame):
             lease.interrupt = None
-            greenlet.throw(LockLost(lease.ended))
+            greenlet.throw(lease.interruption())
         elif lease.interrupt:
             lease.interrupt()
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from celery.utils.threads import get_ident
 
-from ..errors import LockLost
+from ..errors import JobReplaced, LockLost
 from ..runtime import report, threads
 from ..store import Holder, Restorable, Store, Unavailable
 from ..store.verdicts import Granted
@@ -47,7 +47,7 @@ class Lease:
         """Whether the locks are still this holder's."""
         try:
             self.check()
-        except LockLost:
+        except (LockLost, JobReplaced):
             return False
         return True
 
@@ -94,6 +94,10 @@ class Grant(Lease):
 
     #: Why it has ended, once it has.
     ended: str | None = None
+    #: What is to stop its body, though it keeps its locks until that has.
+    stopped_by: BaseException | None = None
+    #: Whether a body that loses its locks is interrupted.
+    interrupts = True
     #: How it was released, once it has been.
     let_go: heartbeat.Debt | None = None
     #: Set while a body that can be interrupted runs.
@@ -143,12 +147,23 @@ class Grant(Lease):
             heartbeat.renew(self.store, [self])
         if self.ended:
             raise LockLost(self.ended)
+        if self.stopped_by:
+            raise self.stopped_by
         super().check()
+
+    def interruption(self) -> BaseException | None:
+        """What to raise in its body."""
+        return LockLost(self.ended) if self.ended and self.interrupts else self.stopped_by
+
+    def stop(self, error: BaseException) -> None:
+        self.stopped_by = error
+        if interrupt := self.interrupt:
+            interrupt()
 
     def lose(self, reason: str) -> None:
         self.ended = self.ended or reason
         if heartbeat.drop(self.holder.token):  # Several threads can notice. One gets here.
-            if interrupt := self.interrupt:
+            if self.interrupts and (interrupt := self.interrupt):
                 interrupt()
             # The network is likely bad, so a log handler or a receiver may block.
             tell = partial(report.lost, self._task, self.holder, monotonic() - self.started, reason)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypedDict, cast
 
 from kombu.utils.encoding import bytes_to_str
 
 from ..config.headers import HEADER
+from ..config.locks import MAX_LOCKS, Need
 from ..config.policies import POLICIES
 from ..store import Message
 
 VERSION = 1
+_LOCK_FIELDS = [name for name in Need._fields if name not in ("label", "task")]
 
 
 class Header(TypedDict, total=False):
@@ -39,6 +41,8 @@ class Header(TypedDict, total=False):
     joined: str
     #: Whether its first two arguments are a failed task's request and exception, as text.
     errback: bool
+    #: What the task's ``locks`` function gave, so that it is asked once.
+    locks: list[dict[str, Any]]
 
 
 def _matches(pattern: str) -> Callable[[Any], bool]:
@@ -50,12 +54,26 @@ def _is(kind: type) -> Callable[[Any], bool]:
     return lambda value: type(value) is kind
 
 
+def _are_locks(value: Any) -> bool:
+    return type(value) is list and len(value) <= MAX_LOCKS and all(map(_is_lock, value))
+
+
+def _is_lock(fields: Any) -> bool:
+    if type(fields) is not dict or type(fields.get("name")) is not str:
+        return False
+    numbers = [value for name, value in fields.items() if name != "name"]
+    return type(fields.get("limit", 1)) is int and all(
+        type(number) in (int, float) and 0 < number < 2**40 for number in numbers
+    )
+
+
 _NAME, _NUMBER = _matches(r"[\w.-]{1,200}"), _matches(r"\d{1,16}")
 _CHECKS: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(("call", "job", "gen"), _NAME),
     **dict.fromkeys(("rank", "ticket"), _NUMBER),
     **dict.fromkeys(("parent", "joined"), _is(str)),
     **dict.fromkeys(("watched", "firm", "errback"), _is(bool)),
+    "locks": _are_locks,
     "put_offs": lambda value: type(value) is int and 0 <= value < 2**31,
     "policy": lambda value: type(value) is str and value in POLICIES,
 }
@@ -84,7 +102,16 @@ def read(request: Any, task_id: str) -> Header:
     return cast("Header", header) if text_of(header.get("id")) == task_id else {}
 
 
-def write(message: Message, **more: Any) -> Header:
+def locks_in(header: Header) -> list[Need] | None:
+    if "locks" not in header:
+        return None
+    return [
+        Need(**{k: v for k, v in fields.items() if k in _LOCK_FIELDS}, label=f"its lock number {n}")
+        for n, fields in enumerate(header["locks"], 1)
+    ]
+
+
+def write(message: Message, named: Sequence[Need] | None = None, **more: Any) -> Header:
     fields = {
         "v": VERSION,
         "id": message.id,
@@ -96,4 +123,10 @@ def write(message: Message, **more: Any) -> Header:
         "firm": message.is_step,
         **more,
     }
-    return cast("Header", {name: value for name, value in fields.items() if value})
+    fields = {name: value for name, value in fields.items() if value}
+    if named is not None:
+        fields["locks"] = [
+            {name: value for name in _LOCK_FIELDS if (value := getattr(need, name))}
+            for need in named
+        ]
+    return cast("Header", fields)

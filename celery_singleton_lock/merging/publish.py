@@ -12,6 +12,8 @@ from celery import uuid
 from celery.result import AsyncResult
 
 from ..config.headers import HEADER
+from ..config.locks import Need
+from ..config.options import Job, Options
 from ..config.policies import POLICIES
 from ..errors import DuplicateTask
 from ..runtime import internals, report
@@ -23,8 +25,6 @@ from .result import JoinedResult, OwnResult
 
 if TYPE_CHECKING:
     from celery import Task
-
-    from ..config.options import Options
 
 #: An option of ``apply_async``, for this library's own use: fields for the header.
 EXTRA = "singleton_lock_header"
@@ -39,6 +39,8 @@ def send(
     task: Task, own: Options, publish: Publish, args: Any, kwargs: Any, options: dict[str, Any]
 ) -> OwnResult:
     """This is ``apply_async``."""
+    if (name := options.pop("on_duplicate", None)) is not None:
+        options[EXTRA] = {"policy": own.policy_for_call(name).name}
     if own.guarded:
         outgoing = _Outgoing(task, own, args or (), kwargs or {}, options)
         if store := locking_store(task.app):
@@ -59,6 +61,8 @@ class _Outgoing:
     #: What the store has answered; None if it was not asked, or could not say.
     _verdict: Joined | Send | None = None
     _ticket: str | None = None
+    #: What a ``locks`` function gave.
+    _named: Sequence[Need] | None = None
     #: What Celery would have swallowed, had it been raised in a signal's receiver.
     _error: Exception | None = None
 
@@ -77,12 +81,15 @@ class _Outgoing:
         }
         self._extra |= options.pop(EXTRA, {})
         policy = POLICIES[self._extra["policy"]] if self._extra.get("policy") else own.policy
-        if self._extra.get("errback"):  # Its arguments are packed. The worker finds its job.
-            identity, self._call = None, None
-        else:
-            job = own.job_of_call(args, kwargs, options.get("serializer"))
-            identity, self._call = job.identity, None if job.fits else (args, kwargs)
-        self._message = call_options.message_of(task, own, policy, identity, options)
+        self._call, job = (args, kwargs), Job(None, ())
+        if not self._extra.get("errback"):  # Those arguments are packed. The worker finds its job.
+            job = own.job_of_call(args, kwargs, options.get("serializer"), named=())
+        self._fits = job.fits
+        is_timed = options.get("countdown") is not None or options.get("eta") is not None
+        if own.debounce and policy.merges and not is_timed:
+            options["countdown"] = own.debounce
+        self._message = call_options.message_of(task, own, policy, job.identity, options)
+        self._message.overrides = bool(self._extra.get("policy"))
 
     def send(self, store: Store, publish: Publish, args: Any, kwargs: Any) -> OwnResult:
         self._store, message, app = store, self._message, self._task.app
@@ -98,7 +105,7 @@ class _Outgoing:
                 if self._error:
                     raise self._error
             else:
-                if self._call:  # Celery's own check, which a call that joins would never reach.
+                if not self._fits:  # Celery's own check, which a call that joins would never reach.
                     internals.check_arguments(self._task, *self._call)
                 self._claim(self._options.get("headers"))
                 if isinstance(self._verdict, Joined):
@@ -141,9 +148,8 @@ class _Outgoing:
         try:
             if self._message.identity and isinstance(body, tuple):  # A base class may change these.
                 serializer = self._options.get("serializer")
-                self._message.identity = self._own.job_of_call(
-                    body[0], body[1], serializer
-                ).identity
+                job = self._own.job_of_call(body[0], body[1], serializer, named=())
+                self._message.identity = job.identity
             self._claim(headers)
             headers[HEADER] = self._header()
             if (sooner := self._sooner()) and headers.get("eta"):
@@ -160,12 +166,15 @@ class _Outgoing:
         more = {"ticket": self._ticket, "parent": message.parent, **self._extra}
         if isinstance(verdict, Joined):
             more |= {"joined": verdict.id, "gen": verdict.gen, "watched": False}
-        return header.write(message, **more)
+        return header.write(message, self._named, **more)
 
     def _publish(self, publish: Publish, args: Any, kwargs: Any) -> Any:
         message, options = self._message, self._options
         if not message.id:
             message.identify(uuid())
+        # Only now, so that a duplicate is spared it.
+        if self._own.locks_function and not self._extra.get("errback"):
+            self._named = self._own.job_of_call(*self._call, options.get("serializer")).locks
         options["task_id"] = options.get("task_id") or message.id
         options["headers"] = {**(options.get("headers") or {}), HEADER: self._header()}
         if sooner := self._sooner():

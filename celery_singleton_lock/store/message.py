@@ -58,6 +58,8 @@ class Message:
     #: The span in which it is sent or run. Calls that are merged into its run link to that.
     trace: str | None = field(default_factory=tracing.position)
     min_interval: float = 0
+    #: Whether the call chose its policy itself. Then the task's ``min_interval`` does not apply.
+    overrides: bool = False
     max_wait: float = math.inf
 
     #: Whether it has reached a worker without a run, and needs one.
@@ -124,6 +126,7 @@ class Message:
             stamps=self.stamps,
             trace=self.policy.merges and self.trace,
             interval=self.min_interval and ms(self.min_interval),
+            overrides=self.overrides,
             unclaimed=self.unclaimed,
             is_redelivered=self.is_redelivered,
             is_first_delivery=self.is_first_delivery,

@@ -246,6 +246,16 @@ class Store:
             if verdict := _read(message, reply):
                 return verdict  # type: ignore[no-any-return]
 
+    def outranked(self, messages: Sequence[Any]) -> list[int]:
+        """The positions of the messages for which a higher rank has been published."""
+        found = []
+        for start in range(0, len(messages), _RECORDS):
+            some = messages[start : start + _RECORDS]
+            ranks = {"ranks": [message.rank for message in some]}
+            reply = self.run("outranked", [message.record for message in some], ranks)
+            found += [start + position - 1 for position in reply["outranked"]]
+        return found
+
     def seal(self, holder: Holder, interval: float = 0) -> None:
         self.server.resting_until = 0  # It cannot be made up for later, so it is worth a wait.
         self.run("seal", holder.records[:1], present(token=holder.token, interval=ms(interval)))

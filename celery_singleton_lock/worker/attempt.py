@@ -14,7 +14,7 @@ from celery import states
 from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded
 
 from ..config.headers import HEADER
-from ..errors import JobLost
+from ..errors import JobLost, JobReplaced
 from ..locking import heartbeat, interrupt, lease
 from ..locking.lease import Grant
 from ..merging import parent
@@ -22,6 +22,7 @@ from ..merging.needs import shares_results
 from ..runtime import report
 from ..store import BadKey, Outcome, Unavailable
 from ..store.verdicts import Copy, Follow, Granted, Joined, Lost, Replaced, Verdict, Wait
+from . import restart
 from .delivery import Delivery, ignores_result
 
 if TYPE_CHECKING:
@@ -87,9 +88,14 @@ class Attempt:
         workflow, succeeded, is_closed = self._workflow(), False, False
         try:
             track_started(self._task, self._request)
-            value = interrupt.call(grant, body, interrupts=self._options.interrupts)
+            if restarts := restart.can_restart(self._delivery.message):
+                restart.watch(grant.store)
+            interrupts = self._options.interrupts
+            value = interrupt.call(grant, body, interrupts=interrupts, restarts=restarts)
             succeeded = True
             return value
+        except JobReplaced:
+            self._drop(Replaced())
         except (Retry, Ignore):
             is_closed = True  # Its retry has closed the run, or it shows no outcome.
             raise

@@ -43,7 +43,16 @@ def ignores_result(task: Task, request: Context) -> bool:
 
 
 class Delivery:
-    __slots__ = ("_stray", "header", "holder", "message", "receipt", "store", "task")
+    __slots__ = (
+        "_stray",
+        "header",
+        "holder",
+        "knows_its_locks",
+        "message",
+        "receipt",
+        "store",
+        "task",
+    )
 
     def __init__(self, task: Task, request: Context, *, in_pool: bool) -> None:
         """A ``unique_on`` function may depend on what only the pool has set up, so elsewhere the
@@ -61,7 +70,10 @@ class Delivery:
         sent_identity, _, sent_variant = sent.get("job", "").partition(".")
         trusted = sent_identity if options.asks_user and not in_pool else None
         args = errbacks.unpack(task, request.args) if sent.get("errback") else request.args
-        job = options.job(args, request.kwargs, trusted)
+        named = header.locks_in(sent) if options.locks_function else None
+        #: False if a ``locks`` function has yet to be asked, which only the pool may do.
+        self.knows_its_locks = in_pool or named is not None or not options.locks_function
+        job = options.job(args, request.kwargs, trusted, named if self.knows_its_locks else ())
         self.message = message = _message(task, request, task_id, sent, job)
         variants.set_variant(message, self.receipt.headers, settings)
         needs = (*variants.job_needs(message, settings), *job.locks)
@@ -103,7 +115,10 @@ class Delivery:
     def header_now(self, **more: Any) -> Header:
         """With the identity, the run and the ticket that it has by now."""
         kept = {name: self.header.get(name) for name in ("policy", "errback", "parent", "put_offs")}
-        return header.write(self.message, ticket=self.holder.ticket, **kept | more)
+        named = None
+        if self.task.singleton_options.locks_function and self.knows_its_locks:
+            named = [need for need in self.holder.needs if need.lock]
+        return header.write(self.message, named, ticket=self.holder.ticket, **kept | more)
 
 
 def _message(task: Task, request: Context, task_id: str, sent: Header, job: Job) -> Message:
@@ -124,9 +139,12 @@ def _message(task: Task, request: Context, task_id: str, sent: Header, job: Job)
         watched = is_step or (stored and not header_of(request, BEAT_HEADER))
 
     message = Message(options.name, policy, options.ttl, name, task_id, job.identity)
+    message.overrides = "policy" in sent
     if policy.merges:
         message.gen, message.rank = sent.get("gen"), sent.get("rank") if policy.replaces else None
-        message.min_interval = options.min_interval if policy.joins_running else 0
+        message.min_interval = (
+            options.min_interval if policy.joins_running and not message.overrides else 0
+        )
     message.stores, message.pinned, message.is_step = stored and watched, watched, is_step
     message.needs = needs_of(
         is_read=message.stores, passes_value=_passes_value(request), is_observed=watched

@@ -64,9 +64,10 @@ class Line:
         self.starts = Starts(store, pipeline, self.loop, self._mutex, self._give_back)
 
     def admit(self, request: WatchedRequest) -> bool:
-        """Takes a request into the line. False if its arguments make no job."""
+        """Takes a request into the line. False if only the pool can say what its job is."""
         request.write_receipt(self._waiter)
-        if not (delivery := request.delivery()):
+        if not ((delivery := request.delivery()) and delivery.knows_its_locks):
+            request.may_be_a_copy = False
             return False
         self._pipeline.set_aside(request)
         ticket = Ticket(request, delivery)

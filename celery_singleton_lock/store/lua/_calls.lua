@@ -68,7 +68,7 @@ end
 -- The last good run, if a call that falls due at that time is within its min_interval.
 local function recent_run(job, due)
   local recent = job.state.recent
-  if recent and due < recent.ends and message.policy.joins_running and not is_parent(recent) then
+  if recent and due < recent.ends and message.policy.joins_running and not message.overrides and not is_parent(recent) then
     return {state = 'done', gen = recent.gen, facts = recent}
   end
 end
@@ -84,6 +84,7 @@ local function find_original(job, due)
   if found then return found end
   for gen, claim in pairs(job.state.claims) do
     if (claim.kind == 'later') == (message.delay ~= nil) and not is_parent(claim)
+      and not claim.rank -- A newer call could replace that run.
       and not (found and found.facts.due <= claim.due) then
       found = claimed_run(gen, claim)
     end

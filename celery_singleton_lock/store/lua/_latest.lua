@@ -43,7 +43,8 @@ local function is_replaced(job)
   outrank(job)
   local newest = job.state.newest
   if message.is_step or newest.rank == message.rank then return false end
-  if not newest.overdue or is_below(message.rank, newest.served) then return true end
+  -- Under "restart", an outranked run would be stopped as soon as it had started.
+  if not newest.overdue or message.policy.restarts or is_below(message.rank, newest.served) then return true end
   return is_below(message.rank, newest.waiting) and not seat_of(job, holder.token)
 end
 

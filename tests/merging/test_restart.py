@@ -1,0 +1,59 @@
+"""``"restart"``: a new call stops the running body, and starts only once that has stopped."""
+
+import time
+
+import pytest
+from celery import chain, shared_task
+from celery.exceptions import TaskRevokedError
+
+from celery_singleton_lock import SingletonTask
+from tests.support import TIMEOUT, journal
+
+RESTART = {"base": SingletonTask, "on_duplicate": "restart", "unique_on": [], "bind": True}
+pytestmark = pytest.mark.worker(concurrency=3)
+
+
+@shared_task(**RESTART, autoretry_for=(Exception,), default_retry_delay=0, on_lock_lost="continue")
+def build(self, commit, checks=False):
+    with journal.record("build", commit=commit):
+        try:
+            while not journal.is_open("done"):
+                if checks:
+                    self.lease.check()
+                time.sleep(0.02)
+        except Exception:
+            journal.work("swallowed")
+        finally:
+            journal.work("cleaning", seconds=0.2)
+    return commit
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads", "gevent"])
+def test_each_push_stops_the_build_and_the_last_one_finishes(celery_setup, pool):
+    results = [build.delay(0, pool == "threads")]
+    for commit in (1, 2):
+        journal.wait_started("build", count=commit)
+        results.append(build.delay(commit, pool == "threads"))
+    results += [build.delay(commit, pool == "threads") for commit in range(3, 8)]
+    for result in results[:-1]:
+        with pytest.raises(TaskRevokedError):
+            result.get(TIMEOUT)
+    journal.open("done")
+
+    assert results[-1].get(TIMEOUT) == 7
+    builds = journal.wait_ended("build", count=len(journal.runs("build")))
+    assert journal.max_overlap("build") == 1
+    assert {run.retries for run in builds} == {0}
+    assert len(journal.ended("cleaning")) == len(builds)
+    assert journal.runs("swallowed") == []
+
+
+def test_a_step_of_a_workflow_is_not_stopped(celery_setup):
+    step = chain(build.si("step")).apply_async(link=build.si("next"))
+    journal.wait_started("build")
+    newer = build.delay("newer")
+    celery_setup.wait_for_record("waiting", task_id=newer.id)
+    time.sleep(1)  # A body is stopped within this time.
+    journal.open("done")
+
+    assert step.get(TIMEOUT) == "step"
