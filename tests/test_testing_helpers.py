@@ -1,5 +1,6 @@
 """The helpers with which users test their own tasks, without a server."""
 
+import asyncio
 import subprocess
 import sys
 import threading
@@ -91,6 +92,22 @@ def test_threads_really_take_turns(define):
     task = define(add)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: (start.wait(), task(7)), range(4)))
+    assert counter == [4]
+
+
+def test_coroutines_really_take_turns(define):
+    app, counter = define().app, [0]
+
+    async def add():
+        async with hold("a", app=app):
+            before = counter[0]
+            await asyncio.sleep(0.01)
+            counter[0] = before + 1
+
+    async def main():
+        await asyncio.gather(*(add() for _ in range(4)))
+
+    asyncio.run(main())
     assert counter == [4]
 
 

@@ -2,37 +2,31 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import replace
 from datetime import timedelta
-from functools import partial
-from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from celery import current_task, signals
+from celery import signals
 
 from ..config import locks, values
-from ..config.locks import Lock, Need
+from ..config.locks import UNLIMITED, Lock, Need
 from ..errors import LockUnavailable
-from ..runtime import internals, report, threads
-from ..store import Holder, Store, Unavailable, locking_store, random_name, waiter_name
-from ..store.verdicts import Granted, Wait
-from . import heartbeat, interrupt, lease
-from .lease import Grant, Lease
+from ..runtime import internals, threads
+from ..store import Holder, Store, Wakeups, locking_store, random_name, waiter_name
+from . import awaiting, heartbeat, interrupt, lease
+from .asking import Asking, may_wait
+from .lease import Grant, Lease, Owner
 
 if TYPE_CHECKING:
     from celery import Celery, Task
 
     from ..config.options import Options
 
-#: Seconds until a holder asks again: without a wake-up, and when Redis did not answer.
-_ASK_EVERY, _TRY_AGAIN = 0.5, 0.2
-
-_may_wait: ContextVar[bool] = ContextVar("singleton_may_wait", default=True)
+#: Seconds until a thread asks again, when Redis did not answer.
+_TRY_AGAIN = 0.2
 
 
 class hold:  # noqa: N801 - it reads as a function, like contextlib.suppress
@@ -40,6 +34,8 @@ class hold:  # noqa: N801 - it reads as a function, like contextlib.suppress
 
         with hold("account:7", wait=10) as lease:
             ...
+
+    In a coroutine, write ``async with``.
 
     Names are literal. Raises ``LockUnavailable`` after ``wait`` seconds; by default that is a
     little over one lease, which outlasts a dead holder. ``ttl`` defaults to ``singleton_lock_ttl``.
@@ -60,19 +56,39 @@ class hold:  # noqa: N801 - it reads as a function, like contextlib.suppress
         self._leases: list[Lease] = []
 
     def __enter__(self) -> Lease:
-        store = locking_store(self._app or internals.current_app())
-        if store:
-            holder = Holder(random_name(), self._needs, self._ttl or store.settings.ttl)
-            self._leases.append(taken := _take(store, holder, self._wait))
-        else:
-            self._leases.append(taken := Lease())
-        return taken
+        step = self._begin(Owner.here())
+        return self._enter(_wait_for(step) if isinstance(step, Asking) else step)
 
     def __exit__(self, *_: object) -> None:
-        # Threads can share this object, and a web framework may leave it in another thread.
-        taken = ([each for each in self._leases if lease.is_mine(each)] or self._leases)[-1]
+        _let_go(self._ending(Owner.here()))
+
+    async def __aenter__(self) -> Lease:
+        step = self._begin(Owner.here(awaits=True))
+        return self._enter(await awaiting.wait_for(step) if isinstance(step, Asking) else step)
+
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        lease.leave(taken := self._ending(Owner.here(awaits=True)))
+        if isinstance(taken, Grant):
+            await awaiting.see_through(taken.release, error)
+
+    def _begin(self, owner: Owner) -> Lease | Asking:
+        if not (store := locking_store(self._app or internals.current_app())):
+            return Lease(owner=owner)
+        holder = Holder(random_name(), self._needs, self._ttl or store.settings.ttl)
+        return _begin(store, holder, owner, self._wait)
+
+    def _enter(self, taken: Lease) -> Lease:
+        self._leases.append(taken)
+        lease.enter(taken)
+        return taken
+
+    def _ending(self, owner: Owner) -> Lease:
+        """Threads and coroutines can share this object, and a web framework may leave it in
+        another than the one that entered it."""
+        leases = self._leases.copy()
+        taken = ([each for each in leases if each.owner == owner] or leases)[-1]
         self._leases.remove(taken)
-        _let_go(taken)
+        return taken
 
 
 def call_directly(
@@ -112,36 +128,51 @@ def call_directly(
 @contextmanager
 def without_waiting() -> Iterator[None]:
     """In here, a lock that is taken raises ``LockUnavailable`` at once."""
-    token = _may_wait.set(False)
+    token = may_wait.set(False)
     try:
         yield
     finally:
-        _may_wait.reset(token)
+        may_wait.reset(token)
 
 
-def _take(store: Store, holder: Holder, wait: float | None, task: Task | None = None) -> Lease:
-    held, within, new = lease.already_held(), [], []
-    for need in holder.needs:
+def _take(store: Store, holder: Holder, wait: float | None, task: Task) -> Lease:
+    step = _begin(store, holder, Owner.here(), wait, task)
+    lease.enter(taken := _wait_for(step) if isinstance(step, Asking) else step)
+    return taken
+
+
+def _begin(
+    store: Store, holder: Holder, owner: Owner, wait: float | None, task: Task | None = None
+) -> Lease | Asking:
+    """A lease, if the owner has all these locks already."""
+    held, within, new = lease.already_held(owner), list[Lease](), []
+    needs = list(holder.needs)
+    while needs:
+        need = needs.pop(0)
         had, outer = held.get((need.task, need.name), (None, None))
         if not (had and outer):
             new.append(need)
         elif need.limit < had.limit and not need.task:
             raise LockUnavailable(
-                f"this thread already shares {need.label} with others, so it would wait for "
+                f"this holder already shares {need.label} with others, so it would wait for "
                 "itself: take it with the smaller limit from the start"
             )
         else:
-            outer.check()
+            outer.verify(may_block=not owner.awaits)
             within.append(outer)
-    if new:
-        holder = replace(holder, needs=new) if within else holder
-        wait = store.usual_wait(holder) if wait is None else wait
-        grant = partial(Grant, task=task, within=within, ends_with_task=bool(current_task))
-        taken: Lease = _wait_for(store, holder, wait, task, bool(current_task or held), grant)
-    else:
-        taken = Lease(max(outer.fence for outer in within), task, within)
-    lease.enter(taken)
-    return taken
+            if owner.awaits and not outer.owner.coroutine:
+                needs.insert(0, _turn_at(need, had, outer))
+    if not new:
+        return Lease(max(outer.fence for outer in within), task, within, owner)
+    return Asking(
+        store, replace(holder, needs=new) if within else holder, owner, wait, task, within
+    )
+
+
+def _turn_at(need: Need, had: Need, outer: Grant) -> Need:
+    """The lock by which coroutines take turns at a seat that their thread holds."""
+    limit = need.limit if had.limit == 1 or need.limit == UNLIMITED else 1
+    return Need(f"{need.name} within {outer.holder.token}", limit, need.label)
 
 
 def _let_go(taken: Lease) -> None:
@@ -159,68 +190,23 @@ def _let_go_of_leftovers(task: Any, **_: Any) -> None:
             _let_go(grant)
 
 
-def _would_block_its_holder(holder: Holder, verdict: Wait) -> bool:
-    """Whether another coroutine of this thread has the lock, and so could never release it."""
+def _wait_for(asking: Asking) -> Grant:
+    wakeups: Wakeups | None = None
+
+    def listen() -> str:
+        nonlocal wakeups
+        wakeups = asking.store.wakeups(name := waiter_name())
+        return name
+
     try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    index = verdict.lock - 1
-    return holder.needs[index].limit == 1 and lease.held_by_this_thread(holder.records[index])
-
-
-def _why(holder: Holder, verdict: Wait) -> str:
-    if verdict.cause == "forgot":
-        return "Redis forgot its locks a moment ago, and grants none for one lease"
-    if verdict.cause == "fresh":
-        return "Redis was empty a moment ago, and grants no lock yet"
-    return f"{holder.needs[verdict.lock - 1].label} is taken"
-
-
-def _wait_for(
-    store: Store,
-    holder: Holder,
-    wait: float,
-    task: Task | None,
-    nested: bool,
-    grant: Callable[[Store, Holder, Granted, float], Grant],
-) -> Grant:
-    started, wakeups = monotonic(), None
-    deadline = started + wait
-    try:
-        while True:
-            asked_at, verdict, pause = monotonic(), None, min(_ASK_EVERY, holder.ttl / 3)
-            try:
-                verdict = store.acquire(
-                    holder, patience=holder.ttl if wakeups else 0, nested=nested
-                )
-            except Unavailable as error:
-                why = f"Redis cannot be used ({error})"
-            else:
-                if isinstance(verdict, Granted):
-                    return grant(store, holder, verdict, asked_at)
-                why = _why(holder, verdict)
-                if verdict.cause == "fresh":  # That happens once, and is not counted as waiting.
-                    pause = min(pause, verdict.lasts / 1000)
-                    deadline = max(deadline, monotonic() + verdict.lasts / 1000 + wait + 0.001)
-                if _would_block_its_holder(holder, verdict):
-                    label = holder.needs[verdict.lock - 1].label
-                    why = f"another coroutine has {label}, and waiting would block it"
-                    deadline = started
-            left = deadline - monotonic()
-            if left <= 0 or not _may_wait.get():
-                who = holder.task or "hold()"
-                raise LockUnavailable(f"{who} waited {monotonic() - started:.1f} s: {why}")
+        while not (grant := asking.ask(listen)):
             if wakeups:
-                wakeups.wait(min(left, pause))
-            elif verdict:  # Listen first, then line up, so that no wake-up is missed.
-                report.waiting(task, holder, verdict)
-                holder.waiter = waiter_name()
-                wakeups = store.wakeups(holder.waiter)
+                wakeups.wait(min(asking.pause(), asking.look_every))
             else:
-                time.sleep(min(left, _TRY_AGAIN))
+                time.sleep(min(asking.pause(), _TRY_AGAIN))
+        return grant
     except BaseException:
-        lease.release(store, partial(Store.release, holder=holder), holder.token)
+        asking.withdraw()
         raise
     finally:
         if wakeups:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from celery.utils.threads import get_ident
 
@@ -30,17 +32,48 @@ _GIVE_UP_AFTER = 0.8
 _entered: ContextVar[tuple[Lease, ...]] = ContextVar("singleton_leases", default=())
 
 
+class Owner(NamedTuple):
+    """Who has taken a lease."""
+
+    #: The process, and the thread or greenlet in it.
+    thread: tuple[int, int]
+    #: The asyncio task. One that is collected while it holds a lock leaves its block by that.
+    coroutine: weakref.ref[asyncio.Task[Any]] | None
+    #: Whether by ``async with``.
+    awaits: bool
+
+    @classmethod
+    def here(cls, *, awaits: bool = False) -> Owner:
+        try:
+            task = asyncio.current_task()
+        except RuntimeError:
+            task = None
+        return cls((os.getpid(), get_ident()), weakref.ref(task) if task else None, awaits)
+
+    def has(self, lease: Lease) -> bool:
+        """What a thread takes outside its event loop, all its coroutines have. Among coroutines,
+        ``async with`` neither shares a lock nor inherits one."""
+        other = lease.owner
+        if other.coroutine and (self.awaits or other.awaits):
+            return (self.thread, self.coroutine) == (other.thread, other.coroutine)
+        return self.thread == other.thread
+
+
 class Lease:
     """The locks that a body or a ``with hold(...)`` block runs under."""
 
     def __init__(
-        self, fence: int | None = None, task: Task | None = None, within: Sequence[Lease] = ()
+        self,
+        fence: int | None = None,
+        task: Task | None = None,
+        within: Sequence[Lease] = (),
+        owner: Owner | None = None,
     ) -> None:
         #: Grows with every grant. Write with it, and have the database refuse a lower one.
         self.fence: int = fence or time.time_ns() // 1000
         self._task = task
         self._within = within  # The enclosing leases whose locks it enters again.
-        self._owner = os.getpid(), get_ident()
+        self.owner = owner or Owner.here()
 
     @property
     def held(self) -> bool:
@@ -53,8 +86,11 @@ class Lease:
 
     def check(self) -> None:
         """Raises ``LockLost`` unless the locks are still this holder's."""
+        self.verify(may_block=not self.owner.awaits)
+
+    def verify(self, *, may_block: bool) -> None:
         for lease in self._within:
-            lease.check()
+            lease.verify(may_block=may_block)
 
 
 def enter(lease: Lease) -> None:
@@ -75,7 +111,7 @@ def entered() -> tuple[Lease, ...]:
 
 
 def is_mine(lease: Lease) -> bool:
-    return lease._owner == (os.getpid(), get_ident())
+    return lease.owner.thread == (os.getpid(), get_ident())
 
 
 def held_by_this_thread(record: str) -> bool:
@@ -83,9 +119,9 @@ def held_by_this_thread(record: str) -> bool:
     return any(record in each.holder.records for each in heartbeat.leases() if is_mine(each))
 
 
-def already_held() -> dict[tuple[str | None, str], tuple[Need, Lease]]:
-    """What this thread or greenlet holds, by task and name. A context can be copied to another."""
-    grants = [each for each in _entered.get() if isinstance(each, Grant) and is_mine(each)]
+def already_held(owner: Owner) -> dict[tuple[str | None, str], tuple[Need, Grant]]:
+    """By task and name. A context can be copied to another thread or coroutine."""
+    grants = [each for each in _entered.get() if isinstance(each, Grant) and owner.has(each)]
     return {(n.task, n.name): (n, g) for g in grants if not g.let_go for n in g.holder.needs}
 
 
@@ -115,9 +151,10 @@ class Grant(Lease):
         ends_with_task: bool = False,
         run: dict[str, Any] | None = None,
         note: object = None,
+        owner: Owner | None = None,
     ) -> None:
         """``run`` is restored with its first seat. ``note`` is shown to a prefork parent."""
-        super().__init__(int(granted.fence), task, within)
+        super().__init__(int(granted.fence), task, within, owner)
         self.store, self.holder, self.started = store, holder, asked_at
         self.ends_with_task, self.run, self.note = ends_with_task, run, note
         self.renewed(asked_at, granted.epoch)
@@ -141,15 +178,17 @@ class Grant(Lease):
             return None
         return Restorable(self.epoch, self.fence, now - self.started, self.run)
 
-    def check(self) -> None:
+    def verify(self, *, may_block: bool) -> None:
         if not self.ended and monotonic() >= self.give_up_at:
+            if not may_block:
+                raise LockLost("the lease was not renewed in time")
             # This process was paused. Its parent may have kept the lease alive meanwhile.
             heartbeat.renew(self.store, [self])
         if self.ended:
             raise LockLost(self.ended)
         if self.stopped_by:
             raise self.stopped_by
-        super().check()
+        super().verify(may_block=may_block)
 
     def interruption(self) -> BaseException | None:
         """What to raise in its body."""

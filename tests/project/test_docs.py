@@ -57,6 +57,22 @@ def test_the_testing_page_runs_without_a_server(tmp_path):
     assert "2 passed" in done.stdout, done.stdout
 
 
+def test_the_async_page_serves_requests_in_turn(redis_server, tmp_path):
+    save_files(ROOT / "README.md", tmp_path)
+    save_files(ROOT / "docs" / "async.md", tmp_path)
+    env = {"REDIS_URL": redis_server.url, "PYTHONPATH": str(ROOT)}
+    program = (
+        "import asyncio, web\n"
+        "async def main():\n"
+        "    print(sorted(await asyncio.gather(*(web.deposit(7, 5) for _ in range(3)))))\n"
+        "asyncio.run(main())"
+    )
+
+    done = python("-c", program, cwd=tmp_path, env=env)
+
+    assert done.stdout == "[5, 10, 15]\n", done.stderr
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_to_a_file_and_a_heading(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
