@@ -119,6 +119,10 @@ class SingletonTask(BaseTask):
         worker.release(self, status, retval)
         super().after_return(status, retval, task_id, args, kwargs, einfo)
 
+    def replace(self, sig: Any) -> Any:
+        attempt = getattr(self.request, "singleton_attempt", None)
+        return attempt.replace(sig, super().replace) if attempt else super().replace(sig)
+
     def add_to_chord(self, *args: Any, **kwargs: Any) -> Any:
         if attempt := getattr(self.request, "singleton_attempt", None):
             attempt.changed_workflow = True

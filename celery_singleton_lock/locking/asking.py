@@ -15,7 +15,7 @@ from ..errors import LockUnavailable
 from ..runtime import report
 from ..store import Holder, Store, Unavailable
 from ..store.verdicts import Granted, Wait
-from . import lease
+from . import guests, lease
 from .lease import Grant, Lease, Owner
 
 if TYPE_CHECKING:
@@ -42,6 +42,8 @@ class Asking:
         task: Task | None,
         within: Sequence[Lease],
     ) -> None:
+        if current_task:
+            holder = guests.as_guest(holder, guests.hosts_of(current_task.request))
         self.store, self.holder, self._task = store, holder, task
         self._wait = store.usual_wait(holder) if wait is None else wait
         self._started = self._ask_at = monotonic()

@@ -5,11 +5,13 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
 from celery import uuid
 from celery.result import AsyncResult
+from celery.states import READY_STATES
 
 from ..config.headers import HEADER
 from ..config.locks import Need
@@ -21,6 +23,7 @@ from ..store import Store, Unavailable, locking_store, stand_ins
 from ..store.verdicts import Joined, Send
 from . import call_options, header, late_headers, variants
 from .header import Header
+from .needs import shares_results
 from .result import JoinedResult, OwnResult
 
 if TYPE_CHECKING:
@@ -135,6 +138,9 @@ class _Outgoing:
         try:
             if message.policy.merges:
                 self._verdict = verdict = store.claim(message)
+                if verdict.workflow and self._has_ended(verdict.workflow):
+                    message = self._message = replace(message, parent=verdict.workflow)
+                    self._verdict = verdict = store.claim(message)
                 if isinstance(verdict, Send):
                     message.place(verdict.gen, verdict.rank)
             elif message.policy.keeps_order and message.identity and not message.delay:
@@ -143,6 +149,10 @@ class _Outgoing:
         except Unavailable:  # The message goes out all the same, and claims when it arrives.
             if message.policy.replaces and not message.is_retry:
                 message.place(None, str(time.time_ns() // 1000))
+
+    def _has_ended(self, task_id: str) -> bool:
+        """A workflow's outcome shows a moment before its run can be closed."""
+        return shares_results(self._task) and self._task.backend.get_state(task_id) in READY_STATES
 
     def _claim_late(self, headers: dict[str, Any], body: Any) -> None:
         try:

@@ -69,7 +69,10 @@ def describe(entry: Entry) -> list[str]:
     """A sentence, and indented ones that add to it."""
     name, left = who(entry), span(entry.lease_left)
     where = f"on {entry.worker} (pid {entry.pid})"
-    if entry.state == "running":
+    if entry.workflow:
+        lines = [f"{name} started {span(entry.age)} ago, and is held by its workflow."]
+        lines.append(f"Its locks free when that ends, or by max_hold in {left}.")
+    elif entry.state == "running":
         lines = [f"{name} has been running for {span(entry.age)} {where}."]
         beat = f"was {span(entry.last_heartbeat)} ago"
         lines.append(

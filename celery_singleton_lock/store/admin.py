@@ -23,7 +23,7 @@ PAGE = 1000
 
 State = Literal["running", "waiting", "reserved", "retrying", "queued", "lost", "finished"]
 #: The states of _runs.lua.
-RunState = Literal["unsure", "queued", "backoff", "running", "closing", "done", "lost"]
+RunState = Literal["unsure", "queued", "backoff", "running", "spanning", "closing", "done", "lost"]
 Fate = Literal["deleted", "repaired", "kept", "foreign"]
 
 _SHOWN_AS: dict[RunState, State] = {
@@ -62,6 +62,8 @@ class Entry:
     limit: int | None = None
     #: The state of its run, if it stands for one.
     run: RunState | None = None
+    #: Whether it is held for a workflow, with no heartbeat.
+    workflow: bool = False
     _record: str = field(default="", repr=False)
     _token: str = field(default="", repr=False)
     _gen: str | None = field(default=None, repr=False)
@@ -139,7 +141,14 @@ def _seats_and_runs(record: str, found: dict[str, Any], now: int) -> Iterator[En
             continue
         if "fence" in seat:
             where = {"worker": seat["worker"], "pid": seat["pid"]}
-            yield read("running", seat, **where, run=seat.get("run"), _token=token)
+            yield read(
+                "running",
+                seat,
+                **where,
+                run=seat.get("run"),
+                _token=token,
+                workflow="workflow" in seat,
+            )
         else:
             yield read("reserved", seat, **_process(seat["waiter"]), _token=token)
     for run in found["runs"]:

@@ -17,6 +17,8 @@ from .encoding import encode, ms
 _MISSED_AFTER = 1.5
 #: After ``max_hold`` the body is told to stop. It gets this many seconds before its locks free.
 _TIME_TO_STOP = 1.0
+#: What stands for the task of the records at which a workflow's steps wait for each other.
+GUESTS = "workflow steps"
 
 
 def random_name() -> str:
@@ -43,6 +45,8 @@ class Holder:
     waiter: str | None = None
     #: Its number in line, once it has one.
     ticket: str | None = None
+    #: The tokens of the jobs whose workflow it is a step of. Their seats do not count against it.
+    hosts: Sequence[str] = ()
     #: Its needs as the store names them.
     records: list[str] = field(init=False)
     _encoded: str = field(init=False, default="", repr=False)
@@ -54,7 +58,7 @@ class Holder:
         """Small, and without what can be made again."""
         return Holder, (
             self.token, self.needs, self.ttl, self.task, self.task_id, self.max_hold,
-            self.worker, self.waiter, self.ticket,
+            self.worker, self.waiter, self.ticket, self.hosts,
         )  # fmt: skip
 
     def encoded(self, settings: Settings) -> str:
@@ -75,6 +79,9 @@ class Holder:
         }
         if self.max_hold:
             fields["max_hold"] = ms(self.max_hold + min(_TIME_TO_STOP, self.ttl / 2))
+        if self.hosts:
+            fields["hosts"] = self.hosts
+            fields["among_guests"] = [need.task == GUESTS for need in self.needs]
         if self.task:
             fields["task"] = self.task
         if self.task_id:

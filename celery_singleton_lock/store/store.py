@@ -256,6 +256,11 @@ class Store:
             found += [start + position - 1 for position in reply["outranked"]]
         return found
 
+    def span(self, holder: Holder) -> bool:
+        """Keeps a run's seats for its workflow. False if it has lost any."""
+        names, encoded = keys.with_lines(holder.records), holder.encoded(self.settings)
+        return bool(self.run("span", names, {}, holder=encoded)["held"])
+
     def seal(self, holder: Holder, interval: float = 0) -> None:
         self.server.resting_until = 0  # It cannot be made up for later, so it is worth a wait.
         self.run("seal", holder.records[:1], present(token=holder.token, interval=ms(interval)))

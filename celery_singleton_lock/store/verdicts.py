@@ -16,6 +16,8 @@ class Send:
     rank: str | None = None
     #: By how many milliseconds ``max_wait`` has cut its countdown.
     sooner: int = 0
+    #: The task id of that run, if it spans a workflow. That may have ended unseen.
+    workflow: str | None = None
 
 
 @dataclass(slots=True)
@@ -25,6 +27,8 @@ class Joined:
     id: str
     gen: str | None = None
     finished: bool = False
+    #: As for ``Send``.
+    workflow: str | None = None
     trace: str | None = None
 
 

@@ -14,7 +14,7 @@ from celery import states
 from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded
 
 from ..config.headers import HEADER
-from ..errors import JobLost, JobReplaced
+from ..errors import ConfigurationError, JobLost, JobReplaced
 from ..locking import heartbeat, interrupt, lease
 from ..locking.lease import Grant
 from ..merging import parent
@@ -22,7 +22,7 @@ from ..merging.needs import shares_results
 from ..runtime import report
 from ..store import BadKey, Outcome, Unavailable
 from ..store.verdicts import Copy, Follow, Granted, Joined, Lost, Replaced, Verdict, Wait
-from . import restart
+from . import restart, workflows
 from .delivery import Delivery, ignores_result
 
 if TYPE_CHECKING:
@@ -73,6 +73,11 @@ class Attempt:
 
     def acquire(self) -> Grant | None:
         """None if it is to follow a run. It raises if it must wait, is dropped, or was lost."""
+        if self._delivery.waits_for_itself:
+            raise ConfigurationError(
+                f"{self._task.name} is a step of its own workflow, and would wait for itself: "
+                "give the step other arguments, or use retry()"
+            )
         while True:
             try:
                 return self._acquire()
@@ -105,6 +110,11 @@ class Attempt:
                 grant.run["sealed"] = True
             if self._delivery.message.policy.merges and not is_closed and self._shows(succeeded):
                 self._seal(succeeded)
+
+    def replace(self, workflow: Any, send: Callable[[Any], Any]) -> Any:
+        if not (self._grant and self._options.spans_workflow):
+            return send(workflow)
+        return workflows.replace(self._task, self._grant, self._delivery.message, workflow, send)
 
     def follow(self) -> Any:
         if self._followed["status"] == states.FAILURE:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..config.headers import BEAT_HEADER, stamp_names
 from ..config.options import Job, Options
 from ..config.policies import POLICIES
+from ..locking import guests
 from ..merging import errbacks, header, variants
 from ..merging.header import Header, header_of, text_of
 from ..merging.needs import needs_of, stores_results
@@ -52,6 +53,7 @@ class Delivery:
         "receipt",
         "store",
         "task",
+        "waits_for_itself",
     )
 
     def __init__(self, task: Task, request: Context, *, in_pool: bool) -> None:
@@ -88,6 +90,12 @@ class Delivery:
             self.receipt.waiter,
             sent.get("ticket"),
         )
+        #: Whether it is a step of a workflow that this same job spans.
+        self.waits_for_itself = False
+        if request.stamps or request.errbacks:
+            hosts = guests.hosts_of(request)
+            self.waits_for_itself = message.record in hosts.values()
+            self.holder = guests.as_guest(self.holder, hosts)
 
         #: The same message, as it was claimed or lined up under another identity.
         self._stray: Message | None = None
@@ -97,6 +105,10 @@ class Delivery:
             if options.asks_user and sent_identity != job.identity:
                 _report_other_identity(task, task_id)
         message.unclaimed = message.policy.merges and not message.gen
+
+    @property
+    def can_line_up(self) -> bool:
+        return self.knows_its_locks and not self.waits_for_itself
 
     def ask(self, **how: Any) -> Verdict:
         self.withdraw_stray(self.store)

@@ -66,7 +66,7 @@ class Line:
     def admit(self, request: WatchedRequest) -> bool:
         """Takes a request into the line. False if only the pool can say what its job is."""
         request.write_receipt(self._waiter)
-        if not ((delivery := request.delivery()) and delivery.knows_its_locks):
+        if not ((delivery := request.delivery()) and delivery.can_line_up):
             request.may_be_a_copy = False
             return False
         self._pipeline.set_aside(request)
@@ -227,6 +227,8 @@ class Line:
         pause = math.inf
         if verdict.cause == "backoff":
             pause = min(verdict.lasts / 1000, _ASK_IN_BACKOFF)
+        elif verdict.lasts and not verdict.cause:
+            pause = verdict.lasts / 1000
         elif verdict.cause == "bad key":
             pause = _ASK_AGAIN
         elif verdict.crossed:

@@ -18,6 +18,7 @@ unsure   | .              | queued  | .              | backoff         | running
 queued   | .              | .       | unsure         | backoff         | running      | .
 backoff  | .              | .       | unsure         | .               | running      | .
 running  | .              | .       | running unsure | backoff closing | .            | closing
+spanning | .              | .       | spanning unsure | backoff closing | .           | closing
 closing  | closing unsure | .       | closing unsure | backoff closing | .            | .
 done     | .              | .       | .              | backoff done    | done running | .
 lost     | lost unsure    | .       | lost unsure    | backoff lost    | running      | .
@@ -28,9 +29,21 @@ unsure   | none   | none | none | none           | none
 queued   | none   | none | none | unsure         | none
 backoff  | none   | none | none | unsure         | none
 running  | done   | none | lost | lost           | none
+spanning | done   | none | .    | .              | none
 closing  | done   | none | lost | lost           | none
 done     | .      | .    | .    | .              | none
 lost     | none   | none | .    | .              | none
+
+         | span
+none     | .
+unsure   | .
+queued   | .
+backoff  | .
+running  | spanning
+spanning | .
+closing  | .
+done     | .
+lost     | .
 """
 
 # What others are told about a run in each state. A follower is another message of that run.
@@ -41,6 +54,7 @@ unsure   | follows | follows      | granted      | granted               | grant
 queued   | joined  | joined       | granted      | granted               | granted
 backoff  | joined  | joined       | wait backoff | joined                | copy
 running  | joined  | new run      | wait         | joined                | wait copy
+spanning | joined  | new run      | wait         | joined                | wait copy
 closing  | new run | new run      | wait closing | wait closing          | wait copy
 done     | joined  | new run      | follow       | joined                | copy
 lost     | new run | new run      | granted      | granted               | granted
@@ -92,6 +106,7 @@ class Run:
             "queued": started[:2],
             "running": started,
             "backoff": [*started, self.retry, self.drop, self.turn_to_the_retry],
+            "spanning": [*started, self.span],
             "closing": [*started, self.seal],
             "done": [*started, self.finish, self.turn_to_a_follower],
             "lost": [*started, self.die],
@@ -129,7 +144,11 @@ class Run:
 
     def start(self):
         self.delivery = self.stage.receive(self.message)
+        self.delivery.holder.max_hold = 3600
         self.stage.ask(self.delivery, alone=True)
+
+    def span(self):
+        self.store.span(self.delivery.holder)
 
     def seal(self):
         self.store.seal(self.delivery.holder)

@@ -76,7 +76,7 @@ end
 -- The run that the call duplicates, if any.
 local function find_original(job, due)
   local seated = message.policy.joins_running and not message.delay and seated_run(job)
-  if seated and seated.state == 'running' and seated.gen and not is_parent(seated.facts)
+  if seated and seated.state ~= 'closing' and seated.gen and not is_parent(seated.facts)
     and not is_revoked(job, seated.facts) then
     return seated
   end
@@ -109,7 +109,7 @@ end
 -- The id, merged calls and age of a run that looks hung. It is reported each time that the calls double.
 local function report_if_hung(job, original)
   local seated, facts = seated_run(job), original.facts
-  if seated and now - seated.facts.since > message.ttl and facts.merged >= math.max(HUNG_AFTER, 2 * (facts.warned or 0)) then
+  if seated and seated.state ~= 'spanning' and now - seated.facts.since > message.ttl and facts.merged >= math.max(HUNG_AFTER, 2 * (facts.warned or 0)) then
     facts.warned = facts.merged
     return {seated.facts.id or '', facts.merged, now - seated.facts.since}
   end
@@ -143,6 +143,7 @@ local function place(job)
     facts.shared, facts.horizon = true, math.max(facts.horizon or 0, facts.due or 0, due)
   end
   verdict.hung = report_if_hung(job, original)
+  if original.state == 'spanning' then verdict.workflow = facts.id end
   touch(job, original)
   return verdict
 end

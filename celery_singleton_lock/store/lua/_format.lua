@@ -18,6 +18,7 @@ local SEAT = {
   beat = 'number',    -- when that was
   doubt = 'number',   -- when it will have missed a heartbeat
   cap = 'number',     -- when max_hold ends it
+  workflow = 'boolean', -- it lasts until `cap` without a heartbeat, for its holder's workflow
   -- A held seat that is a run also has the fields of RUN, and:
   sealed = 'boolean', -- the run is closing
   copied = 'boolean', -- a second delivery of its message has been seen

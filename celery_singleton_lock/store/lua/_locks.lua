@@ -19,6 +19,8 @@
 local FIRST_PAUSE = 3000
 -- A reserved seat that has not been taken up for this long has stalled.
 local STALLED = 500
+-- Nobody wakes a workflow's step when it could pass its host, so it asks this often.
+local GUEST_PAUSE = 1000
 -- Takes a ticket's number below all others, and keeps the order among tickets that were moved so.
 local TO_THE_FRONT = 2 ^ 52
 
@@ -61,6 +63,28 @@ local function take_stalled(locks, i, bid)
   end
 end
 
+-- A step of a workflow passes the line of a lock that its host holds, if there is room but for that host.
+local function borrow_seat(locks, i, bid)
+  local lock, lent = locks[i], {}
+  for _, token in ipairs(holder.hosts) do
+    local seat = seat_of(lock, token)
+    if seat and seat.workflow then
+      lent[token] = seat
+      put(lock, token, false)
+    end
+  end
+  if next(lent) and has_room(lock, holder.limits[i]) then
+    leave_line(lock, i, bid)
+    reserve(locks, i, bid)
+  end
+  for token, seat in pairs(lent) do put(lock, token, seat) end
+end
+
+-- Whether it waits where its host may be in the way: of itself, or of a ticket that keeps this lock.
+local function is_guest_at(i)
+  return holder.hosts and not holder.among_guests[i]
+end
+
 local function is_first_in_line(lock, bid)
   if lock.state.expected and bid.waiter and bid.ticket then
     local first = front_of(lock)
@@ -73,7 +97,8 @@ end
 local function first_closed(locks, bid)
   for i, lock in ipairs(locks) do
     call_next(lock)
-    if bid.nested and bid.patience and not seat_of(lock, holder.token) then take_stalled(locks, i, bid) end
+    if holder.hosts and not seat_of(lock, holder.token) then borrow_seat(locks, i, bid) end
+    if (bid.nested or is_guest_at(i)) and bid.patience and not seat_of(lock, holder.token) then take_stalled(locks, i, bid) end
     if not (seat_of(lock, holder.token) or has_room(lock, holder.limits[i]) and is_first_in_line(lock, bid)) then
       return i
     end
@@ -147,6 +172,7 @@ local function acquire(locks, bid)
     local closed = first_closed(locks, bid)
     if not (closed or bid.reserve) then return grant(locks, bid) end
     verdict = {kind = closed and 'wait' or 'reserved', lock = closed}
+    if closed and is_guest_at(closed) then verdict.lasts = GUEST_PAUSE end
   end
   bid.ticket = bid.ticket or next_number()
   verdict.ticket = bid.ticket

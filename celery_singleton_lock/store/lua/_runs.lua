@@ -11,8 +11,10 @@ local TRANSITIONS = {
   -- a claim for a retry
   backoff = {confirm = 'backoff', retry = 'backoff', start = 'running', disown = 'unsure', drop = 'none'},
   -- the job's seat
-  running = {seal = 'closing', retry = 'backoff', finish = 'done', drop = 'none', die = 'lost'},
-  -- that seat, once the body has ended
+  running = {span = 'spanning', seal = 'closing', retry = 'backoff', finish = 'done', drop = 'none', die = 'lost'},
+  -- that seat, once the body has replaced itself with a workflow
+  spanning = {seal = 'closing', retry = 'backoff', finish = 'done', drop = 'none'},
+  -- that seat, once the outcome is about to show
   closing = {seal = 'closing', retry = 'backoff', finish = 'done', drop = 'none', die = 'lost'},
   -- the state's `recent`, and a marker
   done    = {retry = 'backoff', start = 'running'},
@@ -20,7 +22,7 @@ local TRANSITIONS = {
   lost    = {retry = 'backoff', start = 'running', drop = 'none'},
 }
 local IS_CLAIM = {unsure = true, queued = true, backoff = true}
-local IS_SEAT = {running = true, closing = true}
+local IS_SEAT = {running = true, spanning = true, closing = true}
 
 -- Whether a claim or a seat can be relied on. One from before a failover may have ended long ago.
 local function is_certain(facts)
@@ -35,7 +37,8 @@ end
 -- The run in the job's seat, if any. It has no `gen` under a policy that does not merge.
 local function seated_run(job)
   local seat = job.state.run and seat_of(job, job.state.run)
-  return seat and {state = seat.sealed and 'closing' or 'running', gen = seat.gen, facts = seat} or nil
+  if not seat then return nil end
+  return {state = seat.sealed and 'closing' or seat.workflow and 'spanning' or 'running', gen = seat.gen, facts = seat}
 end
 
 local function lost_run(job, name)
@@ -97,6 +100,8 @@ local function move(job, run, event, facts)
     forget_loss(job, run.facts.call)
   elseif from == 'done' and to == 'running' then
     redis.call('DEL', job.marker)
+  elseif to == 'spanning' then
+    run.facts.workflow = true
   elseif IS_SEAT[from] then -- The seat itself is the lock's to free. No call may join it meanwhile.
     run.facts.sealed = true
     touch(job, run)

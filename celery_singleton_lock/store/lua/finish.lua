@@ -38,7 +38,11 @@ if not outcome.returns then give_up_turn(job) end
 
 local run = seated_run(job)
 local seat = run and run.facts.call == message.call and (not holder or state.run == holder.token) and run.facts
-if seat then
+-- Its body has ended by replacing itself, or died in that. The run ends with the workflow.
+local spans = seat and run.state == 'spanning' and (args.outcome == 'ignored' or args.outcome == 'died')
+if spans then
+  if outcome.over then state.started = nil end
+elseif seat then
   move(job, run, outcome.event)
   if state.recent and state.recent.gen == seat.gen then state.recent = nil end
   if run.state == 'done' and seat.gen then leave_result(seat) end
@@ -51,7 +55,7 @@ if outcome.over then
   leave_marker(own_marker, {copied = copied or nil, ends = now + message.memory})
 end
 
-if holder then
+if holder and not spans then
   local locks = open_locks(#holder.limits - 1)
   table.insert(locks, 1, job)
   release(locks, args.bid)

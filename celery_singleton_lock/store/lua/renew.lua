@@ -40,6 +40,7 @@ local function renew(lease, locks)
     if not seat then return false end
     seat.epoch, seat.beat, seat.doubt = born, now, now + who.beat
     seat.ends = math.min(now + who.ttl, seat.cap or math.huge)
+    if seat.workflow then seat.ends, seat.doubt = seat.cap, seat.cap end
     put(lock, who.token, seat)
     local started = lock.state.run == who.token and lock.state.started
     if started then started.ends, started.merged = seat.ends + args.memory, seat.merged or started.merged end

@@ -1,0 +1,112 @@
+"""With ``spans_workflow``, a job outlives its body: it keeps its run and its locks until the
+workflow that it has replaced itself with ends. A callback and an errback see to that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from celery import Task, shared_task, signals, states
+from celery.app.task import Context
+
+from ..config.locks import Need
+from ..config.policies import POLICIES
+from ..errors import LockLost, LockUnavailable
+from ..locking import guests, heartbeat, lease
+from ..locking.lease import Grant
+from ..merging.needs import shares_results
+from ..runtime import internals, threads
+from ..store import Holder, Message, Outcome, Store, Unavailable, store_of
+
+#: Celery keeps names that start so out of its lists of tasks.
+_CALLBACK = "celery.singleton_workflow_succeeded"
+
+
+def replace(
+    task: Task, grant: Grant, message: Message, workflow: Any, send: Callable[[Any], Any]
+) -> Any:
+    """``send`` is Celery's ``replace``, which links the request's own callbacks to the workflow."""
+    holder, request = grant.holder, task.request
+    try:
+        if not grant.store.span(holder):
+            raise LockLost("the lease had ended, so the workflow was not started")
+    except Unavailable as error:
+        raise LockUnavailable(
+            f"the workflow was not started: Redis cannot be used ({error})"
+        ) from None
+    heartbeat.drop(holder.token)  # Its seats now last without.
+    heartbeat.show()
+
+    run = {"run": _described(holder, message) | {"readable": shares_results(task)}}
+    # For a worker that does not know these two tasks, and sends them on.
+    delivery = request.delivery_info or {}
+    options = {name: delivery[name] for name in ("exchange", "routing_key") if name in delivery}
+    options["kwargsrepr"] = "{...}"  # A lock's name can hold a task's arguments.
+    callback = task.app.signature(_CALLBACK, kwargs=run, options=options, immutable=True)
+    errback = task.app.signature(guests.ERRBACK, kwargs=run, options=options)
+    workflow.stamp(**{guests.STAMP + holder.token: message.record})
+    own = request.callbacks, request.errbacks
+    request.callbacks, request.errbacks = [*(own[0] or ()), callback], [errback, *(own[1] or ())]
+    try:
+        return send(workflow)
+    finally:
+        request.callbacks, request.errbacks = own
+
+
+def _described(holder: Holder, message: Message) -> dict[str, Any]:
+    """What it takes to end the run. It travels in messages, and so is part of the stored format."""
+    return {
+        "token": holder.token,
+        "record": message.record,
+        "needs": [[need.name, need.limit, need.task] for need in holder.needs],
+        "policy": message.policy.name,
+        **{name: getattr(message, name) for name in _MESSAGE_FIELDS},
+    }
+
+
+_MESSAGE_FIELDS = ("task", "ttl", "call", "id", "identity", "variant", "gen", "min_interval")
+
+
+def _end(run: dict[str, Any], outcome: Outcome) -> None:
+    """Safe to repeat, as it frees only what that token has."""
+    message = Message(policy=POLICIES[run["policy"]], **{n: run[n] for n in _MESSAGE_FIELDS})
+    needs = [Need(name, limit, task=owner) for name, limit, owner in run["needs"]]
+    holder = Holder(run["token"], needs, message.ttl)
+
+    def finish(store: Store) -> None:
+        store.finish(holder, message, outcome, followable=True, readable=run["readable"])
+
+    lease.release(store_of(internals.current_app()), finish)
+
+
+def _succeeded(*, run: dict[str, Any]) -> None:
+    _end(run, "succeeded")
+
+
+def _failed(request: Any = None, exc: Any = None, traceback: Any = None, *, run: Any) -> None:
+    """With these parameters, and unbound, Celery calls it on the spot."""
+    _end(run, "failed")
+
+
+shared_task(name=_CALLBACK, base=Task, ignore_result=True)(_succeeded)
+shared_task(name=guests.ERRBACK, base=Task, ignore_result=True)(_failed)
+
+
+def _end_those_in(links: Any, name: str, outcome: Outcome) -> None:
+    for link in links:
+        if link.get("task") == name:
+            threads.survive(partial(_end, link["kwargs"]["run"], outcome))
+
+
+@signals.task_postrun.connect  # type: ignore[untyped-decorator]
+def _end_at_once(task: Task, state: str | None = None, **_: Any) -> None:
+    """The callback may have a long queue ahead of it."""
+    if state == states.SUCCESS and (callbacks := task.request.callbacks):
+        _end_those_in(callbacks, _CALLBACK, "succeeded")
+
+
+@signals.task_revoked.connect  # type: ignore[untyped-decorator]
+def _end_if_revoked(request: Context, **_: Any) -> None:
+    """Celery calls no errback for a revoked step, though its workflow stops there."""
+    _end_those_in(request.errbacks or (), guests.ERRBACK, "void")
