@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from types import GenericAlias
+from typing import TYPE_CHECKING, Any, Generic
 
 from celery import Task
 
@@ -15,6 +16,7 @@ from .merging.result import OwnResult
 
 if TYPE_CHECKING:
     from celery import Celery
+    from typing_extensions import ParamSpec, TypeVar
 
 
 def _lock_calls(cls: type[BaseTask]) -> None:
@@ -60,6 +62,9 @@ class BaseTask(Task):
     _outermost_call: Any
     _call_with_locks: Callable[..., Any]
 
+    def __class_getitem__(cls, item: Any) -> GenericAlias:
+        return GenericAlias(cls, item)
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         _lock_calls(cls)
@@ -89,6 +94,16 @@ class BaseTask(Task):
     def AsyncResult(self, task_id: str, **kwargs: Any) -> OwnResult:  # noqa: N802
         return OwnResult(task_id, backend=self.backend, task_name=self.name, app=self.app, **kwargs)
 
-    if TYPE_CHECKING:
 
-        def delay(self, *args: Any, **kwargs: Any) -> OwnResult: ...
+if TYPE_CHECKING:
+    P = ParamSpec("P", default=...)
+    R = TypeVar("R", default=Any)
+
+    class TypedTask(BaseTask, Generic[P, R]):
+        """For type checkers alone: a task whose body takes ``P`` and returns ``R``."""
+
+        def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+        def delay(self, *args: P.args, **kwargs: P.kwargs) -> OwnResult: ...
+
+else:
+    TypedTask, P, R = BaseTask, ..., Any

@@ -15,7 +15,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from . import worker
-from .base import BaseTask
+from .base import P, R, TypedTask
 from .config.locks import Lock
 from .config.options import Options
 from .errors import NoLease
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 _POSITIONAL = ("task_id", "producer", "link", "link_error", "shadow")
 
 
-class SingletonTask(BaseTask):
+class SingletonTask(TypedTask[P, R]):
     """A task of which one job runs at a time. A job is the task's name and its arguments.
 
     Durations are seconds or a ``timedelta``.

@@ -73,6 +73,18 @@ def test_the_async_page_serves_requests_in_turn(redis_server, tmp_path):
     assert done.stdout == "[5, 10, 15]\n", done.stderr
 
 
+@pytest.mark.core
+def test_the_typing_page_makes_tasks_that_run(redis_server, tmp_path):
+    save_files(ROOT / "README.md", tmp_path)
+    save_files(ROOT / "docs" / "typing.md", tmp_path)
+    env = {"REDIS_URL": redis_server.url, "PYTHONPATH": str(ROOT)}
+    program = "import tasks, billing as b; print(b.invoice(7), b.remind(7), b.invoice.on_duplicate)"
+
+    done = python("-c", program, cwd=tmp_path, env=env)
+
+    assert done.stdout == "invoice 7 True rerun\n", done.stderr
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_to_a_file_and_a_heading(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
