@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from celery import Celery, _state
@@ -25,6 +26,17 @@ def current_app() -> Celery:
     app = _state.get_current_app()
     defined = [other for other in _state._get_active_apps() if other.main != "default"]
     return defined[0] if app.main == "default" and len(defined) == 1 else app
+
+
+@contextmanager
+def as_current(app: Celery) -> Iterator[None]:
+    """``app.set_current()``, undone afterwards, also in a thread that had no current app."""
+    before = _state._tls.current_app
+    app.set_current()
+    try:
+        yield
+    finally:
+        _state._tls.current_app = before
 
 
 def check_arguments(task: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:

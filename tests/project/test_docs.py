@@ -54,7 +54,7 @@ def test_the_testing_page_runs_without_a_server(tmp_path):
 
     done = python("-m", "pytest", "-q", cwd=tmp_path, env=env)
 
-    assert "2 passed" in done.stdout, done.stdout
+    assert "3 passed" in done.stdout, done.stdout
 
 
 def test_the_async_page_serves_requests_in_turn(redis_server, tmp_path):

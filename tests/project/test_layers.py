@@ -10,7 +10,18 @@ from harness.binaries import ROOT
 
 PACKAGE = "celery_singleton_lock"
 #: A module may import from its own layer and from those after it. "" is the package's top level.
-LAYERS = ["", "ops", "worker", "merging", "locking", "store", "config", "runtime", "free"]
+LAYERS = [
+    "testing",
+    "",
+    "ops",
+    "worker",
+    "merging",
+    "locking",
+    "store",
+    "config",
+    "runtime",
+    "free",
+]
 FREE = ("errors", "signals")
 #: The start of a key's or a channel's name. What comes before that is a setting.
 KEY = re.compile(r"(^|[:*])(job|lock|line|variants|ran|wake|idle):(?! )")

@@ -7,53 +7,56 @@ the ``singleton_locks`` fixture.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from functools import partial
 from time import monotonic
 from typing import Any
 
-import fakeredis
 import pytest
-from celery import uuid
+from celery import Celery, uuid
 
-from .config import locks
-from .config.settings import DEFAULT_TTL, Settings
-from .errors import LockUnavailable
-from .locking.lease import Grant
-from .store import Holder, Message, Store, keys, random_name, stand_ins
-from .store.verdicts import Granted, Verdict, Wait
-from .task import SingletonTask
+from ..config import locks, values
+from ..errors import LockUnavailable
+from ..locking.lease import Grant
+from ..store import Holder, Message, Store, random_name, stand_ins
+from ..store.verdicts import Granted, Verdict, Wait
+from ..task import SingletonTask
+from .fake_store import FakeStore
+from .fake_worker import FakeWorker
 
 __all__ = ["SingletonLocks", "singleton_locks"]
 
-#: The epoch of a server that was first used long ago, and so grants locks at once.
-_OLD_EPOCH = "1 fresh ttl "
-
-
-class _FakeStore(Store):
-    def __init__(self) -> None:
-        client = fakeredis.FakeRedis(server=fakeredis.FakeServer())
-        options = {"connection_pool": client.connection_pool}
-        super().__init__(Settings("redis://fakeredis", "", options, "{test}:1:", DEFAULT_TTL))
-        client.hset(self.server.key(keys.EPOCH), "id", _OLD_EPOCH)
-        self.pretended: list[Holder] = []
-
-    def usual_wait(self, holder: Holder) -> float:
-        """A test should not sit out a lease behind a holder that it has made up."""
-        taken = {record for other in self.pretended for record in other.records}
-        return 0 if taken.intersection(holder.records) else super().usual_wait(holder)
+#: The lease of a pretended holder, so that the clock can pass it in one step.
+_A_YEAR = 365 * 86400
 
 
 class SingletonLocks:
     """While entered, every app locks in one empty, in-memory Redis."""
 
     def __enter__(self) -> SingletonLocks:
-        self._store = _FakeStore()
+        self._store = FakeStore()
+        self._worker: FakeWorker | None = None
+        self._undo = ExitStack()
         stand_ins.append(self._store)
         return self
 
     def __exit__(self, *_: object) -> None:
         stand_ins.remove(self._store)
+        self._undo.close()
+
+    def queue_calls(self, app: Celery) -> None:
+        """Stops the clock. From now on the app's calls wait in memory for ``advance()``."""
+        if self._worker:
+            raise RuntimeError("queue_calls() was called already, and serves one app")
+        self._worker = FakeWorker(app, self._store)
+        self._undo.enter_context(self._worker.serving())
+
+    def advance(self, seconds: float | timedelta = 0) -> None:
+        """Moves the clock. On the way, each call runs once it is due and has its locks."""
+        if not self._worker:
+            raise RuntimeError("call queue_calls(app) first, before the calls that are to wait")
+        self._worker.advance(values.seconds("advance()", seconds))
 
     @contextmanager
     def running(self, task: SingletonTask, /, *args: Any, **kwargs: Any) -> Iterator[str]:
@@ -63,7 +66,7 @@ class SingletonLocks:
         message = Message(own.name, own.policy, own.ttl, name, task_id, job.identity, stores=True)
         message.gen = name if own.policy.merges else None
         needs = [locks.Need(message.job, task=own.name), *job.locks]
-        holder = Holder(random_name(), needs, DEFAULT_TTL, own.name, task_id)
+        holder = Holder(random_name(), needs, _A_YEAR, own.name, task_id)
         finish = partial(Store.finish, holder=holder, message=message, outcome="void")
         with self._pretend(holder, self._store.deliver(holder, message), task, finish):
             yield task_id
@@ -71,7 +74,7 @@ class SingletonLocks:
     @contextmanager
     def held(self, *names: str | locks.Lock) -> Iterator[None]:
         """Pretends that another process holds these locks."""
-        holder = Holder(random_name(), locks.named(names), DEFAULT_TTL)
+        holder = Holder(random_name(), locks.named(names), _A_YEAR)
         with self._pretend(holder, self._store.acquire(holder)):
             yield
 

@@ -1,0 +1,71 @@
+"""The real scripts, in fakeredis, on a clock that a test can stop and move."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import fakeredis
+
+from ..config.settings import DEFAULT_TTL, Settings
+from ..store import Holder, Store, encoding, keys, scripts
+
+#: The epoch of a server that was first used long ago, and so grants locks at once. Under "sweep"
+#: no key has a TTL, so only the scripts' clock counts.
+_OLD_EPOCH = "1 fresh sweep "
+
+
+@cache
+def _on_our_clock(script: str) -> str:
+    return scripts.text_of(script).replace("redis.call('TIME')", "{ARGV[3], ARGV[4]}")
+
+
+class _Connection(fakeredis.FakeRedisConnection):
+    def send_command(self, *words: Any, **how: Any) -> None:
+        """redis-py would connect in a way after which fakeredis never reports a wake-up."""
+        self.connect()
+        super().send_command(*words, **how)  # type: ignore[no-untyped-call]
+
+
+class FakeStore(Store):
+    #: Where the clock stands, in microseconds. None while it runs by itself.
+    stopped_at: int | None = None
+
+    def __init__(self) -> None:
+        self._client = fakeredis.FakeRedis(
+            server=fakeredis.FakeServer(), connection_class=_Connection
+        )
+        options = {"connection_pool": self._client.connection_pool}
+        super().__init__(Settings("redis://fakeredis", "", options, "{test}:1:", DEFAULT_TTL))
+        self._client.hset(self.server.key(keys.EPOCH), "id", _OLD_EPOCH)
+        self.server.node, self.server.born = self.server.address.locate(), _OLD_EPOCH.split()[0]
+        self.pretended: list[Holder] = []
+
+    def run(
+        self,
+        script: str,
+        names: Sequence[str],
+        fields: dict[str, Any],
+        *,
+        wait: bool = True,
+        **encoded: str,
+    ) -> Any:
+        clock = divmod(self.stopped_at or time.time_ns() // 1000, 10**6)
+        used = [self.server.key(name) for name in (keys.EPOCH, *names)]
+        arguments = (_OLD_EPOCH, encoding.arguments(fields, **encoded), *clock)
+        reply: Any = self._client.eval(_on_our_clock(script), len(used), *used, *arguments)
+        return reply and encoding.decode(reply)
+
+    def apart(self) -> Store:
+        return self
+
+    def look_out(self) -> None:
+        """It never forgets."""
+
+    def usual_wait(self, holder: Holder) -> float:
+        """A test should not sit out a lease behind a holder that it has made up, or a clock that
+        it has stopped."""
+        taken = {record for other in self.pretended for record in other.records}
+        return 0 if taken.intersection(holder.records) else super().usual_wait(holder)

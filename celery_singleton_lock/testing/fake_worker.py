@@ -1,0 +1,146 @@
+"""Stands in for a broker and a worker: it keeps messages, and runs each when its turn has come.
+
+Like a real worker, it has a message line up and listen for its wake-up, and then hands it to
+Celery's tracer. So the scripts alone decide what runs, and when.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from contextvars import copy_context
+from dataclasses import dataclass
+from typing import Any
+
+from celery import Celery, states
+from celery.app.trace import build_tracer
+from celery.worker.request import Request
+from kombu import Message
+
+from ..config.headers import HEADER
+from ..config.values import LONGEST
+from ..locking import heartbeat, lease
+from ..merging import variants
+from ..runtime import report
+from ..store import random_name, waiter_name
+from ..store.verdicts import Joined, Wait
+from ..task import SingletonTask
+from ..worker.attempt import MustWait
+from ..worker.delivery import RECEIPT, Delivery, Receipt
+from ..worker.pipeline import context_of
+from .fake_store import FakeStore
+from .wiring import rewired
+
+_HOSTNAME = "celery@test"
+
+
+@dataclass
+class _Queued:
+    request: Request
+    #: When it asks for its locks next, in microseconds, unless it is woken before.
+    ask_at: float
+    has_waited: bool = False
+
+
+class FakeWorker:
+    def __init__(self, app: Celery, store: FakeStore) -> None:
+        self._app, self._store = app, store
+        self._name = waiter_name(_HOSTNAME)
+        self._wakeups = store.wakeups(self._name)
+        #: By token, in the order of their calls.
+        self._queued: dict[str, _Queued] = {}
+        self._is_busy = False
+        # The scripts count in milliseconds, so the clock stops on a whole one.
+        self._now = store.stopped_at = (time.time_ns() // 10**6 + 1) * 1000
+
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        with closing(self._wakeups), rewired(self._app, self._receive, lambda: self._now / 1e6):
+            yield
+
+    def advance(self, seconds: float) -> None:
+        if self._is_busy:
+            raise RuntimeError("a job cannot call advance(). To pretend a long run, use running()")
+        end, self._is_busy = self._now + round(seconds * 1e6), True
+        try:
+            self._run_what_is_due()
+            while self._now < end:
+                self._move_towards(min([end, *(each.ask_at for each in self._queued.values())]))
+                self._run_what_is_due()
+        finally:
+            self._is_busy = False
+
+    def _move_towards(self, moment: float) -> None:
+        """No further than the leases that the test holds will last."""
+        leases = [each for each in heartbeat.leases() if each.store is self._store]
+        if leases:
+            heartbeat.renew(self._store, leases)
+        limits = (self._now + each.holder.ttl * 1e6 / 2 for each in leases)
+        self._now = self._store.stopped_at = int(min([moment, *limits]))
+
+    def _receive(self, message: Message) -> None:
+        request, token = Request(message, app=self._app, hostname=_HOSTNAME), random_name()
+        counted = variants.counted(message.headers, self._store.settings)
+        receipt = Receipt(token, counted, self._name, can_return=True)
+        request.request_dict["properties"][RECEIPT] = tuple(receipt)
+        due = round(request.eta.timestamp() * 1e6) if request.eta else self._now
+        self._queued[token] = _Queued(request, due)
+
+    def _run_what_is_due(self) -> None:
+        while True:
+            for token, _ in self._wakeups.wait(0):
+                if token in self._queued:
+                    self._queued[token].ask_at = self._now
+            due = [token for token, each in self._queued.copy().items() if each.ask_at <= self._now]
+            if not due:
+                return
+            is_over = True
+            try:
+                is_over = self._deliver(self._queued[due[0]])
+            finally:
+                if is_over:
+                    del self._queued[due[0]]
+
+    def _deliver(self, queued: _Queued) -> bool:
+        """False if it has to wait."""
+        request = queued.request
+        if delivery := _delivery_of(request):
+            verdict = delivery.ask(patience=LONGEST, reserve=True)
+            request.request_dict[HEADER] = delivery.header_now()
+            if isinstance(verdict, Joined):
+                report.merged(request.task, request.id, verdict.id)
+                return True
+            if isinstance(verdict, Wait):
+                if not queued.has_waited:
+                    report.waiting(request.task, delivery.holder, verdict)
+                queued.has_waited = True
+                queued.ask_at = self._now + (verdict.lasts * 1000 or math.inf)
+                return False
+        outcome = copy_context().run(self._trace, request)
+        if outcome and isinstance(outcome.retval, MustWait):
+            request.request_dict[HEADER], verdict = outcome.retval.args
+            queued.ask_at = self._now + verdict.lasts * 1000
+            return False
+        if outcome and outcome.state == states.FAILURE and self._app.conf.task_eager_propagates:
+            raise outcome.retval
+        return True
+
+    def _trace(self, request: Request) -> Any:
+        """Runs it, and gives Celery's account of anything but a success."""
+        for each in lease.entered():  # The job is a holder of its own, whatever the test holds.
+            lease.leave(each)
+        tracer = build_tracer(request.name, request.task, hostname=_HOSTNAME, app=self._app)
+        return tracer(request.id, request.args, request.kwargs, vars(context_of(request))).info
+
+
+def _delivery_of(request: Request) -> Delivery | None:
+    """None for a message that goes to the pool without lining up."""
+    if not (isinstance(request.task, SingletonTask) and request.task.singleton_options.guarded):
+        return None
+    try:
+        delivery = Delivery(request.task, context_of(request), in_pool=False)
+    except Exception:  # The pool meets the same error, and fails the task.
+        return None
+    return delivery if delivery.can_line_up else None

@@ -1,0 +1,59 @@
+"""Cuts an app off from its broker, its result backend and the time of day."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from datetime import datetime
+from typing import Any
+from unittest import mock
+
+from celery import Celery
+from celery.backends.base import DisabledBackend
+from celery.backends.cache import CacheBackend
+from kombu import Connection, Message, Producer, serialization, uuid
+
+from ..runtime import internals
+
+
+class _Producer(Producer):
+    def __init__(self, connection: Connection, receive: Callable[[Message], None]) -> None:
+        super().__init__(connection, auto_declare=False)
+        self._receive = receive
+
+    def publish(self, body: Any, serializer: str, headers: dict[str, Any], **how: Any) -> None:
+        content_type, encoding, data = serialization.dumps(body, serializer)
+        route = {name: how.get(name) for name in ("exchange", "routing_key")}
+        properties = {name: how.get(name) for name in ("correlation_id", "reply_to", "priority")}
+        message = Message(
+            data,
+            content_type=content_type,
+            content_encoding=encoding,
+            headers=headers,
+            delivery_info=route,
+            properties={**properties, "delivery_tag": uuid()},
+        )
+        self._receive(message)
+
+
+@contextmanager
+def rewired(
+    app: Celery, receive: Callable[[Message], None], now: Callable[[], float]
+) -> Iterator[None]:
+    """Its messages go to ``receive``, and its results stay in memory."""
+    with ExitStack() as undo:
+        undo.enter_context(internals.as_current(app))  # The current app sends a chord's callback.
+        producer = _Producer(undo.enter_context(Connection("memory://")), receive)
+        changes: dict[str, Any] = {
+            "producer_or_acquire": lambda _=None: nullcontext(producer),
+            "now": lambda: datetime.fromtimestamp(now(), app.timezone),
+        }
+        undo.enter_context(mock.patch.multiple(app, **changes))
+        for name in ("task_always_eager", "task_send_sent_event"):
+            undo.callback(app.conf.update, {name: app.conf[name]})
+            app.conf[name] = False
+        if not isinstance(app.backend, DisabledBackend):
+            memory, usual = CacheBackend(app, backend="memory"), type(app).backend
+            backend = property(lambda each: memory if each is app else usual.fget(each))
+            undo.enter_context(mock.patch.object(type(app), "backend", backend))
+        yield
