@@ -93,8 +93,8 @@ class SingletonTask(TypedTask[P, R]):
         )
 
     def start_strategy(self, app: Celery, consumer: Any, **kwargs: Any) -> Any:
-        worker.watch_requests(self, consumer)  # In the main process, a message may wait in line.
-        return super().start_strategy(app, consumer, **kwargs)
+        with worker.watch_requests(self, consumer):  # In the main process, they may wait in line.
+            return super().start_strategy(app, consumer, **kwargs)
 
     def _call_with_locks(
         self, body: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]

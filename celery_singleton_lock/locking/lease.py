@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from celery.utils.threads import get_ident
 
 from ..errors import JobReplaced, LockLost
-from ..runtime import report, threads
+from ..runtime import report, threads, tracing
 from ..store import Holder, Restorable, Store, Unavailable
 from ..store.verdicts import Granted
 from . import heartbeat
@@ -138,6 +138,8 @@ class Grant(Lease):
     let_go: heartbeat.Debt | None = None
     #: Set while a body that can be interrupted runs.
     interrupt: Callable[[], None] | None = None
+    #: Why and when it was lost, until the span has been told.
+    _loss: tuple[str, int] | None = None
 
     def __init__(
         self,
@@ -200,6 +202,8 @@ class Grant(Lease):
             interrupt()
 
     def lose(self, reason: str) -> None:
+        if not self.ended:
+            self._loss = reason, time.time_ns()
         self.ended = self.ended or reason
         if heartbeat.drop(self.holder.token):  # Several threads can notice. One gets here.
             if self.interrupts and (interrupt := self.interrupt):
@@ -208,11 +212,18 @@ class Grant(Lease):
             tell = partial(report.lost, self._task, self.holder, monotonic() - self.started, reason)
             threads.in_foreground(lambda: threading.Thread(target=tell).start())
 
+    def trace_loss(self) -> None:
+        """Call it in the holder's own thread, where its span is current and still open."""
+        if loss := self._loss:
+            self._loss = None
+            tracing.lost(self.holder, *loss)
+
     def release(self, let_go: heartbeat.Debt | None = None) -> None:
         """``let_go`` frees its seats, if more is to be done than only that."""
         self.ended = self.ended or "the lock was released"
         self.let_go = let_go or partial(Store.release, holder=self.holder)
         release(self.store, self.let_go, self.holder.token)
+        self.trace_loss()
         report.released(self._task, self.holder, monotonic() - self.started)
 
 

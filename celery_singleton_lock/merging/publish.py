@@ -211,7 +211,7 @@ class _Outgoing:
 
     def _join(self, verdict: Joined) -> JoinedResult:
         task = self._task
-        report.merged(task, None, verdict.id)
+        report.merged(task, None, verdict.id, verdict.trace)
         if self._message.policy.refuses and not call_options.is_tick(self._options):
             raise DuplicateTask(verdict.id, task.name)
         result = JoinedResult(verdict.id, task.backend, app=task.app)

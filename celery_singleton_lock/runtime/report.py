@@ -1,4 +1,4 @@
-"""Tells the log and the signals what happened.
+"""Tells the log, the signals and the current span what happened.
 
 A lock's name can hold a task's arguments, so the log gets its template instead.
 """
@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from .. import signals
+from . import tracing
 
 logger = logging.getLogger("celery_singleton_lock")
 
@@ -51,6 +52,7 @@ def _send(signal: Any, task: Task, holder: Holder, **fields: object) -> None:
 def acquired(task: Task, holder: Holder, waited: float) -> None:
     about(logging.DEBUG, "acquired", task, holder.task_id, "has its locks after %.3f s", waited)
     _send(signals.lock_acquired, task, holder, waited=waited)
+    tracing.acquired(task, holder, waited)
 
 
 def released(task: Task, holder: Holder, held: float) -> None:
@@ -64,9 +66,18 @@ def lost(task: Task, holder: Holder, held: float, reason: str) -> None:
     _send(signals.lock_lost, task, holder, held=held, reason=reason)
 
 
+def _awaited_need(holder: Holder, verdict: Any) -> Any:
+    return holder.needs[verdict.lock - 1] if verdict.lock and not verdict.is_for_redis else None
+
+
+def awaited(holder: Holder, verdict: Any) -> str:
+    """What a holder that was told to wait is waiting for. It is free of arguments."""
+    need = _awaited_need(holder, verdict)
+    return "Redis" if verdict.is_for_redis else need.label if need else "its job"
+
+
 def waiting(task: Task, holder: Holder, verdict: Any) -> None:
-    need = holder.needs[verdict.lock - 1] if verdict.lock and not verdict.is_for_redis else None
-    what = "Redis" if verdict.is_for_redis else need.label if need else "its job"
+    need, what = _awaited_need(holder, verdict), awaited(holder, verdict)
     about(logging.INFO, "waiting", task, holder.task_id, "waits for %s", what)
     signals.job_waiting.send(task, task_id=holder.task_id, lock=need and need.lock)
 
@@ -76,7 +87,8 @@ def dropped_copy(task: Task, task_id: str) -> None:
     about(logging.INFO, "copy", task, task_id, message)
 
 
-def merged(task: Task, task_id: str | None, into: str | None) -> None:
+def merged(task: Task, task_id: str | None, into: str | None, trace: str | None = None) -> None:
+    tracing.merged(into, trace)
     if logger.isEnabledFor(logging.INFO):
         who = f"{task.name}[{task_id}]" if task_id else f"A call to {task.name}"
         what = f"joined {task.name}[{into}]" if into else "was replaced by a newer call"

@@ -6,14 +6,21 @@ OpenTelemetry, as a process that has not done so has no span.
 
 from __future__ import annotations
 
+import re
 import sys
 from typing import Any
+
+#: The property of a request in which the main process notes what it last waited for.
+WAITED_FOR = "singleton_waited_for"
+
+_API = "opentelemetry.trace"
+_POSITION = re.compile(r"([0-9a-f]{32})-([0-9a-f]{16})")
 
 
 def span() -> Any:
     """None unless it is recording."""
     # Another thread may be halfway through the import.
-    find = getattr(sys.modules.get("opentelemetry.trace"), "get_current_span", None)
+    find = getattr(sys.modules.get(_API), "get_current_span", None)
     found = find and find()
     return found if found and found.is_recording() else None
 
@@ -24,3 +31,49 @@ def position() -> str | None:
         return None
     context = current.get_span_context()
     return f"{context.trace_id:032x}-{context.span_id:016x}"
+
+
+def acquired(task: Any, holder: Any, waited: float) -> None:
+    """A job's locks describe its span. Those of a block or a direct call are an event in it."""
+    if not (current := span()):
+        return
+    facts = {"singleton.waited": waited, **_locks(holder)}
+    if holder.worker:
+        if label := (task.request.properties or {}).get(WAITED_FOR):
+            facts["singleton.waited_for"] = label
+        current.set_attributes(facts)
+    else:
+        current.add_event("singleton.lock_acquired", facts)
+
+
+def goes_back(what: str) -> None:
+    """The span is of an attempt that found a lock taken. The job's run will have another."""
+    if current := span():
+        current.set_attribute("singleton.waits_for", what)
+
+
+def merged(into: str | None, run_position: object) -> None:
+    if not (current := span()):
+        return
+    if not into:
+        current.add_event("singleton.replaced")
+        return
+    facts = {"singleton.into": into}
+    current.add_event("singleton.merged", facts)
+    ids = _POSITION.fullmatch(str(run_position))
+    if ids and hasattr(current, "add_link"):  # From OpenTelemetry 1.23 on.
+        api = sys.modules[_API]
+        sampled = api.TraceFlags(api.TraceFlags.SAMPLED)
+        current.add_link(api.SpanContext(int(ids[1], 16), int(ids[2], 16), True, sampled), facts)
+
+
+def lost(holder: Any, reason: str, at_ns: int) -> None:
+    if current := span():
+        facts = {"singleton.reason": reason, **_locks(holder)}
+        current.add_event("singleton.lock_lost", facts, at_ns)
+
+
+def _locks(holder: Any) -> dict[str, Any]:
+    """By their templates, as their names can hold a task's arguments."""
+    labels = [need.label for need in holder.needs if need.lock]
+    return {"singleton.locks": labels} if labels else {}

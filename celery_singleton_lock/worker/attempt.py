@@ -19,7 +19,7 @@ from ..locking import heartbeat, interrupt, lease
 from ..locking.lease import Grant
 from ..merging import parent
 from ..merging.needs import shares_results
-from ..runtime import report
+from ..runtime import report, tracing
 from ..store import BadKey, Outcome, Unavailable
 from ..store.verdicts import Copy, Follow, Granted, Joined, Lost, Replaced, Verdict, Wait
 from . import restart, workflows
@@ -46,6 +46,10 @@ _LONG_WAIT = 0.5
 
 class MustWait(Ignore):
     """Takes a request back to the main process, with its header as that is now."""
+
+
+class Dropped(Ignore):
+    """Tells the main process the verdict that ends a message, and whether its body had begun."""
 
 
 def track_started(task: Task, request: Context) -> None:
@@ -105,6 +109,7 @@ class Attempt:
             is_closed = True  # Its retry has closed the run, or it shows no outcome.
             raise
         finally:
+            grant.trace_loss()  # After a retry, the span may end before the release.
             self.changed_workflow |= workflow != self._workflow()
             if grant.run:
                 grant.run["sealed"] = True
@@ -154,7 +159,7 @@ class Attempt:
                 return self._start(verdict, asked_at)
             if isinstance(verdict, Follow):
                 if self._can_follow(verdict):
-                    report.merged(self._task, self._request.id, verdict.id)
+                    report.merged(self._task, self._request.id, verdict.id, verdict.trace)
                     return None
                 alone = True
             elif not isinstance(verdict, Wait):
@@ -203,17 +208,19 @@ class Attempt:
             verdict = Copy()
         if isinstance(verdict, Copy):
             report.dropped_copy(task, request.id)
-        else:
-            report.merged(task, request.id, verdict.id if isinstance(verdict, Joined) else None)
-        if isinstance(verdict, Replaced):
+        elif isinstance(verdict, Joined):
+            report.merged(task, request.id, verdict.id, verdict.trace)
+        elif isinstance(verdict, Replaced):
+            report.merged(task, request.id, None)
             reason, store = "replaced by a newer call", not ignores_result(task, request)
             task.backend.mark_as_revoked(request.id, reason, request=request, store_result=store)
-        raise Ignore
+        raise Dropped(verdict, self._grant is not None)
 
     def _wait(self, verdict: Wait) -> None:
         delivery = self._delivery
         if delivery.receipt.can_return:
             self._has_gone_back = True
+            tracing.goes_back(report.awaited(delivery.holder, verdict))
             raise MustWait(delivery.header_now(), verdict)
         with suppress(SoftTimeLimitExceeded):
             time.sleep(_LONG_WAIT)

@@ -40,6 +40,10 @@ class Custody:
     def stop(self, request: WatchedRequest) -> None:
         self._running.pop(request.token, None)
 
+    def running(self) -> list[WatchedRequest]:
+        """Those that the pool has accepted. They may not have their locks."""
+        return list(self._running.values())
+
     def acknowledge(self, request: WatchedRequest) -> None:
         # Within half a lease nobody can have taken this worker for dead, and delivered a copy.
         is_recent = monotonic() - request.received_at < self._lease / 2
@@ -56,7 +60,7 @@ class Custody:
 
     def tick(self) -> None:
         now, broker = monotonic(), self._broker
-        for request in list(self._running.values()):
+        for request in self.running():
             self._make_room(request)
             age = now - request.received_at
             if not broker.holds and age > _BRIEFLY and not request.task.acks_late:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import sys
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -9,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from celery import signals
 
 from ..locking import lease
-from .attempt import Attempt, track_started
+from .attempt import Attempt, MustWait, track_started
 from .delivery import Delivery
 
 if TYPE_CHECKING:
@@ -66,3 +68,11 @@ def _release_where_after_return_is_skipped(
 ) -> None:
     if hasattr(task, "singleton_options"):
         release(task, state, retval)
+
+
+def _is_not_about_a_wait(record: logging.LogRecord) -> bool:
+    """Celery logs "ignored" while it handles the exception that takes a job back to wait."""
+    return record.levelno != logging.INFO or not isinstance(sys.exc_info()[1], MustWait)
+
+
+logging.getLogger("celery.app.trace").addFilter(_is_not_about_a_wait)

@@ -40,6 +40,26 @@ def visit_revokes(visitor: Callable[[Celery, list[Any], dict[str, Any]], None]) 
         Panel.data[name] = visited(Panel.data[name])
 
 
+def amend_replies(name: str, amend: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
+    """``amend`` gets the worker's state, and the reply and the arguments of a remote command."""
+    from celery.worker.control import Panel
+
+    command = Panel.data[name]
+    Panel.data[name] = lambda state, **given: amend(state, command(state, **given), given)
+
+
+def request_by_id(task_id: Any) -> Request | None:
+    from celery.worker import state
+
+    return state.requests.get(task_id)
+
+
+def is_reserved(request: Request) -> bool:
+    from celery.worker import state
+
+    return request in state.reserved_requests
+
+
 class Pipeline:
     def __init__(self, consumer: Any) -> None:
         from celery.worker import state
@@ -120,12 +140,19 @@ class Pipeline:
     def set_aside(self, request: Request) -> None:
         """It no longer counts as on its way to the pool. A revoke still finds it."""
         self._state.reserved_requests.discard(request)
+        self._restore_namesake(request)
 
     def remember(self, request: Request) -> None:
         self._state.task_reserved(request)
 
     def forget(self, request: Request) -> None:
         self._state.task_ready(request)
+        self._restore_namesake(request)
+
+    def _restore_namesake(self, request: Request) -> None:
+        """Celery keeps one request for an id. A terminate must find the one that runs."""
+        if (other := getattr(request, "namesake", None)) and self.is_running(other):
+            self._state.requests[request.id] = other
 
     def is_running(self, request: Request) -> bool:
         return request in self._state.active_requests

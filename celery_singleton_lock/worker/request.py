@@ -3,8 +3,9 @@ is over, and here its violent ends are seen."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial, wraps
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -14,12 +15,13 @@ from ..config.headers import HEADER
 from ..locking.holding import without_waiting
 from ..merging import header, variants
 from ..merging.header import Header
-from ..runtime import threads
+from ..runtime import threads, tracing
 from ..store import Holder, Message, random_name, store_of
-from ..store.verdicts import Wait
-from .attempt import MustWait
+from ..store.verdicts import Joined, Replaced, Verdict, Wait
+from . import events
+from .attempt import Dropped, MustWait
 from .delivery import RECEIPT, Delivery, Receipt
-from .pipeline import context_of
+from .pipeline import context_of, request_by_id
 
 if TYPE_CHECKING:
     from celery import Task
@@ -43,12 +45,17 @@ class WatchedRequest(Request):
     """Mixed into the task's own ``Request`` class."""
 
     watcher: Watcher
+    eventer: events.Dispatcher
     #: Whether the pool has told Redis how it ended.
     has_reported = False
     #: Whether Celery has given up on it while its body may still run.
     is_cut_off = False
     #: Once it is cut off, what it holds its locks as.
     parts: tuple[Holder, Message] | None = None
+    #: The events that it has not sent yet, if task events are on.
+    withheld: events.Withheld | None = None
+    #: If it may be a copy, the request that this worker already had under its id.
+    namesake: Request | None = None
     _is_starting = _is_cancelled = _is_over = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -70,6 +77,13 @@ class WatchedRequest(Request):
         self.was_held = self.watcher.holds(self)
         self.has_waited = "put_offs" in self.header
         self.write_receipt(None)
+        if self.may_be_a_copy:
+            threads.survive(self._arrive_quietly)
+
+    def _arrive_quietly(self) -> None:
+        self.namesake = request_by_id(self.id)
+        if withheld := self._withhold():
+            withheld.expect_arrival(self.id)
 
     def _read_headers(self) -> None:
         self.header = header.read(self.request_dict, header.text_of(self.id))
@@ -92,10 +106,40 @@ class WatchedRequest(Request):
     def revoked(self) -> bool:
         return not self.may_be_a_copy and bool(super().revoked())
 
+    # What monitors are told
+
+    def _withhold(self) -> events.Withheld | None:
+        dispatcher = self.eventer  # Celery replaces it at a new connection.
+        if events.are_on(dispatcher) and dispatcher is not self.withheld:
+            self.eventer = self.withheld = events.Withheld(dispatcher)
+        return self.withheld
+
+    def hear(self, verdict: Verdict, waits_for: str = "") -> None:
+        """Takes in that it must wait, or has joined a run."""
+        if isinstance(verdict, Joined) and verdict.id != header.text_of(self.id):
+            self._announce_merge(f"joined {verdict.id}", verdict.id)
+        elif isinstance(verdict, Wait) and waits_for:
+            self.request_dict["properties"][tracing.WAITED_FOR] = waits_for
+            if self.withheld and not verdict.is_for_redis:  # It is no copy.
+                self.withheld.release()
+
+    def _announce_drop(self, verdict: Verdict, has_begun: bool) -> None:
+        if self.withheld and not has_begun:
+            self.withheld.forget_start()
+        if isinstance(verdict, Replaced):  # Only the pool ends a message for this.
+            self._announce_merge("replaced by a newer call", None)
+        self.hear(verdict)
+
+    def _announce_merge(self, what: str, into: str | None) -> None:
+        """Of Celery's final states, only "revoked" says that a task has ended with no outcome."""
+        fields = {"terminated": False, "signum": None, "expired": False}
+        threads.survive(partial(self.send_event, "task-revoked", result=what, into=into, **fields))
+
     # Its acknowledgement
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
         self._is_starting = not self.task.acks_late
+        self._withhold()
         self.watcher.started(self)
         super().on_accepted(pid, time_accepted)
 
@@ -117,6 +161,8 @@ class WatchedRequest(Request):
 
     def _left_the_pool(self) -> None:
         """One that Celery has cancelled shows no outcome, so the broker is to bring it back."""
+        if self.withheld and self.withheld.started_at:  # Celery sends nothing for ``Ignore``.
+            self.withheld.release()
         if self.acknowledged and not self._is_cancelled:
             self.acknowledge()
         elif not self._is_over:
@@ -158,6 +204,8 @@ class WatchedRequest(Request):
         error = getattr(exc_info.exception, "exc", exc_info.exception)
         if isinstance(error, MustWait) and not self.is_cut_off:
             return self._come_back(*error.args)
+        if isinstance(error, Dropped) and not self.is_cut_off:
+            self._announce_drop(*error.args)
         if not return_ok:
             self._cut_off(is_dead=True)
         try:
@@ -167,6 +215,8 @@ class WatchedRequest(Request):
             self._left_the_pool()
 
     def _come_back(self, fields: Header, verdict: Wait) -> None:
+        if self.withheld:
+            self.withheld.forget_start()
         self.write_header(fields)
         self.acknowledged, self.time_start, self.worker_pid = False, None, None
         self.has_reported = False
@@ -185,10 +235,16 @@ def _then_over(on_success: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def watch_requests(task: Task, consumer: Any) -> None:
+@contextmanager
+def watch_requests(task: Task, consumer: Any) -> Iterator[None]:
+    """Start the task's strategy in here."""
     watcher = getattr(consumer, "singleton_watcher", None)
-    if watcher and task.singleton_options.guarded:
-        base = symbol_by_name(task.Request)
-        bases = (base,) if issubclass(base, WatchedRequest) else (WatchedRequest, base)
-        if getattr(base, "watcher", None) is not watcher:
-            task.Request = type(base.__name__, bases, {"watcher": watcher})
+    if not (watcher and task.singleton_options.guarded):
+        yield
+        return
+    base = symbol_by_name(task.Request)
+    bases = (base,) if issubclass(base, WatchedRequest) else (WatchedRequest, base)
+    if getattr(base, "watcher", None) is not watcher:
+        task.Request = type(base.__name__, bases, {"watcher": watcher})
+    with events.withholding_arrivals(consumer.event_dispatcher):
+        yield

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import logging
 import math
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, wraps
@@ -16,7 +17,8 @@ from ..locking import heartbeat, lease
 from ..merging import variants
 from ..runtime import report, threads
 from ..store import Holder, Message, Outcome, Store, Unavailable, store_of
-from ..store.verdicts import Wait
+from ..store.verdicts import Joined, Wait
+from . import inspection
 from .brokers import broker_of
 from .cover import Cover
 from .custody import Custody
@@ -29,6 +31,8 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 #: Seconds before a message that could not be put off tries for its locks again.
 _TRY_AGAIN = 1.0
+#: A job that stays in the pool for this many seconds has started, even if its locks are not seen.
+_SURELY_STARTED = 10.0
 
 
 def _contained(method: Method) -> Method:
@@ -65,6 +69,7 @@ class SingletonStep(bootsteps.StartStopStep):
         self._has_started = False
         self._pipeline.divert(self._admit)
         consumer.singleton_watcher = self
+        inspection.extend_celerys_commands()
 
     def start(self, consumer: Any) -> None:
         if not self._has_started:  # Only now is there a pool.
@@ -83,6 +88,7 @@ class SingletonStep(bootsteps.StartStopStep):
         """The connection is lost, or the pool is about to drain."""
         line, self.line = self.line, None
         if line:
+            threads.survive(self._announce_starts)
             threads.survive(line.close)
             running = [
                 each for each in self._pipeline.running() if isinstance(each, WatchedRequest)
@@ -106,8 +112,23 @@ class SingletonStep(bootsteps.StartStopStep):
 
     def _tick(self, line: Line) -> None:
         threads.survive(self._custody.tick)
+        threads.survive(self._announce_starts)
         line.tick()
         line.starts.update_offer()
+
+    def _announce_starts(self) -> None:
+        """Tells monitors of the jobs that have been granted their locks."""
+        unannounced = [
+            (request, request.withheld, started_at)
+            for request in self._custody.running()
+            if request.withheld and (started_at := request.withheld.started_at)
+        ]
+        here = {each.holder.token for each in heartbeat.leases()} if unannounced else set()
+        for request, withheld, started_at in unannounced:
+            in_child = self._cover.entries_of(request.worker_pid) if self._cover else ()
+            is_seen = request.token in here or any(h.token == request.token for h, _ in in_child)
+            if is_seen or time.time() - started_at > _SURELY_STARTED:
+                withheld.release()
 
     def _stand_in(self) -> None:
         if line := self.line:
@@ -126,6 +147,7 @@ class SingletonStep(bootsteps.StartStopStep):
             return True
         sent, options = request.header, request.task.singleton_options
         if "joined" in sent:
+            request.hear(Joined(sent["joined"]))
             self._pipeline.forget(request)
             request.acknowledge()
             return True

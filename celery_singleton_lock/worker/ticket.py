@@ -8,6 +8,7 @@ import sys
 from time import monotonic, time
 from typing import TYPE_CHECKING, Any
 
+from ..runtime import report
 from ..store import Holder, Message
 from ..store.verdicts import Verdict, Wait
 
@@ -22,7 +23,7 @@ _REQUEST_SIZE, _BODY_COPIES = 10_000, 4
 class Ticket:
     __slots__ = (
         "_packed", "arrived_at", "ask_at", "asks", "awaited", "delivery", "expires_at", "keeps",
-        "number", "raw", "request", "size", "stamps", "task_id", "token",
+        "number", "raw", "request", "size", "stamps", "task", "task_id", "token", "waits_for",
     )  # fmt: skip
 
     def __init__(self, request: WatchedRequest, delivery: Delivery) -> None:
@@ -38,6 +39,8 @@ class Ticket:
         expires = request.expires
         self.expires_at = monotonic() + expires.timestamp() - time() if expires else math.inf
         self.number = math.inf
+        #: For monitors. A copy of a running job waits for nothing that they should show.
+        self.task, self.waits_for = request.name, ""
         #: The record in whose line it stands, and those where it may have a seat.
         self.awaited: str | None = None
         self.keeps: tuple[str, ...] = ()
@@ -58,6 +61,10 @@ class Ticket:
         elif verdict.lock:
             self.awaited = sys.intern(holder.records[verdict.lock - 1])
             self.keeps = tuple(holder.records[: verdict.lock - 1]) if verdict.keeps else ()
+        is_waiter = isinstance(verdict, Wait) and verdict.cause != "copy"
+        self.waits_for = report.awaited(holder, verdict) if is_waiter else ""
+        if self.request:
+            self.request.hear(verdict, self.waits_for)
         if not self.delivery:
             self._packed = pickle.dumps((holder, message))
 

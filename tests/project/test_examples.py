@@ -11,12 +11,14 @@ import pytest
 from celery import shared_task
 from prometheus_client import CollectorRegistry
 from prometheus_client.multiprocess import MultiProcessCollector
+from prometheus_client.parser import text_string_to_metric_families
 
 from celery_singleton_lock import SingletonTask
 from harness import Beat, Worker, wait_until
 from harness.binaries import ROOT
 from tests.support import journal, need
 from tests.support.leaks import library_keys
+from tests.support.programs import run_caller
 
 
 def test_the_demo_measures_overlap_without_the_base_class_and_none_with_it():
@@ -118,6 +120,11 @@ def test_the_signals_feed_prometheus(celery_setup, tmp_path):
     measured.delay("b")
     hung.delay()
     wait_until(lambda: sample("waiting_total", measured) == 2, "the follower and b to wait")
+    scraped = text_string_to_metric_families(run_caller(celery_setup, "tests.support.scraper"))
+    gauges = {(s.name, s.labels["waits_for"]): s.value for m in scraped for s in m.samples}
+    printer = "the lock 'printer'"
+    assert gauges["singleton_waiters", "its job"] == gauges["singleton_waiters", printer] == 1
+    assert 0 < gauges["singleton_oldest_waiter_seconds", printer] < 60
     journal.open("print")
 
     wait_until(lambda: sample("hold_seconds_count", measured) == 2, "both runs to be counted")
