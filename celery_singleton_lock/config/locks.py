@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,14 +14,37 @@ from string import Formatter
 from typing import Any, NamedTuple
 from uuid import UUID
 
+from celery.utils.time import rate as per_second
+
 from ..errors import ConfigurationError, IdentityError
 from . import values
+from .policies import Policy
 
 UNLIMITED = 1_000_000_000
 MAX_LOCKS = 100
 MAX_NAME = 1024
 
+#: The most seconds that a rate forgives a start for being late. Without that, the time from each
+#: wake-up to its start would add up, and a line would move well below its rate.
+_SLACK = 0.02
+
 _FORMATTER = Formatter()
+
+
+class Rate(NamedTuple):
+    """How a holder's start is spaced from the others'."""
+
+    #: Seconds between two starts. With 0, the holder goes ahead of those that wait for their time.
+    gap: float
+    #: How many may start at once after a quiet time.
+    burst: int = 1
+    #: By how many seconds a start may be late without putting off the next.
+    slack: float = 0
+
+    @classmethod
+    def of(cls, gap: float, burst: int) -> Rate:
+        """A named lock's."""
+        return cls(gap, burst, min(gap / 2, _SLACK))
 
 
 @dataclass(frozen=True, init=False)
@@ -30,23 +54,69 @@ class Lock:
     ``Lock("a")`` admits one holder, ``Lock("a", limit=3)`` three, and ``Lock("a", shared=True)``
     any number of readers. Where holders name different limits the smallest applies, so a plain
     ``"a"`` is the writer to those readers.
+
+    ``Lock("a", rate="10/s")`` spaces its holders' starts evenly, and admits any number unless it
+    has a ``limit`` too. With ``burst=5``, five may start at once after a quiet time.
     """
 
     name: str
     limit: int
+    rate: Rate | None
 
-    def __init__(self, name: str, limit: int | None = None, *, shared: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        limit: int | None = None,
+        *,
+        shared: bool = False,
+        rate: str | float | None = None,
+        burst: int | None = None,
+    ) -> None:
         if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME:
             raise ConfigurationError(
                 f"locks are named by strings of 1 to {MAX_NAME} characters; "
                 f"this {type(name).__name__} is not"
             )
-        usual = UNLIMITED if values.flag("shared", shared) else 1
-        limit = usual if limit is None else limit
-        if not re.fullmatch(r"\s*0*[1-9][0-9]*\s*", str(limit)):
-            raise ConfigurationError(f"a lock's limit must be a whole number from 1, not {limit!r}")
+        if burst is not None and rate is None:
+            raise ConfigurationError(
+                'burst needs a rate, such as rate="10/s". For a number of holders, use limit'
+            )
+        usual = UNLIMITED if values.flag("shared", shared) or rate is not None else 1
         object.__setattr__(self, "name", name)
-        object.__setattr__(self, "limit", min(int(limit), UNLIMITED))
+        object.__setattr__(self, "limit", _count("limit", usual if limit is None else limit))
+        object.__setattr__(self, "rate", None if rate is None else _rate(rate, burst))
+
+
+def _count(name: str, value: object) -> int:
+    if not re.fullmatch(r"\s*0*[1-9][0-9]*\s*", str(value)):
+        hint = f'. For starts in a time, use rate="{value}"' if "/" in str(value) else ""
+        raise ConfigurationError(
+            f"a lock's {name} must be a whole number from 1, not {value!r}{hint}"
+        )
+    return min(int(str(value)), UNLIMITED)
+
+
+def _rate(rate: object, burst: object) -> Rate:
+    try:
+        gap = 1 / per_second(str(rate).strip().lower())
+    except (KeyError, ValueError, ZeroDivisionError):
+        gap = math.nan
+    if not 0 < gap <= values.LONGEST:
+        raise ConfigurationError(
+            'a lock\'s rate must be above 0, and written as in Celery: "10/s", "100/m" or "0.5/h", '
+            f"not {rate!r}"
+        )
+    at_once = _count("burst", 1 if burst is None else burst)
+    if at_once * gap > values.LONGEST:
+        raise ConfigurationError(f"burst={at_once} is more than rate={rate!r} allows in ten years")
+    return Rate.of(gap, at_once)
+
+
+def interval(policy: Policy, min_interval: float, *, exempt: bool) -> Rate | None:
+    """``min_interval`` as a rate of the job itself. None where calls join the last run instead."""
+    if not min_interval or policy.joins_running:
+        return None
+    return Rate(0 if exempt else min_interval)
 
 
 class Need(NamedTuple):
@@ -59,6 +129,7 @@ class Need(NamedTuple):
     label: str = "its job"
     #: The job's task. A named lock has none.
     task: str | None = None
+    rate: Rate | None = None
 
     @property
     def lock(self) -> str | None:
@@ -124,18 +195,21 @@ def _fill(template: str, arguments: Mapping[str, Any]) -> str:
 def needs(locks: Sequence[Lock], arguments: Mapping[str, Any] | None = None) -> list[Need]:
     """The seats to take, in the order to line up for them. Without arguments, names are literal.
 
-    The narrowest comes first. Between equal limits, that is the one that depends on the call.
+    The narrowest comes first. Between equal limits, that is one with a rate, and then the one that
+    depends on the call. A lock that is named twice gets the smaller limit and the slower rate.
     """
-    ranked = []
+    ranked, rates = [], dict[str, Rate]()
     for number, lock in enumerate(locks, 1):
         if arguments is None:  # Such a name is often an f-string of a task's arguments.
             name, label = lock.name, "its lock" if len(locks) == 1 else f"its lock number {number}"
         else:
             name, label = _fill(lock.name, arguments), f"the lock {lock.name!r}"
-        ranked.append((lock.limit, name == lock.name, name, label))
+        ranked.append((lock.limit, not lock.rate, name == lock.name, name, label))
+        if lock.rate:
+            rates[name] = max(lock.rate, rates.get(name, lock.rate))
     unique: dict[str, Need] = {}
-    for limit, _, name, label in sorted(ranked):
-        unique.setdefault(name, Need(name, limit, label))
+    for limit, _, _, name, label in sorted(ranked):
+        unique.setdefault(name, Need(name, limit, label, rate=rates.get(name)))
     return list(unique.values())
 
 

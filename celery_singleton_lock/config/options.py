@@ -87,7 +87,7 @@ class Options:
         self.asks_user = callable(unique_on)
 
         self.min_interval = values.seconds("min_interval", task.min_interval or 0)
-        self._require("min_interval", self.min_interval or None, "joins_running")
+        self._require("min_interval", self.min_interval or None, "excludes")
         self._max_wait = task.max_wait
         if task.max_wait is not None:
             endless = str(task.max_wait).strip().lower() in ("inf", "infinity")

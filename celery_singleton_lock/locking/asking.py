@@ -112,4 +112,8 @@ class Asking:
             return "Redis forgot its locks a moment ago, and grants none for one lease"
         if verdict.cause == "fresh":
             return "Redis was empty a moment ago, and grants no lock yet"
+        if verdict.cause == "paused":
+            return f"{need.label if verdict.lock else 'its task'} is paused"
+        if verdict.cause == "rate":
+            return f"the rate of {need.label} allows no start yet"
         return f"{need.label} is taken"

@@ -106,7 +106,8 @@ def call_directly(
     job = options.job_of_call(args, kwargs) if options.guarded else None
     if not (job and (store := locking_store(task.app))):
         return interrupt.call(Lease(), body, interrupts=False)
-    needs = [Need(job.identity, task=options.name)] if job.identity else []
+    rate = locks.interval(options.policy, options.min_interval, exempt=True)
+    needs = [Need(job.identity, task=options.name, rate=rate)] if job.identity else []
     task_id = str(task.request.id) if task.request.is_eager else None
     holder = Holder(
         random_name(), [*needs, *job.locks], options.ttl, options.name, task_id, options.max_hold
@@ -150,8 +151,15 @@ def _begin(
     while needs:
         need = needs.pop(0)
         had, outer = held.get((need.task, need.name), (None, None))
-        if not (had and outer):
-            new.append(need)
+        if not (had and outer) or (
+            need.rate and need.lock and need.limit == had.limit == UNLIMITED
+        ):
+            new.append(need)  # Each entry of a rated lock is a start.
+        elif need.rate and need.lock:
+            raise LockUnavailable(
+                f"this holder already has {need.label}, so it cannot wait for another start there: "
+                "give the rate a lock of its own, without a limit"
+            )
         elif need.limit < had.limit and not need.task:
             raise LockUnavailable(
                 f"this holder already shares {need.label} with others, so it would wait for "

@@ -9,12 +9,11 @@ from typing import Any, TypedDict, cast
 from kombu.utils.encoding import bytes_to_str
 
 from ..config.headers import HEADER
-from ..config.locks import MAX_LOCKS, Need
+from ..config.locks import MAX_LOCKS, Need, Rate
 from ..config.policies import POLICIES
 from ..store import Message
 
 VERSION = 1
-_LOCK_FIELDS = [name for name in Need._fields if name not in ("label", "task")]
 
 
 class Header(TypedDict, total=False):
@@ -62,7 +61,7 @@ def _is_lock(fields: Any) -> bool:
     if type(fields) is not dict or type(fields.get("name")) is not str:
         return False
     numbers = [value for name, value in fields.items() if name != "name"]
-    return type(fields.get("limit", 1)) is int and all(
+    return type(fields.get("limit", 1)) is type(fields.get("burst", 1)) is int and all(
         type(number) in (int, float) and 0 < number < 2**40 for number in numbers
     )
 
@@ -105,10 +104,17 @@ def read(request: Any, task_id: str) -> Header:
 def locks_in(header: Header) -> list[Need] | None:
     if "locks" not in header:
         return None
-    return [
-        Need(**{k: v for k, v in fields.items() if k in _LOCK_FIELDS}, label=f"its lock number {n}")
-        for n, fields in enumerate(header["locks"], 1)
-    ]
+    return [_need_of(fields, number) for number, fields in enumerate(header["locks"], 1)]
+
+
+def _need_of(fields: dict[str, Any], number: int) -> Need:
+    rate = Rate.of(fields["gap"], fields.get("burst", 1)) if "gap" in fields else None
+    return Need(fields["name"], fields.get("limit", 1), f"its lock number {number}", rate=rate)
+
+
+def _fields_of(need: Need) -> dict[str, Any]:
+    rate = {"gap": need.rate.gap, "burst": need.rate.burst} if need.rate else {}
+    return {"name": need.name, "limit": need.limit, **rate}
 
 
 def write(message: Message, named: Sequence[Need] | None = None, **more: Any) -> Header:
@@ -125,8 +131,5 @@ def write(message: Message, named: Sequence[Need] | None = None, **more: Any) ->
     }
     fields = {name: value for name, value in fields.items() if value}
     if named is not None:
-        fields["locks"] = [
-            {name: value for name in _LOCK_FIELDS if (value := getattr(need, name))}
-            for need in named
-        ]
+        fields["locks"] = list(map(_fields_of, named))
     return cast("Header", fields)

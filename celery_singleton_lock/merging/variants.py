@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..config import headers
-from ..config.locks import UNLIMITED, Need
+from ..config.locks import UNLIMITED, Need, Rate
 from ..config.settings import Settings
 from ..runtime import report
 from ..store import Message
@@ -32,15 +32,20 @@ def set_variant(message: Message, hashes: Mapping[str, str], settings: Settings)
         message.variant = headers.variant(hashes, listed)
 
 
-def job_needs(message: Message, settings: Settings) -> list[Need]:
+def job_needs(message: Message, settings: Settings, rate: Rate | None = None) -> list[Need]:
     """A variant also takes a seat in the job itself, which direct calls and messages without
-    headers take alone. Variants by listed headers share that, and so run side by side."""
-    needs = [Need(message.job, task=message.task)]
-    if message.variant and message.identity:
-        needs.append(
-            Need(message.identity, UNLIMITED if settings.headers else 1, task=message.task)
-        )
-    return needs
+    headers take alone. Variants by listed headers share that, and so run side by side.
+
+    Runs that exclude each other share the ``rate`` too."""
+    task = message.task
+    if not (message.variant and message.identity):
+        return [Need(message.job, task=task, rate=rate)]
+    if settings.headers:
+        return [
+            Need(message.job, task=task, rate=rate),
+            Need(message.identity, UNLIMITED, task=task),
+        ]
+    return [Need(message.job, task=task), Need(message.identity, task=task, rate=rate)]
 
 
 def is_watching() -> bool:

@@ -57,11 +57,31 @@ def why(**options: Any) -> None:
 @click.option("--force", is_flag=True, help="Also from a live holder, which gets LockLost.")
 @_json
 def release(**options: Any) -> None:
-    """Free a dead holder's locks, or a queued job's claim.
+    """Free a dead holder's locks, or a queued job's claim, and end a min_interval.
 
     TARGET is a task id, a lock name, or a task name with --args or --kwargs.
     """
     _run("release", **options)
+
+
+@singleton.command()
+@_target
+@click.option("--for", "duration", metavar="TIME", help="Resume after 90s, 15m, 1h or 2d, say.")
+@_json
+def pause(**options: Any) -> None:
+    """Let running jobs finish, and make new ones wait.
+
+    TARGET is a task name or a lock name.
+    """
+    _run("pause", **options)
+
+
+@singleton.command()
+@_target
+@_json
+def resume(**options: Any) -> None:
+    """End the pause of TARGET, a task name or a lock name."""
+    _run("resume", **options)
 
 
 @singleton.command()

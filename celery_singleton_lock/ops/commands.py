@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import re
 from collections import Counter
 from collections.abc import Callable
 from difflib import get_close_matches
@@ -12,15 +13,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
+from ..config import locks, values
 from ..errors import ConfigurationError, LockUnavailable
 from ..runtime import report
-from ..store import Unavailable, admin, store_of
+from ..store import Unavailable, admin, keys, store_of
 from ..store.admin import Entry
 from . import status, words
 from .doctor import examine
 
 if TYPE_CHECKING:
     from celery import Celery
+
+
+_SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 class Exit(IntEnum):
@@ -56,12 +61,13 @@ def _public(value: object) -> dict[str, Any]:
 
 
 def list_all(app: Celery, task: str | None) -> Answer:
-    entries, grace, unreadable = admin.look_at_all(store_of(app))
+    entries, grace, unreadable, pauses = admin.look_at_all(store_of(app))
     waiters = Counter(entry._record for entry in entries if entry.state == "waiting")
     if task:  # Its locks are shown with whoever holds them.
         records = {entry._record for entry in entries if entry.task == task}
         entries = [entry for entry in entries if entry._record in records]
-        if not entries:
+        pauses = [each for each in pauses if each.task == task or each._record in records]
+        if not (entries or pauses):
             _task_named(app, task)
     seats = [entry for entry in entries if entry.lock and entry.state != "waiting"]
     seats.sort(key=lambda seat: seat._record)
@@ -85,7 +91,8 @@ def list_all(app: Celery, task: str | None) -> Answer:
 
     def awaited(job: Entry) -> str | None:
         if job.place:
-            return job.lock or "its turn"
+            cause = f" ({job.cause})" if job.cause else ""
+            return (job.lock or "its turn") + cause
         return f"due in {words.span(job.due_in)}" if job.due_in else None
 
     heads = ("STATE", "TASK", "ID", "WORKER", "PID", "AGE", "BEAT", "LEASE", "WAITERS")
@@ -96,12 +103,15 @@ def list_all(app: Celery, task: str | None) -> Answer:
     if seats:
         rows = ((seat.lock, words.limit(seat.limit), *row(seat), behind(seat)) for seat in seats)
         parts.append(words.table(("LOCK", "LIMIT", *heads), rows))
+    if pauses:
+        parts.append("\n".join(words.printable(words.pause(each)) for each in pauses))
     if grace:
         parts.append(words.grace(grace))
     parts += [words.printable(words.unreadable(key)) for key in unreadable]
     data = {
         "jobs": [_public(job) | {"waiters": blocked[job._token]} for job in jobs],
         "locks": [_public(seat) | {"waiters": behind(seat)} for seat in seats],
+        "pauses": pauses,
         "grace": grace,
         "unreadable": unreadable,
     }
@@ -121,7 +131,7 @@ def _task_named(app: Celery, name: str) -> Any:
 def _find(app: Celery, target: str, args: Any, kwargs: Any) -> status.LockStatus:
     app.loader.import_default_modules()
     if target not in app.tasks and args is None and kwargs is None:
-        return status.of_name(store_of(app), target)
+        return status.of_name(app, target)
     task = _task_named(app, target)
     try:
         return status.of_call(task, args or (), kwargs or {})
@@ -140,7 +150,9 @@ def release(app: Celery, target: str, args: Any, kwargs: Any, force: bool) -> An
     found = _find(app, target, args, kwargs)
     outcomes = status.release(store_of(app), found, target, force=force)
     lines = [] if outcomes else ["Nothing to release.", str(found)]
-    if found.state in ("waiting", "reserved"):
+    if found.pauses:
+        lines.append("To end a pause, use `singleton resume`.")
+    if found.state in ("waiting", "reserved") and not outcomes:
         lines.append("To cancel a job that waits, use `celery control revoke`.")
     for entry, outcome in outcomes:
         said = "has let go already."
@@ -148,6 +160,8 @@ def release(app: Celery, target: str, args: Any, kwargs: Any, force: bool) -> An
             said = f"is alive on {entry.worker} (pid {entry.pid}). --force takes its locks anyway."
         elif outcome == "released" and entry.state == "running":
             said = "has lost its locks. If it is alive, it learns so at its next heartbeat."
+        elif entry.state == "finished":
+            said = "is no longer under min_interval, so the job can run again at once."
         elif outcome == "released":
             said = "is no longer joined by new calls. If its message exists, it still runs."
         lines.append(words.printable(f"{outcome.capitalize()}: {words.who(entry)} {said}"))
@@ -157,6 +171,51 @@ def release(app: Celery, target: str, args: Any, kwargs: Any, force: bool) -> An
     )
     data = [_public(entry) | {"outcome": outcome} for entry, outcome in outcomes]
     return Answer({"outcomes": data}, "\n".join(lines), code)
+
+
+def pause(app: Celery, target: str, duration: str | None) -> Answer:
+    store, record = store_of(app), _pausable(app, target)
+    lines = []
+    if target in app.tasks:
+        if not _task_named(app, target).singleton_options.guarded:
+            raise ConfigurationError(f"{target} takes no lock, so nothing can hold it back")
+    elif target in _templates(app):
+        raise ConfigurationError(f"{target!r} is a template: name one lock, or the task")
+    elif not admin.look(store, [record]).entries:
+        near = get_close_matches(target, app.tasks, 1) or [
+            n for n in app.tasks if n.endswith(target)
+        ]
+        hint = f" If you meant the task {near[0]}, resume this and pause that." if near else ""
+        lines.append(f"No task has that name, and nothing uses such a lock just now.{hint}")
+    admin.pause(store, record, None if duration is None else _seconds(duration))
+    pauses = admin.look(store, [record]).pauses
+    lines = [*map(words.pause, pauses), "Running jobs finish, and new ones wait.", *lines]
+    return Answer({"pauses": pauses}, "\n".join(map(words.printable, lines)))
+
+
+def resume(app: Celery, target: str) -> Answer:
+    resumed = admin.resume(store_of(app), _pausable(app, target))
+    text = words.printable(f"{target} {'is resumed' if resumed else 'was not paused'}.")
+    return Answer({"resumed": resumed}, text, Exit.OK if resumed else Exit.NOT_FOUND)
+
+
+def _pausable(app: Celery, target: str) -> str:
+    app.loader.import_default_modules()
+    return keys.whole_task(target) if target in app.tasks else keys.lock(locks.Lock(target).name)
+
+
+def _templates(app: Celery) -> set[str]:
+    options = (getattr(task, "singleton_options", None) for task in app.tasks.values())
+    names = (lock.name for each in options if each for lock in each.locks)
+    return set(filter(locks.parameters_in, names))
+
+
+def _seconds(duration: str) -> float:
+    if not (found := re.fullmatch(r"(\d+\.?\d*) ?([smhd]?)", duration.strip().lower())):
+        raise ConfigurationError(
+            f"--for must be a time such as 90s, 15m, 1h or 2d, not {duration!r}"
+        )
+    return values.seconds("--for", float(found[1]) * _SECONDS_IN[found[2]], 1)
 
 
 def sweep(app: Celery, dry_run: bool, say: Callable[[str], None]) -> Answer:

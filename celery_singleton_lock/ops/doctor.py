@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
+from shlex import quote
 from statistics import median
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -68,7 +69,12 @@ def _server(store: Store) -> Iterator[Finding]:
         found = f"{words.count(fates['foreign'], 'key')} under the prefix with no deadline"
         advice = "`singleton sweep --dry-run` names them. Delete them, or change the prefix."
         yield Finding("warning", "keys", found, advice)
-    if grace := admin.look(store, ()).grace:
+    snapshot = admin.look_at_all(store)
+    for pause in snapshot.pauses:
+        target = quote(pause.lock or pause.task or "")
+        advice = f"Its jobs wait. To end that, run `singleton resume {target}`."
+        yield Finding("warning", "pause", words.pause(pause), advice)
+    if grace := snapshot.grace:
         advice = "Wait. If it happens often, find what restarts or flushes the server."
         yield Finding("warning", "grace", words.grace(grace), advice)
 
@@ -147,7 +153,8 @@ def _app(app: Celery, visibility: float) -> Iterator[Finding]:
 
     for name, entry in conf.beat_schedule.items():
         task, period = tasks.get(entry.get("task")), _period(entry.get("schedule"))
-        if task and period and 0.9 < task.singleton_options.min_interval / period < 1.1:
+        drops = task and task.singleton_options.policy.joins_running
+        if task and drops and period and 0.9 < task.singleton_options.min_interval / period < 1.1:
             found = f"{name!r} ticks every {period:g} s, which is about {task.name}'s min_interval"
             advice = (
                 f"A tick that is a little early is dropped. Set min_interval to {0.75 * period:g}."

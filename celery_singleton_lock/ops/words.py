@@ -61,6 +61,23 @@ def grace(seconds: float) -> str:
     )
 
 
+def pause(entry: Entry) -> str:
+    what = f"The lock {entry.lock!r}" if entry.lock else f"The task {entry.task}"
+    ends = (
+        "until `singleton resume`"
+        if entry.lease_left is None
+        else f"for {span(entry.lease_left)} more"
+    )
+    return f"{what} was paused {span(entry.age)} ago, and stays so {ends}."
+
+
+def awaited(entry: Entry) -> str:
+    """What it is in line for."""
+    if not entry.lock:
+        return "its task to be resumed" if entry.cause == "pause" else "its turn at the job"
+    return f"the {'paused ' if entry.cause == 'pause' else ''}lock {entry.lock!r}"
+
+
 def unreadable(key: str) -> str:
     return f"The key {key!r} cannot be read, so the jobs that need it wait. Delete it."
 
@@ -82,15 +99,20 @@ def describe(entry: Entry) -> list[str]:
             else f"Its last heartbeat {beat}. If it has died, its locks free in {left}."
         )
     elif entry.state == "waiting":
-        what = f"the lock {entry.lock!r}" if entry.lock else "its turn at the job"
-        lines = [f"{name} is waiting {where}, number {entry.place} in line for {what}."]
+        lines = [f"{name} is waiting {where}, number {entry.place} in line for {awaited(entry)}."]
+        if entry.cause in ("rate", "min_interval"):
+            whose = "the lock's" if entry.lock else "the job's"
+            lines.append(
+                f"It waits for {whose} {entry.cause}, and starts in about {span(entry.due_in)}."
+            )
     elif entry.state == "reserved":
         lines = [f"{name} has a seat reserved {where}, and waits for a pool slot or another lock."]
         lines.append(f"If that process has died, the seat frees in {left}.")
     elif entry.state == "finished":
-        lines = [f"{name} has finished. Under min_interval, calls join it for {left} more."]
+        effect = f"calls join it for {left} more" if entry.run else f"no run starts for {left}"
+        lines = [f"{name} has finished. Under min_interval, {effect}."]
     elif entry.state == "lost":
-        lines = [f"{name} was cut off in mid-run on {entry.worker}."]
+        lines = [f"{name} is lost: it was cut off in mid-run on {entry.worker}."]
         lines.append(
             "When the broker brings its message back, it runs again or fails with JobLost."
         )
@@ -103,6 +125,9 @@ def describe(entry: Entry) -> list[str]:
         if entry.overdue:
             lines.append("It is overdue: its queue has a backlog or no worker, or was purged,")
             lines.append("or a dead worker had fetched it. The next call sends a new message.")
+    if entry.queue:
+        how = "Its task's usual queue is" if entry._route is None else "Its queue is"
+        lines.append(f"{how} {entry.queue!r}.")
     if entry.merged:
         lines.append(f"{count(entry.merged, 'call')} merged into it.")
     return [lines[0], *(f"  {line}" for line in lines[1:])]
@@ -115,7 +140,7 @@ def describe_all(entries: Sequence[Entry]) -> list[str]:
 
 def describe_lock(name: str, entries: Sequence[Entry], described: Sequence[Entry]) -> list[str]:
     seats = [entry for entry in entries if entry.state != "waiting"]
-    how = "is free"
+    how = "has no holder"
     if seats:
         smallest = limit(min(seat.limit or 1 for seat in seats))
         how = f"has {count(len(seats), 'holder')} (limit: {smallest})"

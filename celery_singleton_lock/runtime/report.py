@@ -73,6 +73,10 @@ def _awaited_need(holder: Holder, verdict: Any) -> Any:
 def awaited(holder: Holder, verdict: Any) -> str:
     """What a holder that was told to wait is waiting for. It is free of arguments."""
     need = _awaited_need(holder, verdict)
+    if verdict.cause == "paused":
+        return f"the end of a pause of {need.label if need else 'its task'}"
+    if verdict.cause == "rate":
+        return f"the rate of {need.label}" if need.lock else "its min_interval"
     return "Redis" if verdict.is_for_redis else need.label if need else "its job"
 
 

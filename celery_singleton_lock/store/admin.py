@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 from time import monotonic
 from typing import Any, Literal, NamedTuple
 
 from ..config.locks import Need
+from ..config.values import LONGEST
 from . import keys
 from .encoding import decode, ms
 from .holder import random_name
@@ -21,7 +22,9 @@ from .store import Store
 #: About how many keys, of any owner, one step of a scan covers.
 PAGE = 1000
 
-State = Literal["running", "waiting", "reserved", "retrying", "queued", "lost", "finished"]
+State = Literal[
+    "running", "reserved", "waiting", "retrying", "queued", "lost", "finished", "paused"
+]
 #: The states of _runs.lua.
 RunState = Literal["unsure", "queued", "backoff", "running", "spanning", "closing", "done", "lost"]
 Fate = Literal["deleted", "repaired", "kept", "foreign"]
@@ -37,7 +40,7 @@ _SHOWN_AS: dict[RunState, State] = {
 
 @dataclass
 class Entry:
-    """A lease, reservation, ticket, claim or recent run. Times are seconds from the look."""
+    """A lease, reservation, ticket, claim, recent run or pause. Times are seconds from the look."""
 
     #: ``"reserved"`` has a seat but has not started; ``"finished"`` is within ``min_interval``.
     state: State
@@ -51,11 +54,12 @@ class Entry:
     pid: int | None = None
     age: float | None = None
     last_heartbeat: float | None = None
-    #: Until it lapses, if nothing renews it.
+    #: Until it lapses, if nothing renews it. None for a pause with no end.
     lease_left: float | None = None
     #: Whether a holder has missed a heartbeat, or a queued message is a lease past due.
     overdue: bool = False
     merged: int = 0
+    #: Until its countdown ends, or about how long a rate will hold it back.
     due_in: float | None = None
     #: Its place in line, from 1.
     place: int | None = None
@@ -64,6 +68,12 @@ class Entry:
     run: RunState | None = None
     #: Whether it is held for a workflow, with no heartbeat.
     workflow: bool = False
+    #: Why it waits, if not for a holder.
+    cause: Literal["pause", "rate", "min_interval"] | None = None
+    #: Where its message was sent, while that is queued.
+    queue: str | None = None
+    #: What its call chose of the way there; None if that is not known.
+    _route: str | None = field(default=None, repr=False)
     _record: str = field(default="", repr=False)
     _token: str = field(default="", repr=False)
     _gen: str | None = field(default=None, repr=False)
@@ -75,6 +85,7 @@ class Snapshot(NamedTuple):
     grace: float
     #: The keys that are not in the stored format.
     unreadable: Sequence[str] = ()
+    pauses: Sequence[Entry] = ()
 
 
 def look(store: Store, records: Sequence[str]) -> Snapshot:
@@ -92,29 +103,37 @@ def look(store: Store, records: Sequence[str]) -> Snapshot:
             except BadKey:
                 unreadable.append(keys.line(record))
     unreadable = [store.settings.prefix + name for name in unreadable]
-    return Snapshot(entries, max(closed - now, 0) / 1000, unreadable)
+    pauses = [entry for entry in entries if entry.state == "paused"]
+    entries = [entry for entry in entries if entry.state != "paused"]
+    return Snapshot(entries, max(closed - now, 0) / 1000, unreadable, pauses)
 
 
-def look_at_job(store: Store, job: Need | None, named: Sequence[Need]) -> tuple[Snapshot, set[str]]:
-    """Also gives the records that are the job's: its own, and those of its variants."""
+def look_at_job(
+    store: Store, job: Need | None, named: Sequence[Need], task: str = ""
+) -> tuple[Snapshot, set[str]]:
+    """Also gives the records that are the job's: its own, and those of its variants. With ``task``,
+    it sees that task's pause."""
     own = []
     if job:
         own.append(keys.record_of(job))
         if _is_readable(store, index := keys.variants(own[0])):
             own += _names(store, store.pool.command("ZRANGE", store.server.key(index), 0, PAGE))
-    return look(store, [*own, *map(keys.record_of, named)]), set(own)
+    others = [*map(keys.record_of, named), *([keys.whole_task(task)] if task else ())]
+    return look(store, own + others), set(own)
 
 
 def look_at_all(store: Store) -> Snapshot:
     seen, entries, grace, unreadable = set[str](), list[Entry](), 0.0, list[str]()
+    pauses = list[Entry]()
     for names in _scan(store):  # SCAN may name a key twice.
         if records := [name for name in names if keys.is_record(name) and name not in seen]:
             seen.update(records)
             page = look(store, list(dict.fromkeys(records)))
             entries += page.entries
             unreadable += page.unreadable
+            pauses += page.pauses
             grace = max(grace, page.grace)
-    return Snapshot(entries, grace or look(store, ()).grace, unreadable)
+    return Snapshot(entries, grace or look(store, ()).grace, unreadable, pauses)
 
 
 def _seats_and_runs(record: str, found: dict[str, Any], now: int) -> Iterator[Entry]:
@@ -139,7 +158,10 @@ def _seats_and_runs(record: str, found: dict[str, Any], now: int) -> Iterator[En
     for token, seat in dict(found["seats"]).items():
         if seat["ends"] <= now:
             continue
-        if "fence" in seat:
+        if not seat["limit"]:
+            entry, is_endless = read("paused", seat), seat["ends"] - seat["since"] >= ms(LONGEST)
+            yield replace(entry, lease_left=None) if is_endless else entry
+        elif "fence" in seat:
             where = {"worker": seat["worker"], "pid": seat["pid"]}
             yield read(
                 "running",
@@ -155,8 +177,35 @@ def _seats_and_runs(record: str, found: dict[str, Any], now: int) -> Iterator[En
         facts, more = run["facts"], {"run": run["state"]}
         if "due" in facts:
             more |= {"due_in": max(facts["due"] - now, 0) / 1000, "_gen": run["gen"]}
+            more["_route"] = facts.get("route", "" if "id" in facts else None)
         more |= {"worker": facts.get("worker"), "_token": facts.get("call", "")}
         yield read(_SHOWN_AS[run["state"]], facts, **more)
+    if need.task and (left := _paced_for(found["state"], now)):
+        yield read("finished", {"id": found["state"]["pace"].get("id"), "ends": now + ms(left)})
+
+
+def _paced_for(state: dict[str, Any], now: int) -> float:
+    """Seconds until the record's pace allows the next start."""
+    pace = state.get("pace")
+    return max((int(pace["start"]) - int(pace["lead"])) / 1e6 - now / 1000, 0) if pace else 0
+
+
+def _hindrance(
+    record: str, state: dict[str, Any], now: int, limit: int, place: int
+) -> dict[str, Any]:
+    """What holds up a ticket, if that is no holder."""
+    taken = {int(each): seats for each, seats in dict(state.get("taken") or {}).items()}
+    if 0 in taken:
+        return {"cause": "pause"}
+    left, is_job = _paced_for(state, now), keys.need_of(record).task
+    if (
+        not state.get("pace")
+        or (is_job and not left)
+        or sum(taken.values()) >= min([limit, *taken])
+    ):
+        return {}
+    due_in = left + (place - 1) * int(state["pace"]["gap"]) / 1e6
+    return {"cause": "min_interval" if is_job else "rate", "due_in": due_in}
 
 
 def _tickets(store: Store, record: str, state: dict[str, Any], now: int) -> Iterator[Entry]:
@@ -167,7 +216,8 @@ def _tickets(store: Store, record: str, state: dict[str, Any], now: int) -> Iter
     for token, limit, waiter, task, task_id, *_ in _line(store, record):
         who = {"task": task or None, "task_id": task_id or None, "_token": token}
         if waiter in alive:
-            yield entry("waiting", **who, **_process(waiter), place=next(places), limit=limit)
+            who |= _hindrance(record, state, now, limit, place := next(places))
+            yield entry("waiting", **who, **_process(waiter), place=place, limit=limit)
         elif token.startswith("~"):  # A placeholder: see _lines.lua.
             yield entry("queued", **who)
 
@@ -224,6 +274,20 @@ def free(store: Store, held: Sequence[Entry], *, force: bool = False) -> str:
         fields = {"gen": first._gen, "call": first._token, "ttl": ms(store.settings.ttl)}
     names = keys.with_lines(entry._record for entry in held)
     return str(store.run("free", names, fields | {"count": len(held)})["kind"])
+
+
+def end_interval(store: Store, entry: Entry) -> bool:
+    """Ends the ``min_interval`` of that entry's job. False if none was left."""
+    return bool(store.run("hasten", keys.with_lines([entry._record]), {})["ended"])
+
+
+def pause(store: Store, record: str, seconds: float | None) -> None:
+    store.run("pause", keys.with_lines([record]), {"lasts": ms(seconds or LONGEST)})
+
+
+def resume(store: Store, record: str) -> bool:
+    """False if it was not paused."""
+    return bool(store.run("pause", keys.with_lines([record]), {})["was_paused"])
 
 
 def sweep(store: Store, *, dry_run: bool = False) -> Iterator[list[tuple[str, Fate]]]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import os
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..config.locks import Need
+from ..config.locks import Need, Rate
 from ..config.settings import Settings
 from . import keys
 from .encoding import encode, ms
@@ -61,6 +62,11 @@ class Holder:
             self.worker, self.waiter, self.ticket, self.hosts,
         )  # fmt: skip
 
+    def keys(self, first: int = 0) -> list[str]:
+        """Record and line of its needs from that one on, and then of its task."""
+        task = [keys.whole_task(self.task)] if self.task else []
+        return keys.with_lines(self.records[first:] + task)
+
     def encoded(self, settings: Settings) -> str:
         """The scripts' ``holder``. None of it changes."""
         self._encoded = self._encoded or encode(self._fields(settings))
@@ -77,6 +83,10 @@ class Holder:
             "worker": self.worker or socket.gethostname(),
             "pid": os.getpid(),
         }
+        if any(need.rate for need in self.needs):
+            fields["rates"] = [
+                _encoded_rate(need.rate) if need.rate else False for need in self.needs
+            ]
         if self.max_hold:
             fields["max_hold"] = ms(self.max_hold + min(_TIME_TO_STOP, self.ttl / 2))
         if self.hosts:
@@ -92,6 +102,16 @@ class Holder:
         """After Redis forgets, nobody else is granted its locks for this long. A named lock can
         be any task's, so all that is known of its next holder is the app's lease."""
         return settings.ttl if self.needs[-1].lock else self.ttl
+
+
+def _encoded_rate(rate: Rate) -> dict[str, str]:
+    """As _pace.lua defines it."""
+    gap = math.ceil(rate.gap * 1e6)
+    return {
+        "gap": str(gap),
+        "lead": str((rate.burst - 1) * gap),
+        "slack": str(int(rate.slack * 1e6)),
+    }
 
 
 class Restorable(NamedTuple):

@@ -14,6 +14,11 @@ def job(task: str, identity: str) -> str:
     return f"job:{task}:{identity}"
 
 
+def whole_task(task: str) -> str:
+    """The record of the task's pause. No identity is so short."""
+    return job(task, "all")
+
+
 def lock(name: str) -> str:
     return f"lock:{name}"
 

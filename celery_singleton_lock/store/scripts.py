@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections.abc import Iterator
 from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
@@ -23,13 +24,19 @@ def _read(name: str) -> str:
     return (files(__package__) / "lua" / f"{name}.lua").read_text(encoding="utf-8")
 
 
+def _parts_of(text: str) -> Iterator[str]:
+    """The files that its ``--include`` line names, each after those that it includes itself."""
+    for name in " ".join(re.findall(r"^--include (.*)$", text, re.MULTILINE)).split():
+        yield from _parts_of(part := _read(f"_{name}"))
+        yield part
+
+
 def text_of(name: str) -> str:
-    """The prelude, the files that its ``--include`` line names, and the script itself."""
+    """The prelude, the files that it includes, and the script itself."""
     text = _read(name)
     if name == "epoch":  # It makes what the prelude checks.
         return text
-    included = " ".join(re.findall(r"^--include (.*)$", text, re.MULTILINE)).split()
-    return "\n".join([*(_read(f"_{part}") for part in ("prelude", *included)), text])
+    return "\n".join([_read("_prelude"), *_parts_of(text), text])
 
 
 @cache

@@ -91,7 +91,7 @@ class Store:
     ) -> Granted | Wait:
         """Takes the locks. With ``patience``, the holder lines up for that long if it must."""
         fields = {"bid": _bid(holder, patience=ms(patience), nested=nested)}
-        names, encoded = keys.with_lines(holder.records), holder.encoded(self.settings)
+        names, encoded = holder.keys(), holder.encoded(self.settings)
         verdict: Granted | Wait = verdict_of(self.run("acquire", names, fields, holder=encoded))
         holder.ticket = verdict.ticket
         return verdict
@@ -129,7 +129,7 @@ class Store:
 
         def release_some(needs: Sequence[Any]) -> None:
             part = holder if needs is holder.needs else replace(holder, needs=needs)
-            names, encoded = keys.with_lines(part.records), part.encoded(self.settings)
+            names, encoded = part.keys(), part.encoded(self.settings)
             self.run("release", names, {"bid": _bid(part)}, holder=encoded)
 
         if _around_bad_keys(holder.needs, release_some):
@@ -174,7 +174,7 @@ class Store:
         def give_back_some(some: Sequence[tuple[Holder, Message]]) -> None:
             names, entries = list[str](), []
             for holder, message in some:
-                names += (keys.message_marker(message.call), *keys.with_lines(holder.records))
+                names += (keys.message_marker(message.call), *holder.keys())
                 facts = encoding.encode(present(call=message.call, ticket=holder.ticket))
                 entries.append(f'{facts[:-1]},"holder":{holder.encoded(self.settings)}}}')
             fields = {"waiter": waiter, "memory": ms(self.settings.memory)}
@@ -295,7 +295,7 @@ class Store:
         names = [*markers, *message.job_keys()]
         encoded = {"message": message.encoded(self.settings)}
         if holder:
-            names += keys.with_lines(holder.records[1:])
+            names += holder.keys(1)
             encoded["holder"] = holder.encoded(self.settings)
         return self.run(script, names, fields, wait=True, **encoded)
 

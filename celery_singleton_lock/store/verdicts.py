@@ -5,6 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
+Cause = Literal[
+    "closing", "backoff", "copy", "rate", "paused", "fresh", "forgot", "outage", "bad key"
+]
+
 
 @dataclass(slots=True)
 class Send:
@@ -51,7 +55,7 @@ class Reserved:
 
 @dataclass(slots=True)
 class Wait:
-    #: Which of its locks is closed, counted from 1; 0 if it is in no line.
+    #: Which of its locks is closed, counted from 1; 0 if none is.
     lock: int = 0
     ticket: str | None = None
     #: Whether it keeps seats at the locks before that one.
@@ -62,11 +66,10 @@ class Wait:
     #: Why it waits, if not simply for a holder:
     #: "closing": the holder has only to store its result; "backoff": its run waits for a retry;
     #: "copy": another delivery of the same message is running;
+    #: "rate": it is too soon after the last start; "paused": that lock is, or else its task;
     #: "fresh", "forgot": Redis grants nothing yet; "outage", "bad key": Redis cannot say.
-    cause: Literal["closing", "backoff", "copy", "fresh", "forgot", "outage", "bad key"] | None = (
-        None
-    )
-    #: For how many milliseconds, if that is known.
+    cause: Cause | None = None
+    #: For how many milliseconds, if that is known. No wake-up comes when they are over.
     lasts: int = 0
 
     @property

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..config import locks
 from ..config.headers import BEAT_HEADER, stamp_names
 from ..config.options import Job, Options
 from ..config.policies import POLICIES
@@ -78,7 +79,9 @@ class Delivery:
         job = options.job(args, request.kwargs, trusted, named if self.knows_its_locks else ())
         self.message = message = _message(task, request, task_id, sent, job)
         variants.set_variant(message, self.receipt.headers, settings)
-        needs = (*variants.job_needs(message, settings), *job.locks)
+        exempt = message.is_retry or message.overrides
+        rate = locks.interval(options.policy, options.min_interval, exempt=exempt)
+        needs = (*variants.job_needs(message, settings, rate), *job.locks)
         self.holder = Holder(
             self.receipt.token,
             needs,

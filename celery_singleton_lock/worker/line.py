@@ -8,6 +8,7 @@ import math
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -123,7 +124,7 @@ class Line:
                 self.starts.take_back(leaving)
                 self._give_back(leaving)
 
-    def wake(self, token: str, record: str) -> None:
+    def wake(self, token: str, record: str | None = None) -> None:
         with self._mutex:
             if ticket := self._waiting.get(token):
                 self._advance(ticket, woken_at=record)
@@ -181,7 +182,9 @@ class Line:
         holder, message = ticket.parts()
         request = ticket.request
         has_its_only_lock = (
-            len(holder.needs) <= 2 and woken_at == ticket.awaited == holder.records[-1]
+            len(holder.needs) <= 2
+            and woken_at == ticket.awaited == holder.records[-1]
+            and not any(need.rate for need in holder.needs)  # Then it may be woken to set a timer.
         )
         if has_its_only_lock and not (request and request.may_be_a_copy) and not message.rank:
             verdict: Verdict = Reserved()
@@ -227,7 +230,9 @@ class Line:
         pause = math.inf
         if verdict.cause == "backoff":
             pause = min(verdict.lasts / 1000, _ASK_IN_BACKOFF)
-        elif verdict.lasts and not verdict.cause:
+        elif verdict.cause == "rate" and verdict.lasts:  # An alarm would wait for the next tick.
+            self.loop.after(verdict.lasts / 1000, partial(self.wake, ticket.token))
+        elif verdict.lasts and verdict.cause in (None, "paused"):
             pause = verdict.lasts / 1000
         elif verdict.cause == "bad key":
             pause = _ASK_AGAIN
@@ -310,5 +315,5 @@ class Line:
 def _shows_no_copy(verdict: Verdict) -> bool:
     """Whether Redis has said that no other delivery of the message runs or has run."""
     if isinstance(verdict, Wait):
-        return verdict.cause in (None, "closing", "backoff")
+        return verdict.cause in (None, "closing", "backoff", "rate", "paused")
     return not isinstance(verdict, Copy)

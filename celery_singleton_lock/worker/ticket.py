@@ -9,7 +9,7 @@ from time import monotonic, time
 from typing import TYPE_CHECKING, Any
 
 from ..runtime import report
-from ..store import Holder, Message
+from ..store import Holder, Message, keys
 from ..store.verdicts import Verdict, Wait
 
 if TYPE_CHECKING:
@@ -61,6 +61,8 @@ class Ticket:
         elif verdict.lock:
             self.awaited = sys.intern(holder.records[verdict.lock - 1])
             self.keeps = tuple(holder.records[: verdict.lock - 1]) if verdict.keeps else ()
+        elif verdict.cause == "paused":
+            self.awaited = sys.intern(keys.whole_task(message.task))
         is_waiter = isinstance(verdict, Wait) and verdict.cause != "copy"
         self.waits_for = report.awaited(holder, verdict) if is_waiter else ""
         if self.request:

@@ -36,7 +36,7 @@ def define(app, **options):
         ({"lock_ttl": float("nan")}, ["lock_ttl"]),
         ({"max_hold": timedelta(seconds=-1)}, ["max_hold"]),
         ({"min_interval": -1}, ["min_interval"]),
-        ({"min_interval": 5, "on_duplicate": "wait"}, ["min_interval", "join"]),
+        ({"min_interval": 5, "on_duplicate": "allow", "locks": "a"}, ["min_interval", "join"]),
         ({"locks": ["tenant:{tenant}"]}, ["tenant"]),
         ({"locks": [7]}, ["locks"]),
     ],

@@ -9,11 +9,13 @@ import pytest
 from celery import shared_task
 
 from celery_singleton_lock import Lock, LockStatus, LockUnavailable, SingletonTask, hold
+from celery_singleton_lock.ops.status import jobs_in
 from celery_singleton_lock.testing import SingletonLocks
 from harness.binaries import ROOT
 from tests.support import TIMEOUT, journal, wait_until
 from tests.support.command_line import abandon, cli, data
 from tests.support.local_setup import APP
+from tests.support.stage import LEASE
 
 pytestmark = pytest.mark.settings(singleton_lock_ttl=30)
 
@@ -245,3 +247,44 @@ def test_it_is_a_subcommand_of_celery(celery_setup):
             check=True,
         )
     assert json.loads(done.stdout)["locks"]["account:7"][0]["pid"] == os.getpid()
+
+
+def by_number(name, args, kwargs, options, task=None):
+    return {"queue": f"shard {args[0]}" if args else "unsharded"}
+
+
+@pytest.mark.leaves_keys
+@pytest.mark.parametrize(
+    ("routes", "options", "by_call", "by_id"),
+    [
+        (None, {}, "celery", "Its queue is 'celery'"),
+        ({"plain_*": {"queue": "slow"}}, {"priority": 3}, "slow", "Its queue is 'slow'"),
+        ({"plain_*": {"queue": "slow"}}, {"queue": "my own"}, "my own", "Its queue is 'my own'"),
+        ([by_number], {}, "shard 4", "usual queue is 'unsharded'"),
+    ],
+)
+def test_why_names_the_queue_of_a_queued_job(app, routes, options, by_call, by_id):
+    app.conf.task_routes = routes
+    queued = plain_job.apply_async([4], **options)
+    assert plain_job.lock_status(4).jobs[0].queue == by_call
+    assert by_id in cli(app, "why", queued.id).stdout
+
+
+@pytest.mark.leaves_keys
+def test_a_message_that_redis_cannot_see_is_not_said_to_have_ended(app):
+    assert "ended" not in cli(app, "why", any_number.delay().id).stdout
+
+
+@pytest.mark.leaves_keys
+def test_a_lost_job_is_called_lost(app, stage):
+    message = stage.send()
+    stage.start(message)
+    stage.wait(LEASE + 1)
+    assert "is lost" in cli(app, "why", message.id).stdout
+
+
+@pytest.mark.leaves_keys
+def test_a_reserved_job_comes_before_those_that_wait(stage):
+    for _ in range(2):
+        stage.ask(stage.receive(stage.send("wait")), reserve=True)
+    assert [job.state for job in jobs_in(stage.look())] == ["reserved", "waiting"]

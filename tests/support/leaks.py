@@ -20,12 +20,12 @@ def library_keys(client: Redis) -> list[str]:
 
 def _may_remain(client: Redis, key: str) -> bool:
     kind = (match := _KEY.match(key)) and match["kind"]
-    if kind != "job" or client.type(key) == "string":
+    if kind not in ("job", "lock") or client.type(key) == "string":
         return kind in _MAY_REMAIN
-    # A job's record is a marker too, if it only remembers a min_interval or the newest rank.
+    # A record is a marker too, if it only remembers a min_interval, a pace or the newest rank.
     state = json.loads(client.hget(key, "state") or '{"newest": "deleted since the scan"}')
     busy = any(state.get(name) for name in ("taken", "claims", "waiters", "started", "lost"))
-    return not busy and bool(state.get("recent") or state.get("newest"))
+    return not busy and any(map(state.get, ("recent", "newest", "pace")))
 
 
 def undelivered(client: Redis) -> int:

@@ -109,7 +109,9 @@ end
 -- The id, merged calls and age of a run that looks hung. It is reported each time that the calls double.
 local function report_if_hung(job, original)
   local seated, facts = seated_run(job), original.facts
-  if seated and seated.state ~= 'spanning' and now - seated.facts.since > message.ttl and facts.merged >= math.max(HUNG_AFTER, 2 * (facts.warned or 0)) then
+  -- A holder that has missed a heartbeat is more likely dead, and a workflow has none.
+  local is_alive = seated and seated.state ~= 'spanning' and now < seated.facts.doubt
+  if is_alive and now - seated.facts.since > message.ttl and facts.merged >= math.max(HUNG_AFTER, 2 * (facts.warned or 0)) then
     facts.warned = facts.merged
     return {seated.facts.id or '', facts.merged, now - seated.facts.since}
   end

@@ -3,7 +3,7 @@
 
 -- A token's place in a record.
 local SEAT = {
-  limit = 'number!',  -- how many seats its holder allows in all
+  limit = 'number!',  -- how many seats its holder allows in all; 0 for a pause
   since = 'number!',  -- when it was reserved or granted
   ends = 'number!',   -- when it lapses
   task = 'string', id = 'string',
@@ -81,6 +81,13 @@ local STATE = {
   closed = 'number',  -- until then the line does not move, as Redis has forgotten its locks
   expected = {ends = 'number!', patience = 'number!'}, -- the line has placeholders
   gap = {number = 'digits!', since = 'number!'}, -- the placeholder that holds up the line
+  pace = {            -- it spaces the starts. Its digits are microseconds
+    ends = 'number!',
+    gap = 'digits!', lead = 'digits!', slack = 'digits!', -- the rate that was last named: see _pace.lua
+    start = 'digits!', call = 'digits!', -- when the next start, and the next reservation, are due
+    id = 'string',    -- the task id of the last start
+    told = {token = 'string!', due = 'digits!'}, -- the ticket that has set a timer, and for when
+  },
   -- A job's record also has:
   claims = {['*'] = CLAIM}, -- by run
   run = 'string',     -- the token whose seat is a run
@@ -102,6 +109,7 @@ local STATE = {
 local TICKET = {'string!', 'number!', 'string!', 'string!', 'string!'}
 
 -- The other keys:
+--   job:<task>:all     a record like any other, for the task's pause and the line behind that
 --   ran:call:<name>    what became of a message: {ends}, once it is over. With `copied`, another delivery
 --                      may still come. With `pending` it is not over, and `ticket` may be its number in line
 --   revoked            a sorted set of revoked ids and stamps; the score is when each is forgotten

@@ -4,6 +4,7 @@
 --
 -- A placeholder is a ticket that no waiter holds. It stands for a message whose turn must be kept
 -- while it travels, from its call until it is over.
+--include pace
 
 -- One script takes at most this many tickets off a line, so that it never holds up the server.
 local MOST_STEPS = 500
@@ -17,6 +18,17 @@ local RECOVERY = 5000
 
 local function ticket_of(token, limit, waiter, who)
   return cjson.encode({token, limit, waiter, who.task or '', who.id or ''})
+end
+
+-- A ticket in the line behind a task's pause. When that ends, there is room for all.
+local function paused_ticket(waiter, who)
+  return ticket_of(who.token, 1e9, waiter, who)
+end
+
+local function leave_task(task, waiter, who)
+  if not task then return end
+  put(task, who.token, false)
+  if waiter then redis.call('ZREM', task.line, paused_ticket(waiter, who)) end
 end
 
 -- The token under which a seat is kept for a message that was given back.
@@ -81,6 +93,12 @@ local function call_next(record)
     if ends then
       if now < (state.closed or 0) or (state.called or 0) >= MOST_CALLED then return end
       if not has_room(record, first.limit) then return end
+      if first.number > 0 then -- No pace holds back a ticket that was moved to the front.
+        if time_until(record, next_call) then
+          return tell_front(record, first.token) and wake(record, first.token, first.waiter)
+        end
+        count_call(record)
+      end
     end
     redis.call('ZREM', record.line, first.text)
     if ends and not seat_of(record, first.token) then

@@ -5,7 +5,7 @@
 --
 -- A holder takes all its locks or none. `locks` are their records, narrowest first. A record with
 -- `passing` set is one whose seat a ticket does not keep while it waits at a later lock, unless it had
--- to wait for that seat too: each kept seat costs a heartbeat.
+-- to wait for that seat too: each kept seat costs a heartbeat. `locks.task` is from open_task.
 --
 -- A `bid` is how the holder asks this time:
 --   waiter    the process that it is in, if it can be woken
@@ -13,6 +13,7 @@
 --   patience  for how long to count on it in line. Without, it does not line up
 --   reserve   stop short of a lease, as its body cannot start yet
 --   nested    it comes from a running task, or from the holder of another lock
+--   rides     it waits only to learn how the run in its job's seat ends, so no pause or pace applies
 
 -- An empty server may be one that has just lost its keys. Holders that are running notice that
 -- within this time, and say so. Until then it grants nothing.
@@ -24,11 +25,30 @@ local GUEST_PAUSE = 1000
 -- Takes a ticket's number below all others, and keeps the order among tickets that were moved so.
 local TO_THE_FRONT = 2 ^ 52
 
+-- The holder's records, from the keys that are left. A message has opened its job already.
+local function open_own_locks(job)
+  local locks = open_locks(#holder.limits - (job and 1 or 0))
+  if job then table.insert(locks, 1, job) end
+  locks.task = open_task(holder)
+  return locks
+end
+
 local function own_ticket(i, bid)
   return ticket_of(holder.token, holder.limits[i], bid.waiter, holder)
 end
 
+-- The rate that the holder names for that lock, unless it is exempt.
+local function rate_at(i)
+  local rate = holder.rates and holder.rates[i]
+  return rate and rate.gap ~= '0' and rate or nil
+end
+
+local function goes_ahead(i, bid)
+  return holder.rates and holder.rates[i] and (not rate_at(i) or bid.rides and i == 1)
+end
+
 local function reserve(locks, i, bid, kept)
+  if rate_at(i) and not seat_of(locks[i], holder.token) then count_call(locks[i]) end
   local since = (seat_of(locks[i], holder.token) or {}).since or now
   put(locks[i], holder.token, {limit = holder.limits[i], since = since, ends = now + (bid.patience or holder.ttl),
     waiter = bid.waiter, task = holder.task, id = holder.id, kept = kept})
@@ -44,6 +64,7 @@ local function release(locks, bid)
     if not seat_of(lock, holder.token) then leave_line(lock, i, bid) end
     put(lock, holder.token, false)
   end
+  leave_task(locks.task, bid.waiter, holder)
 end
 
 -- A job that asks for more locks while it runs may occupy the pool slot, or hold the other lock,
@@ -93,15 +114,29 @@ local function is_first_in_line(lock, bid)
   return not lock.state.waiters
 end
 
+local function can_sit(lock, i, bid)
+  if not has_room(lock, holder.limits[i]) then return false end
+  return goes_ahead(i, bid) or is_first_in_line(lock, bid) and not (rate_at(i) and time_until(lock, next_call))
+end
+
+-- Whether it was granted that lock, and asks again because the reply was lost.
+local function has_started(lock)
+  return (seat_of(lock, holder.token) or {}).fence
+end
+
 -- The position of the first lock that the holder cannot have now.
 local function first_closed(locks, bid)
   for i, lock in ipairs(locks) do
+    if rate_at(i) then heed_rate(lock, rate_at(i), holder.ttl) end
     call_next(lock)
+    if is_paused(lock) and not has_started(lock) then return i end
     if holder.hosts and not seat_of(lock, holder.token) then borrow_seat(locks, i, bid) end
     if (bid.nested or is_guest_at(i)) and bid.patience and not seat_of(lock, holder.token) then take_stalled(locks, i, bid) end
-    if not (seat_of(lock, holder.token) or has_room(lock, holder.limits[i]) and is_first_in_line(lock, bid)) then
-      return i
-    end
+    if not (seat_of(lock, holder.token) or can_sit(lock, i, bid)) then return i end
+  end
+  -- Seats that were reserved at a steady pace may all find a pool slot at once.
+  for i, lock in ipairs(holder.rates and locks or {}) do
+    if rate_at(i) and time_until(lock, next_start) and not has_started(lock) then return i end
   end
 end
 
@@ -127,6 +162,7 @@ end
 -- a narrow lock is in no wide lock's way.
 local function line_up(locks, bid, verdict)
   local closed, moved_on = verdict.lock, false
+  local had_its_turn = seat_of(locks[closed], holder.token)
   for i, lock in ipairs(locks) do
     local seated = seat_of(lock, holder.token)
     if i < closed and (seated or not lock.passing) then
@@ -140,7 +176,8 @@ local function line_up(locks, bid, verdict)
   end
   -- A ticket that moves on joins the back of the next line, so a flooded tenant takes turns.
   local lock, mine = locks[closed], own_ticket(closed, bid)
-  redis.call('ZADD', lock.line, 'NX', moved_on and next_number() or bid.ticket, mine)
+  local number = moved_on and not had_its_turn and next_number() or bid.ticket
+  redis.call('ZADD', lock.line, 'NX', goes_ahead(closed, bid) and digits(number - TO_THE_FRONT) or number, mine)
   count_on(lock, bid.waiter, now + bid.patience)
   mind_the_gap(lock)
   if verdict.keeps and (lock.state.kept or 0) > 0 then
@@ -149,9 +186,39 @@ local function line_up(locks, bid, verdict)
   end
 end
 
+-- Says if a pause or a pace is what closes the lock. Of a line, only the front learns for how long.
+local function explain(lock, bid, verdict)
+  local pace = lock.state.pace
+  local left = pace and has_room(lock, holder.limits[verdict.lock]) and time_until(lock, next_call)
+  verdict.cause = is_paused(lock) and 'paused' or left and 'rate' or nil
+  if left and not bid.patience then
+    verdict.lasts = left
+  elseif left and front_of(lock).token == holder.token then
+    verdict.lasts = left
+    tell_front(lock, holder.token)
+  elseif pace and pace.told and pace.told.token == holder.token then
+    pace.told = nil
+  end
+end
+
+-- It waits in the task's line, and is in nobody's way meanwhile.
+local function sit_out_pause(locks, bid)
+  release(locks, bid)
+  bid.ticket = bid.ticket or next_number()
+  if bid.patience then
+    redis.call('ZADD', locks.task.line, bid.ticket, paused_ticket(bid.waiter, holder))
+    count_on(locks.task, bid.waiter, now + bid.patience)
+  end
+  return {kind = 'wait', cause = 'paused', ticket = bid.ticket}
+end
+
 local function grant(locks, bid)
   local fence, cap = next_number(), holder.max_hold and now + holder.max_hold
   for i, lock in ipairs(locks) do
+    if rate_at(i) and not has_started(lock) then
+      if not seat_of(lock, holder.token) then count_call(lock) end
+      count_start(lock, rate_at(i), holder)
+    end
     put(lock, holder.token, {limit = holder.limits[i], since = now, ends = math.min(now + holder.ttl, cap or math.huge),
       fence = fence, epoch = born, beat = now, doubt = now + holder.beat, cap = cap,
       worker = holder.worker, pid = holder.pid, task = holder.task, id = holder.id})
@@ -161,6 +228,10 @@ end
 
 -- Returns the verdict: 'granted', 'reserved' or 'wait'.
 local function acquire(locks, bid)
+  if locks.task and is_paused(locks.task) and not (bid.rides or has_started(locks[1])) then
+    return sit_out_pause(locks, bid)
+  end
+  leave_task(locks.task, bid.waiter, holder)
   local verdict
   local opens = born + (past == 'forgot' and holder.grace or FIRST_PAUSE)
   if now < opens then -- All are closed. It waits in the line that will set its turn.
@@ -183,5 +254,6 @@ local function acquire(locks, bid)
   else
     for _, lock in ipairs(locks) do put(lock, holder.token, false) end
   end
+  if verdict.kind == 'wait' and not verdict.cause then explain(locks[verdict.lock], bid, verdict) end
   return verdict
 end

@@ -2,6 +2,8 @@
 -- _format.lua defines their fields. A script opens records, changes them in memory, and saves them.
 
 local opened = {}
+-- The token of an operator's pause.
+local PAUSE = 'pause'
 
 -- False if the token has no seat.
 local function seat_of(record, token)
@@ -62,6 +64,10 @@ local function has_room(record, limit)
   return count < limit
 end
 
+local function is_paused(record)
+  return (record.state.taken or {})['0'] ~= nil
+end
+
 local function drop_lapsed_seats(record)
   local state = record.state
   state.soonest = state.longest
@@ -78,6 +84,7 @@ local function open(key, line)
   opened[key], opened[#opened + 1] = record, record
   if state.taken and state.soonest <= now then drop_lapsed_seats(record) end
   if state.expected and state.expected.ends <= now then state.expected = nil end
+  if state.pace and state.pace.ends <= now then state.pace = nil end
   return record
 end
 
@@ -91,6 +98,14 @@ local function open_locks(count)
   return locks
 end
 
+-- The last two keys of a holder that has a task are that task's record and line. They exist only from
+-- a pause until its line has gone, so this is all that a pause costs an ordinary job.
+local function open_task(who)
+  if not who.task then return nil end
+  local key, line = next_key(), next_key()
+  return redis.call('EXISTS', key) == 1 and open(key, line) or nil
+end
+
 -- When the last thing that the state speaks of lapses.
 local function last_deadline(state)
   local ends = state.longest or 0
@@ -99,6 +114,7 @@ local function last_deadline(state)
   for _, claim in pairs(state.claims or {}) do outlast(claim) end
   for _, lost in pairs(state.lost or {}) do outlast(lost) end
   outlast(state.expected)
+  outlast(state.pace)
   outlast(state.started)
   outlast(state.recent)
   outlast(state.newest)

@@ -1,6 +1,6 @@
 -- Decides what becomes of a delivered message. If it is to run, it asks for its locks.
 --   KEYS   the message's marker, its run's marker; the job's (see open_job), which is its first lock;
---          record and line of each other lock
+--          record and line of each other lock, and of its task (see open_task)
 --   args   holder, bid, message; alone: it cannot use the result of the run that it was told to follow
 --   reply  'granted', 'reserved' or 'wait', as for any holder; 'follow', 'joined', 'copy', 'replaced'
 --          or 'lost' if it is not to run; 'moved' if it must ask again, as a message of another run.
@@ -12,8 +12,7 @@ local MOST_TRIES = 3
 
 local own_marker, run_marker = next_key(), next_key()
 local job = open_job()
-local locks = open_locks(#holder.limits - 1)
-table.insert(locks, 1, job)
+local locks = open_own_locks(job)
 job.marker, job.passing = run_marker, not message.policy.keeps_order
 local bid, placed, hung = args.bid, nil, nil
 
@@ -149,6 +148,7 @@ local function decide()
   end
   if message.policy.keeps_order then bid.ticket = keep_turn(job, SEEN, bid.ticket) end
   local seated = seated_run(job)
+  bid.rides = seated and (seated.facts.call == message.call or message.gen and seated.gen == message.gen)
   verdict = acquire(locks, bid)
   if verdict.kind == 'granted' then
     start(verdict, job.state.run == holder.token and seated or nil)

@@ -56,9 +56,7 @@ if outcome.over then
 end
 
 if holder and not spans then
-  local locks = open_locks(#holder.limits - 1)
-  table.insert(locks, 1, job)
-  release(locks, args.bid)
+  release(open_own_locks(job), args.bid)
   if state.run == holder.token then state.run = nil end
 end
 save_all()

@@ -1,6 +1,6 @@
 -- Waiting messages are about to go back to the broker. Each keeps its number, and for a moment the
 -- seats that were reserved for it, whichever worker gets it next.
---   KEYS  for each message: its marker, then record and line of each lock
+--   KEYS  for each message: its marker, then record and line of each lock, and of its task
 --   args  waiter, memory; messages: each with call, ticket and its holder
 --include records lines runs
 
@@ -22,6 +22,7 @@ for _, each in ipairs(args.messages) do
       redis.call('ZREM', lock.line, ticket_of(token, each.holder.limits[i], args.waiter, each.holder))
     end
   end
+  leave_task(open_task(each.holder), args.waiter, each.holder)
 end
 save_all()
 return ''

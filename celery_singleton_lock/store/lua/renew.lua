@@ -8,10 +8,13 @@
 -- A failover can bring back the seat of an earlier holder. A live one restores its own.
 local function make_room(lock, limit)
   if has_room(lock, limit) then return true end
+  local pause = seat_of(lock, PAUSE) -- It stays, and lets a running holder finish.
   for token, seat in pairs(all_seats(lock)) do
     if seat and seat.epoch ~= born then put(lock, token, false) end
   end
-  return has_room(lock, limit)
+  local found = has_room(lock, limit)
+  put(lock, PAUSE, pause)
+  return found
 end
 
 local function restored(lease, lock, i)
