@@ -117,8 +117,16 @@ def test_a_limit_applies_beside_the_rate(stage):
 
 def test_a_grant_whose_reply_was_lost_is_one_start(stage):
     first = stage.start(stage.message("allow"), RATED)
+    stage.wait(0.5)
     assert stage.ask(first) == "granted"
-    assert why(arrive(stage)) == ("rate", 1000)
+    second = arrive(stage)
+    assert why(second) == ("rate", 1000)
+
+    stage.wait(1)
+    assert stage.ask(second) == "granted"
+    assert stage.ask(first, patience=0) == "wait"  # Its body has still not begun.
+    stage.wait(1)
+    assert stage.ask(first) == "granted"
 
 
 def test_a_rate_outlasts_its_holder_and_then_ends_by_itself(stage):

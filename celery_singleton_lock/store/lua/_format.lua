@@ -85,7 +85,7 @@ local STATE = {
     ends = 'number!',
     gap = 'digits!', lead = 'digits!', slack = 'digits!', -- the rate that was last named: see _pace.lua
     start = 'digits!', call = 'digits!', -- when the next start, and the next reservation, are due
-    id = 'string',    -- the task id of the last start
+    token = 'string', id = 'string', -- of the last start
     told = {token = 'string!', due = 'digits!'}, -- the ticket that has set a timer, and for when
   },
   -- A job's record also has:

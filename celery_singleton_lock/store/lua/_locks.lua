@@ -136,7 +136,7 @@ local function first_closed(locks, bid)
   end
   -- Seats that were reserved at a steady pace may all find a pool slot at once.
   for i, lock in ipairs(holder.rates and locks or {}) do
-    if rate_at(i) and time_until(lock, next_start) and not has_started(lock) then return i end
+    if rate_at(i) and not may_start(lock, holder) then return i end
   end
 end
 
@@ -215,7 +215,7 @@ end
 local function grant(locks, bid)
   local fence, cap = next_number(), holder.max_hold and now + holder.max_hold
   for i, lock in ipairs(locks) do
-    if rate_at(i) and not has_started(lock) then
+    if rate_at(i) then
       if not seat_of(lock, holder.token) then count_call(lock) end
       count_start(lock, rate_at(i), holder)
     end

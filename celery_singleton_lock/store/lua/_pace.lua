@@ -44,9 +44,15 @@ local function heed_rate(record, rate, linger)
   record.state.pace = pace
 end
 
+-- A holder asks again if the reply to its grant was lost. That start stands, unless another has followed.
+local function may_start(record, who)
+  return record.state.pace.token == who.token or not time_until(record, next_start)
+end
+
 local function count_start(record, rate, who)
   local pace = record.state.pace
-  pace.start, pace.id = one_later(record, next_start), who.id
+  local repeated = pace.token == who.token and digits(math.max(pace.start, micros + pace.gap))
+  pace.start, pace.token, pace.id = repeated or one_later(record, next_start), who.token, who.id
   heed_rate(record, rate, who.ttl)
 end
 
