@@ -14,13 +14,15 @@ from chaos import order
 from chaos.history import Event, History, Run, grouped
 
 #: The kinds of call that are never served by another call's run.
-UNMERGED = ("latest", "wait", "transfer", "audit", "limited", "held")
+UNMERGED = ("latest", "wait", "transfer", "audit", "limited", "rated", "held")
 #: The tasks that are not singletons, so that the package does not answer for their messages.
 PLAIN_TASKS = ("chaos.tasks.held", "chaos.tasks.tail")
 #: How often a job that may run again is tried before it fails with ``JobLost``.
 TRIES = 3
 #: How long an ack may take from a body in the pool to the broker.
 ACK_DELAY = 1
+#: By how much a start that was late may be nearer to the next.
+SLACK = 0.021
 
 
 def overlap(history: History) -> Iterator[str]:
@@ -221,6 +223,21 @@ def wrong_tenant(history: History) -> Iterator[str]:
             yield f"{_name(call)} for {call.get('tenant')} got {run}, which was for {run.tenant}"
 
 
+def too_fast(history: History) -> Iterator[str]:
+    """Under a rate, any two grants are a gap apart for each start from one to the other.
+
+    A fence is the time of its grant in microseconds. No fault excuses this, as a Redis that has
+    forgotten grants nothing for longer than a gap.
+    """
+    runs = sorted((run for run in history.runs.values() if run.gap), key=lambda run: run.fence)
+    due = -math.inf
+    for run in runs:
+        if (granted := run.fence / 1e6) < due - SLACK:
+            yield f"{run} started {due - granted:.3f} s before its rate allowed"
+            due = granted
+        due = max(due, granted) + run.gap
+
+
 def excused_calls(history: History) -> set[int]:
     """The calls whose message the broker lost."""
     dropped = history.dropped_by_broker()
@@ -243,7 +260,7 @@ CHECKS = (
     crash,
 )
 #: What the released version does not promise.
-STRICT_CHECKS = (stranded, out_of_order, wrong_tenant)
+STRICT_CHECKS = (stranded, out_of_order, wrong_tenant, too_fast)
 
 
 def violations(history: History) -> dict[str, list[str]]:

@@ -106,7 +106,9 @@ class Cluster(contextlib.ExitStack):
                 continue
             if client.pttl(key) == -1:
                 found[key] = "it never expires"
-            elif kind == "job":
+            elif kind == "job" or (
+                kind == "lock" and '"pace"' in (client.hget(key, "state") or "")
+            ):
                 state = json.loads(client.hget(key, "state") or "{}")
                 seated = state.get("longest", 0) > time.time() * 1000
                 if seated or state.get("waiters") or state.get("claims"):

@@ -47,6 +47,8 @@ class Run:
     tenant: str | None = None
     #: How long it meant to work.
     seconds: float = 0
+    #: The seconds that its lock's rate puts between starts.
+    gap: float = 0
     live: float | None = None
     #: When the counter refused it.
     fenced: float | None = None

@@ -20,6 +20,8 @@ from chaos.log import record
 SETTINGS = "CHAOS_SETTINGS"
 STEP = 0.05
 POOL_LIMIT = 2
+#: Starts a second, of all "rated" jobs together.
+RATE = 4
 READER = 1_000_000
 #: The header that names a call's tenant.
 TENANT = "tenant"
@@ -88,6 +90,13 @@ def limited(self, key, plan):
     return work(self, self.lease, plan, {"pool": POOL_LIMIT})
 
 
+if VERSION == "current":  # The released version has no rates.
+
+    @singleton(on_duplicate="allow", locks=[Lock("api", rate=RATE)], **LATE)
+    def rated(self, key, plan):
+        return work(self, self.lease, plan, {"api": READER}, gap=1 / RATE)
+
+
 @app.task(bind=True, **LATE)
 def held(self, key, plan):
     with hold(f"account-{key}", wait=2) as lease:
@@ -99,15 +108,15 @@ def tail(run):
     return run
 
 
-def work(task, lease: Lease, plan: dict, limits: dict[str, int]) -> str:
+def work(task, lease: Lease, plan: dict, limits: dict[str, int], gap: float = 0) -> str:
     """A slow read-modify-write of each resource that it should have alone. Returns the run's name.
 
-    ``limits`` says how many holders each resource admits. It repeats the task's options, so that
-    the checker does not learn them from the package.
+    ``limits`` says how many holders each resource admits, and ``gap`` how far apart its starts
+    are. They repeat the task's options, so that the checker does not learn them from the package.
     """
     run, fence, request = uuid.uuid4().hex[:12], lease.fence, task.request
     about = {"call": plan["call"], "job": plan["job"], "id": request.id, "retries": request.retries}
-    about |= {"version": VERSION, "tenant": request.get(TENANT)}
+    about |= {"version": VERSION, "tenant": request.get(TENANT), "gap": gap}
     record("start", run=run, fence=fence, limits=limits, seconds=plan["steps"] * STEP, **about)
     try:
         _check(lease, run)

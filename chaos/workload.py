@@ -32,6 +32,8 @@ WEIGHTS = {
     "limited": 3,
     "held": 1,
 }
+#: With what the released version lacks.
+STRICT_WEIGHTS = WEIGHTS | {"rated": 3}
 #: The kinds whose calls can be merged. In a strict run, this share of their bursts is by tenants.
 MERGED = ("join", "chain", "send_task", "retry", "refuse", "rerun", "latest")
 BY_TENANTS = 0.3
@@ -42,10 +44,11 @@ def make_calls(scenario: Scenario, callers: Sequence[ServerProxy]) -> None:
     rng = random.Random(f"{scenario.seed} calls")
     due, number = time.monotonic(), 0
     deadline = due + scenario.seconds
+    weights = STRICT_WEIGHTS if scenario.strict else WEIGHTS
     while due < deadline:
         time.sleep(max(due - time.monotonic(), 0))
         # In bursts, because duplicates need company.
-        (kind,) = rng.choices(list(WEIGHTS), list(WEIGHTS.values()))
+        (kind,) = rng.choices(list(weights), list(weights.values()))
         key, other = (f"{number // ROUND}.{rng.randrange(KEYS)}" for _ in range(2))
         by_tenants = rng.random() < BY_TENANTS and kind in MERGED and scenario.strict
         for _ in range(rng.choice(LINES if kind == "wait" else BURSTS)):

@@ -107,6 +107,11 @@ def stranded(task, since):
     return STRICT + received("x", 5) + event("stranded", id="x", task=task, since=since)
 
 
+def rated(*grants):
+    runs = (run(str(at), at, at, limit=READER, fence=int(at * 1e6), gap=1) for at in grants)
+    return STRICT + [event for each in runs for event in each]
+
+
 def failing_checks(events):
     return list(checker.violations(History(events)))
 
@@ -199,6 +204,8 @@ WRONG = {
     "a message left with a dead worker": ("stranded", stranded("chaos.tasks.join", since=4)),
     "another tenant's result": ("wrong_tenant", STRICT + NORTH + run("a", 1, 2, tenant="south")),
     "a tenant's header lost": ("wrong_tenant", STRICT + NORTH + run("a", 1, 2)),
+    "two starts within a gap": ("too_fast", rated(1, 1.9)),
+    "starts that each gain a little": ("too_fast", rated(1, 1.985, 2.97)),
     "a waiter passed": ("out_of_order", passed(10.1)),
     "a call passed within a lease": ("out_of_order", passed(15, at=11)),
     "a late call passed by one made after it arrived": ("out_of_order", passed(15, second_call=16)),
@@ -251,6 +258,7 @@ RIGHT = {
     "a plain task's message left with a dead worker": stranded("chaos.tasks.tail", since=4),
     "a message that its last worker never saw": stranded("chaos.tasks.join", since=6),
     "a tenant's own result": STRICT + NORTH + run("a", 1, 2, tenant="north"),
+    "a start on time after one that was a little late": rated(1, 2.015, 3),
     "a call for later passed": passed(10.1, countdown=0.5),
     "a call passed after it had not arrived for a lease": passed(15),
     "a call passed that got no place": passed(10.1) + fault("refuse", "caller", 9.5),
