@@ -19,8 +19,10 @@ _POSITION = re.compile(r"([0-9a-f]{32})-([0-9a-f]{16})")
 
 def span() -> Any:
     """None unless it is recording."""
+    if _API not in sys.modules:
+        return None
     # Another thread may be halfway through the import.
-    find = getattr(sys.modules.get(_API), "get_current_span", None)
+    find = getattr(sys.modules[_API], "get_current_span", None)
     found = find and find()
     return found if found and found.is_recording() else None
 

@@ -8,10 +8,16 @@ import json
 import os
 import sys
 
+from celery.signals import task_postrun
 from opentelemetry import trace
 from opentelemetry.instrumentation.celery import CeleryInstrumentor
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor, SpanExporter
+
+from celery_singleton_lock import LockLost, SingletonTask, hold
+from tests.support import journal
+from tests.support.apps import app_from_environment
+from tests.support.records import RECORDS_VARIABLE, keep_records
 
 
 class ToJournal(SpanExporter):
@@ -23,12 +29,9 @@ class ToJournal(SpanExporter):
 provider = TracerProvider()
 provider.add_span_processor(SimpleSpanProcessor(ToJournal()))
 trace.set_tracer_provider(provider)
-CeleryInstrumentor().instrument()  # Before the library, as under opentelemetry-instrument.
-
-from celery_singleton_lock import LockLost, SingletonTask, hold  # noqa: E402
-from tests.support import journal  # noqa: E402
-from tests.support.apps import app_from_environment  # noqa: E402
-from tests.support.records import RECORDS_VARIABLE, keep_records  # noqa: E402
+CeleryInstrumentor().instrument()
+# As under opentelemetry-instrument, its receiver ends the span before the library's is called.
+task_postrun.receivers.insert(0, task_postrun.receivers.pop())
 
 if RECORDS_VARIABLE in os.environ:
     keep_records()
