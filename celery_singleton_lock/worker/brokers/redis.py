@@ -83,7 +83,7 @@ class RedisBroker(Broker):
         tags = [message.delivery_tag for message in messages]
         self._busy.difference_update(tags)
         if ending in ("acknowledge", "reject"):
-            self._registry.remove(tags, "nowhere")
+            self._registry.acknowledge(tags)
         else:
             self._registry.remove(tags, "front" if ending == "give_back" else "back")
 

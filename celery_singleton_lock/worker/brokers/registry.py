@@ -25,9 +25,12 @@ from itertools import count
 from typing import Any, Literal
 
 from kombu.utils.json import dumps
+from redis import ConnectionError as RedisConnectionError
 from redis import Redis, RedisError
+from redis.exceptions import NoScriptError
 
 from ...runtime import threads
+from ...store.scripts import Script
 
 #: Seconds for which a holder must be seen overdue. After an outage all are, until they reconnect.
 _DOUBT = 2
@@ -45,9 +48,10 @@ Place = Literal["nowhere", "front", "back"]
 
 
 @cache
-def _script(name: str) -> str:
+def _script(name: str) -> Script:
     lua = files(__package__) / "lua"
-    return "\n".join((lua / f"{part}.lua").read_text(encoding="utf-8") for part in ("_keys", name))
+    parts = ((lua / f"{part}.lua").read_text(encoding="utf-8") for part in ("_keys", name))
+    return Script.of("\n".join(parts))
 
 
 class _Server:
@@ -57,21 +61,37 @@ class _Server:
         settings = copy.copy(channel)
         settings.socket_timeout = settings.socket_connect_timeout = patience
         settings.health_check_interval = 0  # would add a PING to each look
-        self.client: Any = Redis(connection_pool=settings._get_pool())
+        self._pool = settings._get_pool()
+        self.client: Any = Redis(connection_pool=self._pool)
+        #: Kept at hand for scripts, which is much cheaper than the client's pool.
+        self._connection = self._pool.connection_class(**self._pool.connection_kwargs)
         self.prefix: str = channel.global_keyprefix
         self.unacked = self.prefix + channel.unacked_key
         self.index = self.prefix + channel.unacked_index_key
         self.visibility = float(channel.visibility_timeout)
-        self._scripts = cache(lambda name: self.client.register_script(_script(name)))
+        self._loaded: set[str] = set()
 
     def held_by(self, holder: str) -> str:
         return f"{self.unacked}.held.{holder}"
 
     def run(self, name: str, holder: str, *args: Any, queues: Sequence[str] = ()) -> Any:
         keys = [self.unacked, self.index, f"{self.unacked}.holders", self.held_by(holder), *queues]
-        return self._scripts(name)(keys, [holder, *args])
+        source, sha = _script(name)
+        try:
+            if name in self._loaded:
+                with suppress(NoScriptError, RedisConnectionError):  # It may have idled too long.
+                    return self._ask("EVALSHA", sha, len(keys), *keys, holder, *args)
+            return self._ask("EVAL", source, len(keys), *keys, holder, *args)
+        finally:
+            self._loaded.add(name)
 
-    def remove(self, holder: str, entries: Sequence[str], place: Place, if_dead: bool) -> int:
+    def _ask(self, *words: Any) -> Any:
+        self._connection.send_command(*words)
+        return self._connection.read_response()
+
+    def remove(
+        self, holder: str, entries: Sequence[str], place: Place = "nowhere", if_dead: bool = False
+    ) -> int:
         """Returns how many went back to a queue. The first of ``entries`` ends up at the front."""
         batches = [entries[start : start + _BATCH] for start in range(0, len(entries), _BATCH)]
         moved = 0
@@ -95,6 +115,8 @@ class Registry:
         self._holder, self._lease, self._on_recovered = f"{unique} {name}", lease, on_recovered
         self._entries: dict[str, str] = {}  # by tag
         self._arrivals = count()
+        #: Entries whose acknowledgement goes with the next delivery, or with the thread's next turn.
+        self._acknowledged: deque[str] = deque()
         self._owed: deque[Callable[[_Server], object]] = deque()
         self._server: _Server
         self._thread_server: _Server
@@ -114,6 +136,7 @@ class Registry:
 
     def close(self) -> None:
         """Whatever is still owed after a moment is left to the worker that finds this one dead."""
+        self._owe_acknowledged()
         give_up = time.monotonic() + _DOUBT
         while self._owed and time.monotonic() < give_up:
             time.sleep(_TURN)
@@ -141,7 +164,24 @@ class Registry:
             field,
             int(only_if_missing),
         )
-        self._write(lambda server: server.run("add", self._holder, *args))
+        done = self._take_acknowledged()
+        self._write(lambda server: server.run("add", self._holder, *args, *done))
+
+    def acknowledge(self, tags: Sequence[str]) -> None:
+        """That saves a request for each job. If this worker dies first, the message comes back as
+        a copy of one that is over."""
+        self._acknowledged.extend(self._entries.pop(tag) for tag in tags)
+
+    def _take_acknowledged(self) -> list[str]:
+        taken: list[str] = []
+        with suppress(IndexError):  # The other thread took the last.
+            while self._acknowledged and len(taken) < _BATCH:
+                taken.append(self._acknowledged.popleft())
+        return taken
+
+    def _owe_acknowledged(self) -> None:
+        while done := self._take_acknowledged():
+            self._owed.append(partial(_Server.remove, holder=self._holder, entries=done))
 
     def remove(self, tags: Sequence[str], place: Place) -> None:
         entries = [self._entries.pop(tag) for tag in tags]
@@ -171,6 +211,7 @@ class Registry:
             beat_due = self._entries and now >= self._looked_at + self._lease / 3
             if beat_due or now >= self._next_look:
                 self._look(server)
+            self._owe_acknowledged()
             while self._owed:
                 self._owed[0](server)
                 self._owed.popleft()

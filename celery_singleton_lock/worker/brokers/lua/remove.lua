@@ -10,18 +10,7 @@ end
 
 local pushed = 0
 for i = 4, #ARGV do
-  -- Without the entry, this holder was taken for dead, and the tag may be another worker's by now.
-  if redis.call('ZREM', held, ARGV[i]) == 1 then
-    local tag, queue, tail = unpack(cjson.decode(ARGV[i]))
-    local field = push and redis.call('HGET', unacked, tag)
-    if field then
-      -- The field is [message, exchange, routing key]. cjson would round the message's numbers.
-      redis.call(push, queue, field:sub(2, -tail - 1))
-      pushed = pushed + 1
-    end
-    redis.call('HDEL', unacked, tag)
-    redis.call('ZREM', unacked_index, tag)
-  end
+  if let_go(ARGV[i], push) then pushed = pushed + 1 end
 end
 
 if redis.call('EXISTS', held) == 0 then
