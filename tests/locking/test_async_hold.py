@@ -16,6 +16,7 @@ from celery import shared_task
 from celery_singleton_lock import Lock, LockLost, LockUnavailable, SingletonTask, hold
 from celery_singleton_lock.locking import heartbeat, runners
 from celery_singleton_lock.store import Store
+from celery_singleton_lock.store.pool import Pool
 from harness import SentinelGroup
 from harness.ports import HOST
 from tests.support import TIMEOUT, long_lease, wait_until
@@ -269,6 +270,7 @@ def test_waiters_get_their_turn_after_trouble(app, lock_server, lock_proxy, trou
             if trouble == "outage":
                 await until(lambda: not tickets(client))
                 lock_proxy.heal()
+            await until(lambda: tickets(client) == 3)
         await asyncio.wait_for(asyncio.gather(*waiters), TIMEOUT)
 
     asyncio.run(main())
@@ -278,13 +280,11 @@ def test_waiters_get_their_turn_after_trouble(app, lock_server, lock_proxy, trou
 @pytest.mark.leaves_keys
 @pytest.mark.settings(singleton_lock_ttl=1)
 def test_the_loop_never_talks_to_redis_even_when_that_is_silent(app, lock_proxy, monkeypatch):
-    from redis.connection import AbstractConnection
-
-    talkers, send = set(), AbstractConnection.send_packed_command
+    talkers, use = set(), Pool.use
 
     def noted(*args, **kwargs):
         talkers.add(threading.current_thread())
-        return send(*args, **kwargs)
+        return use(*args, **kwargs)
 
     async def main():
         async with hold("a") as lease, hold("a") as inner:
@@ -297,7 +297,7 @@ def test_the_loop_never_talks_to_redis_even_when_that_is_silent(app, lock_proxy,
             async with hold("b", wait=0.2):
                 pytest.fail("the block ran without its lock")
 
-    monkeypatch.setattr(AbstractConnection, "send_packed_command", noted)
+    monkeypatch.setattr(Pool, "use", noted)
     with ThreadPoolExecutor(1) as threads:
         loops_thread = threads.submit(threading.current_thread).result()
         threads.submit(asyncio.run, main()).result()

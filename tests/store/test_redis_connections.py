@@ -1,5 +1,6 @@
 """Every way to reach Redis, each against a real server."""
 
+import asyncio
 import subprocess
 
 import pytest
@@ -128,6 +129,21 @@ def test_tls_comes_from_broker_use_ssl(assert_locks_work, tls):
         broker_url=f"redis://{tls.tls_address}/0",
         broker_use_ssl={"ssl_cert_reqs": 2, **tls.files},  # ssl.CERT_REQUIRED
     )
+
+
+def test_tls_works_for_coroutines(tls):
+    url = f"rediss://{tls.tls_address}/0?ssl_cert_reqs=required&{query(tls.files)}"
+
+    async def keys_inside():
+        async with hold("ledger", wait=TIMEOUT):
+            await asyncio.sleep(0.05)
+            return library_keys(tls.client)
+
+    async def in_turn():
+        return await asyncio.gather(keys_inside(), keys_inside())
+
+    with make_app({"broker_url": "memory://", "singleton_lock_url": url}):
+        assert all(asyncio.run(in_turn()))
 
 
 @pytest.mark.parametrize("pool", ["gevent", "eventlet"])
