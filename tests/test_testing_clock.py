@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 from celery import Celery, chord, current_app, group, signals
 
-from celery_singleton_lock import SingletonTask, hold
+from celery_singleton_lock import Lock, LockUnavailable, SingletonTask, hold
 from celery_singleton_lock.testing import SingletonLocks
 
 pytestmark = pytest.mark.core
@@ -52,10 +52,38 @@ def call_at(bench, task, *times):
         ({"debounce": 5, "on_duplicate": "latest"}, [0, 4, 8], [13]),
         ({"debounce": 5, "on_duplicate": "latest", "max_wait": 10}, [0, 4, 8, 12], [10, 17]),
         ({"debounce": 5, "on_duplicate": "rerun"}, [0, 4, 8], [5, 13]),
+        ({"min_interval": 60, "on_duplicate": "rerun"}, [0, 1, 2, 130], [0, 60, 130]),
+        ({"min_interval": 60, "on_duplicate": "latest"}, [0, 1, 2], [0, 60]),
+        ({"min_interval": 60, "on_duplicate": "wait"}, [0, 1, 2], [0, 60, 120]),
     ],
 )
 def test_jobs_start_when_their_options_say(bench, options, calls, starts):
     assert call_at(bench, bench.task(**options), *calls) == starts
+
+
+@pytest.mark.parametrize(("burst", "starts"), [(1, [0, 0.1, 0.2, 0.3]), (3, [0, 0, 0, 0.1])])
+def test_a_rate_spaces_one_customers_jobs_and_not_anothers(bench, burst, starts):
+    api = Lock("api:{args[0]}", rate="10/s", burst=burst)
+    task = bench.task(locks=[api])
+    for number in range(4):
+        task.delay("a", number)
+    task.delay("b", 0)
+    bench.advance(1)
+
+    assert [at for at, customer, _ in bench.runs if customer == "a"] == starts
+    assert (0, "b", 0) in bench.runs
+
+
+def test_a_hold_does_not_wait_for_a_rate_while_the_clock_stands(bench):
+    def start():
+        with hold(Lock("api", rate="1/m")):
+            pass
+
+    start()
+    with pytest.raises(LockUnavailable, match=r"waited \d\.\d s: the rate"):
+        start()
+    bench.advance(60)
+    start()
 
 
 def test_calls_that_are_queued_share_one_run_and_its_result(bench):

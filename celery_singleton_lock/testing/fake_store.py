@@ -67,5 +67,7 @@ class FakeStore(Store):
     def usual_wait(self, holder: Holder) -> float:
         """A test should not sit out a lease behind a holder that it has made up, or a clock that
         it has stopped."""
+        if self.stopped_at and any(need.rate and need.lock for need in holder.needs):
+            return 0
         taken = {record for other in self.pretended for record in other.records}
         return 0 if taken.intersection(holder.records) else super().usual_wait(holder)

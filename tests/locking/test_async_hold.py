@@ -227,6 +227,20 @@ def test_a_grant_that_comes_after_the_cancellation_is_released(app, redis_server
     assert_nothing_is_held(redis_server.client)
 
 
+@pytest.mark.leaves_keys  # The lock remembers its last start.
+def test_coroutines_keep_to_a_rate_without_polling(app, asks):
+    async def start():
+        async with hold(Lock("api", rate="50/s"), wait=TIMEOUT) as lease:
+            return lease.fence / 1e6
+
+    async def main():
+        return await asyncio.gather(*(start() for _ in range(50)))
+
+    starts = asyncio.run(main())
+    assert max(starts) - min(starts) >= 48 / 50
+    assert len(asks) < 8 * 50
+
+
 def test_a_loop_that_stops_holds_up_nobody(app, redis_server):
     room, loop = Room(), asyncio.new_event_loop()
     with ThreadPoolExecutor() as threads:
@@ -270,7 +284,8 @@ def test_waiters_get_their_turn_after_trouble(app, lock_server, lock_proxy, trou
             if trouble == "outage":
                 await until(lambda: not tickets(client))
                 lock_proxy.heal()
-            await until(lambda: tickets(client) == 3)
+            else:  # The newcomer does not hide that the others have lost their tickets.
+                await until(lambda: tickets(client) == 3)
         await asyncio.wait_for(asyncio.gather(*waiters), TIMEOUT)
 
     asyncio.run(main())

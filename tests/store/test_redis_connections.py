@@ -135,7 +135,7 @@ def test_tls_works_for_coroutines(tls):
     url = f"rediss://{tls.tls_address}/0?ssl_cert_reqs=required&{query(tls.files)}"
 
     async def keys_inside():
-        async with hold("ledger", wait=TIMEOUT):
+        async with hold("ledger"):
             await asyncio.sleep(0.05)
             return library_keys(tls.client)
 
