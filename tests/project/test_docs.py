@@ -85,6 +85,23 @@ def test_the_typing_page_makes_tasks_that_run(redis_server, tmp_path):
     assert done.stdout == "invoice 7 True rerun\n", done.stderr
 
 
+def test_the_rate_recipe_spaces_its_calls(redis_server, tmp_path):
+    save_files(ROOT / "README.md", tmp_path)
+    save_files(ROOT / "docs" / "locks.md", tmp_path)
+    env = {"REDIS_URL": redis_server.url, "PYTHONPATH": str(ROOT)}
+    program = (
+        "import time, api\n"
+        "began = time.time()\n"
+        "results = [api.call_api.delay(7) for _ in range(6)]\n"
+        "print(max(each.get() for each in results) - began)"
+    )
+
+    with Worker("api", env=env, cwd=tmp_path):
+        done = python("-c", program, cwd=tmp_path, env=env)
+
+    assert float(done.stdout) > 0.48, done.stderr
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_to_a_file_and_a_heading(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):

@@ -76,6 +76,17 @@ def test_seats_that_waited_for_a_slot_do_not_start_in_a_bunch(stage):
     assert stage.tend(API) == tokens(jobs[1])
 
 
+def test_a_job_that_came_too_soon_keeps_its_place_whatever_else_it_holds(stage):
+    jobs = [stage.receive(stage.message("allow"), f"own {n}", RATED) for n in range(3)]
+    for job in jobs:
+        stage.ask(job, reserve=True)
+    stage.wait(1)
+    stage.tend(API)
+
+    assert [stage.ask(job) for job in jobs[:2]] == ["granted", "wait"]
+    assert jobs[1].verdict.lasts  # Only the front of the line is told.
+
+
 def test_a_turn_that_is_given_up_goes_to_the_next_at_once(stage):
     first, second = arrive(stage), arrive(stage)
     assert (kind(first.verdict), kind(second.verdict)) == ("reserved", "wait")
