@@ -17,7 +17,7 @@ CHART = ROOT / "docs" / "benchmark.svg"
 _SHORT_NAMES = {"plain": PLAIN, "ours": OURS, "floor": FLOOR}
 
 
-def _options() -> argparse.Namespace:
+def _options(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,
@@ -32,7 +32,7 @@ def _options() -> argparse.Namespace:
     add("--concurrency", type=int, default=2, help="processes in each worker's pool (default: 2)")
     add("--lease", type=float, default=DEFAULT_TTL, help="singleton_lock_ttl, in seconds")
     add("--chart", nargs="?", type=Path, const=CHART, help="draw it (default: docs/benchmark.svg)")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
 
     names = options.only.split(",") if options.only else SETUPS
     options.only = list(dict.fromkeys(_SHORT_NAMES.get(name, name) for name in names))
@@ -52,8 +52,8 @@ def _options() -> argparse.Namespace:
     return options
 
 
-def main() -> int:
-    options = _options()
+def main(arguments: list[str]) -> int:
+    options = _options(arguments)
     print(machine.describe(options.libraries))
     print(
         f"Each contender has its own Redis, one caller, and one prefork worker of "
@@ -82,4 +82,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

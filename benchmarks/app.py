@@ -42,6 +42,12 @@ def stored(job):
     return job
 
 
+@app.task(base=setup.base, ignore_result=True)
+def brief(job, seconds):
+    time.sleep(seconds)
+    tally.note(job)
+
+
 @app.task(base=setup.base, ignore_result=True, **_behind("bench:{lock}"))
 def locked(job, lock, padding=""):
     tally.note(job)

@@ -99,8 +99,8 @@ class Rig:
     def send(self, task: str, jobs: range, *arguments: object) -> tuple[float, float]:
         return self.order("send", task, [(job, *arguments) for job in jobs])
 
-    def finish(self, jobs: range) -> float:
-        """Waits until each job has run, exactly once, and returns when the last one ended."""
+    def finish(self, jobs: range, calls: int = 1) -> float:
+        """Waits until each job has run, ``calls`` times at most. Returns when the last ended."""
         left, since = len(jobs), time.monotonic()
         while missing := self.tally.runs(jobs).count(0):
             if missing < left:
@@ -110,8 +110,8 @@ class Rig:
             time.sleep(0.05)
         time.sleep(0.05)  # for the last job's release and result
         self.wait(lambda: not self.redis.exists("celery", "unacked"), "the queue to empty")
-        if repeated := len(jobs) - self.tally.runs(jobs).count(1):
-            raise self.error(f"{repeated} of {len(jobs)} jobs ran more than once")
+        if repeated := sum(runs > calls for runs in self.tally.runs(jobs)):
+            raise self.error(f"{repeated} of {len(jobs)} jobs ran too often")
         return max(self.tally.times(jobs))
 
     def wait(self, condition, what: str, *, interval: float = 0.02) -> None:

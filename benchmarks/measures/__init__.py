@@ -8,6 +8,7 @@ MEASURES = {
     "duplicates": throughput.duplicates,
     "round-trips": network.round_trips,
     "latency": network.latency,
+    "typical": network.typical,
     "one-lock": waiting.one_lock,
     "many-locks": waiting.many_locks,
     "backlog": waiting.backlog,

@@ -77,6 +77,27 @@ def latency(bench: Bench) -> Iterator[Table]:
         yield bench.compare(title, rigs, trial, 3)
 
 
+def typical(bench: Bench) -> Iterator[Table]:
+    """as users run it: 10 ms jobs, 1 ms to Redis, every second call a duplicate"""
+    count, seconds = bench.size(500), 0.01
+
+    def trial(rig: Rig) -> Figures:
+        jobs = rig.number(count)
+        calls = [(job, seconds) for job in jobs for _ in range(2)]
+        started, sent = rig.order("send", "brief", calls)
+        # Plain Celery runs both calls. So may any library, if the first has ended by the second.
+        ended = rig.finish(jobs, calls=2)
+        return {
+            "jobs/s": count / (ended - started),
+            "runs per job": sum(rig.tally.runs(jobs)) / count,
+            "ms in delay()": 1000 * (sent - started) / len(calls),
+        }
+
+    title = f"{count:,} jobs of 10 ms, each called twice, results ignored, Redis 1 ms away"
+    with bench.new_rigs(CONTENDERS, latency=LATENCY) as rigs:
+        yield bench.compare(title, rigs, trial, 5)
+
+
 def _ping(rig: Rig) -> float:
     times = []
     with redis.Redis(rig.server.host, rig.port) as client:

@@ -1,37 +1,54 @@
 """The benchmark still runs, and gives no figure for jobs that did not run exactly once."""
 
 import re
-import subprocess
-import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from redis import Redis
 
+from benchmarks.__main__ import main
 from benchmarks.bench import Bench
 from benchmarks.contenders import PLAIN
 from benchmarks.measures import MEASURES
 from benchmarks.rig import BenchmarkError
-from harness.binaries import ROOT
+from benchmarks.round_trips import LOCK_DB
+from harness import Process, RedisServer
 from tests.support import need
+from tests.support.epochs import write_old_epoch
+from tests.support.warm_start import fork_server
 
 
 @pytest.fixture(autouse=True)
-def _needs_redis():
+def _quick_starts(monkeypatch):
+    """The measures start some twenty workers. Each is forked, and finds a Redis long in use."""
     need("redis-server", "valkey-server")
+    start = Process.start
+
+    def start_quickly(process, **options):
+        if process.command[1] == "-m" and "--pool=gevent" not in process.command:
+            process.fork_server = fork_server
+        start(process, **options)
+        if isinstance(process, RedisServer):
+            with Redis(process.host, process.port, LOCK_DB) as locks:
+                write_old_epoch(locks)
+        return process
+
+    monkeypatch.setattr(Process, "start", start_quickly)
 
 
-def test_every_measure_prints_a_table():
+def test_every_measure_prints_a_table(capsys):
     pytest.importorskip("gevent")
     options = ["--only=ours,floor", "--rounds=1", "--scale=0.001", "--lease=3"]
-    run = subprocess.run(
-        [sys.executable, "-m", "benchmarks", *options],
-        cwd=ROOT,
-        capture_output=True,
-        text=True,
-        check=False,
-    )
+    # These mostly wait for a lease to pass, so they do it side by side.
+    apart = ["killed-waiters", "recovery", "idle", "leases"]
+    batches = [[name for name in MEASURES if name not in apart], *([name] for name in apart)]
 
-    assert (run.returncode, run.stderr) == (0, "")
-    assert set(re.findall(r"^\[(\S+)\]", run.stdout, re.MULTILINE)) == set(MEASURES)
+    with ThreadPoolExecutor(len(batches)) as threads:
+        codes = set(threads.map(lambda batch: main([*batch, *options]), batches))
+
+    printed = capsys.readouterr()
+    assert (codes, printed.err) == ({0}, "")
+    assert set(re.findall(r"^\[(\S+)\]", printed.out, re.MULTILINE)) == set(MEASURES)
 
 
 def test_a_job_that_runs_twice_or_never_fails_its_measure(monkeypatch):
@@ -41,7 +58,7 @@ def test_a_job_that_runs_twice_or_never_fails_its_measure(monkeypatch):
         for runs in (1, 2):
             rig.send("empty", twice)
             rig.wait(lambda runs=runs: rig.tally.runs(twice)[0] == runs, "the job to run")
-        with pytest.raises(BenchmarkError, match="1 of 1 jobs ran more than once"):
+        with pytest.raises(BenchmarkError, match="1 of 1 jobs ran too often"):
             rig.finish(twice)
 
         monkeypatch.setattr("benchmarks.rig.PATIENCE", 0)
