@@ -2,12 +2,12 @@
 
 import contextlib
 import logging
-import os
 import sys
 import time
 
 from examples.demo import scenes, tasks
-from harness import Beat, Journal, RedisServer, Worker
+from examples.own_redis import own_redis
+from harness import Beat, Worker
 
 APP = "examples.demo.tasks"
 
@@ -21,13 +21,7 @@ def main() -> None:
     # A job that outlives its lease on purpose would be reported as possibly hung.
     logging.getLogger("celery_singleton_lock").setLevel(logging.ERROR)
     with contextlib.ExitStack() as stack:
-        redis = stack.enter_context(RedisServer())
-        # The environment is read by the workers, and Celery prefers it to any setting.
-        for name in ("BROKER_URL", "BROKER_READ_URL", "BROKER_WRITE_URL", "RESULT_BACKEND"):
-            os.environ.pop(f"CELERY_{name}", None)
-        os.environ.update({"REDIS_URL": redis.url, Journal.VARIABLE: str(redis.directory)})
-        tasks.app.conf.update(broker_url=redis.url, result_backend=redis.url)
-
+        redis = stack.enter_context(own_redis(tasks.app))
         workers = [Worker(APP, concurrency=3, args=["--prefetch-multiplier=1"]) for _ in range(2)]
         for worker in workers:
             stack.callback(worker.start(wait=False).close)

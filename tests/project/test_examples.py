@@ -39,6 +39,17 @@ def test_the_demo_measures_overlap_without_the_base_class_and_none_with_it():
     assert [(runs < calls, overlap) for calls, runs, overlap in singletons] == [(True, 1)] * 3
 
 
+def test_the_crash_ends_with_a_value_for_both_callers():
+    need("redis-server", "valkey-server")
+    command = [sys.executable, "-m", "examples.crash", "6"]
+
+    crash = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+
+    assert (crash.returncode, crash.stderr) == (0, "")
+    assert "starts the job again, with a higher fence" in crash.stdout
+    assert crash.stdout.endswith("the callers get 'exported' and 'exported'\n")
+
+
 @pytest.mark.leaves_keys
 def test_the_beat_app_never_overlaps_on_two_workers(redis_server):
     app, env = "examples.beat_app", {"REDIS_URL": redis_server.url, "PERIOD": "0.3"}

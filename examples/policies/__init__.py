@@ -1,0 +1,1 @@
+"""The README's picture, from real runs: ``python -m examples.policies [FILE]``."""
