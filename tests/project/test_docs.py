@@ -1,5 +1,6 @@
 """The code in the README and the docs runs, and their links lead somewhere."""
 
+import inspect
 import os
 import re
 import subprocess
@@ -7,6 +8,8 @@ import sys
 
 import pytest
 
+import celery_singleton_lock as library
+from celery_singleton_lock.config import options, policies, settings
 from harness import Worker
 from harness.binaries import ROOT
 from tests.support import TIMEOUT
@@ -100,6 +103,26 @@ def test_the_rate_recipe_spaces_its_calls(redis_server, tmp_path):
         done = python("-c", program, cwd=tmp_path, env=env)
 
     assert float(done.stdout) > 0.48, done.stderr
+
+
+def test_the_reference_has_every_policy_option_setting_and_exception():
+    page = (ROOT / "docs" / "reference.md").read_text()
+    exported = [getattr(library, name) for name in library.__all__]
+    errors = [
+        each for each in exported if inspect.isclass(each) and issubclass(each, BaseException)
+    ]
+    names = {
+        *(f'"{name}"' for name in policies.POLICIES),
+        *options.NAMES,
+        *library.SingletonTask.__annotations__,
+        *(f"singleton_lock_{name}" for name in settings._NAMES),
+        *(each.__name__ for each in errors if each is not library.SingletonError),
+    }
+
+    assert names - set(re.findall(r"^\| `([^`]+)` \|", page, re.MULTILINE)) == set()
+    for function in (library.Lock, library.hold):
+        written = re.search(rf"`{function.__name__}\(([^)]+)\)`", page)[1]
+        assert set(inspect.signature(function).parameters) <= set(re.findall(r"\w+", written))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
