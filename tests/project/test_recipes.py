@@ -51,7 +51,7 @@ def load(customer):
     return f"loaded {customer}"
 """
 #: The commit "slow" starts a process of its own, says which, and never ends.
-BUILD = '#!/bin/sh\n[ "$1" = slow ] || exit 0\nsleep 600 &\necho $! > new && mv new pid\nwait\n'
+BUILD = '#!/bin/sh\n[ "$1" = slow ] || exit 0\nsleep 40 &\necho $! > new && mv new pid\nwait\n'
 
 
 def blocks(page):
