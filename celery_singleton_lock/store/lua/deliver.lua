@@ -88,7 +88,8 @@ local function screen()
   -- If this very token has started the run, the reply that said so was lost, and no body has begun.
   if job.state.run == holder.token then
     if message.unclaimed then
-      message.gen, message.rank = message.call, (job.state.started or {}).rank
+      local started = job.state.started or {}
+      message.gen, message.rank = started.gen or message.call, started.rank
       placed = {gen = message.gen, rank = message.rank}
     end
     return bid.reserve and {kind = 'reserved'} or nil
