@@ -281,7 +281,7 @@ class Case(NamedTuple):
             ),
             "min_interval holds for whatever falls due inside it": (
                 self.had("/recent/")
-                and (self.says("joined", "follow") or self.only("/(claims|recent)/|/said/gen"))
+                and (self.says("joined", "follow") or self.only("/(claims|recent)/|/gen$|/shared$"))
             ),
             "the newest rank is always kept": self.says("replaced") and self.had("/newest/"),
             "a newer call takes over the place in line": (
