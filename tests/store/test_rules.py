@@ -179,6 +179,15 @@ def test_a_ticket_that_leaves_after_its_worker_was_silent_is_not_called(stage, h
     assert token(silent) not in stage.tend()
 
 
+def test_a_placeholder_that_has_lapsed_holds_up_nobody(stage):
+    stage.client.config_set("maxmemory-policy", "volatile-lru")  # So that no key expires.
+    stage.store.pool.greet()
+    stage.send("wait")
+    stage.wait(2 * 3600)
+
+    assert outcome(stage, stage.send("wait")) == "granted"
+
+
 # Giving back
 
 

@@ -6,6 +6,7 @@ end
 
 -- Puts the message's placeholder in line, or finds it there. Returns its number.
 local function keep_turn(job, stage, number)
+  if not has_line(job) then redis.call('UNLINK', job.line) end -- All that is in it has lapsed.
   local found = redis.call('ZSCORE', job.line, placeholder(SEEN)) or redis.call('ZSCORE', job.line, placeholder(SENT))
   number = found and digits(tonumber(found)) or number or next_number()
   if stage == SEEN then redis.call('ZREM', job.line, placeholder(SENT)) end
