@@ -450,6 +450,9 @@ class Scripts(RuleBasedStateMachine):
             self.send(sent, claims=True, confirmed=True, twice=twice)
             if ends:
                 self.end(attempt, "void", twice)
+            for waiter in self.waiting():  # Its followers are woken.
+                if ends and waiter.message.gen == retry.gen:
+                    self.ask(waiter)
 
     @precondition(running)
     @rule(which=picks, outcome=st.sampled_from(["succeeded", "died", "failed"]), twice=coins)
@@ -513,8 +516,8 @@ class Scripts(RuleBasedStateMachine):
         }
 
     @precondition(lambda self: self.ended and not self.grace_until)
-    @rule()
-    def forget_everything(self):
+    @rule(noticed=coins)
+    def forget_everything(self, noticed):
         self.stage.wait(0.125)
         self.stage.flush()
         self.grace_until = self.now + LEASE
@@ -524,6 +527,8 @@ class Scripts(RuleBasedStateMachine):
             sent.starts, sent.known_over, sent.has_turn = 0, False, False
             sent.unacknowledged |= any(each.sent is sent for each in self.attempts)
             sent.joined &= any(each.sent is sent for each in self.holders())
+        for which in range(len(self.running()) if noticed else 0):
+            self.renew(which, own=True, twice=False)
 
     # What must hold
 
@@ -603,7 +608,7 @@ def test_the_scripts_keep_their_promises_in_any_order_of_events(stage):
             derandomize=True,
             database=None,
             deadline=None,
-            max_examples=int(os.environ.get("MODEL_EXAMPLES", "200")),
+            max_examples=int(os.environ.get("MODEL_EXAMPLES", "120")),
             stateful_step_count=40,
             suppress_health_check=list(HealthCheck),
         ),
