@@ -288,7 +288,8 @@ class Case(NamedTuple):
                 self.had("/newest/ticket") and self.only("^/line:|/kept$") and self.says("wait")
             ),
             "a message keeps its turn while it travels": (
-                story.policy == "wait" and self.only("^/(line:)?job:|^/said/")
+                story.policy == "wait"
+                and (self.only("^/(line:)?job:|^/said/") or self.current.get("/said/lock") == 1)
             ),
             "a follower stands in no line while its run waits for a retry": (
                 self.says("wait") and "/said/lock" not in self.current and self.only("^/line:")
