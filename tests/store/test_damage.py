@@ -73,3 +73,9 @@ def test_a_started_run_without_its_messages_name_is_named(stage):
 
     with pytest.raises(BadKey, match="'job'"):
         stage.send()
+
+
+def test_a_list_in_place_of_names_is_named(stage):
+    stage.client.hset(PREFIX + LOCK, "state", '{"ends": 9000000000000, "waiters": [1]}')
+
+    assert admin.look_at_all(stage.store).unreadable == [PREFIX + LOCK]

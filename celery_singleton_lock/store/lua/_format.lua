@@ -149,6 +149,9 @@ local function read_whole(key)
     end
   end
   assert(not (state and state.taken) or state.soonest and state.longest)
+  for name, shape in pairs(state and STATE or {}) do -- To Lua, a list is a table too.
+    assert(not (type(shape) == 'table' and state[name] and state[name][1]))
+  end
   for limit in pairs(state and state.taken or {}) do assert(tonumber(limit)) end
   return state, seats
 end
