@@ -40,7 +40,7 @@ class FakeStore(Store):
         options = {"connection_pool": self._client.connection_pool}
         super().__init__(Settings("redis://fakeredis", "", options, "{test}:1:", DEFAULT_TTL))
         self._client.hset(self.server.key(keys.EPOCH), "id", _OLD_EPOCH)
-        self.server.node, self.server.born = self.server.address.locate(), _OLD_EPOCH.split()[0]
+        self.pool.greet()
         self.pretended: list[Holder] = []
 
     def run(
@@ -54,7 +54,7 @@ class FakeStore(Store):
     ) -> Any:
         clock = divmod(self.stopped_at or time.time_ns() // 1000, 10**6)
         used = [self.server.key(name) for name in (keys.EPOCH, *names)]
-        arguments = (_OLD_EPOCH, encoding.arguments(fields, **encoded), *clock)
+        arguments = (self.server.epoch, encoding.arguments(fields, **encoded), *clock)
         reply: Any = self._client.eval(_on_our_clock(script), len(used), *used, *arguments)
         return reply and encoding.decode(reply)
 

@@ -15,6 +15,9 @@ from .ticket import Ticket
 _ROUND = 1.0
 #: If this part of a lease has passed between two rounds, its tickets may have stopped counting.
 _NEARLY = 0.9
+#: This many kept seats cost next to nothing, and are tended at each round. More are tended only as
+#: often as they must be.
+_FEW = 100
 
 
 class News(NamedTuple):
@@ -36,7 +39,7 @@ class Keeper:
         #: For each record, how many tickets stand in its line, and how many may have a seat there.
         self._awaited, self._kept = Counter[str](), Counter[str]()
         self._unwanted: list[str] = []
-        self._epoch, self._tended_at, self._kept_at = "", monotonic(), monotonic()
+        self._epoch, self._tended_at, self._kept_at = store.server.born, monotonic(), monotonic()
         self.news: deque[News] = deque()
         self.redis_down = self.stopped = False
         threads.repeat(self._round, until=lambda: self.stopped)
@@ -66,6 +69,7 @@ class Keeper:
                 self._tend()
             else:
                 self._tended_at = self._kept_at = monotonic()
+                self._epoch = self._store.server.born
             self.redis_down = False
         except Unavailable:
             self.redis_down = True
@@ -73,7 +77,8 @@ class Keeper:
 
     def _tend(self) -> None:
         started = monotonic()
-        with_kept = started - self._kept_at >= self._patience / 3 or bool(self._unwanted)
+        is_due = started - self._kept_at >= self._patience / 3
+        with_kept = is_due or len(self._kept) <= _FEW or bool(self._unwanted)
         records = self.records(with_kept)
         # A message that holds up a line may only be in the queue, unless this worker has been
         # fetching from it. It counts from the round before, so that the message had time to arrive.

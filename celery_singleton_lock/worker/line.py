@@ -17,6 +17,7 @@ from ..runtime import report
 from ..store import BadKey, Holder, Message, Store, Unavailable, waiter_name
 from ..store.verdicts import Copy, Joined, Reserved, Verdict, Wait
 from .brokers import Broker
+from .budget import Budget
 from .keeper import Keeper
 from .loop import Loop
 from .pipeline import Pipeline
@@ -26,12 +27,10 @@ from .ticket import Ticket
 
 #: Past this many waiters, the rest of a backlog stays on the broker. AMQP cannot count much higher.
 MOST_WAITERS = 60_000
-#: Bytes for the waiters that keep their bodies. The rest return through the broker.
-BODY_BUDGET = 20 * 2**20
 #: Seconds after which the loop gets back to Celery.
 _SLICE = 0.1
-#: Seconds before a ticket asks again where no wake-up may come. The pause doubles up to the second.
-_ASK_AGAIN, _ASK_AT_LEAST = 1.0, 60.0
+#: Seconds before a ticket that needs a bad key asks again.
+_ASK_AGAIN = 1.0
 #: A run in backoff can be revoked or retried early, so its followers ask at least this often.
 _ASK_IN_BACKOFF = 5.0
 
@@ -51,7 +50,7 @@ class Line:
         self._waiter = waiter_name(consumer.hostname)
         self._most_waiters = consumer.app.conf.get("worker_eta_task_limit") or MOST_WAITERS
         self._waiting: dict[str, Ticket] = {}
-        self._body_bytes = self._jobs_seen = 0
+        self._budget, self._jobs_seen = Budget(), 0
         #: A heap of times at which to look at a ticket, with its token.
         self._alarms: list[tuple[float, str]] = []
         #: Tickets that must ask again. The front of the line is last, so that pop() takes it.
@@ -74,7 +73,6 @@ class Line:
         ticket = Ticket(request, delivery)
         with self._mutex:
             self._waiting[ticket.token] = ticket
-            self._body_bytes += ticket.size
             verdict = self._advance(ticket, is_new=True)
             if isinstance(verdict, Wait) and request.revoked():
                 self._take_out(ticket)
@@ -150,11 +148,11 @@ class Line:
         is_unjudged = request.may_be_a_copy and self._is_revoked(ticket)
         if len(self._waiting) <= self._most_waiters:
             self._broker.set_aside(ticket.raw)
-        if self._body_bytes > BODY_BUDGET and self._broker.has(ticket.raw) and not is_unjudged:
-            self._body_bytes -= ticket.size
-            self._pipeline.forget(request)
-            self._broker.drop_body(ticket.raw)
-            ticket.drop_body()
+        self._budget.add(ticket, may_drop=self._broker.has(ticket.raw) and not is_unjudged)
+        for excess in self._budget.excess():
+            self._pipeline.forget(excess.request)
+            self._broker.drop_body(excess.raw)
+            excess.drop_body()
         self._set_alarm(ticket, self._leaves_at(ticket))
 
     def _is_revoked(self, ticket: Ticket) -> bool:
@@ -236,18 +234,13 @@ class Line:
             pause = verdict.lasts / 1000
         elif verdict.cause == "bad key":
             pause = _ASK_AGAIN
-        elif verdict.crossed:
-            pause, ticket.asks = (
-                min(_ASK_AGAIN * 2**ticket.asks, _ASK_AT_LEAST),
-                min(ticket.asks + 1, 9),
-            )
         ticket.ask_at = monotonic() + pause
         self._set_alarm(ticket, ticket.ask_at)
         self._has_stalled |= verdict.cause == "outage"
 
     def _take_out(self, ticket: Ticket) -> None:
-        if self._waiting.pop(ticket.token, None):
-            self._body_bytes -= ticket.size
+        self._waiting.pop(ticket.token, None)
+        self._budget.remove(ticket)
 
     def _drop(self, request: WatchedRequest, verdict: Joined | Copy) -> None:
         if isinstance(verdict, Joined):

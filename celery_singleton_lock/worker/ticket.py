@@ -16,14 +16,11 @@ if TYPE_CHECKING:
     from .delivery import Delivery
     from .request import WatchedRequest
 
-#: A request's own objects take about this many bytes, and it has its body in up to this many forms.
-_REQUEST_SIZE, _BODY_COPIES = 10_000, 4
-
 
 class Ticket:
     __slots__ = (
-        "_packed", "arrived_at", "ask_at", "asks", "awaited", "delivery", "expires_at", "keeps",
-        "number", "raw", "request", "size", "stamps", "task", "task_id", "token", "waits_for",
+        "_packed", "arrived_at", "ask_at", "awaited", "delivery", "expires_at", "keeps",
+        "number", "raw", "request", "stamps", "task", "task_id", "token", "waits_for",
     )  # fmt: skip
 
     def __init__(self, request: WatchedRequest, delivery: Delivery) -> None:
@@ -34,7 +31,6 @@ class Ticket:
         #: Kombu's message.
         self.raw: Any = request.message
         self.token, self.task_id, self.stamps = request.token, request.id, delivery.message.stamps
-        self.size = _REQUEST_SIZE + _BODY_COPIES * len(request.message.body or "")
         self.arrived_at = request.received_at
         expires = request.expires
         self.expires_at = monotonic() + expires.timestamp() - time() if expires else math.inf
@@ -44,8 +40,8 @@ class Ticket:
         #: The record in whose line it stands, and those where it may have a seat.
         self.awaited: str | None = None
         self.keeps: tuple[str, ...] = ()
-        #: When to ask again without being woken, and how often it has had to.
-        self.ask_at, self.asks = math.inf, 0
+        #: When to ask again without being woken.
+        self.ask_at = math.inf
 
     def parts(self) -> tuple[Holder, Message]:
         if self.delivery:
@@ -74,7 +70,6 @@ class Ticket:
         """What is left takes a tenth of the memory. It can stand in line, but not start."""
         self._packed = pickle.dumps(self.parts())
         self.request = self.delivery = None
-        self.size = 0
 
     def order(self) -> tuple[float, float]:
         return self.number, self.arrived_at
