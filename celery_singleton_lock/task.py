@@ -46,7 +46,8 @@ class SingletonTask(TypedTask[P, R]):
     #: it, and ``min_interval`` with it: ``apply_async(on_duplicate="wait")``.
     on_duplicate: str = "join"
 
-    #: For this long from a run's start, calls still join it, unless it failed.
+    #: For this long from a run's start, calls still join it, unless it failed. Under a policy whose
+    #: calls do not join a running job, runs start at least this far apart.
     min_interval: float | timedelta = 0
 
     #: The countdown of a call that gives none.

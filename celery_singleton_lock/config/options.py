@@ -146,8 +146,8 @@ class Options:
             problem = "has no identity, so a call has no duplicates: remove its on_duplicate"
         elif not policy.excludes:
             problem = 'never overlaps itself, so a call cannot "allow" that: use "wait"'
-        elif policy.restarts and self.spans_workflow:
-            problem = 'spans a workflow, which cannot be interrupted: use "latest"'
+        elif policy.restarts and not self.policy.restarts:
+            problem = 'is not written to be stopped: give the task "restart", or the call "latest"'
         else:
             return policy
         raise ConfigurationError(f"{self.name} {problem}")

@@ -62,6 +62,10 @@ class Asking:
         ``listen`` is called before it first lines up, and names the waiter that is to be woken.
         """
         while True:
+            for outer in lease.entered():  # A signal interrupts no code of this library.
+                if isinstance(outer, Grant) and outer.stopped_by and outer.interrupt:
+                    outer.interrupt = None
+                    raise outer.stopped_by
             answer = self._answer()
             if isinstance(answer, Grant):
                 return answer

@@ -13,21 +13,12 @@ from ..store.holder import GUESTS
 
 #: Each step has a stamp of this name, followed by its host's token. The value is the host's job.
 STAMP = "singleton_host_"
-#: The errback that each step but a chord's header has. Unlike a stamp, it survives ``replace()``.
-ERRBACK = "celery.singleton_workflow_failed"
 
 
 def hosts_of(request: Any) -> dict[str, Any]:
     """By token, the jobs whose workflow a task's request is a step of."""
     stamps = request.stamps if isinstance(request.stamps, dict) else {}
-    hosts = {
-        name.removeprefix(STAMP): job for name, job in stamps.items() if name.startswith(STAMP)
-    }
-    for errback in request.errbacks or ():
-        if errback.get("task") == ERRBACK:
-            run = errback["kwargs"]["run"]
-            hosts[run["token"]] = run["record"]
-    return hosts
+    return {key.removeprefix(STAMP): job for key, job in stamps.items() if key.startswith(STAMP)}
 
 
 def as_guest(holder: Holder, hosts: dict[str, Any]) -> Holder:

@@ -90,3 +90,10 @@ def seconds_until(when: float | datetime | str) -> float:
         return when
     moment: datetime = maybe_make_aware(maybe_iso8601(when))
     return (moment - datetime.now(timezone.utc)).total_seconds()
+
+
+def route_of(request: Any) -> dict[str, Any]:
+    """The options that send a message the way that this request came."""
+    delivery = request.delivery_info or {}
+    exchange, key = delivery.get("exchange"), delivery.get("routing_key")
+    return {"exchange": exchange, "routing_key": key} if exchange else {"queue": key} if key else {}

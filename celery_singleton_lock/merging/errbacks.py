@@ -16,6 +16,7 @@ from kombu.utils import json as kombu_json
 
 from ..config.headers import HEADER
 from ..runtime import report
+from .call_options import route_of
 from .header import text_of
 from .publish import EXTRA
 
@@ -55,6 +56,7 @@ def send_later(task: Task, own: Options, args: Sequence[Any], kwargs: Mapping[st
         "task_id": uuid(),
         "parent_id": text_of(request.id),
         "ignore_result": True,
+        **route_of(request),  # The workers of the failed task are the ones that would have run it.
     }
 
     def is_sent() -> bool:

@@ -30,6 +30,8 @@ class Header(TypedDict, total=False):
     watched: bool
     #: Whether it is a step of a workflow.
     firm: bool
+    #: The name that it was sent under, where a broadcast has made several messages of it.
+    sent_as: str
     #: Its number in line.
     ticket: str
     #: How often it was published again.
@@ -68,7 +70,7 @@ def _is_lock(fields: Any) -> bool:
 
 _NAME, _NUMBER = _matches(r"[\w.-]{1,200}"), _matches(r"\d{1,16}")
 _CHECKS: dict[str, Callable[[Any], bool]] = {
-    **dict.fromkeys(("call", "job", "gen"), _NAME),
+    **dict.fromkeys(("call", "job", "gen", "sent_as"), _NAME),
     **dict.fromkeys(("rank", "ticket"), _NUMBER),
     **dict.fromkeys(("parent", "joined"), _is(str)),
     **dict.fromkeys(("watched", "firm", "errback"), _is(bool)),

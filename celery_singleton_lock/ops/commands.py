@@ -84,7 +84,7 @@ def list_all(app: Celery, task: str | None) -> Answer:
     def row(entry: Entry) -> tuple[object, ...]:
         lease = entry.lease_left if entry.pid else None
         return (
-            entry.state + (" (overdue)" if entry.overdue else ""),
+            entry.state + (" (workflow)" if entry.workflow else " (overdue)" * entry.overdue),
             *(entry.task or "hold()", entry.task_id, entry.worker, entry.pid),
             *map(words.span, (entry.age, entry.last_heartbeat, lease)),
         )
@@ -156,7 +156,9 @@ def release(app: Celery, target: str, args: Any, kwargs: Any, force: bool) -> An
         lines.append("To cancel a job that waits, use `celery control revoke`.")
     for entry, outcome in outcomes:
         said = "has let go already."
-        if outcome == "refused":
+        if outcome == "refused" and entry.workflow:
+            said = "is held by its workflow, which may still run. --force takes its locks anyway."
+        elif outcome == "refused":
             said = f"is alive on {entry.worker} (pid {entry.pid}). --force takes its locks anyway."
         elif outcome == "released" and entry.state == "running":
             said = "has lost its locks. If it is alive, it learns so at its next heartbeat."

@@ -65,9 +65,12 @@ class Message:
     #: Whether it has reached a worker without a run, and needs one.
     unclaimed: bool = False
     is_redelivered: bool = False
-    #: Whether its sender may use one name twice, so a marker under it must be another call's.
-    is_first_delivery: bool = False
+    #: Whether it has neither a header nor a delivery tag to be named by. Then its name comes from
+    #: its task id, and a marker under that name is an earlier call's.
+    name_may_repeat: bool = False
     acks_late: bool = False
+    #: The name that it was sent under, if each worker has got it from a broadcast under its own.
+    sent_as: str | None = None
     _encoded: str = field(init=False, default="", repr=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -129,8 +132,9 @@ class Message:
             overrides=self.overrides,
             unclaimed=self.unclaimed,
             is_redelivered=self.is_redelivered,
-            is_first_delivery=self.is_first_delivery,
+            name_may_repeat=self.name_may_repeat,
             acks_late=self.acks_late,
+            sent_as=self.sent_as,
         )
         fields["policy"] = _traits(self.policy)
         if self.expires is not None:

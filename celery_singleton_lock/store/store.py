@@ -252,7 +252,8 @@ class Store:
         for start in range(0, len(messages), _RECORDS):
             some = messages[start : start + _RECORDS]
             ranks = {"ranks": [message.rank for message in some]}
-            reply = self.run("outranked", [message.record for message in some], ranks)
+            names = [key for each in some for key in (each.record, keys.whole_task(each.task))]
+            reply = self.run("outranked", names, ranks)
             found += [start + position - 1 for position in reply["outranked"]]
         return found
 
@@ -282,6 +283,19 @@ class Store:
             if holder:
                 self.release(holder)
             raise
+
+    def mind(self, running: Mapping[str, str], lasts: float) -> None:
+        """Keeps copies of running messages waiting. ``running`` has their names, by token."""
+        fields = {"lasts": ms(lasts), "memory": ms(self.settings.memory)}
+        for tokens in _batches(list(running), _SMALL_THINGS):
+            names = [keys.message_marker(running[token]) for token in tokens]
+            self.run("mind", names, fields | {"tokens": tokens})
+
+    def conclude(self, holder: Holder, message: Message) -> bool:
+        """Whether the outcome of a body that has lost its locks is still its message's."""
+        names = (keys.message_marker(message.call), message.record)
+        encoded = message.encoded(self.settings)
+        return bool(self.run("conclude", names, {"token": holder.token}, message=encoded)["counts"])
 
     def forget(self, calls: Sequence[str]) -> None:
         """These messages were acknowledged, and no copy of them can come."""

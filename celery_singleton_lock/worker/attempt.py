@@ -14,7 +14,7 @@ from celery import states
 from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded
 
 from ..config.headers import HEADER
-from ..errors import ConfigurationError, JobLost, JobReplaced
+from ..errors import ConfigurationError, JobLost
 from ..locking import heartbeat, interrupt, lease
 from ..locking.lease import Grant
 from ..merging import parent
@@ -60,7 +60,7 @@ def track_started(task: Task, request: Context) -> None:
 
 class Attempt:
     _grant: Grant | None = None
-    _has_gone_back = False
+    _has_gone_back = _is_superseded = False
     #: The stored result of the run that it follows.
     _followed: dict[str, Any]
     #: Whether its body has added to its workflow, or cut it short. A follower's would not change.
@@ -101,12 +101,21 @@ class Attempt:
                 restart.watch(grant.store)
             interrupts = self._options.interrupts
             value = interrupt.call(grant, body, interrupts=interrupts, restarts=restarts)
+            self._heed_successor(grant)
             succeeded = True
             return value
-        except JobReplaced:
-            self._drop(Replaced())
         except (Retry, Ignore):
             is_closed = True  # Its retry has closed the run, or it shows no outcome.
+            raise
+        except Exception as error:
+            if not isinstance(error, Reject):
+                self._heed_successor(grant)
+            raise
+        except (SystemExit, KeyboardInterrupt):
+            raise
+        except BaseException:  # An asyncio.TaskGroup, for one, wraps JobReplaced in another.
+            if grant.stopped_by:
+                self._drop(Replaced())
             raise
         finally:
             grant.trace_loss()  # After a retry, the span may end before the release.
@@ -115,6 +124,16 @@ class Attempt:
                 grant.run["sealed"] = True
             if self._delivery.message.policy.merges and not is_closed and self._shows(succeeded):
                 self._seal(succeeded)
+
+    def _heed_successor(self, grant: Grant) -> None:
+        """If this worker was taken for dead, the message may have got its outcome elsewhere."""
+        delivery = self._delivery
+        with suppress(Unavailable, SoftTimeLimitExceeded):
+            if not grant.held and grant.ended:
+                self._is_superseded = not delivery.store.conclude(delivery.holder, delivery.message)
+        if self._is_superseded:
+            report.dropped_copy(self._task, self._request.id)
+            raise Dropped(Copy(), False)
 
     def replace(self, workflow: Any, send: Callable[[Any], Any]) -> Any:
         if not (self._grant and self._options.spans_workflow):
@@ -131,13 +150,17 @@ class Attempt:
         if self._has_gone_back:
             return
         outcome = _OUTCOMES.get(state, "void")
-        if isinstance(value, Reject) and value.requeue:
+        if isinstance(value, Reject) and value.requeue and task.acks_late:  # Else it is lost.
             outcome = "requeued"
         if not grant:
             outcome = outcome if outcome in ("died", "requeued") else "void"
             lease.release(
                 delivery.store, partial(delivery.end, outcome=outcome), delivery.holder.token
             )
+            return
+        if self._is_superseded:  # The message and its run are the other delivery's to end.
+            lease.leave(grant)
+            grant.release()
             return
         if grant.ended and outcome == "failed":  # The lost lock has failed it, not its work.
             outcome = "void"

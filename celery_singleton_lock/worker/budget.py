@@ -8,10 +8,10 @@ from .ticket import Ticket
 
 BYTES = 48 * 10**6
 #: About what a ticket takes by itself, and what its request's objects add.
-_TICKET, _REQUEST = 1500, 8000
-#: A request has its body in up to this many forms.
-_BODY_COPIES = 4
-#: However many wait, this much is left for bodies, or each job would take a turn through the broker.
+_TICKET, _REQUEST = 2000, 5000
+#: A request has its body in four forms, and leaves as much again in gaps between them.
+_BODY_COPIES = 8
+#: However many wait, this much is left for bodies, or each job would go through the broker again.
 _LEAST_FOR_BODIES = 2 * 10**6
 
 

@@ -7,10 +7,11 @@ import logging
 import random
 from collections import deque
 from contextlib import suppress
+from functools import partial
 from time import monotonic
 
 from ..config.headers import HEADER
-from ..runtime import report
+from ..runtime import report, threads
 from ..store import Store, Unavailable
 from .brokers import Broker
 from .request import WatchedRequest
@@ -31,6 +32,9 @@ class Custody:
         self._running: dict[str, WatchedRequest] = {}
         #: When each message that needs no marker any more was acknowledged, and its name.
         self._acknowledged: deque[tuple[float, str]] = deque()
+        #: By token, the names of running messages that have a copy on the broker.
+        self._minded: dict[str, str] = {}
+        self._is_minding = False
 
     def start(self, request: WatchedRequest) -> None:
         self._running[request.token] = request
@@ -39,6 +43,9 @@ class Custody:
 
     def stop(self, request: WatchedRequest) -> None:
         self._running.pop(request.token, None)
+        if call := self._minded.pop(request.token, None):
+            with suppress(Unavailable):
+                self._store.mind({request.token: call}, lasts=0)
 
     def running(self) -> list[WatchedRequest]:
         """Those that the pool has accepted. They may not have their locks."""
@@ -66,6 +73,7 @@ class Custody:
             if not broker.holds and age > _BRIEFLY and not request.task.acks_late:
                 broker.acknowledge(request.message)
             elif broker.has(request.message) and age > broker.longest_hold:
+                self._mind([request])
                 self._publish_again(request)  # The copy waits, and runs if this worker dies.
         self.forget(before=now - _SENT_AFTER)
 
@@ -80,8 +88,24 @@ class Custody:
                 self._store.forget(calls)
 
     def lose_connection(self) -> None:
-        """The last acknowledgements may not have arrived."""
-        self._acknowledged.clear()
+        self._acknowledged.clear()  # The last of them may not have arrived.
+        self._mind([r for r in self.running() if r.was_held and not self._broker.has(r.message)])
+
+    def _mind(self, requests: list[WatchedRequest]) -> None:
+        """Tells Redis, from now until they end, that this worker still answers for them."""
+        deliveries = filter(None, (request.delivery() for request in requests))
+        new = {delivery.holder.token: delivery.message.call for delivery in deliveries}
+        self._minded.update(new)
+        with suppress(Unavailable):
+            self._store.mind(new, self._lease)
+        if new and not self._is_minding:
+            self._is_minding = True
+            threads.repeat(partial(self._keep_minding, self._store.apart()))
+
+    def _keep_minding(self, store: Store) -> float:
+        with suppress(Unavailable):
+            store.mind(self._minded.copy(), self._lease)
+        return self._lease / 3
 
     def _make_room(self, request: WatchedRequest) -> None:
         if not request.task.acks_late:

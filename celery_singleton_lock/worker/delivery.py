@@ -95,7 +95,7 @@ class Delivery:
         )
         #: Whether it is a step of a workflow that this same job spans.
         self.waits_for_itself = False
-        if request.stamps or request.errbacks:
+        if request.stamps:
             hosts = guests.hosts_of(request)
             self.waits_for_itself = message.record in hosts.values()
             self.holder = guests.as_guest(self.holder, hosts)
@@ -129,7 +129,10 @@ class Delivery:
 
     def header_now(self, **more: Any) -> Header:
         """With the identity, the run and the ticket that it has by now."""
-        kept = {name: self.header.get(name) for name in ("policy", "errback", "parent", "put_offs")}
+        kept = {
+            name: self.header.get(name)
+            for name in ("policy", "errback", "parent", "put_offs", "sent_as")
+        }
         named = None
         if self.task.singleton_options.locks_function and self.knows_its_locks:
             named = [need for need in self.holder.needs if need.lock]
@@ -154,6 +157,7 @@ def _message(task: Task, request: Context, task_id: str, sent: Header, job: Job)
         watched = is_step or (stored and not header_of(request, BEAT_HEADER))
 
     message = Message(options.name, policy, options.ttl, name, task_id, job.identity)
+    message.sent_as = sent.get("sent_as")
     message.overrides = "policy" in sent
     if policy.merges:
         message.gen, message.rank = sent.get("gen"), sent.get("rank") if policy.replaces else None
@@ -167,7 +171,7 @@ def _message(task: Task, request: Context, task_id: str, sent: Header, job: Job)
     message.is_retry, message.acks_late = bool(request.retries), bool(task.acks_late)
     message.parent = sent.get("parent") or (request.parent_id and text_of(request.parent_id))
     message.is_redelivered = bool((request.delivery_info or {}).get("redelivered"))
-    message.is_first_delivery = not (sent or mark or message.is_redelivered)
+    message.name_may_repeat = not (sent or mark or message.is_redelivered)
     if stamps := request.stamps:
         message.stamps = stamp_names(stamps)
     if policy.replaces:

@@ -55,6 +55,7 @@ class Line:
         self._alarms: list[tuple[float, str]] = []
         #: Tickets that must ask again. The front of the line is last, so that pop() takes it.
         self._due: list[Ticket] = []
+        self._queues = set(pipeline.queues())
         self._has_heard_revoke = False
         #: Whether tickets wait for Redis to answer again.
         self._has_stalled = False
@@ -91,13 +92,17 @@ class Line:
             if ticket := self.starts.remove(request.token):
                 self._keeper.remove(ticket)
 
+    def is_in_use(self) -> bool:
+        """Whether this thread is in the middle of a change, which a signal has interrupted."""
+        return bool(self._mutex._is_owned())  # type: ignore[attr-defined]
+
     def hear_revoke(self) -> None:
         self._has_heard_revoke = True
 
     def waiting(self) -> list[Ticket]:
         return sorted(self._waiting.values(), key=Ticket.order)
 
-    def close(self) -> None:
+    def close(self) -> list[Ticket]:
         """Leaves every line. The messages keep their places, and the caller gives them back."""
         with self._mutex:
             self._keeper.stopped = True
@@ -109,18 +114,24 @@ class Line:
             with suppress(Unavailable):
                 self._store.tend(self._waiter, dict.fromkeys(records, False), patience=0)
         self.loop.close()
+        return tickets
 
     def shed(self) -> None:
         """The loop is busy for a long time. An idle worker can mind these tickets better."""
         with self._mutex, suppress(Unavailable):
             self.starts.update_offer()
-            held = [t for t in (*self.starts.waiting(), *self.waiting()) if self._broker.has(t.raw)]
-            queues = filter(self._store.idle_workers, {t.raw.singleton_queue for t in held})
-            if served := set(queues):
-                leaving = [ticket for ticket in held if ticket.raw.singleton_queue in served]
+            queues = {ticket.raw.singleton_queue for ticket in self._held()}
+            if served := set(filter(self._store.idle_workers, queues)):
                 self._broker.pause()
-                self.starts.take_back(leaving)
-                self._give_back(leaving)
+                self._leave_queues(served)
+
+    def _held(self) -> list[Ticket]:
+        return [t for t in (*self.starts.waiting(), *self.waiting()) if self._broker.has(t.raw)]
+
+    def _leave_queues(self, queues: set[str]) -> None:
+        leaving = [ticket for ticket in self._held() if ticket.raw.singleton_queue in queues]
+        self.starts.take_back(leaving)
+        self._give_back(leaving)
 
     def wake(self, token: str, record: str | None = None) -> None:
         with self._mutex:
@@ -130,6 +141,9 @@ class Line:
 
     def tick(self) -> None:
         with self._mutex:
+            before, self._queues = self._queues, set(self._pipeline.queues())
+            if cancelled := before - self._queues:  # By `celery control cancel_consumer`.
+                self._leave_queues(cancelled)
             self._gather_due()
         until = monotonic() + _SLICE
         while self._due and monotonic() < until:
@@ -230,7 +244,7 @@ class Line:
             pause = min(verdict.lasts / 1000, _ASK_IN_BACKOFF)
         elif verdict.cause == "rate" and verdict.lasts:  # An alarm would wait for the next tick.
             self.loop.after(verdict.lasts / 1000, partial(self.wake, ticket.token))
-        elif verdict.lasts and verdict.cause in (None, "paused"):
+        elif verdict.lasts and verdict.cause in (None, "paused", "copy"):
             pause = verdict.lasts / 1000
         elif verdict.cause == "bad key":
             pause = _ASK_AGAIN
@@ -303,6 +317,12 @@ class Line:
                 self._set_alarm(ticket, self._leaves_at(ticket))
         if returning:
             self._give_back(returning)
+        for (
+            ticket
+        ) in returning:  # The broker may drop an expired one, so its turn must not be kept.
+            if not ticket.request and self._is_revoked(ticket):
+                with suppress(Unavailable):
+                    self._store.finish(None, ticket.parts()[1], "unsent")
 
 
 def _shows_no_copy(verdict: Verdict) -> bool:

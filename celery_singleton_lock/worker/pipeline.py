@@ -89,13 +89,25 @@ class Pipeline:
         children, flush = getattr(pool, "_pool", None), pool.flush
 
         def flush_but_remember() -> None:
-            jobs = pool._pool._cache
+            jobs = pool._pool._cache if pool._pool else {}  # A cold shutdown has stopped the pool.
             sent = {number: job for number, job in jobs.items() if job._write_to}
             flush()
             jobs.update({number: job for number, job in sent.items() if not job.ready()})
 
         if hasattr(children, "flush"):
             pool.flush = flush_but_remember
+
+    def before_soft_shutdown(self, step: Callable[[], None]) -> None:
+        """``step`` runs in a signal handler, as Celery's own pause does."""
+        worker = self._consumer.controller
+        pause = worker.wait_for_soft_shutdown
+
+        def step_and_pause() -> None:
+            if worker.app.conf.worker_soft_shutdown_timeout > 0:
+                step()
+            pause()
+
+        worker.wait_for_soft_shutdown = step_and_pause
 
     # The worker
 
@@ -115,6 +127,8 @@ class Pipeline:
     def free_slots(self) -> int:
         """Negative where requests wait for the pool."""
         consumer = self._consumer
+        if self._state.should_terminate:  # There may be no pool any more.
+            return 0
         size = getattr(consumer.controller, "max_concurrency", None) or consumer.pool.num_processes
         return int(size) - len(self._state.reserved_requests)
 
@@ -136,6 +150,13 @@ class Pipeline:
         return list(self._state.active_requests)
 
     # One request
+
+    def is_broadcast(self, request: Request) -> bool:
+        """Whether every worker gets its message."""
+        if not (exchange := request.delivery_info["exchange"]):
+            return False
+        exchanges = (queue.exchange for queue in self._consumer.task_consumer.queues)
+        return any(each and each.name == exchange and each.type == "fanout" for each in exchanges)
 
     def set_aside(self, request: Request) -> None:
         """It no longer counts as on its way to the pool. A revoke still finds it."""

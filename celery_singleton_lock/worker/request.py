@@ -3,6 +3,7 @@ is over, and here its violent ends are seen."""
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
@@ -95,6 +96,13 @@ class WatchedRequest(Request):
 
     def write_header(self, fields: Header) -> None:
         self.header = self.request_dict[HEADER] = fields
+
+    def name_for_this_worker(self) -> None:
+        """Each worker's delivery of a broadcast is a message of its own, and not a copy."""
+        if "sent_as" not in self.header and (delivery := self.delivery()):
+            sent_as = delivery.message.call
+            name = hashlib.blake2s(f"{sent_as} {self.hostname}".encode()).hexdigest()[:24]
+            self.write_header(delivery.header_now(call=name, sent_as=sent_as))
 
     def delivery(self) -> Delivery | None:
         """None if its arguments make no job. The pool meets the same error, and fails the task."""

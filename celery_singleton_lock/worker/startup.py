@@ -16,7 +16,7 @@ from ..locking import heartbeat
 from ..merging.header import text_of
 from ..runtime import report, threads
 from ..store import Store, Unavailable, store_of
-from . import pipeline, sweeper
+from . import pipeline, sweeper, workflows
 from .cover import Cover
 from .step import SingletonStep, guarded_tasks
 
@@ -41,6 +41,7 @@ def _prepare(sender: Any, **_: Any) -> None:
     except ConfigurationError as error:  # Celery would log any Exception here, and start anyway.
         raise SystemExit(f"celery-singleton-lock: {error}") from None
     _workers.append(sender)
+    workflows.keep_guests_across_replace()
     if issubclass(get_implementation(sender.pool_cls), Prefork):
         with suppress(ConfigurationError):  # Any task may call hold(), if the app has a Redis.
             sender.singleton_cover = Cover(store_of(app))

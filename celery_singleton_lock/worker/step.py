@@ -16,7 +16,7 @@ from celery import bootsteps
 from ..locking import heartbeat, lease
 from ..merging import variants
 from ..runtime import report, threads
-from ..store import Holder, Message, Outcome, Store, Unavailable, store_of
+from ..store import Holder, Message, Store, Unavailable, store_of
 from ..store.verdicts import Joined, Wait
 from . import inspection
 from .brokers import broker_of
@@ -26,6 +26,7 @@ from .line import Line
 from .pipeline import Pipeline
 from .request import WatchedRequest
 from .stand_in import StandIn
+from .ticket import Ticket
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -75,6 +76,7 @@ class SingletonStep(bootsteps.StartStopStep):
         if not self._has_started:  # Only now is there a pool.
             self._has_started = True
             self._pipeline.remember_jobs()
+            self._pipeline.before_soft_shutdown(self._leave_early)
             if self._pipeline.is_solo():
                 self._pipeline.around_jobs(
                     StandIn(self._stand_in, self._broker.resume).during_a_job
@@ -86,16 +88,24 @@ class SingletonStep(bootsteps.StartStopStep):
     @_contained
     def stop(self, consumer: Any) -> None:
         """The connection is lost, or the pool is about to drain."""
+        self._close_line()
+        running = [each for each in self._pipeline.running() if isinstance(each, WatchedRequest)]
+        self._broker.stop([request.message for request in running])
+        if consumer.blueprint.state == bootsteps.RUN:
+            self._custody.lose_connection()
+
+    @_contained
+    def _close_line(self) -> list[Ticket]:
         line, self.line = self.line, None
-        if line:
-            threads.survive(self._announce_starts)
-            threads.survive(line.close)
-            running = [
-                each for each in self._pipeline.running() if isinstance(each, WatchedRequest)
-            ]
-            self._broker.stop([request.message for request in running])
-            if consumer.blueprint.state == bootsteps.RUN:
-                self._custody.lose_connection()
+        threads.survive(self._announce_starts)
+        return line.close() if line else []
+
+    @_contained
+    def _leave_early(self) -> None:
+        """Celery calls ``stop`` only after a soft shutdown's pause, and in green pools late."""
+        if self.line and not (self.line.is_in_use() or self._broker.is_in_use()):
+            self._broker.pause()
+            self._broker.give_back([ticket.raw for ticket in self._close_line() or ()])
 
     @_contained
     def shutdown(self, consumer: Any) -> None:
@@ -111,6 +121,9 @@ class SingletonStep(bootsteps.StartStopStep):
         return False
 
     def _tick(self, line: Line) -> None:
+        if self._pipeline.is_stopping() and threads.green():
+            self._leave_early()
+            return
         threads.survive(self._custody.tick)
         threads.survive(self._announce_starts)
         line.tick()
@@ -145,6 +158,8 @@ class SingletonStep(bootsteps.StartStopStep):
         if self._is_gone(request):
             self._pipeline.forget(request)
             return True
+        if self._pipeline.is_broadcast(request):
+            request.name_for_this_worker()
         sent, options = request.header, request.task.singleton_options
         if "joined" in sent:
             request.hear(Joined(sent["joined"]))
@@ -213,9 +228,9 @@ class SingletonStep(bootsteps.StartStopStep):
 
     @_contained
     def ended(self, request: WatchedRequest, acknowledge: bool) -> None:
-        self._custody.stop(request)
         if not request.has_reported:
             threads.survive(partial(self._close_for, request))
+        self._custody.stop(request)
         if acknowledge:
             self._custody.acknowledge(request)
         if line := self.line:
@@ -235,9 +250,7 @@ class SingletonStep(bootsteps.StartStopStep):
     def _close_for(self, request: WatchedRequest) -> None:
         """Tells Redis that a message is over which never ran, or whose body was cut off."""
         if request.parts:  # Its seats stay until the body has really stopped.
-            # Plain Celery would have run a copy of an acks_late message, and seen no other's.
-            outcome: Outcome = "unsent" if request.task.acks_late else "void"
-            finish = partial(Store.finish, holder=None, message=request.parts[1], outcome=outcome)
+            finish = partial(Store.finish, holder=None, message=request.parts[1], outcome="void")
             lease.release(self._store, finish)
         elif delivery := request.delivery():
             lease.release(self._store, partial(delivery.end, outcome="void"))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import pickle
 import sys
+import zlib
 from time import monotonic, time
 from typing import TYPE_CHECKING, Any
 
@@ -36,7 +37,7 @@ class Ticket:
         self.expires_at = monotonic() + expires.timestamp() - time() if expires else math.inf
         self.number = math.inf
         #: For monitors. A copy of a running job waits for nothing that they should show.
-        self.task, self.waits_for = request.name, ""
+        self.task, self.waits_for = sys.intern(request.name), ""
         #: The record in whose line it stands, and those where it may have a seat.
         self.awaited: str | None = None
         self.keeps: tuple[str, ...] = ()
@@ -46,7 +47,7 @@ class Ticket:
     def parts(self) -> tuple[Holder, Message]:
         if self.delivery:
             return self.delivery.holder, self.delivery.message
-        parts: tuple[Holder, Message] = pickle.loads(self._packed)
+        parts: tuple[Holder, Message] = _unpack(self._packed)
         return parts
 
     def note(self, holder: Holder, message: Message, verdict: Verdict) -> None:
@@ -60,16 +61,32 @@ class Ticket:
         elif verdict.cause == "paused":
             self.awaited = sys.intern(keys.whole_task(message.task))
         is_waiter = isinstance(verdict, Wait) and verdict.cause != "copy"
-        self.waits_for = report.awaited(holder, verdict) if is_waiter else ""
+        self.waits_for = sys.intern(report.awaited(holder, verdict)) if is_waiter else ""
         if self.request:
             self.request.hear(verdict, self.waits_for)
         if not self.delivery:
-            self._packed = pickle.dumps((holder, message))
+            self._packed = _pack((holder, message))
 
     def drop_body(self) -> None:
         """What is left takes a tenth of the memory. It can stand in line, but not start."""
-        self._packed = pickle.dumps(self.parts())
+        self._packed = _pack(self.parts())
         self.request = self.delivery = None
 
     def order(self) -> tuple[float, float]:
         return self.number, self.arrived_at
+
+
+#: The first ticket that was packed. Others are mostly the same, and are compressed against it.
+_sample: list[bytes] = []
+
+
+def _pack(parts: tuple[Holder, Message]) -> bytes:
+    data = pickle.dumps(parts)
+    if not _sample:
+        _sample.append(data)
+    packer = zlib.compressobj(wbits=-12, memLevel=1, zdict=_sample[0])  # Small tables set up fast.
+    return packer.compress(data) + packer.flush()
+
+
+def _unpack(packed: bytes) -> Any:
+    return pickle.loads(zlib.decompressobj(wbits=-12, zdict=_sample[0]).decompress(packed))

@@ -4,23 +4,25 @@ workflow that it has replaced itself with ends. A callback and an errback see to
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from celery import Task, shared_task, signals, states
 from celery.app.task import Context
+from celery.canvas import maybe_signature
 
 from ..config.locks import Need
 from ..config.policies import POLICIES
 from ..errors import LockLost, LockUnavailable
 from ..locking import guests, heartbeat, lease
 from ..locking.lease import Grant
+from ..merging.call_options import route_of
 from ..merging.needs import shares_results
 from ..runtime import internals, threads
 from ..store import Holder, Message, Outcome, Store, Unavailable, store_of
 
 #: Celery keeps names that start so out of its lists of tasks.
-_CALLBACK = "celery.singleton_workflow_succeeded"
+_CALLBACK, _ERRBACK = "celery.singleton_workflow_succeeded", "celery.singleton_workflow_failed"
 
 
 def replace(
@@ -39,12 +41,13 @@ def replace(
     heartbeat.show()
 
     run = {"run": _described(holder, message) | {"readable": shares_results(task)}}
-    # For a worker that does not know these two tasks, and sends them on.
-    delivery = request.delivery_info or {}
-    options = {name: delivery[name] for name in ("exchange", "routing_key") if name in delivery}
-    options["kwargsrepr"] = "{...}"  # A lock's name can hold a task's arguments.
+    # The route is for a worker that does not know these two tasks, and sends them on. A lock's name
+    # can hold a task's arguments, so monitors are not shown them.
+    options = route_of(request) | {"kwargsrepr": "{...}"}
     callback = task.app.signature(_CALLBACK, kwargs=run, options=options, immutable=True)
-    errback = task.app.signature(guests.ERRBACK, kwargs=run, options=options)
+    errback = task.app.signature(_ERRBACK, kwargs=run, options=options)
+    if _ends_in_a_group(workflow):  # A callback would follow only its first member.
+        workflow |= task.app.tasks["celery.accumulate"].s(index=0)
     workflow.stamp(**{guests.STAMP + holder.token: message.record})
     own = request.callbacks, request.errbacks
     request.callbacks, request.errbacks = [*(own[0] or ()), callback], [errback, *(own[1] or ())]
@@ -52,6 +55,27 @@ def replace(
         return send(workflow)
     finally:
         request.callbacks, request.errbacks = own
+
+
+def _ends_in_a_group(workflow: Any) -> bool:
+    if workflow.subtask_type == "chord":
+        return _ends_in_a_group(maybe_signature(workflow.body))
+    if workflow.subtask_type == "chain" and workflow.tasks:
+        return _ends_in_a_group(maybe_signature(workflow.tasks[-1]))
+    return bool(workflow.subtask_type == "group")
+
+
+@cache
+def keep_guests_across_replace() -> None:
+    """Any task can be a step, and replace itself. Celery would not pass its stamps on."""
+    on_replace = Task.on_replace
+
+    def on_replace_with_stamps(self: Task, sig: Any) -> Any:
+        if hosts := guests.hosts_of(self.request):
+            sig.stamp(**{guests.STAMP + token: job for token, job in hosts.items()})
+        return on_replace(self, sig)
+
+    Task.on_replace = on_replace_with_stamps
 
 
 def _described(holder: Holder, message: Message) -> dict[str, Any]:
@@ -90,7 +114,7 @@ def _failed(request: Any = None, exc: Any = None, traceback: Any = None, *, run:
 
 
 shared_task(name=_CALLBACK, base=Task, ignore_result=True)(_succeeded)
-shared_task(name=guests.ERRBACK, base=Task, ignore_result=True)(_failed)
+shared_task(name=_ERRBACK, base=Task, ignore_result=True)(_failed)
 
 
 def _end_those_in(links: Any, name: str, outcome: Outcome) -> None:
@@ -109,4 +133,4 @@ def _end_at_once(task: Task, state: str | None = None, **_: Any) -> None:
 @signals.task_revoked.connect  # type: ignore[untyped-decorator]
 def _end_if_revoked(request: Context, **_: Any) -> None:
     """Celery calls no errback for a revoked step, though its workflow stops there."""
-    _end_those_in(request.errbacks or (), guests.ERRBACK, "void")
+    _end_those_in(request.errbacks or (), _ERRBACK, "void")

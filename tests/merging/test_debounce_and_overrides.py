@@ -76,6 +76,19 @@ def test_one_call_overrides_the_policy_and_the_interval_but_never_overlaps(celer
     assert (len(journal.runs()), journal.max_overlap()) == (8, 1)
 
 
+@shared_task(base=SingletonTask, on_duplicate="rerun", min_interval=600)
+def seldom():
+    journal.work("seldom")
+
+
+@pytest.mark.leaves_keys
+def test_an_override_does_not_join_a_run_that_waits_out_the_interval(celery_setup):
+    seldom.delay().get(TIMEOUT)
+    wait_in_line(celery_setup, seldom.delay())
+
+    seldom.apply_async(on_duplicate="rerun").get(TIMEOUT)
+
+
 def define(**options):
     app = make_app({"broker_url": "memory://", "task_always_eager": True})
 
@@ -107,7 +120,12 @@ def test_a_combination_that_makes_no_sense_says_what_to_use(options, advice):
 
 @pytest.mark.parametrize(
     ("own", "asked", "advice"),
-    [("join", "allow", 'use "wait"'), ("allow", "wait", "no identity"), ("join", "now", "one of")],
+    [
+        ("join", "allow", 'use "wait"'),
+        ("allow", "wait", "no identity"),
+        ("join", "now", "one of"),
+        ("join", "restart", "not written to be stopped"),
+    ],
 )
 def test_so_does_a_call(own, asked, advice):
     with pytest.raises(ConfigurationError, match=advice):

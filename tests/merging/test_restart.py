@@ -1,13 +1,16 @@
 """``"restart"``: a new call stops the running body, and starts only once that has stopped."""
 
+import asyncio
+import sys
 import time
 
 import pytest
 from celery import chain, shared_task
 from celery.exceptions import TaskRevokedError
 
-from celery_singleton_lock import SingletonTask
+from celery_singleton_lock import SingletonTask, hold
 from tests.support import TIMEOUT, journal
+from tests.support.command_line import cli
 
 RESTART = {"base": SingletonTask, "on_duplicate": "restart", "unique_on": [], "bind": True}
 pytestmark = pytest.mark.worker(concurrency=3)
@@ -57,3 +60,49 @@ def test_a_step_of_a_workflow_is_not_stopped(celery_setup):
     journal.open("done")
 
     assert step.get(TIMEOUT) == "step"
+
+
+@shared_task(**RESTART)
+def stubborn(self, how):
+    async def in_a_task_group():
+        async def part():
+            while True:
+                self.lease.check()
+                await asyncio.sleep(0.02)
+
+        async with asyncio.TaskGroup() as parts:
+            parts.create_task(part())
+
+    journal.work(how)
+    if how == "holds":
+        with hold("taken", wait=600):
+            pass
+    elif how == "group":
+        asyncio.run(in_a_task_group())
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="needs asyncio.TaskGroup")
+@pytest.mark.parametrize(("pool", "how"), [("prefork", "holds"), ("threads", "group")])
+def test_a_body_is_stopped_while_it_waits_for_a_lock_or_a_task_group(celery_setup, how):
+    with hold("taken"):
+        first = stubborn.delay(how)
+        journal.wait_ended(how)
+        stubborn.delay("ends").get(TIMEOUT)
+
+    with pytest.raises(TaskRevokedError):
+        first.get(TIMEOUT)
+
+
+def test_neither_a_call_that_asks_for_latest_nor_one_to_a_paused_task_stops_it(celery_setup):
+    first = build.delay(0)
+    journal.wait_started("build")
+    build.apply_async([1], on_duplicate="latest")
+    time.sleep(1)  # A body is stopped within this time.
+    cli(celery_setup.app, "pause", build.name)
+    last = build.delay(2)
+    time.sleep(1)
+    journal.open("done")
+
+    assert first.get(TIMEOUT) == 0
+    cli(celery_setup.app, "resume", build.name)
+    assert last.get(TIMEOUT) == 2

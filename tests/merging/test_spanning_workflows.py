@@ -1,10 +1,11 @@
 """``spans_workflow``: a job keeps its identity and its locks until its workflow has ended."""
 
 import pytest
-from celery import chain, chord, shared_task
+from celery import chain, chord, group, shared_task
 
 from celery_singleton_lock import ConfigurationError, Lock, SingletonTask, hold
 from tests.support import TIMEOUT, journal, wait_until
+from tests.support.command_line import cli
 from tests.support.deliveries import wait_in_line, wait_until_settled
 
 pytestmark = pytest.mark.worker(concurrency=4)
@@ -50,7 +51,10 @@ def etl(self, customer, night, fails=None):
 
 @shared_task(**SPANS, locks=CUSTOMER)
 def fans_out(self, customer, fails=False):
-    header = [locked_step.si(customer) for _ in range(3)] + [holding_step.si(customer)]
+    header = [locked_step.si(customer) for _ in range(3)] + [
+        holding_step.si(customer),
+        hands_on.si(customer),
+    ]
     header.append(step.si("part", "go", fails))
     return self.replace(chord(header, hands_on.si(customer)) | two_locks.si(customer, "last"))
 
@@ -70,6 +74,11 @@ def loops(self):
     return self.replace(loops.si())
 
 
+@shared_task(**SPANS, locks=CUSTOMER)
+def two_groups(self, customer):
+    return self.replace(group(step.si("a"), step.si("b")) | group(step.si("c"), step.si("d", "go")))
+
+
 def labels():
     return [run.label for run in journal.runs()]
 
@@ -77,14 +86,16 @@ def labels():
 def test_two_chains_run_one_after_the_other_and_a_duplicate_gets_the_result(celery_setup):
     first = etl.delay(7, 1)
     journal.wait_started("T1")
-    joined, follower = etl.delay(7, 1), etl.apply_async([7, 1], task_id="follower")
+    duplicate, follower = etl.delay(7, 1), etl.apply_async([7, 1], task_id="follower")
     second = etl.delay(7, 2)
     wait_in_line(celery_setup, follower, second)
     assert "held by its workflow" in str(etl.lock_status(7, 1))
     journal.open("go")
 
-    assert [each.get(TIMEOUT) for each in (first, joined, follower, second)] == [*["L1"] * 3, "L2"]
-    assert joined.joined
+    assert [each.get(TIMEOUT) for each in (first, duplicate, follower, second)] == [
+        *["L1"] * 3,
+        "L2",
+    ]
     assert labels() == ["E1", "T1", "L1", "E2", "T2", "L2"]
 
 
@@ -105,11 +116,11 @@ def test_steps_pass_their_own_workflows_lock_and_exclude_each_other(celery_setup
     journal.wait_started("part")
     outsider = two_locks.delay(7, "outsider")  # It keeps a lock that the last step needs.
     wait_in_line(celery_setup, outsider)
-    journal.wait_ended("locked", count=4)
+    journal.wait_ended("locked", count=5)
     journal.open("go")
 
     result.get(TIMEOUT), outsider.get(TIMEOUT)
-    assert (len(journal.runs("locked")), journal.max_overlap("locked")) == (5, 1)
+    assert (len(journal.runs("locked")), journal.max_overlap("locked")) == (6, 1)
     assert labels()[-2:] == ["last", "outsider"]
 
 
@@ -117,7 +128,7 @@ def test_a_chord_whose_part_fails_frees_the_lock(celery_setup, redis_server):
     journal.open("go")
     fans_out.delay(7, True)
 
-    journal.wait_ended("locked", count=4)
+    journal.wait_ended("locked", count=5)
     wait_until_settled(redis_server)
     assert "last" not in labels()
 
@@ -150,3 +161,26 @@ def test_max_hold_bounds_a_workflow_that_never_ends(celery_setup):
 def test_a_job_that_is_a_step_of_its_own_workflow_fails_instead_of_waiting(celery_setup):
     with pytest.raises(ConfigurationError, match="its own workflow"):
         loops.delay().get(TIMEOUT)
+
+
+def test_a_group_at_the_end_keeps_the_lock_until_all_of_it_has_ended(celery_setup):
+    result = two_groups.delay(7)
+    journal.wait_started("d"), journal.wait_ended("c")
+    outsider = locked_step.delay(7)
+    wait_in_line(celery_setup, outsider)
+    assert two_groups.lock_status(7).jobs[0].workflow
+    journal.open("go")
+
+    assert result.get(TIMEOUT) == ["c", "d"]
+    outsider.get(TIMEOUT)
+    assert journal.runs("locked")[0].start > journal.runs("d")[0].end
+
+
+def test_a_pause_of_its_lock_lets_a_workflow_finish(celery_setup):
+    result = fans_out.delay(7)
+    journal.wait_started("part")
+    cli(celery_setup.app, "pause", "customer:7")
+    journal.open("go")
+
+    result.get(TIMEOUT)
+    cli(celery_setup.app, "resume", "customer:7")

@@ -247,3 +247,9 @@ def test_only_a_live_holder_is_called_hung(stage, caplog, is_alive):
         stage.claim(stage.message())
     assert [record.action for record in caplog.records] == ["stuck"] * is_alive
     assert [entry.state for entry in stage.look(JOB)] == ["running"]
+
+
+def test_a_faster_rate_shortens_what_is_left_of_a_slow_one(stage):
+    stage.finish(stage.start(stage.message("allow"), Lock("api", rate="1/h")))
+
+    assert 0 < arrive(stage).verdict.lasts <= 1001

@@ -430,7 +430,7 @@ def test_a_message_is_forgotten_once_acknowledged_unless_it_has_a_copy(stage, co
 
 
 def test_a_sender_may_use_one_name_twice(stage):
-    message = stage.message(is_first_delivery=True)
+    message = stage.message(name_may_repeat=True)
 
     assert [outcome(stage, message), outcome(stage, message)] == ["granted", "granted"]
 

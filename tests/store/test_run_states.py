@@ -54,7 +54,7 @@ unsure   | follows | follows      | granted      | granted               | grant
 queued   | joined  | joined       | granted      | granted               | granted
 backoff  | joined  | joined       | wait backoff | joined                | copy
 running  | joined  | new run      | wait         | joined                | wait copy
-spanning | joined  | new run      | wait         | joined                | wait copy
+spanning | follows | new run      | wait         | joined                | wait copy
 closing  | new run | new run      | wait closing | wait closing          | wait copy
 done     | joined  | new run      | follow       | joined                | copy
 lost     | new run | new run      | granted      | granted               | granted

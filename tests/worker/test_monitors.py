@@ -8,7 +8,7 @@ from celery import shared_task, signals, states
 from celery.events.state import State
 
 from celery_singleton_lock import SingletonTask, hold
-from celery_singleton_lock.worker import inspection, line
+from celery_singleton_lock.worker import budget, inspection
 from tests.support import POOLS, TIMEOUT, journal, wait_until
 from tests.support.deliveries import deliver_again
 from tests.support.lines import in_line, wait_for_tickets
@@ -56,7 +56,7 @@ def preview(gate):
 @signals.worker_init.connect
 def shrink(sender, **_):
     if sender.app.conf.get("small_line"):
-        line.BODY_BUDGET, inspection.MOST_LISTED = 25_000, 4
+        budget.BYTES, budget._LEAST_FOR_BODIES, inspection.MOST_LISTED = 0, 13_000, 4
 
 
 class Monitor:

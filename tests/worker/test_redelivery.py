@@ -1,10 +1,8 @@
-"""A second delivery of one message runs only if the first died."""
-
-import os
-import signal
+"""A second delivery of one message runs only if the first one's worker died."""
 
 import pytest
 from celery import shared_task, states
+from celery.exceptions import TimeLimitExceeded
 
 from celery_singleton_lock import SingletonTask
 from tests.support import TIMEOUT, journal
@@ -86,15 +84,15 @@ def test_a_copy_of_a_send_task_message_is_dropped(celery_setup):
 
 
 @pytest.mark.core
-def test_a_copy_runs_if_the_first_delivery_dies(celery_setup):
-    result = celery_setup.app.tasks["redelivered join"].delay()
-    (first,) = journal.wait_started()
+def test_a_copy_is_dropped_once_celery_has_failed_the_first_delivery(celery_setup, redis_server):
+    result = celery_setup.app.tasks["redelivered join"].apply_async(time_limit=2)
+    journal.wait_started()
     deliver_again(celery_setup, result)
-    wait_in_line(celery_setup, result)
 
-    os.kill(first.pid, signal.SIGKILL)
-
-    assert [run.task_id for run in journal.wait_ended()] == [result.id]
+    with pytest.raises(TimeLimitExceeded):
+        result.get(TIMEOUT)
+    wait_until_settled(redis_server)
+    assert len(journal.runs()) == 1
 
 
 def test_a_copy_of_an_attempt_that_retries_does_not_fork_the_job(celery_setup, redis_server):

@@ -82,6 +82,8 @@ local function find_original(job, due)
   end
   local found = recent_run(job, due)
   if found then return found end
+  -- What is queued may be waiting out the min_interval that this call overrides.
+  if message.overrides and job.state.pace and not message.policy.refuses then return nil end
   for gen, claim in pairs(job.state.claims) do
     if (claim.kind == 'later') == (message.delay ~= nil) and not is_parent(claim)
       and not claim.rank -- A newer call could replace that run.
@@ -98,6 +100,8 @@ local function serves(run, due)
   local facts = run.facts
   if message.needs == 'value' and not facts.stored then return false end
   if run.state == 'done' then return true end
+  -- A workflow can be lost with an ordinary step, and nothing would notice. A follower then runs itself.
+  if run.state == 'spanning' and message.needs == 'value' and not message.policy.refuses then return false end
   if run.state == 'queued' and (facts.route ~= message.route or facts.due > due + SAME_TIME) then return false end
   -- A call that is refused is promised no run, so the claim need only be alive.
   if facts.expires and not message.policy.refuses and facts.expires < now + (message.expires or math.huge) then

@@ -62,6 +62,7 @@ local DONE = {
 -- What outlasts a run's seat, should its holder die. It also has:
 local STARTED = {
   call = 'string!', ends = 'number!', token = 'string', worker = 'string!',
+  fails = 'boolean',  -- a worker is about to store JobLost for it
   tries = 'number!',  -- how often its message has started
   rank = 'digits',    -- under "latest"
 }
@@ -97,7 +98,8 @@ local STATE = {
   newest = {          -- under "latest"
     rank = 'digits!', -- the highest that was published
     ends = 'number!',
-    contested = 'boolean', -- an outranked message may still come, so this table must stay
+    contested = 'boolean', -- always true. A worker of 0.1 would otherwise delete this table early
+    restarts = 'digits', -- the highest that stops a running job
     served = 'digits', -- the highest rank that has started
     since = 'number', -- when the oldest call that has not been served was made
     overdue = 'boolean', -- a call was made max_wait after that
@@ -111,7 +113,8 @@ local TICKET = {'string!', 'number!', 'string!', 'string!', 'string!'}
 -- The other keys:
 --   job:<task>:all     a record like any other, for the task's pause and the line behind that
 --   ran:call:<name>    what became of a message: {ends}, once it is over. With `copied`, another delivery
---                      may still come. With `pending` it is not over, and `ticket` may be its number in line
+--                      may still come. With `pending` it is not over, and `ticket` may be its number in line.
+--                      Until `minded_until`, the delivery whose token is `minder` answers for it
 --   revoked            a sorted set of revoked ids and stamps; the score is when each is forgotten
 --   variants:<record>  a sorted set of the records of calls that differ from that job by their headers
 

@@ -31,6 +31,7 @@ end
 local function outrank(job, claim)
   local newest = newest_of(job, now)
   if is_below(newest.rank, message.rank) then newest.rank = message.rank end
+  if message.policy.restarts and not is_below(message.rank, newest.restarts) then newest.restarts = message.rank end
   for gen, older in pairs(claim and job.state.claims or {}) do
     if older.rank and is_below(older.rank, message.rank) then
       claim.merged = (claim.merged or 0) + (older.merged or 0) + 1

@@ -18,7 +18,7 @@
 -- An empty server may be one that has just lost its keys. Holders that are running notice that
 -- within this time, and say so. Until then it grants nothing.
 local FIRST_PAUSE = 3000
--- A reserved seat that has not been taken up for this long has stalled.
+-- A reserved seat that has not been taken up for this long has stalled: a hand-off takes milliseconds.
 local STALLED = 500
 -- Nobody wakes a workflow's step when it could pass its host, so it asks this often.
 local GUEST_PAUSE = 1000
@@ -84,7 +84,8 @@ local function take_stalled(locks, i, bid)
   end
 end
 
--- A step of a workflow passes the line of a lock that its host holds, if there is room but for that host.
+-- A step of a workflow passes the line of a lock that its host holds, if there is room but for that
+-- host. A pause lets the host finish, so it passes that too. Returns whether a host holds the lock.
 local function borrow_seat(locks, i, bid)
   local lock, lent = locks[i], {}
   for _, token in ipairs(holder.hosts) do
@@ -94,11 +95,16 @@ local function borrow_seat(locks, i, bid)
       put(lock, token, false)
     end
   end
-  if next(lent) and has_room(lock, holder.limits[i]) then
+  if not next(lent) then return false end
+  lent[PAUSE] = seat_of(lock, PAUSE)
+  put(lock, PAUSE, false)
+  local may_go = not (rate_at(i) and time_until(lock, next_call))
+  if may_go and not seat_of(lock, holder.token) and has_room(lock, holder.limits[i]) then
     leave_line(lock, i, bid)
     reserve(locks, i, bid)
   end
   for token, seat in pairs(lent) do put(lock, token, seat) end
+  return true
 end
 
 -- Whether it waits where its host may be in the way: of itself, or of a ticket that keeps this lock.
@@ -129,8 +135,8 @@ local function first_closed(locks, bid)
   for i, lock in ipairs(locks) do
     if rate_at(i) then heed_rate(lock, rate_at(i), holder.ttl) end
     call_next(lock)
-    if is_paused(lock) and not has_started(lock) then return i end
-    if holder.hosts and not seat_of(lock, holder.token) then borrow_seat(locks, i, bid) end
+    local lent = holder.hosts and borrow_seat(locks, i, bid)
+    if is_paused(lock) and not (has_started(lock) or lent) then return i end
     if (bid.nested or is_guest_at(i)) and bid.patience and not seat_of(lock, holder.token) then take_stalled(locks, i, bid) end
     if not (seat_of(lock, holder.token) or can_sit(lock, i, bid)) then return i end
   end

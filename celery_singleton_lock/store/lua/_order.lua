@@ -1,7 +1,7 @@
 -- Under "wait", a message's turn at its job is fixed at the call, by a placeholder in the job's line.
 
 local function placeholder(stage)
-  return placeholder_of(message.call, stage, message)
+  return placeholder_of(stage == SENT and message.sent_as or message.call, stage, message)
 end
 
 -- Puts the message's placeholder in line, or finds it there. Returns its number.

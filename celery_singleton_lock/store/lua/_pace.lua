@@ -39,6 +39,11 @@ end
 -- The pace takes the rate of whoever asks, and lasts for `linger` after it last held anyone back.
 local function heed_rate(record, rate, linger)
   local pace = record.state.pace or {start = '0', call = '0'}
+  if pace.gap and tonumber(rate.gap) < tonumber(pace.gap) then -- What is left to wait shrinks with the gap.
+    for _, name in ipairs({'start', 'call'}) do
+      if tonumber(pace[name]) > micros then pace[name] = digits(micros + (pace[name] - micros) * rate.gap / pace.gap) end
+    end
+  end
   pace.gap, pace.lead, pace.slack = rate.gap, rate.lead, rate.slack
   pace.ends = math.max(now, math.ceil(pace.start / 1000)) + linger
   record.state.pace = pace

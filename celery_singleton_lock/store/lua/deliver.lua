@@ -9,6 +9,8 @@
 
 -- A job that has lost its worker this often is likely the cause.
 local MOST_TRIES = 3
+-- Nobody wakes a copy that stands in no line, so it asks this often.
+local COPY_PAUSE = 5000
 
 local own_marker, run_marker = next_key(), next_key()
 local job = open_job()
@@ -73,13 +75,15 @@ local function fail_if_lost()
   if not lost then return end
   local facts, policy = lost.facts, message.policy
   local is_owed = message.acks_late or facts.merged and not (policy.refuses or policy.replaces)
-  if not is_owed or facts.tries >= MOST_TRIES then return {kind = 'lost', worker = facts.worker, tries = facts.tries} end
+  if is_owed and facts.tries < MOST_TRIES then return end
+  facts.fails = facts.fails or not bid.reserve or nil
+  return {kind = 'lost', worker = facts.worker, tries = facts.tries}
 end
 
 -- A verdict if the message is not to ask for its locks.
 local function screen()
   local marker = read_marker(own_marker)
-  if marker and not (marker.pending or message.is_first_delivery) then return {kind = 'copy'} end
+  if marker and not (marker.pending or message.name_may_repeat) then return {kind = 'copy'} end
   if marker then
     take_up_place(marker)
   elseif message.is_redelivered then -- The first delivery may be waiting too, and must hear of this one.
@@ -103,6 +107,10 @@ local function screen()
     seated.facts.copied = true
     touch(job, seated)
     return
+  end
+  -- The first delivery has lost its seat, but its worker is alive, and will give the outcome.
+  if marker and marker.minder ~= holder.token and is_number(marker.minded_until) and now < marker.minded_until then
+    return {kind = 'wait', cause = 'copy', lasts = math.min(marker.minded_until - now, COPY_PAUSE)}
   end
   local verdict = message.unclaimed and place_now()
   if verdict then return verdict end

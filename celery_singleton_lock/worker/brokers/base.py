@@ -105,6 +105,10 @@ class Broker:
 
     # For messages
 
+    def is_in_use(self) -> bool:
+        """Whether this thread is in the middle of a call here, which a signal has interrupted."""
+        return bool(self._mutex._is_owned())  # type: ignore[attr-defined]
+
     def has(self, message: Message) -> bool:
         """Whether it is held. A covered one never is if it came from a Redis ``Broadcast``."""
         return self._held.get(message.delivery_tag) is message
@@ -132,8 +136,10 @@ class Broker:
         own to all three, so let go of that.
         """
         if self.has(message):
-            message.body = message._decoded_cache = message._raw = None
+            message.body = message._decoded_cache = None
             message.headers = message.properties = message.delivery_info = None
+            message.content_type = message.content_encoding = None
+            message.__dict__ = {"_raw": None, "singleton_queue": message.singleton_queue}
 
     def acknowledge(self, message: Message) -> None:
         """Removes it from the broker. ``Request.acknowledge()`` can wait for the end of a drain.

@@ -56,9 +56,17 @@ class RedisBroker(Broker):
 
         qos.can_consume = can_consume
         qos.append = lambda message, tag: self._wants(message) or append(message, tag)
+        channel.connection._reject_inbound_message = self._push_back
         # Each BRPOP also waits on the bell, a list of this worker's own by which it can be ended.
         channel._queue_cycle.consume = lambda count: [bell, *queues_to_poll(count)] if count else []
         channel.connection._callbacks[bell] = lambda _: None
+
+    def _push_back(self, raw: Any) -> None:
+        """A message of a queue that was cancelled during the BRPOP. Kombu would requeue it by
+        ``append``, which here keeps nothing that is wanted."""
+        message = self._channel.Message(raw, channel=self._channel)
+        self._kombu_holds(message, message.delivery_tag)
+        self._channel.basic_reject(message.delivery_tag, requeue=True)
 
     def _arrived(self, message: Message, queue: str, wanted: bool) -> bool:
         if queue in self._channel.active_fanout_queues:  # There is no list to go back to.

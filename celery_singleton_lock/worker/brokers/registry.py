@@ -115,7 +115,7 @@ class Registry:
         self._holder, self._lease, self._on_recovered = f"{unique} {name}", lease, on_recovered
         self._entries: dict[str, str] = {}  # by tag
         self._arrivals = count()
-        #: Entries whose acknowledgement goes with the next delivery, or with the thread's next turn.
+        #: Entries that are acknowledged with the next delivery, or at the thread's next turn.
         self._acknowledged: deque[str] = deque()
         self._owed: deque[Callable[[_Server], object]] = deque()
         self._server: _Server

@@ -15,7 +15,8 @@ pytestmark = pytest.mark.core
 NAMES = {
     "message": {"_decoded_cache", "_raw", "_state"},
     "consumer": {"_active_tags", "_basic_consume", "_queues", "_receive_callback"},
-    "transport": {"_callbacks"},
+    "transport": {"_callbacks", "_reject_inbound_message"},
+    "lock": {"_is_owned"},
     "amqp channel": {"_confirm_selected"},
     "channel": {
         *("_brpop_read", "_get_message_priority", "_get_pool"),

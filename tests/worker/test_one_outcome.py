@@ -1,0 +1,98 @@
+"""A message has one outcome, also when the broker has a copy of it while its job runs."""
+
+import os
+import signal
+
+import pytest
+from celery import shared_task
+from celery.signals import worker_init
+
+from celery_singleton_lock import SingletonTask
+from celery_singleton_lock.worker.brokers.rabbitmq import RabbitBroker
+from tests.support import TIMEOUT, journal, short_lease
+from tests.support.brokers import on_brokers
+from tests.support.deliveries import wait_until_settled
+from tests.support.stories import wait_until_empty
+
+
+@worker_init.connect
+def renew_messages_early(sender, **_):
+    if __name__ in sender.app.conf.imports:
+        RabbitBroker.longest_hold = 1
+
+
+@shared_task(base=SingletonTask)
+def usual(label):
+    journal.work(label, gate=label)
+
+
+@shared_task(base=SingletonTask, acks_late=True)
+def late(label):
+    journal.work(label, gate=label)
+
+
+@shared_task(base=SingletonTask, acks_late=True, max_hold=2, on_lock_lost="continue")
+def goes_on(label):
+    journal.work(label, gate=label)
+
+
+@shared_task
+def errback(request, exc, traceback):
+    journal.work(f"{request.args[0]} failed", error=type(exc).__name__)
+
+
+@shared_task
+def callback(_):
+    journal.work("callback")
+
+
+def errors(label):
+    return [run.details["error"] for run in journal.runs(f"{label} failed")]
+
+
+@pytest.mark.worker(concurrency=5)
+@on_brokers("classic")
+def test_the_copy_that_renews_a_long_jobs_message_never_acts_while_its_worker_lives(
+    celery_setup, broker, redis_server
+):
+    tasks = {"killed": usual, "killed late": late, "terminated": usual, "unlocked": goes_on}
+    results = {
+        name: task.apply_async([name], link_error=errback.s()) for name, task in tasks.items()
+    }
+    results["too long"] = late.apply_async(["too long"], link_error=errback.s(), time_limit=3)
+    for result in results.values():
+        celery_setup.wait_for_log(f"[{result.id}] received", count=2)
+
+    for label in ("killed", "killed late"):
+        os.kill(journal.wait_started(label)[0].pid, signal.SIGKILL)
+    results["terminated"].revoke(terminate=True)
+    journal.wait_ended("terminated")
+    celery_setup.wait_for_record("lost", task_id=results["unlocked"].id)
+    for label in ("killed", "killed late", "too long"):
+        journal.wait_ended(f"{label} failed")
+    journal.open("unlocked")
+
+    assert results["unlocked"].get(TIMEOUT) is None
+    wait_until_empty(broker)
+    wait_until_settled(redis_server)
+    assert {label: len(journal.runs(label)) for label in results} == dict.fromkeys(results, 1)
+    assert errors("killed") == errors("killed late") == ["WorkerLostError"]
+    assert (set(errors("too long")), errors("unlocked")) == ({"TimeLimitExceeded"}, [])
+
+
+@short_lease
+@pytest.mark.worker(concurrency=2)
+@pytest.mark.parametrize("pool", ["prefork", "threads"])
+def test_a_worker_that_was_taken_for_dead_keeps_its_outcome_to_itself(celery_setup, redis_server):
+    frozen = celery_setup.worker
+    result = usual.apply_async(["job"], link=callback.s(), link_error=errback.s())
+    journal.wait_started("job")
+    celery_setup.start_worker()
+    frozen.freeze()
+    journal.wait_ended("job failed")
+    journal.open("job")
+    frozen.thaw()
+
+    frozen.wait_for_record("copy", task_id=result.id)
+    wait_until_settled(redis_server)
+    assert (errors("job"), journal.runs("callback")) == (["JobLost"], [])
