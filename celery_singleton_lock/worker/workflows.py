@@ -9,7 +9,7 @@ from typing import Any
 
 from celery import Task, shared_task, signals, states
 from celery.app.task import Context
-from celery.canvas import maybe_signature
+from celery.canvas import StampingVisitor
 
 from ..config.locks import Need
 from ..config.policies import POLICIES
@@ -28,7 +28,7 @@ _CALLBACK, _ERRBACK = "celery.singleton_workflow_succeeded", "celery.singleton_w
 def replace(
     task: Task, grant: Grant, message: Message, workflow: Any, send: Callable[[Any], Any]
 ) -> Any:
-    """``send`` is Celery's ``replace``, which links the request's own callbacks to the workflow."""
+    """``send`` is Celery's ``replace``, which links the request's errbacks to the workflow."""
     holder, request = grant.holder, task.request
     try:
         if not grant.store.span(holder):
@@ -46,36 +46,47 @@ def replace(
     options = route_of(request) | {"kwargsrepr": "{...}"}
     callback = task.app.signature(_CALLBACK, kwargs=run, options=options, immutable=True)
     errback = task.app.signature(_ERRBACK, kwargs=run, options=options)
-    if _ends_in_a_group(workflow):  # A callback would follow only its first member.
+    if _last_step(workflow).subtask_type == "group":  # A callback would follow its first member.
         workflow |= task.app.tasks["celery.accumulate"].s(index=0)
-    workflow.stamp(**{guests.STAMP + holder.token: message.record})
-    own = request.callbacks, request.errbacks
-    request.callbacks, request.errbacks = [*(own[0] or ()), callback], [errback, *(own[1] or ())]
+    workflow.stamp(_Invitation({holder.token: message.record}))
+    _last_step(workflow).link(callback)  # Linked to the whole, it comes early in some shapes.
+    own_errbacks = request.errbacks
+    request.errbacks = [errback, *(own_errbacks or ())]
     try:
         return send(workflow)
     finally:
-        request.callbacks, request.errbacks = own
+        request.errbacks = own_errbacks
 
 
-def _ends_in_a_group(workflow: Any) -> bool:
+class _Invitation(StampingVisitor):
+    """Stamps every step as a guest. Only a visitor reaches the body of a chord."""
+
+    def __init__(self, hosts: dict[str, Any]) -> None:
+        self._stamps = {guests.STAMP + token: job for token, job in hosts.items()}
+
+    def on_signature(self, sig: Any, **headers: Any) -> dict[str, Any]:
+        return dict(self._stamps)
+
+
+def _last_step(workflow: Any) -> Any:
     if workflow.subtask_type == "chord":
-        return _ends_in_a_group(maybe_signature(workflow.body))
+        return _last_step(workflow.body)
     if workflow.subtask_type == "chain" and workflow.tasks:
-        return _ends_in_a_group(maybe_signature(workflow.tasks[-1]))
-    return bool(workflow.subtask_type == "group")
+        return _last_step(workflow.tasks[-1])
+    return workflow
 
 
 @cache
 def keep_guests_across_replace() -> None:
     """Any task can be a step, and replace itself. Celery would not pass its stamps on."""
-    on_replace = Task.on_replace
+    plain_replace = Task.replace
 
-    def on_replace_with_stamps(self: Task, sig: Any) -> Any:
+    def replace_with_stamps(self: Task, sig: Any) -> Any:
         if hosts := guests.hosts_of(self.request):
-            sig.stamp(**{guests.STAMP + token: job for token, job in hosts.items()})
-        return on_replace(self, sig)
+            sig.stamp(_Invitation(hosts))
+        return plain_replace(self, sig)
 
-    Task.on_replace = on_replace_with_stamps
+    Task.replace = replace_with_stamps
 
 
 def _described(holder: Holder, message: Message) -> dict[str, Any]:

@@ -75,8 +75,9 @@ def loops(self):
 
 
 @shared_task(**SPANS, locks=CUSTOMER)
-def two_groups(self, customer):
-    return self.replace(group(step.si("a"), step.si("b")) | group(step.si("c"), step.si("d", "go")))
+def two_groups(self, customer, between):
+    first, last = group(step.si("a"), step.si("b")), group(step.si("c"), step.si("d", "go"))
+    return self.replace(chain(first, step.si("between"), last) if between else first | last)
 
 
 def labels():
@@ -163,12 +164,13 @@ def test_a_job_that_is_a_step_of_its_own_workflow_fails_instead_of_waiting(celer
         loops.delay().get(TIMEOUT)
 
 
-def test_a_group_at_the_end_keeps_the_lock_until_all_of_it_has_ended(celery_setup):
-    result = two_groups.delay(7)
+@pytest.mark.parametrize("between", [False, True])
+def test_a_group_at_the_end_keeps_the_lock_until_all_of_it_has_ended(celery_setup, between):
+    result = two_groups.delay(7, between)
     journal.wait_started("d"), journal.wait_ended("c")
     outsider = locked_step.delay(7)
     wait_in_line(celery_setup, outsider)
-    assert two_groups.lock_status(7).jobs[0].workflow
+    assert two_groups.lock_status(7, between).jobs[0].workflow
     journal.open("go")
 
     assert result.get(TIMEOUT) == ["c", "d"]

@@ -249,7 +249,10 @@ local function acquire(locks, bid)
     local closed = first_closed(locks, bid)
     if not (closed or bid.reserve) then return grant(locks, bid) end
     verdict = {kind = closed and 'wait' or 'reserved', lock = closed}
-    if closed and is_guest_at(closed) then verdict.lasts = GUEST_PAUSE end
+    if closed and is_guest_at(closed) then
+      local left = rate_at(closed) and time_until(locks[closed], next_call)
+      verdict.cause, verdict.lasts = left and 'rate' or nil, left or GUEST_PAUSE
+    end
   end
   bid.ticket = bid.ticket or next_number()
   verdict.ticket = bid.ticket

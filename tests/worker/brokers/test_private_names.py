@@ -2,6 +2,7 @@
 what they do; this one says which has gone, and fails for one that is used and not listed."""
 
 import ast
+import threading
 from pathlib import Path
 
 import amqp
@@ -48,6 +49,7 @@ def test_every_listed_name_exists(redis_server):
             "consumer": kombu.Consumer(channel),
             "transport": channel.connection,
             "channel": channel,
+            "lock": threading.RLock(),
             "amqp channel": amqp.Channel(unconnected),
         }
         for kind, names in NAMES.items():
