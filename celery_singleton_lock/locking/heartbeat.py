@@ -26,8 +26,10 @@ _IDLE_TICK = 0.1
 #: How often a process with locks looks whether Redis has forgotten them. An empty server grants
 #: nothing for 3 s, which leaves time for one look that times out, and another.
 LOOK_OUT_EVERY = 0.5
-#: The pause after a request that failed.
-_TRY_AGAIN = 0.25
+#: The pause after a request that failed. It is shorter where a lease would have too few tries.
+_TRY_AGAIN, _LEAST_TRIES = 0.25, 20
+#: A watch that has not run for this long was paused, with its process.
+_PAUSED = 4 * _IDLE_TICK
 #: A watch that was itself paused gives the heartbeat this long to ask whether the parent covered.
 _AFTER_A_PAUSE = 0.5
 
@@ -43,7 +45,7 @@ def renew(store: Store, leases: Sequence[Grant]) -> None:
         epoch, lost, failed, why = "", set(), {each.holder.token for each in leases}, str(error)
     for lease in leases:
         if lease.holder.token in failed:
-            lease.renew_at = monotonic() + min(_TRY_AGAIN, lease.holder.ttl / 20)
+            lease.renew_at = monotonic() + min(_TRY_AGAIN, lease.holder.ttl / _LEAST_TRIES)
             if asked_at >= lease.give_up_at:
                 lease.lose(f"Redis could not renew the lease ({why})")
         elif lease.holder.token in lost:
@@ -116,7 +118,7 @@ class _Heart:
 
     def _watch(self) -> float:
         now = monotonic()
-        if now - self._watched_at > 4 * _IDLE_TICK:
+        if now - self._watched_at > _PAUSED:
             self._awake_since = now
         self._watched_at = now
         for lease in self.held():

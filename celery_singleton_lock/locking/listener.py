@@ -124,12 +124,12 @@ class Listener:
 
 def _concerned(sleepers: dict[str, Sleeper], standing: Standing) -> Iterable[Sleeper]:
     """Those that should ask again."""
-    called = {token for token, _, is_only_kept in standing.reserved if not is_only_kept}
+    reserved = {token for token, _, is_only_kept in standing.reserved if not is_only_kept}
     # Only asking clears a stalled reservation or a crossing, and one can do that for a whole line.
     cleared = set()
     for token, sleeper in sleepers.items():
         verdict, record = sleeper.asking.verdict, sleeper.awaited
-        if not verdict or token in called or record in standing.absent:
+        if not verdict or token in reserved or record in standing.absent:
             yield sleeper
         elif (sleeper.asking.nested or verdict.crossed) and record not in cleared:
             cleared.add(record)

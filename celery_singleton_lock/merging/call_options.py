@@ -13,8 +13,8 @@ from ..config.headers import BEAT_HEADER, stamp_names
 from ..store import Message, random_name
 from . import header
 from .header import Header, text_of
-from .needs import needs_of, shares_results, stores_results
 from .parent import running_job
+from .wants import shares_results, stores_results, wants_of
 
 if TYPE_CHECKING:
     from celery import Task
@@ -62,7 +62,7 @@ def message_of(
     if policy.replaces:
         message.max_wait = own.max_wait(message.delay)
     # Beat reads no result, but a call that joins its tick may.
-    message.needs = needs_of(
+    message.wants = wants_of(
         is_read=message.stores and not is_tick(options),
         is_observed=in_workflow or (message.stores and shares_results(task)),
     )

@@ -127,7 +127,7 @@ def write(message: Message, named: Sequence[Need] | None = None, **more: Any) ->
         "job": message.identity and message.job,
         "gen": message.gen,
         "rank": message.rank,
-        "watched": message.needs is not None,
+        "watched": message.wants is not None,
         "firm": message.is_step,
         **more,
     }

@@ -23,8 +23,8 @@ from ..store import Store, Unavailable, locking_store, stand_ins
 from ..store.verdicts import Joined, Send
 from . import call_options, header, late_headers, variants
 from .header import Header
-from .needs import shares_results
 from .result import JoinedResult, OwnResult
+from .wants import shares_results
 
 if TYPE_CHECKING:
     from celery import Task
@@ -207,7 +207,7 @@ class _Outgoing:
         if isinstance(self._verdict, Send) or self._ticket:
             self._verdict = self._ticket = None
             with suppress(Unavailable):  # Nobody joins a claim that was never confirmed.
-                self._store.finish(None, self._message, "unsent")
+                self._store.finish(None, self._message, "withdrawn")
 
     def _join(self, verdict: Joined) -> JoinedResult:
         task = self._task

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from celery.schedules import crontab, maybe_schedule
 
 from ..config.options import NAMES, Options
-from ..merging.needs import shares_results, stores_results
+from ..merging.wants import shares_results, stores_results
 from ..store import Store, Unavailable, admin, store_of
 from . import words
 

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from ..config.settings import Settings
 from .holder import Holder, Restorable, random_name, waiter_name
-from .message import Message, Needs, Outcome
+from .message import Message, Outcome, Wants
 from .server import BadKey, Unavailable
 from .store import Store
 from .wakeups import Wakeups
@@ -19,12 +19,12 @@ __all__ = [
     "BadKey",
     "Holder",
     "Message",
-    "Needs",
     "Outcome",
     "Restorable",
     "Store",
     "Unavailable",
     "Wakeups",
+    "Wants",
     "locking_store",
     "random_name",
     "stand_ins",

@@ -15,10 +15,10 @@ from ..runtime import tracing
 from . import keys
 from .encoding import encode, ms, present
 
-#: What a message needs of a run that it is merged into: to know how that ended, or its value too.
-Needs = Literal["outcome", "value"] | None
+#: What a message wants of a run that it is merged into: to know how that ended, or its value too.
+Wants = Literal["outcome", "value"] | None
 #: How a message ended. finish.lua says what each means for its run, its followers and its copies.
-Outcome = Literal["succeeded", "failed", "ignored", "void", "unsent", "requeued", "died"]
+Outcome = Literal["succeeded", "failed", "ignored", "void", "withdrawn", "requeued", "died"]
 
 
 @dataclass(slots=True)
@@ -38,7 +38,7 @@ class Message:
     gen: str | None = None
     rank: str | None = None
 
-    needs: Needs = None
+    wants: Wants = None
     #: Whether it stores a result.
     stores: bool = False
     #: Whether it must end under its own id, so that it can follow a run but never join one.
@@ -118,7 +118,7 @@ class Message:
             is_variant=bool(self.variant),
             gen=self.gen,
             rank=self.rank,
-            needs=self.needs,
+            wants=self.wants,
             stores=self.stores,
             pinned=self.pinned,
             is_step=self.is_step,

@@ -18,7 +18,7 @@ from ..errors import ConfigurationError, JobLost
 from ..locking import heartbeat, interrupt, lease
 from ..locking.lease import Grant
 from ..merging import parent
-from ..merging.needs import shares_results
+from ..merging.wants import shares_results
 from ..runtime import report, tracing
 from ..store import BadKey, Outcome, Unavailable
 from ..store.verdicts import Copy, Follow, Granted, Joined, Lost, Replaced, Verdict, Wait
@@ -258,7 +258,7 @@ class Attempt:
         request = self._request
         if not succeeded and (request.errbacks or self._task.store_errors_even_if_ignored):
             return True
-        return bool(self._delivery.message.needs or request.callbacks or request.chain)
+        return bool(self._delivery.message.wants or request.callbacks or request.chain)
 
     def _seal(self, succeeded: bool) -> None:
         delivery = self._delivery

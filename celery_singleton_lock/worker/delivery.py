@@ -15,7 +15,7 @@ from ..config.policies import POLICIES
 from ..locking import guests
 from ..merging import errbacks, header, variants
 from ..merging.header import Header, header_of, text_of
-from ..merging.needs import needs_of, stores_results
+from ..merging.wants import stores_results, wants_of
 from ..runtime import report
 from ..store import Holder, Message, Outcome, Store, random_name, store_of
 from ..store.verdicts import Verdict
@@ -120,7 +120,7 @@ class Delivery:
     def withdraw_stray(self, store: Store) -> None:
         if stray := self._stray:
             needs = variants.job_needs(stray, store.settings)
-            store.finish(replace(self.holder, needs=needs), stray, "unsent")
+            store.finish(replace(self.holder, needs=needs), stray, "withdrawn")
             self._stray = None
 
     def end(self, store: Store, outcome: Outcome, **facts: bool) -> None:
@@ -165,7 +165,7 @@ def _message(task: Task, request: Context, task_id: str, sent: Header, job: Job)
             options.min_interval if policy.joins_running and not message.overrides else 0
         )
     message.stores, message.pinned, message.is_step = stored and watched, watched, is_step
-    message.needs = needs_of(
+    message.wants = wants_of(
         is_read=message.stores, passes_value=_passes_value(request), is_observed=watched
     )
     message.is_retry, message.acks_late = bool(request.retries), bool(task.acks_late)

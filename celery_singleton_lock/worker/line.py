@@ -317,12 +317,11 @@ class Line:
                 self._set_alarm(ticket, self._leaves_at(ticket))
         if returning:
             self._give_back(returning)
-        for (
-            ticket
-        ) in returning:  # The broker may drop an expired one, so its turn must not be kept.
+        # The broker may drop an expired one, so its turn must not be kept.
+        for ticket in returning:
             if not ticket.request and self._is_revoked(ticket):
                 with suppress(Unavailable):
-                    self._store.finish(None, ticket.parts()[1], "unsent")
+                    self._store.finish(None, ticket.parts()[1], "withdrawn")
 
 
 def _shows_no_copy(verdict: Verdict) -> bool:

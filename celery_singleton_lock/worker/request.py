@@ -43,7 +43,14 @@ class Watcher(Protocol):
 
 
 class WatchedRequest(Request):
-    """Mixed into the task's own ``Request`` class."""
+    """Mixed into the task's own ``Request`` class. Its way, by the hook that Celery calls:
+
+    received --on_accepted--> in the pool --on_success, on_failure--> over: acknowledged or rejected
+        ^                      |       |                                ^
+        +--- it must wait -----+       +-- on_timeout, terminate --> cut off
+
+    Celery's ``acknowledged`` says what Celery believes. The broker hears only once it is over.
+    """
 
     watcher: Watcher
     eventer: events.Dispatcher
@@ -57,7 +64,11 @@ class WatchedRequest(Request):
     withheld: events.Withheld | None = None
     #: If it may be a copy, the request that this worker already had under its id.
     namesake: Request | None = None
-    _is_starting = _is_cancelled = _is_over = False
+    #: Whether the next ``acknowledge()`` is the one that Celery makes as a job starts.
+    _is_starting = False
+    #: Whether Celery has stopped it without an outcome, as at a cold shutdown.
+    _is_cancelled = False
+    _is_over = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """Celery derives a class whose ``on_success`` calls no other."""

@@ -17,7 +17,7 @@ from ..errors import LockLost, LockUnavailable
 from ..locking import guests, heartbeat, lease
 from ..locking.lease import Grant
 from ..merging.call_options import route_of
-from ..merging.needs import shares_results
+from ..merging.wants import shares_results
 from ..runtime import internals, threads
 from ..store import Holder, Message, Outcome, Store, Unavailable, store_of
 

@@ -71,7 +71,7 @@ class Story:
 
     def call(self):
         stores = self.rarely(True, False, usual=self.stores_results)
-        message = self.stage.message(self.policy, stores=stores, needs="value" if stores else None)
+        message = self.stage.message(self.policy, stores=stores, wants="value" if stores else None)
         message.pinned, message.route = self.rarely(True), self.rarely("gpu")
         message.delay, message.expires = self.rarely(5, 30, usual=0), self.rarely(3, 100)
         message.parent = self.rarely(None, *(each.message.id for each in self.deliveries))
@@ -94,7 +94,7 @@ class Story:
     def withdraw(self):
         if self.unconfirmed and (message := self.unconfirmed.pop()[0]) in self.queued:
             self.queued.remove(message)
-            self.stage.store.finish(None, message, "unsent")
+            self.stage.store.finish(None, message, "withdrawn")
 
     def revoke(self):
         self.stage.store.revoke([message.id for message in self.queued])
@@ -236,7 +236,7 @@ OWN_FIELDS = re.compile(
     r"""
     /state/(started/|lost/|ends)  # A run outlasts its seat, should its worker die.
     | /state/(expected|gap)/      # Under "wait", a message has a placeholder.
-    | /state/called               # Seats are reserved a hundred at a time.
+    | /state/reserved             # Seats are reserved a hundred at a time.
     | /state/newest/              # For max_wait. The verdicts show that the ranks agree.
     | /succeeded                  # A follower that needs no value reads no result.
     | /copied                     # A marker is always left, and this decides whether it stays.

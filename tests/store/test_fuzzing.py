@@ -111,7 +111,7 @@ def test_a_header_that_is_accepted_is_safe_in_every_script(app, stage, monkeypat
         store.seal(second.holder, second.message.min_interval)
         if second.message.policy.merges:
             retry = stage.publish(stage.retry_of(second.message))
-            store.finish(None, retry, "unsent")
+            store.finish(None, retry, "withdrawn")
         assert admin.look_at_all(store).unreadable == []
         second.end(store, "succeeded")
         store.forget([second.message.call])

@@ -159,7 +159,7 @@ def test_a_dead_workers_message_keeps_its_turn_for_as_long_as_it_takes_to_come_b
 def test_a_message_that_could_not_be_published_holds_up_nobody(stage):
     unsent = stage.send("wait")
     waiting = stage.deliver(stage.send("wait"))
-    stage.store.finish(None, unsent, "unsent")
+    stage.store.finish(None, unsent, "withdrawn")
 
     assert stage.tend() == [token(waiting)]
 
@@ -388,7 +388,7 @@ def test_a_run_that_redis_had_forgotten_counts_as_joined(stage):
 
 
 def test_a_follower_that_was_dropped_is_owed_a_run(stage):
-    first, follower = stage.send(needs=None), stage.send(needs=None, pinned=True)
+    first, follower = stage.send(wants=None), stage.send(wants=None, pinned=True)
     stage.wait(2 * 3600)
     stage.start(first)
     assert outcome(stage, follower) == "joined"
@@ -398,7 +398,7 @@ def test_a_follower_that_was_dropped_is_owed_a_run(stage):
 
 
 def test_a_lost_message_that_joins_its_retry_is_over(stage):
-    running = stage.start(stage.send(needs=None))
+    running = stage.start(stage.send(wants=None))
     stage.publish(stage.retry_of(running.message, delay=60))
     stage.wait(11)
 
@@ -436,7 +436,7 @@ def test_a_sender_may_use_one_name_twice(stage):
 
 
 def test_what_a_follower_takes_from_a_run_that_is_over(stage):
-    expected = {  # The run's outcome, followable and readable; and what the follower needs.
+    expected = {  # The run's outcome, followable and readable; and what the follower wants.
         ("succeeded", True, True, "value"): "reads",
         ("succeeded", True, False, "value"): "granted",
         ("succeeded", True, False, "outcome"): "follow",
@@ -447,10 +447,10 @@ def test_what_a_follower_takes_from_a_run_that_is_over(stage):
         ("void", True, True, None): "granted",
     }
 
-    def verdict(ending, followable, readable, needs):
+    def verdict(ending, followable, readable, wants):
         stage.reset()
         running = stage.start(stage.send())
-        follower = stage.send(pinned=True, needs=needs)
+        follower = stage.send(pinned=True, wants=wants)
         stage.finish(running, ending, followable=followable, readable=readable)
         found = stage.deliver(follower).verdict
         return "reads" if getattr(found, "must_read", False) else kind(found)

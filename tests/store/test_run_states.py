@@ -182,7 +182,7 @@ class Run:
         return self.told(self.follower())
 
     def an_unwatched_follower(self):
-        return self.told(self.follower(needs=None))
+        return self.told(self.follower(wants=None))
 
     def a_copy(self):
         return self.told(self.first, is_redelivered=True)

@@ -201,7 +201,7 @@ class Scripts(RuleBasedStateMachine):
             state, seats = fields.pop("state"), fields.values()
             assert (state.get("taken") or {}) == Counter(str(seat["limit"]) for seat in seats)
             assert state.get("kept", 0) == sum("kept" in seat for seat in seats)
-            assert state.get("called", 0) == sum(not {"kept", "fence"} & set(s) for s in seats)
+            assert state.get("reserved", 0) == sum(not {"kept", "fence"} & set(s) for s in seats)
             for token, seat in fields.items():
                 if seat["ends"] > self.now * 1000:
                     found[key.removeprefix(self.store.settings.prefix), token] = seat
@@ -221,7 +221,7 @@ class Scripts(RuleBasedStateMachine):
         job = self.main if is_main else call.job
         message = self.stage.message("join" if job == "paced" else job, max_wait=MAX_WAIT)
         message.identity = message.identity and job
-        message.stores, message.needs = call.watched, "value" if call.watched else None
+        message.stores, message.wants = call.watched, "value" if call.watched else None
         message.pinned, message.delay, message.acks_late = pinned, call.delay, call.acks_late
         message.min_interval = INTERVAL if job == "paced" else 0
         self.send(Sent(message, call.locks, self.now), call.claims, confirmed, twice)
@@ -274,7 +274,7 @@ class Scripts(RuleBasedStateMachine):
         self.sent.remove(sent)
         self.lingering.add(sent.message.record)
         for _ in range(1 + twice):
-            self.store.finish(None, sent.message, "unsent")
+            self.store.finish(None, sent.message, "withdrawn")
 
     # The broker
 
@@ -298,7 +298,7 @@ class Scripts(RuleBasedStateMachine):
         self.receive(sent, worker, reserve, twice)
 
     def receive(self, sent, worker, reserve, twice=False):
-        how = {"is_redelivered": sent.was_delivered, "pinned": bool(sent.message.needs)}
+        how = {"is_redelivered": sent.was_delivered, "pinned": bool(sent.message.wants)}
         how["waiter"] = pick(self.waiters, worker)
         delivery = self.stage.receive(sent.message, *sent.locks, **how)
         sent.published = sent.was_delivered = True
@@ -374,7 +374,7 @@ class Scripts(RuleBasedStateMachine):
         if kind(verdict) == "follow":
             assert any(s.over and s.was_delivered for s in self.with_id(message, verdict.id))
         elif kind(verdict) == "joined":
-            assert not message.needs
+            assert not message.wants
             self.with_id(message, verdict.id)
         elif kind(verdict) == "replaced":
             ranks = [
@@ -382,7 +382,7 @@ class Scripts(RuleBasedStateMachine):
             ]
             assert any(rank is None or rank > message.rank for rank in ranks)
         elif kind(verdict) == "copy":
-            assert sent.over or (sent.starts and not message.needs)  # It has just been dropped.
+            assert sent.over or (sent.starts and not message.wants)  # It has just been dropped.
         else:
             assert verdict.tries == sent.starts or self.grace_until
             assert verdict.tries == MOST_TRIES or not (message.acks_late or self.is_owed(sent))

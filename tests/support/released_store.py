@@ -33,7 +33,7 @@ class ReleasedStore:
         envelope = released("envelope").Envelope(
             message.id, message.call, gen=message.gen, rank=message.rank
         )
-        envelope.watched, envelope.firm = bool(message.needs), message.is_step
+        envelope.watched, envelope.firm = bool(message.wants), message.is_step
         same = ("parent", "pinned", "route", "delay", "expires")
         return released("store").Call(
             envelope,
@@ -42,7 +42,7 @@ class ReleasedStore:
             message.ttl,
             stored=message.stores,
             retry=message.is_retry,
-            wants_result=message.needs == "value",
+            wants_result=message.wants == "value",
             redelivered=message.is_redelivered,
             **{name: getattr(message, name) for name in same} | more,
         )

@@ -65,7 +65,7 @@ class Stage:
     def message(self, policy="join", **fields):
         """A call whose result is stored and read. All that have an identity are of one job."""
         name, policy = next(self.names), POLICIES[policy]
-        usual = {"call": f"call-{name}", "id": f"id-{name}", "stores": True, "needs": "value"}
+        usual = {"call": f"call-{name}", "id": f"id-{name}", "stores": True, "wants": "value"}
         usual["identity"] = "same" if policy.excludes else None
         return Message("task", policy, LEASE, **usual | fields)
 

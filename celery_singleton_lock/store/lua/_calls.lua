@@ -98,10 +98,10 @@ end
 -- Whether the run is sure to do what the call asks.
 local function serves(run, due)
   local facts = run.facts
-  if message.needs == 'value' and not facts.stored then return false end
+  if message.wants == 'value' and not facts.stored then return false end
   if run.state == 'done' then return true end
   -- A workflow can be lost with an ordinary step, and nothing would notice. A follower then runs itself.
-  if run.state == 'spanning' and message.needs == 'value' and not message.policy.refuses then return false end
+  if run.state == 'spanning' and message.wants == 'value' and not message.policy.refuses then return false end
   if run.state == 'queued' and (facts.route ~= message.route or facts.due > due + SAME_TIME) then return false end
   -- A call that is refused is promised no run, so the claim need only be alive.
   if facts.expires and not message.policy.refuses and facts.expires < now + (message.expires or math.huge) then
@@ -143,7 +143,7 @@ local function place(job)
 
   facts.merged = (facts.merged or 0) + 1
   if not message.pinned and serves(original, due) then
-    facts.lent = facts.lent or message.needs == 'value' or nil
+    facts.lent = facts.lent or message.wants == 'value' or nil
     verdict = {kind = 'joined', id = facts.id, gen = original.gen, finished = facts.finished, trace = facts.trace}
   else
     facts.shared, facts.horizon = true, math.max(facts.horizon or 0, facts.due or 0, due)

@@ -76,16 +76,16 @@ local STATE = {
   ends = 'number!',   -- when all of the record has lapsed
   taken = {['*'] = 'number'}, -- for each limit, how many seats were taken under it
   kept = 'number',    -- how many seats are kept by tickets that wait at a later lock
-  called = 'number',  -- how many other seats are reserved
+  reserved = 'number', -- how many other seats are reserved
   soonest = 'number', longest = 'number', -- no seat lapses before the first, or after the second
   waiters = {['*'] = 'number'}, -- for each waiter, when its tickets stop counting
   closed = 'number',  -- until then the line does not move, as Redis has forgotten its locks
-  expected = {ends = 'number!', patience = 'number!'}, -- the line has placeholders
+  expected = {ends = 'number!', allowance = 'number!'}, -- the line has placeholders, which may hold it up this long
   gap = {number = 'digits!', since = 'number!'}, -- the placeholder that holds up the line
   pace = {            -- it spaces the starts. Its digits are microseconds
     ends = 'number!',
     gap = 'digits!', lead = 'digits!', slack = 'digits!', -- the rate that was last named: see _pace.lua
-    start = 'digits!', call = 'digits!', -- when the next start, and the next reservation, are due
+    start = 'digits!', reservation = 'digits!', -- when the next of each is due
     token = 'string', id = 'string', -- of the last start
     told = {token = 'string!', due = 'digits!'}, -- the ticket that has set a timer, and for when
   },

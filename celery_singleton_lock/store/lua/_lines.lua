@@ -10,7 +10,7 @@
 local MOST_STEPS = 500
 -- A line stands still while this many reserved seats have not been taken up. Without that, a writer's
 -- release would reserve a seat for each of thousands of readers, and every heartbeat would read them all.
-local MOST_CALLED = 100
+local MOST_RESERVED = 100
 -- What a placeholder has in place of a waiter: its message has not reached a worker yet, or it has.
 local SENT, SEEN = '', '~'
 -- A dead worker's messages reach another within a lease and this long.
@@ -79,7 +79,7 @@ end
 
 -- Reserves each free seat for the next ticket. Nobody passes a ticket that has no room yet, which
 -- is what keeps readers from starving a writer.
-local function call_next(record)
+local function move_line(record)
   local state = record.state
   if not (state.waiters and record.line) then return end
   for waiter, ends in pairs(state.waiters) do
@@ -91,13 +91,13 @@ local function call_next(record)
     if first.is_placeholder and state.expected then return end
     local ends = state.waiters[first.waiter] -- nil if its waiter has gone
     if ends then
-      if now < (state.closed or 0) or (state.called or 0) >= MOST_CALLED then return end
+      if now < (state.closed or 0) or (state.reserved or 0) >= MOST_RESERVED then return end
       if not has_room(record, first.limit) then return end
       if first.number > 0 then -- No pace holds back a ticket that was moved to the front.
-        if time_until(record, next_call) then
+        if time_until(record, next_reservation) then
           return tell_front(record, first.token) and wake(record, first.token, first.waiter)
         end
-        count_call(record)
+        count_reservation(record)
       end
     end
     redis.call('ZREM', record.line, first.text)
@@ -119,8 +119,8 @@ local function mind_the_gap(record)
   if not state.gap or state.gap.number ~= digits(first.number) then state.gap = {since = now} end
   for _ = 1, MOST_STEPS do
     state.gap.number = digits(first.number)
-    local patience = state.expected.patience + (first.waiter == SEEN and RECOVERY or 0)
-    if now < state.gap.since + patience then return end
+    local allowance = state.expected.allowance + (first.waiter == SEEN and RECOVERY or 0)
+    if now < state.gap.since + allowance then return end
     redis.call('ZREM', record.line, first.text)
     first = front_of(record)
     if not (first and first.is_placeholder) then break end
@@ -130,7 +130,7 @@ end
 
 local function save_all()
   for _, record in ipairs(opened) do
-    call_next(record)
+    move_line(record)
     save(record)
   end
 end

@@ -48,7 +48,7 @@ local function goes_ahead(i, bid)
 end
 
 local function reserve(locks, i, bid, kept)
-  if rate_at(i) and not seat_of(locks[i], holder.token) then count_call(locks[i]) end
+  if rate_at(i) and not seat_of(locks[i], holder.token) then count_reservation(locks[i]) end
   local since = (seat_of(locks[i], holder.token) or {}).since or now
   put(locks[i], holder.token, {limit = holder.limits[i], since = since, ends = now + (bid.patience or holder.ttl),
     waiter = bid.waiter, task = holder.task, id = holder.id, kept = kept})
@@ -98,7 +98,7 @@ local function borrow_seat(locks, i, bid)
   if not next(lent) then return false end
   lent[PAUSE] = seat_of(lock, PAUSE)
   put(lock, PAUSE, false)
-  local may_go = not (rate_at(i) and time_until(lock, next_call))
+  local may_go = not (rate_at(i) and time_until(lock, next_reservation))
   if may_go and not seat_of(lock, holder.token) and has_room(lock, holder.limits[i]) then
     leave_line(lock, i, bid)
     reserve(locks, i, bid)
@@ -122,7 +122,7 @@ end
 
 local function can_sit(lock, i, bid)
   if not has_room(lock, holder.limits[i]) then return false end
-  return goes_ahead(i, bid) or is_first_in_line(lock, bid) and not (rate_at(i) and time_until(lock, next_call))
+  return goes_ahead(i, bid) or is_first_in_line(lock, bid) and not (rate_at(i) and time_until(lock, next_reservation))
 end
 
 -- Whether it was granted that lock, and asks again because the reply was lost.
@@ -134,7 +134,7 @@ end
 local function first_closed(locks, bid)
   for i, lock in ipairs(locks) do
     if rate_at(i) then heed_rate(lock, rate_at(i), holder.ttl) end
-    call_next(lock)
+    move_line(lock)
     local lent = holder.hosts and borrow_seat(locks, i, bid)
     if is_paused(lock) and not (has_started(lock) or lent) then return i end
     if (bid.nested or is_guest_at(i)) and bid.patience and not seat_of(lock, holder.token) then take_stalled(locks, i, bid) end
@@ -195,7 +195,7 @@ end
 -- Says if a pause or a pace is what closes the lock. Of a line, only the front learns for how long.
 local function explain(lock, bid, verdict)
   local pace = lock.state.pace
-  local left = pace and has_room(lock, holder.limits[verdict.lock]) and time_until(lock, next_call)
+  local left = pace and has_room(lock, holder.limits[verdict.lock]) and time_until(lock, next_reservation)
   verdict.cause = is_paused(lock) and 'paused' or left and 'rate' or nil
   if left and not bid.patience then
     verdict.lasts = left
@@ -222,7 +222,7 @@ local function grant(locks, bid)
   local fence, cap = next_number(), holder.max_hold and now + holder.max_hold
   for i, lock in ipairs(locks) do
     if rate_at(i) then
-      if not seat_of(lock, holder.token) then count_call(lock) end
+      if not seat_of(lock, holder.token) then count_reservation(lock) end
       count_start(lock, rate_at(i), holder)
     end
     put(lock, holder.token, {limit = holder.limits[i], since = now, ends = math.min(now + holder.ttl, cap or math.huge),
@@ -250,7 +250,7 @@ local function acquire(locks, bid)
     if not (closed or bid.reserve) then return grant(locks, bid) end
     verdict = {kind = closed and 'wait' or 'reserved', lock = closed}
     if closed and is_guest_at(closed) then
-      local left = rate_at(closed) and time_until(locks[closed], next_call)
+      local left = rate_at(closed) and time_until(locks[closed], next_reservation)
       verdict.cause, verdict.lasts = left and 'rate' or nil, left or GUEST_PAUSE
     end
   end

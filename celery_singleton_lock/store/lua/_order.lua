@@ -11,7 +11,7 @@ local function keep_turn(job, stage, number)
   number = found and digits(tonumber(found)) or number or next_number()
   if stage == SEEN then redis.call('ZREM', job.line, placeholder(SENT)) end
   redis.call('ZADD', job.line, number, placeholder(stage))
-  job.state.expected = {ends = now + message.memory, patience = message.ttl}
+  job.state.expected = {ends = now + message.memory, allowance = message.ttl}
   if job.state.gap and job.state.gap.number == number then job.state.gap = nil end
   return number
 end

@@ -1,6 +1,6 @@
 -- A record's pace spaces the starts of its holders. It has two clocks, as a job can wait for a pool
--- slot between its call and its start. `start` is the promise, and is checked at the grant. `call`
--- only keeps the line from sending more jobs to the pools than can start.
+-- slot between its reservation and its start. `start` is the promise, and is checked at the grant.
+-- `reservation` only keeps the line from sending more jobs to the pools than can start.
 --
 -- A rate, as a holder names it for one of its locks, is in microseconds:
 --   gap    between two starts. With 0, the holder is exempt from the pace, and goes ahead of the line
@@ -14,9 +14,9 @@ local function next_start(record)
 end
 
 -- A reservation that was given up costs the line nothing, once no other is left.
-local function next_call(record)
+local function next_reservation(record)
   local state = record.state
-  return math.max(next_start(record), (state.called or state.kept) and state.pace.call or 0)
+  return math.max(next_start(record), (state.reserved or state.kept) and state.pace.reservation or 0)
 end
 
 -- The milliseconds until that clock allows one more; nil if it does now.
@@ -32,15 +32,15 @@ local function one_later(record, next_one)
 end
 
 -- Call this before the seat is taken.
-local function count_call(record)
-  if record.state.pace then record.state.pace.call = one_later(record, next_call) end
+local function count_reservation(record)
+  if record.state.pace then record.state.pace.reservation = one_later(record, next_reservation) end
 end
 
 -- The pace takes the rate of whoever asks, and lasts for `linger` after it last held anyone back.
 local function heed_rate(record, rate, linger)
-  local pace = record.state.pace or {start = '0', call = '0'}
+  local pace = record.state.pace or {start = '0', reservation = '0'}
   if pace.gap and tonumber(rate.gap) < tonumber(pace.gap) then -- What is left to wait shrinks with the gap.
-    for _, name in ipairs({'start', 'call'}) do
+    for _, name in ipairs({'start', 'reservation'}) do
       if tonumber(pace[name]) > micros then pace[name] = digits(micros + (pace[name] - micros) * rate.gap / pace.gap) end
     end
   end
@@ -63,7 +63,7 @@ end
 
 -- Redis has no timers, so the front of the line sets one. Returns whether it has yet to hear when.
 local function tell_front(record, token)
-  local pace, due = record.state.pace, next_call(record) - record.state.pace.lead
+  local pace, due = record.state.pace, next_reservation(record) - record.state.pace.lead
   local is_news = not pace.told or pace.told.token ~= token or due < tonumber(pace.told.due)
   pace.told = {token = token, due = digits(due)}
   return is_news

@@ -37,7 +37,7 @@ local function tally(state, seat, change)
   if seat.kept then
     state.kept = added(state.kept, change)
   elseif not seat.fence then
-    state.called = added(state.called, change)
+    state.reserved = added(state.reserved, change)
   end
 end
 
@@ -46,7 +46,7 @@ local function put(record, token, seat)
   local state, old = record.state, seat_of(record, token)
   if not (old or seat) then return end
   if old then tally(state, old, -1) end
-  if not state.taken then state.soonest, state.longest, state.kept, state.called = nil, nil, nil, nil end
+  if not state.taken then state.soonest, state.longest, state.kept, state.reserved = nil, nil, nil, nil end
   if seat then
     tally(state, seat, 1)
     state.soonest = math.min(state.soonest or seat.ends, seat.ends)

@@ -77,6 +77,12 @@ local function touch(job, run)
   if started then started.merged = run.facts.merged or started.merged end
 end
 
+local function note_loss(job)
+  local state = job.state
+  state.lost = state.lost or {}
+  state.lost[state.started.call], state.started = state.started, nil
+end
+
 local function forget_loss(job, name)
   local lost = job.state.lost
   if not lost then return end
@@ -105,10 +111,7 @@ local function move(job, run, event, facts)
   elseif IS_SEAT[from] then -- The seat itself is the lock's to free. No call may join it meanwhile.
     run.facts.sealed = true
     touch(job, run)
-    if to == 'lost' and state.started then
-      state.lost = state.lost or {}
-      state.lost[state.started.call] = state.started
-    end
+    if to == 'lost' and state.started then note_loss(job) end
     -- After a seal or a retry, its message is not over yet.
     if to ~= 'closing' and to ~= 'backoff' then state.started = nil end
   end
@@ -119,22 +122,26 @@ local function move(job, run, event, facts)
   return true
 end
 
+-- For `interval` from its start, calls join the run in this seat although it has ended.
+local function keep_recent(job, seat, interval)
+  job.state.recent = {id = seat.id, gen = seat.gen, stored = seat.stored, trace = seat.trace, ends = seat.since + interval}
+  return job.state.recent
+end
+
 -- Makes a record a job, and applies the transitions that time alone brings about.
 local function as_job(job)
   local state = job.state
   job.is_job, state.claims = true, state.claims or {}
   for gen, claim in pairs(state.claims) do
     if claim.ends <= now or claim.epoch ~= born then -- One from before a failover may have run.
-      state.claims[gen] = nil
+      move(job, claimed_run(gen, claim), 'drop')
     elseif claim.kind == 'retry' and claim.doubt <= now then
       claim.kind = 'now' -- Its backoff is over and it may be lost, so another message may run.
     end
   end
   local seated = seated_run(job)
-  if state.started and not (seated and seated.facts.call == state.started.call) then -- Its lease has lapsed.
-    state.lost = state.lost or {}
-    state.lost[state.started.call], state.started = state.started, nil
-  end
+  -- Its lease has lapsed. That is 'die', but there is no seat left to move.
+  if state.started and not (seated and seated.facts.call == state.started.call) then note_loss(job) end
   if not seated then state.run = nil end
   for name, lost in pairs(state.lost or {}) do
     if lost.ends <= now then forget_loss(job, name) end

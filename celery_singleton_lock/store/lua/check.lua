@@ -4,7 +4,7 @@
 --   reply  the kinds of those that are not in the stored format
 --include format
 
--- Scripts read a line from its front, and no further than this.
+-- Scripts read a line from its front, and no further than MOST_STEPS of _lines.lua.
 local FRONT = 500
 
 local function check(key, kind)

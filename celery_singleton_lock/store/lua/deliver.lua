@@ -49,14 +49,14 @@ local function follow(run)
   local facts = run.facts
   heed_revoke(job, run)
   if IS_SEAT[run.state] or run.state == 'backoff' then
-    local joins = not message.needs and run.state ~= 'closing' and is_certain(facts)
+    local joins = not message.wants and run.state ~= 'closing' and is_certain(facts)
     if joins then facts.merged = facts.merged or 1 else facts.shared = true end
     touch(job, run)
     if joins then return {kind = 'joined', id = facts.id, trace = facts.trace} end
     if run.state == 'backoff' then return {kind = 'wait', cause = 'backoff', lasts = math.max(facts.due - now, 1)} end
   elseif run.state == 'done' then
-    if not message.needs then return {kind = 'joined', id = facts.id, trace = facts.trace} end
-    if message.needs == 'outcome' and facts.succeeded then return {kind = 'follow', id = facts.id, trace = facts.trace} end
+    if not message.wants then return {kind = 'joined', id = facts.id, trace = facts.trace} end
+    if message.wants == 'outcome' and facts.succeeded then return {kind = 'follow', id = facts.id, trace = facts.trace} end
     if facts.readable then return {kind = 'follow', id = facts.id, must_read = true, trace = facts.trace} end
   else -- It would start a run. It may have fallen due within the min_interval of another.
     local recent = recent_run(job, now)

@@ -10,7 +10,7 @@ local OUTCOMES = {
   failed    = {event = 'finish', over = true},
   ignored   = {event = 'finish', over = true},
   void      = {event = 'drop', over = true}, -- it leaves nothing to follow: merged, retried or revoked, say
-  unsent    = {event = 'drop'}, -- the broker may not have it, or has it for another job
+  withdrawn = {event = 'drop'}, -- the broker may not have it, or has it for another job
   requeued  = {event = 'drop', returns = true}, -- its body has asked for that
   died      = {event = 'die', returns = true}, -- its body was cut off
 }
@@ -22,8 +22,8 @@ local state = job.state
 
 local function leave_result(seat)
   if message.interval and args.outcome ~= 'failed' then
-    state.recent = {id = seat.id, gen = seat.gen, stored = seat.stored and args.outcome == 'succeeded',
-      finished = true, trace = seat.trace, ends = seat.since + message.interval}
+    local recent = keep_recent(job, seat, message.interval)
+    recent.stored, recent.finished = seat.stored and args.outcome == 'succeeded', true
   end
   if seat.shared or seat.lent or state.recent and state.recent.gen == seat.gen then
     local needed = math.max(now, seat.horizon or 0, state.recent and state.recent.ends or 0)

@@ -10,9 +10,6 @@ if not run then return '' end
 
 write_even_if_full()
 move(job, run, 'seal')
-local seat = run.facts
-if args.interval then
-  job.state.recent = {id = seat.id, gen = seat.gen, stored = seat.stored, ends = seat.since + args.interval}
-end
+if args.interval then keep_recent(job, run.facts, args.interval) end
 save(job)
 return ''

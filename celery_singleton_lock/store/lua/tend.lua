@@ -16,8 +16,8 @@ for i, lock in ipairs(open_locks(#args.awaited)) do
   else
     absent[#absent + 1] = i
   end
-  call_next(lock)
-  local called = 0
+  move_line(lock)
+  local count = 0
   for token, seat in pairs(all_seats(lock)) do
     if seat and seat.waiter == args.waiter then
       seat.ends = now + args.patience
@@ -28,9 +28,9 @@ for i, lock in ipairs(open_locks(#args.awaited)) do
       end
       put(lock, token, seat)
     end
-    if seat and not (seat.fence or seat.kept) then called = called + 1 end
+    if seat and not (seat.fence or seat.kept) then count = count + 1 end
   end
-  lock.state.called = added(called, 0) -- Format 1 does not oblige a script to keep this count.
+  lock.state.reserved = added(count, 0) -- Format 1 does not oblige a script to keep this count.
 end
 save_all()
 return cjson.encode({epoch = born, reserved = reserved, absent = absent})

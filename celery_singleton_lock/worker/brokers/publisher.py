@@ -15,7 +15,7 @@ from kombu import compression, serialization
 from ...runtime import report
 
 #: Seconds to wait for each answer of the broker.
-_PATIENCE = 5
+_TIMEOUT = 5
 
 #: RabbitMQ's record of earlier deliveries, by which it would drop the copy as part of a cycle,
 #: and further queues to route to.
@@ -59,10 +59,10 @@ class Publisher:
         connection, self._connection = self._connection, None
         if connection:
             with suppress(Exception):
-                connection.collect(socket_timeout=_PATIENCE)
+                connection.collect(socket_timeout=_TIMEOUT)
 
     def _connect(self) -> Any:
-        timeouts = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), _PATIENCE)
+        timeouts = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), _TIMEOUT)
         options = {**timeouts, **self._app.conf.broker_transport_options, "confirm_publish": True}
         connection = self._app.connection_for_write(transport_options=options)
         return connection.ensure_connection(max_retries=len(connection.alt), interval_start=0)
@@ -103,5 +103,5 @@ class Publisher:
             body, priority, message.content_type, message.content_encoding, headers, properties
         )
         channel.basic_publish(
-            copy, exchange="", routing_key=queue, mandatory=True, timeout=_PATIENCE
+            copy, exchange="", routing_key=queue, mandatory=True, timeout=_TIMEOUT
         )

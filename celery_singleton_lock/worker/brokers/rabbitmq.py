@@ -34,7 +34,7 @@ _MOST_RETURNS = 5
 _MANY = 100
 
 #: Seconds to wait for the broker to confirm that it has stopped delivering.
-_PATIENCE = 2
+_TIMEOUT = 2
 
 
 class RabbitBroker(Broker):
@@ -178,7 +178,7 @@ class RabbitBroker(Broker):
         self._window.close()
         with suppress(*self._errors):
             while self._window.is_cancelling():
-                connection.drain_events(timeout=_PATIENCE)
+                connection.drain_events(timeout=_TIMEOUT)
         if self._consumer.hub and connection.heartbeat:
             threading.Thread(target=self._stay_connected, args=[connection], daemon=True).start()
 

@@ -16,7 +16,7 @@ from .base import Broker, Covers, Ending, Message
 from .registry import Registry
 
 #: Seconds to wait for the reply to a BRPOP that the bell has ended.
-_PATIENCE = 2
+_TIMEOUT = 2
 
 
 class RedisBroker(Broker):
@@ -109,5 +109,5 @@ class RedisBroker(Broker):
                     self._register(message, only_if_missing=True)
         elif (polling := self._channel._in_poll) and self._registry.ring():
             with suppress(Empty, *self._consumer.connection_errors):
-                if polling.can_read(timeout=_PATIENCE):
+                if polling.can_read(timeout=_TIMEOUT):
                     self._channel._brpop_read()

@@ -39,7 +39,7 @@ _IDLE = 10
 #: Seconds between the background thread's turns. Most of them send nothing.
 _TURN = 0.2
 #: Seconds to wait for Redis. The thread must be back within ``_DOUBT`` of a silent outage's end.
-_PATIENCE, _THREAD_PATIENCE = 5, 1.5
+_TIMEOUT, _THREAD_TIMEOUT = 5, 1.5
 #: Messages in one script, which blocks Redis for some 10 µs each.
 _BATCH = 5000
 
@@ -57,9 +57,9 @@ def _script(name: str) -> Script:
 class _Server:
     """A client with the settings of kombu's channel, which it outlasts. Not for two threads."""
 
-    def __init__(self, channel: Any, patience: float) -> None:
+    def __init__(self, channel: Any, timeout: float) -> None:
         settings = copy.copy(channel)
-        settings.socket_timeout = settings.socket_connect_timeout = patience
+        settings.socket_timeout = settings.socket_connect_timeout = timeout
         settings.health_check_interval = 0  # would add a PING to each look
         self._pool = settings._get_pool()
         self.client: Any = Redis(connection_pool=self._pool)
@@ -128,8 +128,8 @@ class Registry:
 
     def connect(self, channel: Any) -> None:
         """Call this for each connection, since kombu may have failed over to another server."""
-        self._server = _Server(channel, _PATIENCE)
-        self._thread_server = _Server(channel, _THREAD_PATIENCE)
+        self._server = _Server(channel, _TIMEOUT)
+        self._thread_server = _Server(channel, _THREAD_TIMEOUT)
         if not self._started:
             self._started = True
             threads.repeat(self._turn, until=lambda: self._closed)

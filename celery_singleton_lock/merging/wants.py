@@ -1,4 +1,4 @@
-"""Who needs what of a call's result."""
+"""Who wants what of a call's result."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
 
-from ..store import Needs
+from ..store import Wants
 
 if TYPE_CHECKING:
     from celery import Task
@@ -22,8 +22,8 @@ def shares_results(task: Task) -> bool:
     return not isinstance(task.backend, (DisabledBackend, RPCBackend))
 
 
-def needs_of(*, is_read: bool, passes_value: bool = False, is_observed: bool = False) -> Needs:
-    """What a call needs of a run that it is merged into.
+def wants_of(*, is_read: bool, passes_value: bool = False, is_observed: bool = False) -> Wants:
+    """What a call wants of a run that it is merged into.
 
     ``is_read``: someone may fetch a result under its id. ``passes_value``: a next step or a chord
     takes its value. ``is_observed``: something else happens when it succeeds or fails.
