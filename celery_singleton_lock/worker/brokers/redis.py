@@ -7,13 +7,14 @@ So it outlasts the connection, and kombu does not restore it when that closes.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from queue import Empty
 from typing import Any
 
 from .base import Broker, Covers, Ending, Message
-from .registry import Registry
+from .registry import Place, Registry
 
 #: Seconds to wait for the reply to a BRPOP that the bell has ended.
 _TIMEOUT = 2
@@ -84,6 +85,12 @@ class RedisBroker(Broker):
         queue_key = self._channel._q_for_pri(message.singleton_queue, priority)
         self._registry.add(message._raw, queue_key, only_if_missing)
 
+    def _register_again(self, messages: Iterable[Message]) -> None:
+        """The server may come back empty, and then this worker has the only copies."""
+        for message in messages:
+            if message._raw:
+                self._register(message, only_if_missing=True)
+
     def _move(self, message: Message, aside: bool) -> None:
         (self._busy.discard if aside else self._busy.add)(message.delivery_tag)
 
@@ -93,7 +100,8 @@ class RedisBroker(Broker):
         if ending in ("acknowledge", "reject"):
             self._registry.acknowledge(tags)
         else:
-            self._registry.remove(tags, "front" if ending == "give_back" else "back")
+            place: Place = "front" if ending == "give_back" else "back"
+            self._registry.remove(tags, place, partial(self._register_again, messages))
 
     def _set_paused(self, paused: bool) -> None:
         if self._loop_thread is not None:
@@ -103,10 +111,8 @@ class RedisBroker(Broker):
 
     def _stop_fetching(self, lost: bool) -> None:
         self._paused = True
-        if lost:  # The server may come back empty, and then this worker has the only copies.
-            for message in self._held.values():
-                if message._raw:
-                    self._register(message, only_if_missing=True)
+        if lost:
+            self._register_again(self._held.values())
         elif (polling := self._channel._in_poll) and self._registry.ring():
             with suppress(Empty, *self._consumer.connection_errors):
                 if polling.can_read(timeout=_TIMEOUT):

@@ -165,7 +165,12 @@ class Registry:
             int(only_if_missing),
         )
         done = self._take_acknowledged()
-        self._write(lambda server: server.run("add", self._holder, *args, *done))
+
+        def write(server: _Server) -> None:
+            server.run("add", self._holder, *args, *done)
+
+        if not self._write_now(write):
+            self._owed.append(write)
 
     def acknowledge(self, tags: Sequence[str]) -> None:
         """That saves a request for each job. If this worker dies first, the message comes back as
@@ -183,9 +188,15 @@ class Registry:
         while done := self._take_acknowledged():
             self._owed.append(partial(_Server.remove, holder=self._holder, entries=done))
 
-    def remove(self, tags: Sequence[str], place: Place) -> None:
-        entries = [self._entries.pop(tag) for tag in tags]
-        self._write(lambda server: server.remove(self._holder, entries, place, if_dead=False))
+    def remove(self, tags: Sequence[str], place: Place, add_again: Callable[[], None]) -> None:
+        """If this has to be owed, it calls ``add_again`` first: the server may come back empty."""
+        entries = [self._entries[tag] for tag in tags]
+        write = partial(_Server.remove, holder=self._holder, entries=entries, place=place)
+        if not self._write_now(write):
+            add_again()
+            self._owed.append(write)
+        for tag in tags:
+            del self._entries[tag]
 
     def ring(self) -> bool:
         """Ends a BRPOP that waits on the bell. False if Redis cannot be reached."""
@@ -196,12 +207,12 @@ class Registry:
             return False
         return True
 
-    def _write(self, write: Callable[[_Server], object]) -> None:
+    def _write_now(self, write: Callable[[_Server], object]) -> bool:
         if not self._owed:
             with suppress(RedisError):
                 write(self._server)
-                return
-        self._owed.append(write)
+                return True
+        return False
 
     # In the thread
 

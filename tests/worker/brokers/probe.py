@@ -51,6 +51,8 @@ class Probe(bootsteps.StartStopStep):
         self.broker.start()
 
     def stop(self, consumer):
+        if self.conf.get("probe_gives_back_first"):
+            self.broker.give_back(self.messages.values())
         self.broker.stop(running=self.jobs)
 
     def shutdown(self, consumer):

@@ -98,6 +98,18 @@ def test_an_outage_makes_nobody_dead_and_loses_no_acknowledgement(celery_setup, 
     assert holder.alive
 
 
+@pytest.mark.settings(probe_keeps_bodies=True, probe_gives_back_first=True)
+def test_what_is_given_back_in_an_outage_reaches_a_server_that_returns_empty(celery_setup, broker):
+    send_waiters(3)
+    arrivals(celery_setup.worker, 3)
+    broker.server.stop()
+    wait_until(lambda: "Cannot connect" in celery_setup.worker.logs(), "the worker to notice")
+
+    broker.server.start()
+
+    broker.wait_for(ready=0, unacknowledged=3)
+
+
 @pytest.mark.settings(probe_lease=30)
 def test_a_message_costs_two_requests_as_in_plain_celery_and_idling_none(celery_setup, broker):
     def run_a_job():
