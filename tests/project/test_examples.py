@@ -17,7 +17,7 @@ from celery_singleton_lock import SingletonTask
 from harness import Beat, Worker, wait_until
 from harness.binaries import ROOT
 from tests.support import journal, need
-from tests.support.leaks import library_keys
+from tests.support.leaks import check_for_leaks
 from tests.support.programs import run_caller
 
 
@@ -99,7 +99,7 @@ def test_the_django_app_indexes_the_last_save_with_one_follow_up(redis_server, t
         saver.communicate(b"\n")
         worker.thaw()
         wait_until(lambda: indexed() == [("19 version",)], "the last save in the index")
-        wait_until(lambda: not library_keys(redis_server.client), "no job left")
+        check_for_leaks([redis_server.client])
 
     assert worker.logs().count("Indexing article") == 2
 

@@ -79,7 +79,7 @@ def test_a_copy_has_everything_and_goes_to_one_queue(celery_setup, broker):
 
     assert described(take(app)) == (payload, content_type, headers | {"new": 1}, properties)
     assert broker.counts("other") == (0, 0)
-    assert len(journal.runs()) == 1
+    assert journal.runs("published") == []  # No receiver in the worker has had a say.
 
 
 @on_brokers("redis", "classic")
