@@ -17,7 +17,7 @@ READY = "Taking calls."
 
 def make_call(kind: str, name: str, args: list, countdown: float | None, tenant: str | None):
     task, plan = getattr(tasks, name), args[-1]
-    options = {"headers": {tasks.TENANT: tenant}} if tenant else {}
+    options: dict[str, Any] = {"headers": {tasks.TENANT: tenant}} if tenant else {}
     call: dict[str, Any] = {"call": plan["call"], "kind": kind, "job": plan["job"]}
     call |= {"tenant": tenant, "countdown": countdown, "acks_late": task.acks_late}
     call |= {"version": tasks.VERSION, "at": time.monotonic()}
@@ -28,6 +28,7 @@ def make_call(kind: str, name: str, args: list, countdown: float | None, tenant:
         elif kind == "send_task":
             result = tasks.app.send_task(task.name, args, **options)
         else:
+            options |= {"on_duplicate": "wait"} if kind == "override" else {}
             result = task.apply_async(args, countdown=countdown, **options)
             call["joined"] = getattr(result, "joined", False)
         call["id"] = result.id

@@ -12,9 +12,16 @@ from celery import states
 
 from chaos import order
 from chaos.history import Event, History, Run, grouped
+from chaos.scenario import DEBOUNCE, MAX_HOLD, MIN_INTERVAL
 
+#: The kinds of call that replace older ones; that need a run which begins after them; that keep
+#: their order; and that use ``hold()``.
+REPLACING = ("latest", "restart", "debounced")
+RERUNNING = ("rerun", "spaced")
+ORDERED = ("wait", "override")
+HOLDING = ("held", "awaited")
 #: The kinds of call that are never served by another call's run.
-UNMERGED = ("latest", "wait", "transfer", "audit", "limited", "rated", "held")
+UNMERGED = (*REPLACING, *ORDERED, *HOLDING, "transfer", "audit", "limited", "rated", "computed")
 #: The tasks that are not singletons, so that the package does not answer for their messages.
 PLAIN_TASKS = ("chaos.tasks.held", "chaos.tasks.tail")
 #: How often a job that may run again is tried before it fails with ``JobLost``.
@@ -23,6 +30,10 @@ TRIES = 3
 ACK_DELAY = 1
 #: By how much a start that was late may be nearer to the next.
 SLACK = 0.021
+#: Redis keeps some times in milliseconds.
+ROUNDING = 0.001
+#: How soon a newer call stops a running body.
+RESTART_DELAY = 1
 
 
 def overlap(history: History) -> Iterator[str]:
@@ -79,18 +90,27 @@ def _fault_in_outcome(history: History, call: Event, lost: set[str]) -> str | No
     if run := history.served_by(call):
         fits = run.call == call["call"] if call["kind"] in UNMERGED else run.job == call["job"]
         return None if fits else f"got the outcome of {run}"
-    own = call.get("head", call["id"])
-    # A follower of a lost run must run itself, not share these.
-    cut_short = any(run.end is None for run in history.runs_by_id[own])
-    if result["error"] == "LockLost" and (own in lost or cut_short):
-        return None
-    if result["error"] in ("JobLost", "WorkerLostError") and _may_be_given_up(history, call, own):
-        return None
-    if (call["kind"], result["state"]) == ("latest", "REVOKED"):
+    # A follower of a lost run must run itself, not share these. A workflow's failure it shares.
+    for own in (call.get("head", call["id"]), *_broken_steps(history, call, result["error"])):
+        cut_short = any(run.end is None for run in history.runs_by_id[own])
+        if result["error"] == "LockLost" and (own in lost or cut_short):
+            return None
+        given_up = result["error"] in ("JobLost", "WorkerLostError")
+        if given_up and _may_be_given_up(history, call, own):
+            return None
+    if call["kind"] in REPLACING and result["state"] == "REVOKED":
         return None  # See stale_arguments.
-    if (call["kind"], result["error"]) == ("held", "LockUnavailable"):
+    if call["kind"] in HOLDING and result["error"] == "LockUnavailable":
         return None
     return f"ended as {result['state']} {result['error'] or ''}".strip()
+
+
+def _broken_steps(history: History, call: Event, error: str | None) -> Iterator[str]:
+    """The steps that failed so, in the workflows that the call may have started or followed."""
+    for step in history.events["broke"]:
+        host = history.runs[step["host"]]
+        if (host.job, step["error"]) == (call["job"], error) and call["at"] < host.at + MAX_HOLD:
+            yield step["id"]
 
 
 def _may_be_given_up(history: History, call: Event, task_id: str) -> bool:
@@ -113,15 +133,17 @@ def stale_result(history: History) -> Iterator[str]:
 
     A holder that is cut off cannot say that it has ended, which excuses the former.
     """
-    stored = {e["id"]: e["at"] for e in history.events["stored"] if e["state"] != "IGNORED"}
+    stored = {e["id"]: e for e in history.events["stored"] if e["state"] != "IGNORED"}
     for call in history.calls:
         if not (run := history.served_by(call)):
             continue
         run = history.runs_by_id[run.id][-1]  # If it ran again, the first result is still shown.
-        if call["kind"] == "rerun" and run.at < call["at"]:
+        if call["kind"] in RERUNNING and run.at < call["at"]:
             yield f"{_name(call)} was merged into {run}, which had begun"
-        stored_at = stored.get(run.id, call["at"])
-        if run.at < stored_at < call["at"] and not history.disturbed(run.node, run.at, stored_at):
+        ending = stored.get(run.id, call)
+        # A workflow is ended by the worker of its last step.
+        node = ending.get("node") if call["kind"] == "spanning" else run.node
+        if run.at < ending["at"] < call["at"] and not history.disturbed(node, run.at, ending["at"]):
             yield f"{_name(call)} was merged into {run}, which had ended"
 
 
@@ -133,7 +155,7 @@ def stale_arguments(history: History) -> Iterator[str]:
     """
     excused = excused_calls(history)
     runs_of = grouped(history.runs.values(), lambda run: (run.job, run.tenant))
-    latest = (call for call in history.calls if call["kind"] == "latest" and "id" in call)
+    latest = (call for call in history.calls if call["kind"] in REPLACING and "id" in call)
     for (job, tenant), calls in grouped(latest, lambda c: (c["job"], c.get("tenant"))).items():
         runs = [run for run in runs_of[job, tenant] if run.live is not None]
         revoked = [c for c in calls if history.results.get(c["id"], {}).get("state") == "REVOKED"]
@@ -156,7 +178,8 @@ def ran_twice(history: History) -> Iterator[str]:
     Excused are a run whose release or ack a fault may have stopped, one that Redis forgot, and one
     that a fault of the broker would have repeated under plain Celery too.
     """
-    for runs in history.runs_by_id.values():
+    # A step that runs twice sends the next one twice, as two messages with one id.
+    for runs in grouped(history.runs.values(), lambda run: (run.id, run.sender)).values():
         # A retry is a new message, and hold() knows nothing of messages.
         copies = [run for run in runs if not run.retries and not run.job.startswith("held-")]
         for first, second in itertools.pairwise(copies):
@@ -176,6 +199,8 @@ def _plain_celery_may_repeat(history: History, run: Run) -> bool:
     receipts = (r["at"] for r in history.receipts[run.id] if r["node"] == run.node)
     acked = (run.end if call["acks_late"] else run.at) + ACK_DELAY
     unacknowledged = history.lost_the_broker(run.node, min(receipts, default=run.at), acked)
+    if sender := history.runs.get(run.sender):
+        return unacknowledged or history.lost_the_broker(sender.node, sender.at, run.at)
     return unacknowledged or history.lost_the_broker("caller", call["at"], call["end"])
 
 
@@ -206,7 +231,7 @@ def out_of_order(history: History) -> Iterator[str]:
     See ``order.py`` for the excuses.
     """
     starts = {run.call: run.at for run in reversed(history.runs.values())}
-    waits = (c for c in history.calls if c["kind"] == "wait" and not c.get("countdown"))
+    waits = (c for c in history.calls if c["kind"] in ORDERED and not c.get("countdown"))
     for calls in grouped((c for c in waits if c["call"] in starts), lambda c: c["job"]).values():
         for earlier, later in itertools.combinations(calls, 2):
             at = starts[later["call"]]
@@ -238,10 +263,75 @@ def too_fast(history: History) -> Iterator[str]:
         due = max(due, granted) + run.gap
 
 
+def too_soon(history: History) -> Iterator[str]:
+    """A call waits out its debounce, and a job's grants are its ``min_interval`` apart.
+
+    No fault excuses this. A Redis that has forgotten grants nothing for longer than the interval.
+    """
+    calls = {call["call"]: call for call in history.calls}
+    kinds = grouped(history.runs.values(), lambda run: calls.get(run.call, {}).get("kind"))
+    for run in kinds["debounced"]:
+        if run.at < calls[run.call]["at"] + DEBOUNCE - ROUNDING:
+            yield f"{run} started within its debounce"
+    for runs in grouped(kinds["spaced"], lambda run: run.job).values():
+        for earlier, later in itertools.pairwise(sorted(runs, key=lambda run: run.fence)):
+            if (apart := (later.fence - earlier.fence) / 1e6) < MIN_INTERVAL - ROUNDING:
+                yield f"{later} started {apart:.3f} s after {earlier}"
+
+
+def not_restarted(history: History) -> Iterator[str]:
+    """Under "restart", a newer call stops a run within a second, and that ends as ``REVOKED``.
+
+    Excused is a fault that kept the news from the run, or its outcome from the backend.
+    """
+    restarts = (call for call in history.calls if call["kind"] == "restart" and "id" in call)
+    for calls in grouped(restarts, lambda call: (call["job"], call.get("tenant"))).values():
+        for call, newer in itertools.zip_longest(calls, calls[1:]):
+            runs, state = history.runs_by_id[call["id"]], history.results[call["id"]]["state"]
+            for run in runs:
+                if newer and _outlasted(history, run, call, newer):
+                    yield f"{run} went on to its end after {_name(newer)}"
+            if runs and (at := runs[-1].restarted) and state != "REVOKED":
+                # A worker that dies just then leaves a job that was cut off.
+                given_up = _may_be_given_up(history, call, call["id"])
+                if history.served_by(call) is runs[-1] or not given_up:
+                    yield f"{runs[-1]} was restarted at {at:.3f}, and ended as {state}"
+
+
+def _outlasted(history: History, run: Run, call: Event, newer: Event) -> bool:
+    since = max(run.at, newer["end"])
+    if run.end is None or run.end < since + RESTART_DELAY or history.forgot(call["at"], run.end):
+        return False
+    unranked = any(history.disturbed("caller", each["at"], each["end"]) for each in (call, newer))
+    return not (unranked or history.disturbed(run.node, since, since + RESTART_DELAY))
+
+
+def interleaved(history: History) -> Iterator[str]:
+    """From a job's start to its workflow's last guest, nobody else gets a lock of that job.
+
+    That ends at ``max_hold``, when a step fails, or when Redis forgets. A step's later copies do
+    not count, as the first may have ended the workflow.
+    """
+    holders = history.holders()
+    failures = grouped(history.events["broke"], lambda step: step["host"])
+    for workflow in history.events["workflow"]:
+        host = history.runs[workflow["host"]]
+        guests = [runs[0] for step in workflow["steps"] if (runs := history.runs_by_id[step])]
+        last = max(run.fence for run in (host, *guests))
+        until = min(last, host.fence + (MAX_HOLD - ROUNDING) * 1e6)
+        for name in host.limits:
+            for run in holders[name]:
+                if run.host == host.run or not host.fence < run.fence < until:
+                    continue
+                failed = any(step["at"] < run.at for step in failures[host.run])
+                if not (failed or history.forgot(host.at, run.at)):
+                    yield f"{run} got {name} within the workflow of {host}"
+
+
 def excused_calls(history: History) -> set[int]:
     """The calls whose message the broker lost."""
     dropped = history.dropped_by_broker()
-    return {call["call"] for call in history.calls if {call.get("id"), call.get("head")} & dropped}
+    return {call["call"] for call in history.calls if history.messages_of(call) & dropped}
 
 
 def _name(call: Event) -> str:
@@ -260,7 +350,15 @@ CHECKS = (
     crash,
 )
 #: What the released version does not promise.
-STRICT_CHECKS = (stranded, out_of_order, wrong_tenant, too_fast)
+STRICT_CHECKS = (
+    stranded,
+    out_of_order,
+    wrong_tenant,
+    too_fast,
+    too_soon,
+    not_restarted,
+    interleaved,
+)
 
 
 def violations(history: History) -> dict[str, list[str]]:

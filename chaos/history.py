@@ -49,6 +49,11 @@ class Run:
     seconds: float = 0
     #: The seconds that its lock's rate puts between starts.
     gap: float = 0
+    #: For a step of a workflow: the run that spans it, and the run that sent its message.
+    host: str | None = None
+    sender: str | None = None
+    #: When it was told that a newer call restarts its job.
+    restarted: float | None = None
     live: float | None = None
     #: When the counter refused it.
     fenced: float | None = None
@@ -68,9 +73,10 @@ class History:
             start["run"]: Run(**{k: v for k, v in start.items() if k not in ("event", "pid")})
             for start in self.events["start"]
         }
-        for kind in ("live", "fenced", "end"):
+        for kind in ("live", "fenced", "end", "restarted"):
             for event in self.events[kind]:
-                setattr(self.runs[event["run"]], kind, event["at"])
+                if event["run"] in self.runs:  # A restart can come before the start is recorded.
+                    setattr(self.runs[event["run"]], kind, event["at"])
         self.runs_by_id = grouped(self.runs.values(), lambda run: run.id)
         self.receipts = grouped(self.events["received"], lambda receipt: receipt["id"])
         self.strict = any(began.get("strict") for began in self.events["began"])
@@ -86,6 +92,12 @@ class History:
     def served_by(self, call: Event) -> Run | None:
         """The run whose value or error the caller got."""
         return self.runs.get(self.results.get(call.get("id"), {}).get("value"))
+
+    def messages_of(self, call: Event) -> set[str]:
+        """The task ids of the messages that its outcome depends on."""
+        hosts = {run.run for run in self.runs_by_id[call.get("id")]}
+        steps = (each["steps"] for each in self.events["workflow"] if each["host"] in hosts)
+        return {call[key] for key in ("id", "head") if key in call}.union(*steps)
 
     def disturbed(self, node: str, since: float, until: float) -> bool:
         """Whether a fault struck this node or Redis at about that time."""

@@ -21,6 +21,8 @@ def lines(history: History, violations: dict[str, list[str]]) -> Iterator[str]:
         "runs": _tally(run.node for run in runs),
         "runs by version": _tally(run.version for run in runs),
         "runs cut short": sum(run.end is None for run in runs),
+        "runs restarted": sum(run.restarted is not None for run in runs),
+        "workflows": len(events["workflow"]),
         "merges": _tally(map(_kind_of_merge, events["merged"])),
         "faults": _tally(fault["kind"] for fault in events["fault"]),
         "leases lost": len(events["lost"]),

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 TTL = 2
 #: A visibility timeout so short that a Redis broker itself soon brings back a dead worker's jobs.
 SHORT_VISIBILITY = 5
+#: The options of those names, for the tasks that have them. Faults often outlast ``MAX_HOLD``.
+DEBOUNCE, MIN_INTERVAL, MAX_HOLD = 0.3, TTL / 2, 2 * TTL
 
 
 @dataclass(frozen=True)

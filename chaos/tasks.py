@@ -1,9 +1,12 @@
 """The app under test: a task for each policy and kind of lock, all with one body.
 
-Each takes a ``plan``: the call's number, its job, and how its body is to behave.
+Each takes a ``plan``: the call's number, its kind, its job, and how its body is to behave.
 """
 
+import asyncio
+import contextlib
 import json
+import math
 import os
 import time
 import uuid
@@ -12,10 +15,11 @@ from pathlib import Path
 from celery import Celery, signals
 
 import celery_singleton_lock
-from celery_singleton_lock import Lease, Lock, LockLost, SingletonTask, hold
+from celery_singleton_lock import Lease, Lock, LockLost, LockUnavailable, SingletonTask, hold
 from celery_singleton_lock.signals import call_merged, lock_lost
 from chaos import counter, wiretap
-from chaos.log import record
+from chaos.log import NODE, record
+from chaos.scenario import DEBOUNCE, MAX_HOLD, MIN_INTERVAL
 
 SETTINGS = "CHAOS_SETTINGS"
 STEP = 0.05
@@ -90,17 +94,90 @@ def limited(self, key, plan):
     return work(self, self.lease, plan, {"pool": POOL_LIMIT})
 
 
-if VERSION == "current":  # The released version has no rates.
+if VERSION == "current":  # The released version has none of these.
+    from celery_singleton_lock import JobReplaced
 
     @singleton(on_duplicate="allow", locks=[Lock("api", rate=RATE)], **LATE)
     def rated(self, key, plan):
         return work(self, self.lease, plan, {"api": READER}, gap=1 / RATE)
 
+    @singleton(on_duplicate="restart")
+    def restart(self, key, plan):
+        run, lease = _new_run(), self.lease
+        try:
+            return work(self, lease, plan, {plan["job"]: 1}, run=run)
+        except JobReplaced:
+            record("restarted", run=run)
+            time.sleep(4 * STEP)  # It cleans up, and its successor must wait for that too.
+            before = time.monotonic()
+            with contextlib.suppress(LockLost):
+                try:
+                    lease.check()
+                except JobReplaced:  # So it still has its locks.
+                    record("live", run=run, at=before)
+            raise
+
+    @singleton(on_duplicate="latest", debounce=DEBOUNCE, max_wait=math.inf)
+    def debounced(self, key, plan):
+        return work(self, self.lease, plan, {plan["job"]: 1})
+
+    @singleton(on_duplicate="rerun", min_interval=MIN_INTERVAL, **LATE)
+    def spaced(self, key, plan):
+        return work(self, self.lease, plan, {plan["job"]: 1})
+
+    @singleton(
+        on_duplicate="allow", locks=lambda key: [f"account-{key}", Lock("pool", limit=POOL_LIMIT)]
+    )
+    def computed(self, key, plan):
+        return work(self, self.lease, plan, {f"account-{key}": 1, "pool": POOL_LIMIT})
+
+    @singleton(
+        spans_workflow=True,
+        max_hold=MAX_HOLD,
+        locks=["account-{key}"],
+        autoretry_for=(LockLost, LockUnavailable),  # replace() raises these if Redis is away.
+        max_retries=None,
+        default_retry_delay=0.3,
+    )
+    def spanning(self, key, plan):
+        """Its workflow has two steps that name its lock, and then an ordinary one."""
+        quick = plan | {"steps": 0, "fails": False}
+        host = work(self, self.lease, quick, {plan["job"]: 1, f"account-{key}": 1})
+        steps = [guest.s(host, host, key, quick), guest.s(host, key, plan)]
+        ids = [step.on_error(broke.s(host=host)).freeze().id for step in steps]
+        record("workflow", host=host, steps=ids)
+        return self.replace(steps[0] | steps[1] | tail.si(host).on_error(broke.s(host=host)))
+
+    @singleton(on_duplicate="allow", locks=["account-{key}"])
+    def guest(self, sender, host, key, plan):
+        return work(self, self.lease, plan, {f"account-{key}": 1}, host=host, sender=sender)
+
+    @app.task
+    def broke(request, exc, traceback, host):
+        """Celery calls it on the spot, before the errback that frees the host's locks."""
+        record("broke", host=host, id=request.id, error=type(exc).__name__)
+
 
 @app.task(bind=True, **LATE)
 def held(self, key, plan):
+    # Greenlets share a thread, and a thread can run only one event loop.
+    if plan["kind"] == "awaited" and os.environ[NODE] != "gevent":
+        return asyncio.run(_awaited(self, f"account-{key}", plan))
     with hold(f"account-{key}", wait=2) as lease:
         return work(self, lease, plan, {f"account-{key}": 1})
+
+
+async def _awaited(task, name: str, plan: dict) -> str:
+    """A rival is cancelled first, as it asks, waits or holds. It must leave nothing held."""
+
+    async def rival() -> None:
+        async with hold(name, app=app):
+            await asyncio.Event().wait()
+
+    with contextlib.suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(rival(), 0.001 * 2 ** (plan["call"] % 7))
+    async with hold(name, wait=2, app=app) as lease:
+        return work(task, lease, plan, {name: 1})
 
 
 @app.task(**LATE)
@@ -108,15 +185,15 @@ def tail(run):
     return run
 
 
-def work(task, lease: Lease, plan: dict, limits: dict[str, int], gap: float = 0) -> str:
+def work(task, lease: Lease, plan: dict, limits: dict[str, int], run: str = "", **facts) -> str:
     """A slow read-modify-write of each resource that it should have alone. Returns the run's name.
 
-    ``limits`` says how many holders each resource admits, and ``gap`` how far apart its starts
-    are. They repeat the task's options, so that the checker does not learn them from the package.
+    ``limits`` says how many holders each resource admits. It repeats the task's options, so that
+    the checker does not learn them from the package. ``facts`` are more fields of its ``Run``.
     """
-    run, fence, request = uuid.uuid4().hex[:12], lease.fence, task.request
+    run, fence, request = run or _new_run(), lease.fence, task.request
     about = {"call": plan["call"], "job": plan["job"], "id": request.id, "retries": request.retries}
-    about |= {"version": VERSION, "tenant": request.get(TENANT), "gap": gap}
+    about |= {"version": VERSION, "tenant": request.get(TENANT), **facts}
     record("start", run=run, fence=fence, limits=limits, seconds=plan["steps"] * STEP, **about)
     try:
         _check(lease, run)
@@ -136,6 +213,10 @@ def work(task, lease: Lease, plan: dict, limits: dict[str, int], gap: float = 0)
     if plan["fails"] and not request.retries:
         raise Failed(run)
     return run
+
+
+def _new_run() -> str:
+    return uuid.uuid4().hex[:12]
 
 
 def _check(lease: Lease, run: str) -> None:

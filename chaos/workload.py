@@ -33,9 +33,21 @@ WEIGHTS = {
     "held": 1,
 }
 #: With what the released version lacks.
-STRICT_WEIGHTS = WEIGHTS | {"rated": 3}
+STRICT_WEIGHTS = WEIGHTS | {
+    "rated": 3,
+    "restart": 3,
+    "debounced": 1,
+    "spaced": 2,
+    "computed": 1,
+    "override": 1,
+    "spanning": 2,
+    "awaited": 1,
+}
+#: The task of each kind that has none of its own name.
+TASKS = {"chain": "join", "send_task": "join", "override": "join", "awaited": "held"}
 #: The kinds whose calls can be merged. In a strict run, this share of their bursts is by tenants.
 MERGED = ("join", "chain", "send_task", "retry", "refuse", "rerun", "latest")
+MERGED += ("restart", "debounced", "spaced")
 BY_TENANTS = 0.3
 TENANTS = ("north", "south")
 
@@ -66,9 +78,10 @@ def _draw_call(
     rng: random.Random, number: int, kind: str, key: str, other: str
 ) -> tuple[str, list, float | None]:
     """The task's name, its arguments and the countdown."""
-    name = "join" if kind in ("chain", "send_task") else kind
-    (steps,) = rng.choices([0, 2, 6, LONG], [25, 44, 28, 3])
-    plan = {"call": number, "job": f"{name}-{key}", "steps": steps}
+    name = TASKS.get(kind, kind)
+    # Only a run that lasts is there to be restarted.
+    (steps,) = rng.choices([0, 2, 6, LONG], [25, 44, 28, 60 if kind == "restart" else 3])
+    plan = {"call": number, "kind": kind, "job": f"{name}-{key}", "steps": steps}
     plan |= {"careful": rng.random() < 0.4 or steps == LONG, "fails": rng.random() < 0.1}
     args = [key, other, plan] if kind == "transfer" else [key, plan]
     return name, args, rng.choice([None, None, None, 0.5])

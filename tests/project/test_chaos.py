@@ -112,6 +112,43 @@ def rated(*grants):
     return STRICT + [event for each in runs for event in each]
 
 
+def spaced(*grants):
+    runs = (run(str(at), at, at, fence=int(at * 1e6)) for at in grants)
+    return STRICT + call(1, 0, "spaced", value=str(grants[0])) + [e for each in runs for e in each]
+
+
+def debounced(start):
+    return STRICT + call(1, 0, "debounced", value="a") + run("a", start, 5)
+
+
+def restarted(*, until=None, **outcome):
+    """A newer call comes at 12. The first run is stopped, or else goes on until that time."""
+    first = run("a", 11, until or 12.5, id="id1", ends=bool(until))
+    first += [] if until else event("restarted", 12.4, run="a")
+    second = call(2, 12, "restart", value="b") + run("b", 20, 21, call=2)
+    return STRICT + call(1, 10, "restart", **outcome) + first + second
+
+
+def workflow(stranger=30, **second_step):
+    """Its host starts at 10, and its steps at 11 and 20. Another takes the lock at that time."""
+
+    def holder(name, at, **facts):
+        return run(name, at, at + 0.1, fence=int(at * 1e6), **facts)
+
+    events = holder("host", 10, id="id1") + event("workflow", host="host", steps=["s1", "s2"])
+    events += holder("s1", 11, host="host", sender="host") + holder("other", stranger)
+    return STRICT + events + holder("s2", 20, host="host", sender="s1", **second_step)
+
+
+def step_lost_its_lock(called_at, **step):
+    follower = call(2, called_at, "spanning", state="FAILURE", error="LockLost")
+    return workflow(**step) + event("broke", 21, host="host", id="s2", error="LockLost") + follower
+
+
+def step_again(sender):
+    return workflow() + run("again", 40, 41, id="s2", fence=40 * 10**6, host="host", sender=sender)
+
+
 def failing_checks(events):
     return list(checker.violations(History(events)))
 
@@ -206,6 +243,20 @@ WRONG = {
     "a tenant's header lost": ("wrong_tenant", STRICT + NORTH + run("a", 1, 2)),
     "two starts within a gap": ("too_fast", rated(1, 1.9)),
     "starts that each gain a little": ("too_fast", rated(1, 1.985, 2.97)),
+    "two runs within min_interval": ("too_soon", spaced(1, 1.99)),
+    "a run within its debounce": ("too_soon", debounced(0.2)),
+    "a run that a newer call did not stop": ("not_restarted", restarted(until=14, value="a")),
+    "a restarted run that failed": ("not_restarted", restarted(state="FAILURE", value="a")),
+    "a stranger between two steps": ("interleaved", workflow(12)),
+    "a stranger before the first step": ("interleaved", workflow(10.5)),
+    "a stranger between two steps, and a worker's death": (
+        "interleaved",
+        workflow(12) + fault("kill_worker", "w", 11),
+    ),
+    "a step's LockLost without a cause": ("lost_call", step_lost_its_lock(11)),
+    "the LockLost of a workflow that was over": ("lost_call", step_lost_its_lock(30, ends=False)),
+    "a step's message that ran twice": ("ran_twice", step_again("s1")),
+    "an override that joined": ("lost_call", call(2, 0, "override", value="a") + run("a", 1, 2)),
     "a waiter passed": ("out_of_order", passed(10.1)),
     "a call passed within a lease": ("out_of_order", passed(15, at=11)),
     "a late call passed by one made after it arrived": ("out_of_order", passed(15, second_call=16)),
@@ -259,6 +310,24 @@ RIGHT = {
     "a message that its last worker never saw": stranded("chaos.tasks.join", since=6),
     "a tenant's own result": STRICT + NORTH + run("a", 1, 2, tenant="north"),
     "a start on time after one that was a little late": rated(1, 2.015, 3),
+    "runs a min_interval apart": spaced(1, 2),
+    "a run after its debounce": debounced(0.3),
+    "a restarted run that was revoked": restarted(state="REVOKED"),
+    "a run that ended before the news came": restarted(until=12.9, value="a"),
+    "a run cut off from the news": restarted(until=14, value="a") + fault("refuse", "w", 12),
+    "a stranger after max_hold": workflow(14.1),
+    "a stranger after Redis forgot": workflow(13) + fault("flush_redis", "redis", 11.5, 0),
+    "a stranger after a step failed": (
+        workflow(12) + event("broke", 11.5, host="host", id="s1", error="JobLost")
+    ),
+    "a follower of a workflow whose step lost its lock": step_lost_its_lock(11, ends=False),
+    "a step sent again by a copy of the one before": step_again("a copy"),
+    "a step that the broker lost": (
+        workflow()
+        + call(1, 0, "spanning", state="PENDING")
+        + KILL
+        + event("sent", 0, id="s2", message="m")
+    ),
     "a call for later passed": passed(10.1, countdown=0.5),
     "a call passed after it had not arrived for a lease": passed(15),
     "a call passed that got no place": passed(10.1) + fault("refuse", "caller", 9.5),
