@@ -282,8 +282,11 @@ def too_soon(history: History) -> Iterator[str]:
 def not_restarted(history: History) -> Iterator[str]:
     """Under "restart", a newer call stops a run within a second, and that ends as ``REVOKED``.
 
-    Excused is a fault that kept the news from the run, or its outcome from the backend.
+    Excused is a fault that kept the news from the run, or its outcome from the backend. None
+    excuses a second ``JobReplaced``, which cuts the run's ``finally`` blocks short.
     """
+    for event in history.events["stopped_again"]:
+        yield f"run {event['run']} on {event['node']} was interrupted as it cleaned up"
     restarts = (call for call in history.calls if call["kind"] == "restart" and "id" in call)
     for calls in grouped(restarts, lambda call: (call["job"], call.get("tenant"))).values():
         for call, newer in itertools.zip_longest(calls, calls[1:]):

@@ -108,14 +108,21 @@ if VERSION == "current":  # The released version has none of these.
             return work(self, lease, plan, {plan["job"]: 1}, run=run)
         except JobReplaced:
             record("restarted", run=run)
-            time.sleep(4 * STEP)  # It cleans up, and its successor must wait for that too.
-            before = time.monotonic()
             with contextlib.suppress(LockLost):
-                try:
-                    lease.check()
-                except JobReplaced:  # So it still has its locks.
-                    record("live", run=run, at=before)
+                _clean_up(lease, run)
             raise
+
+    def _clean_up(lease: Lease, run: str) -> None:
+        """As a slow ``finally`` block. The successor must wait for that too."""
+        try:
+            time.sleep(4 * STEP)
+        except JobReplaced:
+            record("stopped_again", run=run)
+        before = time.monotonic()
+        try:
+            lease.check()
+        except JobReplaced:  # So it still has its locks.
+            record("live", run=run, at=before)
 
     @singleton(on_duplicate="latest", debounce=DEBOUNCE, max_wait=math.inf)
     def debounced(self, key, plan):

@@ -247,6 +247,10 @@ WRONG = {
     "a run within its debounce": ("too_soon", debounced(0.2)),
     "a run that a newer call did not stop": ("not_restarted", restarted(until=14, value="a")),
     "a restarted run that failed": ("not_restarted", restarted(state="FAILURE", value="a")),
+    "a restarted run stopped again as it cleaned up": (
+        "not_restarted",
+        restarted(state="REVOKED") + event("stopped_again", 12.45, run="a", node="w"),
+    ),
     "a stranger between two steps": ("interleaved", workflow(12)),
     "a stranger before the first step": ("interleaved", workflow(10.5)),
     "a stranger between two steps, and a worker's death": (
