@@ -26,8 +26,7 @@ Fault = Callable[[Cluster, str, float], None]
 
 
 def kill_child(cluster: Cluster, node: str, seconds: float) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        os.kill(_busy_child(cluster, node), signal.SIGKILL)
+    os.kill(_busy_child(cluster, node), signal.SIGKILL)
 
 
 def freeze_child(cluster: Cluster, node: str, seconds: float) -> None:
@@ -150,7 +149,9 @@ def restart_broker(cluster: Cluster, node: str, seconds: float) -> None:
 
 def _strike(fault: Fault, cluster: Cluster, node: str, seconds: float) -> None:
     began = time.monotonic()
-    fault(cluster, node, seconds)
+    # A worker that has crashed cannot be struck. The checker is told of that crash.
+    with contextlib.suppress(ProcessLookupError):
+        fault(cluster, node, seconds)
     log.record("fault", kind=fault.__name__, node=node, at=began, end=time.monotonic())
 
 
