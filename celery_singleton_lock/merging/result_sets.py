@@ -38,7 +38,7 @@ def _may_share_an_id(results: ResultSet) -> bool:
     leaves = list(_leaves(results))
     repeated = len({leaf.id for leaf in leaves}) < len(leaves)
     return repeated or any(
-        getattr(leaf, "joined", 0) or getattr(leaf, "claim", 0) for leaf in leaves
+        getattr(leaf, "joined", 0) or getattr(leaf, "message", 0) for leaf in leaves
     )
 
 

@@ -54,6 +54,12 @@ def request_by_id(task_id: Any) -> Request | None:
     return state.requests.get(task_id)
 
 
+def pool_size(consumer: Any) -> int:
+    """On Celery 5.5, a gevent pool's ``num_processes`` counts the greenlets that are running."""
+    pool = consumer.pool
+    return int(pool._pool.size if pool.is_green else pool.num_processes)
+
+
 def is_reserved(request: Request) -> bool:
     from celery.worker import state
 
@@ -129,7 +135,7 @@ class Pipeline:
         consumer = self._consumer
         if self._state.should_terminate:  # There may be no pool any more.
             return 0
-        size = getattr(consumer.controller, "max_concurrency", None) or consumer.pool.num_processes
+        size = getattr(consumer.controller, "max_concurrency", None) or pool_size(consumer)
         return int(size) - len(self._state.reserved_requests)
 
     def prefetch_count(self) -> int:

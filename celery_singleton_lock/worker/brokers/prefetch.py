@@ -16,6 +16,8 @@ from amqp import spec
 from celery.utils.quorum_queues import detect_quorum_queues
 from kombu.common import PREFETCH_COUNT_MAX
 
+from ..pipeline import pool_size
+
 #: Seconds by which a correction is put off if the pool has enough to do. One then serves many jobs.
 _LEISURE = 0.5
 
@@ -180,7 +182,7 @@ class ChannelWindow(Window):
         if excess < 0:
             if len(self._unacknowledged) >= self._told:
                 self._tell(wanted)
-        elif exactly or excess > self._consumer.pool.num_processes:
+        elif exactly or excess > pool_size(self._consumer):
             self._tell(wanted)
         elif excess:  # A job has ended, and the next will probably need its room.
             self._correct_later()
@@ -205,7 +207,7 @@ class ConsumerWindows(Window):
         room = min(consumer.qos.value - self._busy[queue], usual)
         if not usual:
             self._subscribe(queue)
-        elif room > 0 and (exactly or usual - room < consumer.pool.num_processes):
+        elif room > 0 and (exactly or usual - room < pool_size(consumer)):
             told = self._told
             self._tell(room)
             self._subscribe(queue)
