@@ -79,14 +79,24 @@ class Lease:
     def held(self) -> bool:
         """Whether the locks are still this holder's."""
         try:
-            self.check()
+            self.verify(may_block=not self.owner.awaits)
         except (LockLost, JobReplaced):
             return False
         return True
 
     def check(self) -> None:
         """Raises ``LockLost`` unless the locks are still this holder's."""
-        self.verify(may_block=not self.owner.awaits)
+        try:
+            self.verify(may_block=not self.owner.awaits)
+        except (LockLost, JobReplaced):
+            if is_mine(self):
+                self.note_told()
+            raise
+
+    def note_told(self) -> None:
+        """The body has had its exception. An interruption would now land in its cleanup."""
+        for lease in self._within:
+            lease.note_told()
 
     def verify(self, *, may_block: bool) -> None:
         for lease in self._within:
@@ -191,6 +201,11 @@ class Grant(Lease):
         if self.stopped_by:
             raise self.stopped_by
         super().verify(may_block=may_block)
+
+    def note_told(self) -> None:
+        if self.interruption():
+            self.interrupt = None
+        super().note_told()
 
     def interruption(self) -> BaseException | None:
         """What to raise in its body."""

@@ -6,7 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import celery.app.task
 from celery import Celery, _state
+
+#: Celery 5.5 stores no result of a task that ignores them, whatever the call says.
+CALLS_OVERRIDE_IGNORE_RESULT = hasattr(celery.app.task, "get_actual_ignore_result")
 
 
 def is_decorated(cls: type) -> bool:

@@ -16,7 +16,7 @@ from ..locking import guests
 from ..merging import errbacks, header, variants
 from ..merging.header import Header, header_of, text_of
 from ..merging.wants import stores_results, wants_of
-from ..runtime import report
+from ..runtime import internals, report
 from ..store import Holder, Message, Outcome, Store, random_name, store_of
 from ..store.verdicts import Verdict
 
@@ -41,7 +41,9 @@ class Receipt(NamedTuple):
 
 def ignores_result(task: Task, request: Context) -> bool:
     asked = vars(request).get("ignore_result")
-    return bool(task.ignore_result if asked is None else asked)
+    if asked is None or not internals.CALLS_OVERRIDE_IGNORE_RESULT:
+        return bool(task.ignore_result or asked)
+    return bool(asked)
 
 
 class Delivery:

@@ -90,7 +90,8 @@ class Pipeline:
 
     def remember_jobs(self) -> None:
         """At a lost connection, prefork forgets jobs that it has sent to a child: on Celery 5.5
-        all, and later those not yet accepted. Their requests would never hear of their end."""
+        all, and later those not yet accepted. Their requests would never hear of their end, and
+        the next job would queue behind them in that child."""
         pool = self._consumer.pool
         children, flush = getattr(pool, "_pool", None), pool.flush
 
@@ -98,7 +99,11 @@ class Pipeline:
             jobs = pool._pool._cache if pool._pool else {}  # A cold shutdown has stopped the pool.
             sent = {number: job for number, job in jobs.items() if job._write_to}
             flush()
-            jobs.update({number: job for number, job in sent.items() if not job.ready()})
+            for number, job in sent.items():
+                if not job.ready():
+                    jobs[number] = job
+                    if job._write_to._is_alive():
+                        pool._pool._busy_workers.add(job._write_to.inqW_fd)
 
         if hasattr(children, "flush"):
             pool.flush = flush_but_remember

@@ -69,6 +69,7 @@ def test_a_call_for_later_joins_if_it_falls_due_inside_the_interval(celery_setup
     assert [run.task_id for run in journal.runs("brief")] == [first.id, outside.id]
 
 
+@pytest.mark.core
 def test_a_follower_that_needs_no_value_does_not_run_inside_the_interval(
     celery_setup, redis_server
 ):

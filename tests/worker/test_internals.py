@@ -106,6 +106,7 @@ def test_every_underscored_name_in_internals_is_one_that_this_file_pins():
 
     assert {name for name in names if isinstance(name, str) and name.startswith("_")} == {
         *("_pool", "_cache", "_write_to"),  # by brokers/test_holding.py, after a lost connection
+        *("_busy_workers", "_is_alive"),  # by test_worker_faults.py, likewise
         "_tls",  # by test_testing_clock.py, in a chord and after the fixture
         "__header__",
         "_decorated",

@@ -164,6 +164,7 @@ def test_a_lock_is_held_while_the_broker_is_out_of_reach(celery_setup, broker_pr
     assert_waits_for_the_body(celery_setup, first, second, lapsed_at)
 
 
+@pytest.mark.core
 @pytest.mark.worker(count=0)
 def test_a_job_runs_once_though_a_lost_connection_gives_its_message_back(
     celery_setup, broker_proxy, redis_server
