@@ -51,6 +51,27 @@ def test_each_push_stops_the_build_and_the_last_one_finishes(celery_setup, pool)
     assert journal.runs("swallowed") == []
 
 
+@shared_task(**RESTART)
+def checks_first(self, commit):
+    with journal.record("build"):
+        try:
+            while self.lease.held and not commit:  # It never yields, so no interruption gets in.
+                pass
+            self.lease.check()
+        finally:
+            journal.work("cleaning", seconds=0.2)
+
+
+@pytest.mark.worker(pool="gevent")
+def test_a_body_that_has_checked_is_not_stopped_again_in_its_cleanup(celery_setup):
+    checks_first.delay(0)
+    journal.wait_started("build")
+
+    checks_first.delay(1).get(TIMEOUT)
+
+    assert [run.error for run in journal.runs("cleaning")] == [None, None]
+
+
 def test_a_step_of_a_workflow_is_not_stopped(celery_setup):
     step = chain(build.si("step")).apply_async(link=build.si("next"))
     journal.wait_started("build")

@@ -37,6 +37,11 @@ def unrelated():
     return "ran"
 
 
+@shared_task(acks_late=True)
+def unacknowledged():
+    journal.work("unacknowledged", gate="unacknowledged")
+
+
 def assert_left_alone(celery_setup, broker, results):
     """``results`` are by label."""
     assert unrelated.delay().get(TIMEOUT) == "ran"
@@ -63,6 +68,20 @@ def test_a_lost_connection_neither_cancels_nor_repeats_a_job(celery_setup, broke
     broker.proxy.heal()
 
     assert_left_alone(celery_setup, broker, results)
+
+
+@pytest.mark.leaves_keys
+@on_brokers("redis")
+def test_an_ordinary_message_in_hand_does_not_end_the_worker_with_the_broker(celery_setup, broker):
+    result = job.delay("goes on")
+    unacknowledged.delay()
+    journal.wait_started(count=2)
+    broker.proxy.refuse()
+    celery_setup.wait_for_log("Cannot connect")
+    broker.proxy.heal()
+    journal.open_all()
+
+    assert (result.get(TIMEOUT), unrelated.delay().get(TIMEOUT)) == ("goes on", "ran")
 
 
 @pytest.mark.worker(count=2)

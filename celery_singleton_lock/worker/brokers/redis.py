@@ -58,6 +58,9 @@ class RedisBroker(Broker):
         qos.can_consume = can_consume
         qos.append = lambda message, tag: self._wants(message) or append(message, tag)
         channel.connection._reject_inbound_message = self._push_back
+        # Celery 5.7 closes a lost connection twice. The second try would end the worker.
+        restore = qos.restore_unacked
+        qos.restore_unacked = lambda *args: channel.connection.client and restore(*args)
         # Each BRPOP also waits on the bell, a list of this worker's own by which it can be ended.
         channel._queue_cycle.consume = lambda count: [bell, *queues_to_poll(count)] if count else []
         channel.connection._callbacks[bell] = lambda _: None
