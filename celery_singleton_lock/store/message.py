@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from functools import cache
+from itertools import compress
 from operator import attrgetter
 from typing import Any, Literal
 
@@ -13,7 +14,7 @@ from ..config.policies import Policy
 from ..config.settings import Settings
 from ..runtime import tracing
 from . import keys
-from .encoding import encode, ms, present
+from .encoding import encode, ms
 
 #: What a message wants of a run that it is merged into: to know how that ended, or its value too.
 Wants = Literal["outcome", "value"] | None
@@ -109,34 +110,18 @@ class Message:
         return self._encoded
 
     def _fields(self, settings: Settings) -> dict[str, Any]:
-        fields = present(
-            call=self.call,
-            id=self.id,
-            task=self.policy.keeps_order and self.task,
-            ttl=ms(self.ttl),
-            memory=ms(settings.memory),
-            is_variant=bool(self.variant),
-            gen=self.gen,
-            rank=self.rank,
-            wants=self.wants,
-            stores=self.stores,
-            pinned=self.pinned,
-            is_step=self.is_step,
-            is_retry=self.is_retry,
-            parent=self.parent,
-            route=self.route,
-            delay=self.delay and ms(self.delay),
-            stamps=self.stamps,
-            trace=self.policy.merges and self.trace,
-            interval=self.min_interval and ms(self.min_interval),
-            overrides=self.overrides,
-            unclaimed=self.unclaimed,
-            is_redelivered=self.is_redelivered,
-            name_may_repeat=self.name_may_repeat,
-            acks_late=self.acks_late,
-            sent_as=self.sent_as,
-        )
+        values = _sent_as_they_are(self)
+        fields = dict(compress(zip(_SENT_AS_THEY_ARE, values, strict=True), values))
+        fields["ttl"], fields["memory"] = ms(self.ttl), ms(settings.memory)
         fields["policy"] = _traits(self.policy)
+        if self.policy.keeps_order:
+            fields["task"] = self.task
+        if self.trace and self.policy.merges:
+            fields["trace"] = self.trace
+        if self.delay >= 0.001:
+            fields["delay"] = ms(self.delay)
+        if self.min_interval >= 0.001:
+            fields["interval"] = ms(self.min_interval)
         if self.expires is not None:
             fields["expires"] = ms(self.expires)
         if self.max_wait < math.inf:
@@ -144,6 +129,13 @@ class Message:
         return fields
 
 
+#: Those that are unset are left out.
+_SENT_AS_THEY_ARE = (
+    "call", "id", "variant", "gen", "rank", "wants", "stores", "pinned", "is_step", "is_retry",
+    "parent", "route", "stamps", "overrides", "unclaimed", "is_redelivered", "name_may_repeat",
+    "acks_late", "sent_as",
+)  # fmt: skip
+_sent_as_they_are = attrgetter(*_SENT_AS_THEY_ARE)
 _own_fields = attrgetter(*(each.name for each in fields(Message) if each.init))
 
 

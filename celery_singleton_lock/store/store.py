@@ -237,9 +237,11 @@ class Store:
     ) -> Verdict:
         """Decides what becomes of a message. It keeps the run, and its holder the ticket, that
         they are given."""
-        fields = {"bid": _bid(holder, patience=ms(patience), reserve=reserve)}
+        fields: dict[str, Any] = {"bid": _bid(holder, patience=ms(patience), reserve=reserve)}
+        if alone:
+            fields["alone"] = True
         while True:
-            reply = self._about(holder, message, "deliver", fields | present(alone=alone))
+            reply = self._about(holder, message, "deliver", fields)
             if placed := reply.pop("placed", None):
                 message.place(placed["gen"], placed.get("rank"))
             holder.ticket = reply.get("ticket", holder.ticket)

@@ -93,7 +93,8 @@ class Attempt:
     def run(self, grant: Grant, body: Callable[[], Any]) -> Any:
         lease.enter(grant)
         parent.note_start(grant)
-        setattr(self._request, HEADER, self._delivery.header_now())  # A retry carries it on.
+        if not self._delivery.is_as_sent:  # A retry carries the header on.
+            setattr(self._request, HEADER, self._delivery.header_now())
         workflow, succeeded, is_closed = self._workflow(), False, False
         try:
             track_started(self._task, self._request)

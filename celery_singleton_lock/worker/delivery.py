@@ -115,6 +115,13 @@ class Delivery:
     def can_line_up(self) -> bool:
         return self.knows_its_locks and not self.waits_for_itself
 
+    @property
+    def is_as_sent(self) -> bool:
+        """Whether its header still names its job, its run and its rank."""
+        sent, message = self.header, self.message
+        now = message.job, message.gen, message.rank
+        return (sent.get("job"), sent.get("gen"), sent.get("rank")) == now
+
     def ask(self, **how: Any) -> Verdict:
         self.withdraw_stray(self.store)
         return self.store.deliver(self.holder, self.message, **how)

@@ -13,6 +13,7 @@ from celery_singleton_lock.config import options, policies, settings
 from harness import Worker
 from harness.binaries import ROOT
 from tests.support import TIMEOUT
+from tests.support.leaks import check_for_leaks
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -44,6 +45,7 @@ def test_the_readme_runs_as_written(redis_server, tmp_path):
 
     with Worker("tasks", env=env, cwd=tmp_path) as worker:
         done = python("-m", "doctest", "-v", "session.txt", cwd=tmp_path, env=env)
+        check_for_leaks([redis_server.client])
 
     assert done.returncode == 0, done.stdout
     assert "4 passed" in done.stdout
@@ -101,6 +103,7 @@ def test_the_rate_recipe_spaces_its_calls(redis_server, tmp_path):
 
     with Worker("api", env=env, cwd=tmp_path):
         done = python("-c", program, cwd=tmp_path, env=env)
+        check_for_leaks([redis_server.client])
 
     assert float(done.stdout) > 0.48, done.stderr
 

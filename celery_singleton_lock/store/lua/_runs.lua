@@ -155,7 +155,7 @@ end
 -- one, and the job's record and line.
 local function open_job()
   local revoked = next_key()
-  local variants = message.is_variant and next_key()
+  local variants = message.variant and next_key()
   local job = as_job(open_locks(1)[1])
   job.revoked, job.variants = revoked, variants
   return job
