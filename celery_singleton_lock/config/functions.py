@@ -42,5 +42,6 @@ class Function:
         except (AttributeError, LookupError, TypeError) as error:
             raise IdentityError(
                 f"{self._task_name}: {self._subject} raised {type(error).__name__}. It gets "
-                "the arguments as a worker receives them, so a pydantic model is a dict."
+                "the arguments as a worker receives them, so a pydantic model is a dict. It "
+                "cannot see the request or its headers."
             ) from error

@@ -160,6 +160,8 @@ def release(app: Celery, target: str, args: Any, kwargs: Any, force: bool) -> An
             said = "is held by its workflow, which may still run. --force takes its locks anyway."
         elif outcome == "refused":
             said = f"is alive on {entry.worker} (pid {entry.pid}). --force takes its locks anyway."
+        elif outcome == "released" and entry.workflow:
+            said = "has lost its locks. Steps of its workflow that are left still run."
         elif outcome == "released" and entry.state == "running":
             said = "has lost its locks. If it is alive, it learns so at its next heartbeat."
         elif entry.state == "finished":

@@ -103,7 +103,10 @@ def of_name(app: Celery, name: str) -> LockStatus:
         for entry in snapshot.entries
         if entry._record in records and entry.task_id != name and entry.state in _SEATED
     ]
-    unknown = f"No lock named {name!r} is taken, and Redis knows of no job with that id."
+    unknown = (
+        f"No lock named {name!r} is taken, and Redis knows of no job with that id. "
+        "`celery result` shows how a job ended."
+    )
     jobs = [with_queue(app, job) for job in jobs_in(own)]
     locks = [entry.lock for entry in own if entry.lock]
     return _status(

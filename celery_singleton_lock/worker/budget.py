@@ -17,24 +17,21 @@ _LEAST_FOR_BODIES = 2 * 10**6
 
 class Budget:
     def __init__(self) -> None:
-        self._tickets: set[Ticket] = set()
         #: Those whose bodies could be dropped, oldest first, with the bytes that this would free.
         self._bodies: dict[Ticket, int] = {}
         self._body_bytes = 0
 
-    def add(self, ticket: Ticket, *, may_drop: bool) -> None:
-        self._tickets.add(ticket)
-        if may_drop:
-            size = self._bodies[ticket] = _REQUEST + _BODY_COPIES * len(ticket.raw.body or "")
-            self._body_bytes += size
+    def add(self, ticket: Ticket) -> None:
+        """Its body may be dropped."""
+        size = self._bodies[ticket] = _REQUEST + _BODY_COPIES * len(ticket.raw.body or "")
+        self._body_bytes += size
 
     def remove(self, ticket: Ticket) -> None:
-        self._tickets.discard(ticket)
         self._body_bytes -= self._bodies.pop(ticket, 0)
 
-    def excess(self) -> Iterator[Ticket]:
-        """The tickets that must drop their bodies."""
-        while self._body_bytes > max(BYTES - _TICKET * len(self._tickets), _LEAST_FOR_BODIES):
+    def excess(self, waiting: int) -> Iterator[Ticket]:
+        """The tickets that must drop their bodies, when that many wait."""
+        while self._body_bytes > max(BYTES - _TICKET * waiting, _LEAST_FOR_BODIES):
             ticket, size = self._bodies.popitem()
             self._body_bytes -= size
             yield ticket

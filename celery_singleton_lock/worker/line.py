@@ -162,8 +162,9 @@ class Line:
         is_unjudged = request.may_be_a_copy and self._is_revoked(ticket)
         if len(self._waiting) <= self._most_waiters:
             self._broker.set_aside(ticket.raw)
-        self._budget.add(ticket, may_drop=self._broker.has(ticket.raw) and not is_unjudged)
-        for excess in self._budget.excess():
+        if self._broker.has(ticket.raw) and not is_unjudged:
+            self._budget.add(ticket)
+        for excess in self._budget.excess(len(self._waiting)):
             self._pipeline.forget(excess.request)
             self._broker.drop_body(excess.raw)
             excess.drop_body()
@@ -248,7 +249,7 @@ class Line:
             pause = verdict.lasts / 1000
         elif verdict.cause == "bad key":
             pause = _ASK_AGAIN
-        ticket.ask_at = monotonic() + pause
+        ticket.ask_at = monotonic() + pause if pause < math.inf else math.inf
         self._set_alarm(ticket, ticket.ask_at)
         self._has_stalled |= verdict.cause == "outage"
 

@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal
 
 import kombu
@@ -139,7 +139,7 @@ class Broker:
             message.body = message._decoded_cache = None
             message.headers = message.properties = message.delivery_info = None
             message.content_type = message.content_encoding = None
-            message.__dict__ = {"_raw": None, "singleton_queue": message.singleton_queue}
+            message.__dict__ = _without_body(message.singleton_queue)
 
     def acknowledge(self, message: Message) -> None:
         """Removes it from the broker. ``Request.acknowledge()`` can wait for the end of a drain.
@@ -269,6 +269,12 @@ class Broker:
         with self._mutex:
             while self._errands:
                 self._errands.popleft()()
+
+
+@cache
+def _without_body(queue: str) -> dict[str, Any]:
+    """The attributes that are left of each such message of that queue, and no longer change."""
+    return {"_raw": None, "singleton_queue": queue}
 
 
 class _StandIn:
