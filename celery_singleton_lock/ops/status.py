@@ -105,7 +105,7 @@ def of_name(app: Celery, name: str) -> LockStatus:
     ]
     unknown = (
         f"No lock named {name!r} is taken, and Redis knows of no job with that id. "
-        "`celery result` shows how a job ended."
+        "`celery result` shows a stored result."
     )
     jobs = [with_queue(app, job) for job in jobs_in(own)]
     locks = [entry.lock for entry in own if entry.lock]

@@ -13,11 +13,21 @@ from functools import partial
 from queue import Empty
 from typing import Any
 
+from redis import ConnectionError as RedisConnectionError
+
 from .base import Broker, Covers, Ending, Message
 from .registry import Place, Registry
 
 #: Seconds to wait for the reply to a BRPOP that the bell has ended.
 _TIMEOUT = 2
+
+
+def _unless_closed(channel: Any, create_client: Callable[..., Any], **how: Any) -> Any:
+    """Celery 5.7 closes a lost connection, and then still acknowledges and restores ordinary
+    messages on it. Kombu would raise an error that ends the worker."""
+    if not (channel.connection and channel.connection.client):
+        raise RedisConnectionError("the connection is closed")
+    return create_client(**how)
 
 
 class RedisBroker(Broker):
@@ -58,9 +68,7 @@ class RedisBroker(Broker):
         qos.can_consume = can_consume
         qos.append = lambda message, tag: self._wants(message) or append(message, tag)
         channel.connection._reject_inbound_message = self._push_back
-        # Celery 5.7 closes a lost connection twice. The second try would end the worker.
-        restore = qos.restore_unacked
-        qos.restore_unacked = lambda *args: channel.connection.client and restore(*args)
+        channel._create_client = partial(_unless_closed, channel, channel._create_client)
         # Each BRPOP also waits on the bell, a list of this worker's own by which it can be ended.
         channel._queue_cycle.consume = lambda count: [bell, *queues_to_poll(count)] if count else []
         channel.connection._callbacks[bell] = lambda _: None

@@ -20,7 +20,7 @@ NAMES = {
     "lock": {"_is_owned"},
     "amqp channel": {"_confirm_selected"},
     "channel": {
-        *("_brpop_read", "_get_message_priority", "_get_pool"),
+        *("_brpop_read", "_create_client", "_get_message_priority", "_get_pool"),
         *("_in_poll", "_q_for_pri", "_queue_cycle"),
     },
 }
