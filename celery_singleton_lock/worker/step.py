@@ -18,7 +18,7 @@ from ..merging import variants
 from ..runtime import report, threads
 from ..store import Holder, Message, Store, Unavailable, store_of
 from ..store.verdicts import Joined, Wait
-from . import inspection
+from . import inspection, workflows
 from .brokers import broker_of
 from .cover import Cover
 from .custody import Custody
@@ -117,7 +117,8 @@ class SingletonStep(bootsteps.StartStopStep):
 
     def _covers(self, message: Any) -> bool:
         with suppress(Exception):  # Celery deals with what cannot be read.
-            return (message.headers.get("task") or message.payload["task"]) in self._tasks
+            name = message.headers.get("task") or message.payload["task"]
+            return name in self._tasks or name in workflows.TASKS
         return False
 
     def _tick(self, line: Line) -> None:

@@ -23,6 +23,7 @@ from ..store import Holder, Message, Outcome, Store, Unavailable, store_of
 
 #: Celery keeps names that start so out of its lists of tasks.
 _CALLBACK, _ERRBACK = "celery.singleton_workflow_succeeded", "celery.singleton_workflow_failed"
+TASKS = _CALLBACK, _ERRBACK
 
 
 def replace(

@@ -4,7 +4,8 @@ import pytest
 from celery import chain, chord, group, shared_task
 
 from celery_singleton_lock import ConfigurationError, Lock, SingletonTask, hold
-from tests.support import TIMEOUT, journal, wait_until
+from celery_singleton_lock.worker import workflows
+from tests.support import TIMEOUT, journal, short_lease, wait_until
 from tests.support.command_line import cli
 from tests.support.deliveries import wait_in_line, wait_until_settled
 
@@ -150,6 +151,16 @@ def test_a_revoked_step_frees_the_lock(celery_setup, redis_server):
 
     wait_until_settled(redis_server)
     assert etl.delay(7, 1).id != result.id
+
+
+@pytest.mark.leaves_keys
+@short_lease
+def test_a_workflows_callback_is_not_stranded_with_a_dead_worker(celery_setup, redis_server):
+    callback = celery_setup.app.send_task(workflows.TASKS[0], kwargs={"run": {}}, countdown=600)
+    celery_setup.wait_for_log(f"{callback.id}] received")
+    celery_setup.worker.kill()
+
+    celery_setup.start_worker().wait_for_log(f"{callback.id}] received")
 
 
 def test_max_hold_bounds_a_workflow_that_never_ends(celery_setup):
