@@ -61,6 +61,7 @@ def test_a_lost_connection_neither_cancels_nor_repeats_a_job(celery_setup, broke
     results = {label: job.delay(label) for label in ("ends meanwhile", "goes on")}
     journal.wait_started(count=2)
     assert unrelated.delay().get(TIMEOUT) == "ran"  # So the worker knows that both have started.
+    broker.wait_for(ready=0, unacknowledged=2)
     broker.proxy.refuse()
     celery_setup.wait_for_log("Connection to broker lost")
     journal.open("ends meanwhile")
