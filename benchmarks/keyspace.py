@@ -10,15 +10,20 @@ from celery import Celery
 from celery_singleton_lock.config.locks import Need
 from celery_singleton_lock.ops import commands, words
 from celery_singleton_lock.store import Holder, store_of
-from harness import RedisServer
+from celery_singleton_lock.store.verdicts import Granted
+from harness import RedisServer, wait_until
 
 FOREIGN = 1_000_000
 FILL = "for n = 1, ARGV[1] do redis.call('SET', 'foreign:' .. n, 'x') end"
 
 
 def take_locks(app: Celery, count: int, ttl: float) -> None:
-    for n in range(count):
-        store_of(app).acquire(Holder(f"token{n}", [Need(f"{ttl}:{n}")], ttl))
+    def take(n: int) -> bool:
+        verdict = store_of(app).acquire(Holder(f"token{n}", [Need(f"{ttl}:{n}")], ttl))
+        return isinstance(verdict, Granted)
+
+    wait_until(lambda: take(0), "a new server's first grant")
+    assert all(map(take, range(1, count)))
 
 
 def timed(server: RedisServer, command, *args) -> tuple[str, ...]:

@@ -77,6 +77,7 @@ def scripts(bench: Bench) -> Iterator[Table]:
         with script_calls(rig.server) as calls:
             rig.send("empty", jobs)
             rig.finish(jobs)
+        calls = [call for call in calls if call[3].endswith(b":epoch")]  # not the broker's scripts
         # A worker deletes these in batches. While one exists, its message is dropped as a copy.
         markers = {word for call in calls for word in call if b":ran:call:" in word}
         stream = b"".join(map(_packed, [[b"DEL", *markers], *calls]))

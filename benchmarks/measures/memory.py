@@ -1,5 +1,6 @@
 """What a queued or waiting job takes up."""
 
+import time
 from collections.abc import Iterator
 
 import psutil
@@ -25,10 +26,11 @@ def in_redis(bench: Bench) -> Iterator[Table]:
             keys = sum(size(rig.locks, key) for key in set(rig.locks.keys()) - before)
             messages = size(rig.redis, "celery")
         rig.finish(jobs)
+        time.sleep(3)  # A worker deletes its messages' markers in batches, a second or two late.
         return {
             "bytes of locks": keys / count,
             "bytes of message": messages / count,
-            "keys left by all, once run": len(set(rig.locks.keys()) - before),
+            "keys left by all, 3 s later": len(set(rig.locks.keys()) - before),
         }
 
     title = f"Redis's MEMORY USAGE for each of {count:,} queued jobs"
