@@ -39,6 +39,11 @@ class Receipt(NamedTuple):
     can_return: bool = False
 
 
+def name_from(text: str) -> str:
+    """A name for a message, which every delivery of it arrives at."""
+    return hashlib.blake2s(text.encode("utf-8", "surrogatepass")).hexdigest()[:24]
+
+
 def ignores_result(task: Task, request: Context) -> bool:
     asked = vars(request).get("ignore_result")
     if asked is None or not internals.CALLS_OVERRIDE_IGNORE_RESULT:
@@ -161,8 +166,7 @@ def _message(task: Task, request: Context, task_id: str, sent: Header, job: Job)
     else:
         # A sender may use one id twice. The due time or the Redis broker's tag tells them apart.
         mark = request.eta or (request.properties or {}).get("delivery_tag")
-        text = f"{task.name} {task_id} {request.retries} {mark}".encode("utf-8", "surrogatepass")
-        name = hashlib.blake2s(text).hexdigest()[:24]
+        name = name_from(f"{task.name} {task_id} {request.retries} {mark}")
         watched = is_step or (stored and not header_of(request, BEAT_HEADER))
 
     message = Message(options.name, policy, options.ttl, name, task_id, job.identity)

@@ -3,7 +3,6 @@ is over, and here its violent ends are seen."""
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
@@ -21,7 +20,7 @@ from ..store import Holder, Message, random_name, store_of
 from ..store.verdicts import Joined, Replaced, Verdict, Wait
 from . import events
 from .attempt import Dropped, MustWait
-from .delivery import RECEIPT, Delivery, Receipt
+from .delivery import RECEIPT, Delivery, Receipt, name_from
 from .pipeline import context_of, request_by_id
 
 if TYPE_CHECKING:
@@ -112,7 +111,7 @@ class WatchedRequest(Request):
         """Each worker's delivery of a broadcast is a message of its own, and not a copy."""
         if "sent_as" not in self.header and (delivery := self.delivery()):
             sent_as = delivery.message.call
-            name = hashlib.blake2s(f"{sent_as} {self.hostname}".encode()).hexdigest()[:24]
+            name = name_from(f"{sent_as} {self.hostname}")
             self.write_header(delivery.header_now(call=name, sent_as=sent_as))
 
     def delivery(self) -> Delivery | None:

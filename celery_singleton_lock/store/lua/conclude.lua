@@ -7,8 +7,8 @@
 
 local key = next_key()
 local job, marker = as_job(open(next_key())), read_marker(key)
-local state = job.state
-local started = state.started and state.started.call == message.call and state.started or (state.lost or {})[message.call]
+local state, lost = job.state, lost_run(job, message.call)
+local started = state.started and state.started.call == message.call and state.started or lost and lost.facts
 local is_over = marker and not marker.pending and marker.minder ~= args.token and not message.name_may_repeat
 if is_over or started and (started.fails or started.token and started.token ~= args.token) then
   return cjson.encode({counts = false})
