@@ -6,6 +6,7 @@ from statistics import median
 
 from benchmarks.contenders import CONTENDERS, OURS, PLAIN
 from benchmarks.table import Table
+from harness.drawing import FAINT, INK, drawing
 
 #: By measure: the panel's title, and the column that it shows.
 PANELS = {
@@ -13,29 +14,21 @@ PANELS = {
     "results": ("Jobs per second,\nresults stored", "jobs/s"),
     "duplicates": ("Duplicate calls\nper second", "calls/s"),
 }
-# There is no background, so each colour must stand out from both white and near black.
-_INK, _OTHERS, _ACCENT = "#767d86", "#9aa3ad", "#2f81f7"
+_ACCENT = "#2f81f7"
 
 
 def draw(tables: Mapping[str, Table], path: Path) -> None:
-    import matplotlib as mpl
-    from matplotlib.figure import Figure
-
     names = [name for name in CONTENDERS if any(name in tables[each].rows for each in PANELS)]
-    style = {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 10, "text.color": _INK}
-    with mpl.rc_context(style | {"font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"]}):
-        figure = Figure(figsize=(8.4, 2.3), layout="constrained")
+    with drawing(path, 2.3, layout="constrained") as figure:
         panels = figure.subplots(1, len(PANELS), sharey=True)
         for axes, (measure, (title, column)) in zip(panels, PANELS.items(), strict=True):
-            axes.set_title(title, loc="left", fontsize=10, fontweight="bold", color=_INK)
+            axes.set_title(title, loc="left", fontsize=10, fontweight="bold", color=INK)
             _bars(axes, names, tables[measure], column)
         labels = ["plain Celery" if name == PLAIN else name for name in names]
         panels[0].set_yticks(range(len(names)), labels)
         panels[0].set_ylim(len(names) - 0.5, -0.5)
         for name, label in zip(names, panels[0].get_yticklabels(), strict=True):
-            label.set_color(_ACCENT if name == OURS else _INK)
-        path.parent.mkdir(exist_ok=True)
-        figure.savefig(path, transparent=True, metadata={"Date": None})
+            label.set_color(_ACCENT if name == OURS else INK)
 
 
 def _bars(axes, names: list[str], table: Table, column: str) -> None:
@@ -46,8 +39,8 @@ def _bars(axes, names: list[str], table: Table, column: str) -> None:
             axes.text(0, place, "runs them all" if name == PLAIN else "", va="center")
             continue
         values = table.values(name, column)
-        axes.barh(place, median(values), 0.66, color=_ACCENT if name == OURS else _OTHERS)
-        axes.hlines(place, min(values), max(values), color=_INK, linewidth=1.2)
+        axes.barh(place, median(values), 0.66, color=_ACCENT if name == OURS else FAINT)
+        axes.hlines(place, min(values), max(values), color=INK, linewidth=1.2)
         axes.text(max(values) + widest * 0.03, place, f"{median(values):,.0f}", va="center")
     axes.set(xlim=(0, widest * 1.4), xticks=[], frame_on=False)
     axes.tick_params(length=0)

@@ -3,10 +3,8 @@
 import math
 from pathlib import Path
 
-import matplotlib as mpl
-from matplotlib.figure import Figure
-
 from examples.policies.record import CALLS, Bar
+from harness.drawing import FAINT, INK, drawing
 
 CAPTIONS = {
     '"join"': "the default: share the run",
@@ -16,31 +14,22 @@ CAPTIONS = {
     '"restart"': "stop it, and start again",
     '"wait"': "run every call, in order",
 }
-# There is no background, so each colour must stand out from both white and near black.
-_INK, _FAINT, _RUN, _STOPPED = "#767d86", "#9aa3ad", "#1f6feb", "#bc4c00"
-_STYLE = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "",
-    "font.size": 10,
-    "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
-    "text.color": _INK,
-}
+_RUN, _STOPPED = "#1f6feb", "#bc4c00"
 
 
 def draw(rows: dict[str, list[Bar]], path: Path) -> None:
     seconds = math.ceil(max(bar.end for bars in rows.values() for bar in bars))
-    with mpl.rc_context(_STYLE):
-        figure = Figure(figsize=(8.4, 4))
+    with drawing(path, 4) as figure:
         axes = figure.add_axes((0.245, 0.15, 0.735, 0.84), frame_on=False)
         axes.set(xlim=(-0.2, seconds), ylim=(len(rows) - 0.5, -1.3), yticks=[])
         axes.set_xticks(ticks := range(0, seconds + 1, 3), [f"{tick} s" for tick in ticks])
-        axes.tick_params(colors=_INK)
+        axes.tick_params(colors=INK)
         margin = {"x": -0.32, "transform": axes.get_yaxis_transform(), "va": "center"}
 
         axes.text(y=-1, s="five calls of one job", **margin)
         for letter, second in CALLS.items():
             axes.text(second, -1, letter, ha="center", va="center", weight="bold")
-            axes.vlines(second, -0.75, len(rows), _FAINT, "dotted", linewidth=1, zorder=0)
+            axes.vlines(second, -0.75, len(rows), FAINT, "dotted", linewidth=1, zorder=0)
         for place, (title, bars) in enumerate(rows.items()):
             axes.text(y=place - 0.17, s=title, weight="bold", **margin)
             axes.text(y=place + 0.19, s=CAPTIONS[title], size=9, **margin)
@@ -49,7 +38,6 @@ def draw(rows: dict[str, list[Bar]], path: Path) -> None:
 
         legend = "A bar is a run. A +B: it had A's arguments, and B got its result.  ✕: stopped."
         figure.text(0.245, 0.025, legend, size=9)
-        figure.savefig(path, transparent=True, metadata={"Date": None})
 
 
 def _draw_bar(axes, place: int, bar: Bar) -> None:
