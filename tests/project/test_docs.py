@@ -24,6 +24,13 @@ def save_files(page, directory):
         (directory / name).write_text(code)
 
 
+def set_up_project(directory, redis_url, *pages):
+    """Saves the files of the README and of those pages. Returns the environment that they need."""
+    for page in (ROOT / "README.md", *(ROOT / "docs" / name for name in pages)):
+        save_files(page, directory)
+    return {"REDIS_URL": redis_url, "PYTHONPATH": str(ROOT)}
+
+
 def python(*args, cwd, env):
     return subprocess.run(
         [sys.executable, *args],
@@ -38,10 +45,9 @@ def python(*args, cwd, env):
 
 @pytest.mark.core
 def test_the_readme_runs_as_written(redis_server, tmp_path):
-    save_files(ROOT / "README.md", tmp_path)
+    env = set_up_project(tmp_path, redis_server.url)
     session = re.search(r"```pycon\n(.*?)```", PAGES[0].read_text(), re.DOTALL)[1]
     (tmp_path / "session.txt").write_text(session)
-    env = {"REDIS_URL": redis_server.url, "PYTHONPATH": str(ROOT)}
 
     with Worker("tasks", env=env, cwd=tmp_path) as worker:
         done = python("-m", "doctest", "-v", "session.txt", cwd=tmp_path, env=env)
@@ -53,9 +59,7 @@ def test_the_readme_runs_as_written(redis_server, tmp_path):
 
 
 def test_the_testing_page_runs_without_a_server(tmp_path):
-    save_files(ROOT / "README.md", tmp_path)
-    save_files(ROOT / "docs" / "testing.md", tmp_path)
-    env = {"REDIS_URL": f"redis+socket://{tmp_path}/none.sock", "PYTHONPATH": str(ROOT)}
+    env = set_up_project(tmp_path, f"redis+socket://{tmp_path}/none.sock", "testing.md")
 
     done = python("-m", "pytest", "-q", cwd=tmp_path, env=env)
 
@@ -63,9 +67,7 @@ def test_the_testing_page_runs_without_a_server(tmp_path):
 
 
 def test_the_async_page_serves_requests_in_turn(redis_server, tmp_path):
-    save_files(ROOT / "README.md", tmp_path)
-    save_files(ROOT / "docs" / "async.md", tmp_path)
-    env = {"REDIS_URL": redis_server.url, "PYTHONPATH": str(ROOT)}
+    env = set_up_project(tmp_path, redis_server.url, "async.md")
     program = (
         "import asyncio, web\n"
         "async def main():\n"
@@ -80,9 +82,7 @@ def test_the_async_page_serves_requests_in_turn(redis_server, tmp_path):
 
 @pytest.mark.core
 def test_the_typing_page_makes_tasks_that_run(redis_server, tmp_path):
-    save_files(ROOT / "README.md", tmp_path)
-    save_files(ROOT / "docs" / "typing.md", tmp_path)
-    env = {"REDIS_URL": redis_server.url, "PYTHONPATH": str(ROOT)}
+    env = set_up_project(tmp_path, redis_server.url, "typing.md")
     program = "import tasks, billing as b; print(b.invoice(7), b.remind(7), b.invoice.on_duplicate)"
 
     done = python("-c", program, cwd=tmp_path, env=env)
@@ -91,9 +91,7 @@ def test_the_typing_page_makes_tasks_that_run(redis_server, tmp_path):
 
 
 def test_the_rate_recipe_spaces_its_calls(redis_server, tmp_path):
-    save_files(ROOT / "README.md", tmp_path)
-    save_files(ROOT / "docs" / "locks.md", tmp_path)
-    env = {"REDIS_URL": redis_server.url, "PYTHONPATH": str(ROOT)}
+    env = set_up_project(tmp_path, redis_server.url, "locks.md")
     program = (
         "import time, api\n"
         "began = time.time()\n"

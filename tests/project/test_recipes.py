@@ -3,7 +3,6 @@
 import re
 import runpy
 
-import psutil
 import pytest
 from celery.exceptions import TaskRevokedError
 
@@ -12,6 +11,7 @@ from celery_singleton_lock.testing import SingletonLocks
 from harness import Worker, wait_until
 from harness.binaries import ROOT
 from tests.support import TIMEOUT, journal
+from tests.support.deliveries import is_alive
 
 #: What the pages leave to the reader. Each of the app's own functions notes that it was called.
 PRELUDE = """
@@ -185,11 +185,12 @@ def test_a_push_ends_the_builds_processes_and_a_workflow_keeps_its_lock(
     ):
         old = build.delay("main", "slow")
         wait_until((tmp_path / "pid").exists, "the first build")
-        compiler = psutil.Process(int((tmp_path / "pid").read_text()))
+        compiler = int((tmp_path / "pid").read_text())
+        assert is_alive(compiler)
         assert build.delay("main", "quick").get(TIMEOUT) == 0
         with pytest.raises(TaskRevokedError):
             old.get(TIMEOUT)
-        wait_until(lambda: has_ended(compiler), "the first build's own process to end")
+        wait_until(lambda: not is_alive(compiler), "the first build's own process to end")
 
         first = nightly.delay(7)
         journal.wait_started("extract")
@@ -200,10 +201,3 @@ def test_a_push_ends_the_builds_processes_and_a_workflow_keeps_its_lock(
         assert [first.get(TIMEOUT), second.get(TIMEOUT)] == ["loaded 7"] * 2
         with hold("customer:7", wait=TIMEOUT, app=app):
             assert len(journal.runs("extract")) == 1
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True

@@ -65,7 +65,7 @@ def test_a_cold_shutdown_gives_everything_back_without_an_error(celery_setup, br
         celery_setup.worker.signal(signal.SIGQUIT)
         celery_setup.worker.wait(TIMEOUT)
 
-    wait_until(lambda: broker.counts() == (4, 0), lambda: f"four ready, not {broker.counts()}")
+    broker.wait_for(ready=4, unacknowledged=0)
     assert "AttributeError" not in celery_setup.logs()
 
 
@@ -94,7 +94,7 @@ def test_cancel_consumer_gives_waiters_back_and_loses_no_call(celery_setup, brok
         wait_in_line(celery_setup, *results)
         celery_setup.app.control.cancel_consumer("celery", reply=True, limit=1, timeout=TIMEOUT)
         results.append(in_turn.delay(3))  # On Redis, the last BRPOP is still waiting.
-        wait_until(lambda: broker.counts() == (4, 0), lambda: f"four ready, not {broker.counts()}")
+        broker.wait_for(ready=4, unacknowledged=0)
     celery_setup.start_worker()
 
     assert values(results) == numbers_run() == [0, 1, 2, 3]
