@@ -20,6 +20,9 @@ KINDS = {name: (name, name) for name in ("join", "raise", "rerun", "latest", "wa
 KINDS |= {"chain": ("join", "join"), "retry": ("join", "join")}
 KINDS |= {"write": ("write", "account"), "hold": (None, "account")}
 NEVER_MERGED = ("wait", "limited", "write")
+#: At a warm shutdown, the released version keeps the locks of a message that waits for a pool slot
+#: until its lease ends. The working tree keeps the long lease, so it cannot pass by a lapse.
+SETTINGS = {"released": {"singleton_lock_ttl": 5}, "current": {}}
 
 
 class Made(NamedTuple):
@@ -60,7 +63,10 @@ def wait_until_all_work(workers):
 
 @pytest.mark.timeout(240)
 def test_a_rolling_upgrade_and_a_rollback_lose_and_repeat_nothing(fleet, redis_server):
-    workers = [fleet.start_worker("released", concurrency=2) for _ in range(2)]
+    def start_worker(version):
+        return fleet.start_worker(version, concurrency=2, settings=SETTINGS[version])
+
+    workers = [start_worker("released") for _ in range(2)]
     fleet.wait_ready()
     over = threading.Event()
 
@@ -71,7 +77,7 @@ def test_a_rolling_upgrade_and_a_rollback_lose_and_repeat_nothing(fleet, redis_s
                 wait_until_all_work(workers)
                 leaving = workers.pop(0)
                 leaving.signal(signal.SIGTERM)
-                workers.append(fleet.start_worker(version, concurrency=2))
+                workers.append(start_worker(version))
                 assert leaving.wait() == 0
             wait_until_all_work(workers)
         finally:

@@ -81,6 +81,22 @@ def test_waiters_go_on_while_their_worker_drains_an_unrelated_job(celery_setup, 
     assert numbers_run() == list(range(BACKLOG))
 
 
+@pytest.mark.worker(pool="prefork", concurrency=1)
+def test_a_warm_shutdown_frees_the_locks_of_a_message_that_waits_for_a_slot(celery_setup, broker):
+    old = celery_setup.worker
+    unrelated.delay()
+    journal.wait_started("unrelated")
+    result = post.delay(0)
+    wait_until(lambda: post.lock_status(0).locks.get("ledger"), "the lock to be reserved")
+    begin_warm_shutdown(old)
+    broker.wait_for(ready=1, unacknowledged=0)
+    journal.open("unrelated")
+    assert old.wait(TIMEOUT) == 0
+
+    celery_setup.start_worker()
+    assert_each_ran_once_and_in_order([result], broker)
+
+
 @pytest.mark.leaves_keys
 @pytest.mark.settings(singleton_lock_ttl=TTL)
 @pytest.mark.parametrize(
