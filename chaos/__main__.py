@@ -12,6 +12,7 @@ from chaos import checker, driver, log, report
 from chaos.brokers import BROKERS
 from chaos.history import History
 from chaos.scenario import SHORT_VISIBILITY, Scenario
+from harness import network_guard
 
 
 def main() -> int:
@@ -27,6 +28,7 @@ def main() -> int:
     add("--break-lock", action="store_true", help="give each worker locks of its own; must fail")
     add("--check", type=Path, metavar="DIRECTORY", help="only check a history that was kept")
     options = parser.parse_args()
+    network_guard.enforce()
     if options.check:
         return _check(options.check)
     options.strict = not options.mix  # The released version promises less.

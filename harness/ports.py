@@ -6,6 +6,7 @@ import socket
 HOST = "127.0.0.1"
 
 # Below the range from which systems pick ports, so no outgoing connection can take one.
+# The network guard allows the same range.
 _CANDIDATES = range(20000, 32000)
 _random = random.SystemRandom()  # a seeded run must not pick the ports of its twin
 _reservations: dict[int, socket.socket] = {}

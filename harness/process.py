@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from harness import reaper
+from harness import network_guard, reaper
 from harness.fork_server import Fork, ForkServer
 from harness.waiting import wait_until
 
@@ -57,7 +57,8 @@ class Process:
         return self.wait_ready() if wait else self
 
     def _spawn(self) -> subprocess.Popen[bytes] | Fork:
-        command, env = [str(word) for word in self.command], os.environ | self.env
+        command = [str(word) for word in self.command]
+        env = network_guard.passed_on(os.environ | self.env)
         if self.fork_server:
             return self.fork_server.fork(command, env, self.cwd, self.log_file)
         with self.log_file.open("ab") as log:

@@ -1,14 +1,18 @@
-"""Ends each test with the check for leaked keys, and adds logs to the report of a failure."""
+"""Ends each test with the checks for leaked keys and for connections to unknown addresses, and adds
+logs to the report of a failure."""
 
 import os
 
 import pytest
 
-from harness import Journal
-from tests.support import journal
-from tests.support.brokers import *  # noqa: F403
-from tests.support.fixtures import *  # noqa: F403  (here, they override pytest-celery's)
-from tests.support.leaks import check_for_leaks
+from harness import Journal, network_guard
+
+network_guard.enforce()  # First, because the fork server copies the environment on import.
+
+from tests.support import journal  # noqa: E402
+from tests.support.brokers import *  # noqa: E402, F403
+from tests.support.fixtures import *  # noqa: E402, F403  (here, they override pytest-celery's)
+from tests.support.leaks import check_for_leaks  # noqa: E402
 
 LOG_LINES = 150
 
@@ -17,6 +21,12 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "first_install: the test's Redis starts empty, instead of with an old epoch"
     )
+
+
+@pytest.fixture(autouse=True)
+def no_unknown_address():
+    yield
+    assert not network_guard.take_refusals()
 
 
 @pytest.hookimpl(wrapper=True)

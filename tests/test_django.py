@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from harness import network_guard
 from harness.binaries import ROOT
 from tests.support import TIMEOUT
 from tests.support.leaks import library_keys
@@ -74,7 +75,9 @@ def test_delay_on_commit_sends_one_message_per_job_at_the_commit(
     process = subprocess.run(
         [sys.executable, "-c", SCRIPT, task_cls],
         cwd=tmp_path,
-        env=os.environ | {"DJANGO_SETTINGS_MODULE": "shop_settings", "PYTHONPATH": str(ROOT)},
+        env=network_guard.passed_on(
+            os.environ | {"DJANGO_SETTINGS_MODULE": "shop_settings", "PYTHONPATH": str(ROOT)}
+        ),
         capture_output=True,
         text=True,
         timeout=TIMEOUT,

@@ -10,7 +10,7 @@ import pytest
 
 import celery_singleton_lock as library
 from celery_singleton_lock.config import options, policies, settings
-from harness import Worker
+from harness import Worker, network_guard
 from harness.binaries import ROOT
 from tests.support import TIMEOUT
 from tests.support.leaks import check_for_leaks
@@ -35,7 +35,7 @@ def python(*args, cwd, env):
     return subprocess.run(
         [sys.executable, *args],
         cwd=cwd,
-        env=os.environ | env,
+        env=network_guard.passed_on(os.environ | env),
         capture_output=True,
         text=True,
         timeout=2 * TIMEOUT,

@@ -53,6 +53,11 @@ class Broker:
         #: The thread of Celery's loop. None from ``stop`` to the next ``start``.
         self._loop_thread: int | None = None
 
+    @classmethod
+    def unsupported(cls, consumer: Any) -> str | None:
+        """Why this class cannot hold the messages of that consumer, or None if it can."""
+        return None
+
     # For the bootstep
 
     def start(self) -> None:

@@ -61,10 +61,8 @@ class _Server:
         settings = copy.copy(channel)
         settings.socket_timeout = settings.socket_connect_timeout = timeout
         settings.health_check_interval = 0  # would add a PING to each look
-        self._pool = settings._get_pool()
-        self.client: Any = Redis(connection_pool=self._pool)
-        #: Kept at hand for scripts, which is much cheaper than the client's pool.
-        self._connection = self._pool.connection_class(**self._pool.connection_kwargs)
+        # Only kombu's pool knows how to reach the server: under Sentinel it looks for the master.
+        self.client: Any = Redis(connection_pool=settings._get_pool())
         self.prefix: str = channel.global_keyprefix
         self.unacked = self.prefix + channel.unacked_key
         self.index = self.prefix + channel.unacked_index_key
@@ -80,14 +78,10 @@ class _Server:
         try:
             if name in self._loaded:
                 with suppress(NoScriptError, RedisConnectionError):  # It may have idled too long.
-                    return self._ask("EVALSHA", sha, len(keys), *keys, holder, *args)
-            return self._ask("EVAL", source, len(keys), *keys, holder, *args)
+                    return self.client.evalsha(sha, len(keys), *keys, holder, *args)
+            return self.client.eval(source, len(keys), *keys, holder, *args)
         finally:
             self._loaded.add(name)
-
-    def _ask(self, *words: Any) -> Any:
-        self._connection.send_command(*words)
-        return self._connection.read_response()
 
     def remove(
         self, holder: str, entries: Sequence[str], place: Place = "nowhere", if_dead: bool = False
