@@ -1,12 +1,9 @@
-"""Seeded stories, told to the released scripts and to the current ones: apart, and taking turns."""
+"""Seeded stories, in which the released scripts and the current ones take turns on one Redis."""
 
-import json
 import os
 import random
-import re
 from collections import Counter
 from dataclasses import replace
-from typing import NamedTuple
 
 import pytest
 
@@ -20,14 +17,6 @@ pytestmark = pytest.mark.leaves_keys
 STORIES, STEPS = int(os.environ.get("STORIES", "100")), 40
 WAITERS = ["one/1/a", "two/2/b"]
 LOCKS = [[], [], ["a"], ["a", "b"], [Lock("a", 2)], ["b", Lock("a", shared=True)]]
-DUMP = """
-local found = {}
-for _, key in ipairs(redis.call('KEYS', '{*')) do
-  local how = ({hash = {'HGETALL', key}, zset = {'ZRANGE', key, 0, -1}})[redis.call('TYPE', key).ok]
-  found[string.match(key, ':1:(.*)')] = redis.call(unpack(how or {'GET', key}))
-end
-return cjson.encode(found)
-"""
 
 
 class Story:
@@ -40,7 +29,6 @@ class Story:
         self.locks, self.stores_results = self.pick(LOCKS), self.pick([True, True, False])
         self.interval = self.pick([0, 0, 20]) if self.policy in ("join", "raise") else 0
         self.unconfirmed, self.queued, self.deliveries = [], [], []
-        self.has_pinned = False
         #: Until when each delivery may rely on its locks.
         self.leases = {}
         stage.store = stores[0]
@@ -76,7 +64,6 @@ class Story:
         message.delay, message.expires = self.rarely(5, 30, usual=0), self.rarely(3, 100)
         message.parent = self.rarely(None, *(each.message.id for each in self.deliveries))
         message.min_interval, message.acks_late = self.interval, self.rarely(False, usual=True)
-        self.has_pinned |= bool(message.pinned)
         return self.send(message)
 
     def send(self, message):
@@ -125,9 +112,6 @@ class Story:
             self.leases[delivery] = self.stage.now + LEASE
         elif said not in ("wait", "reserved"):
             self.end(delivery, "void")
-        # The two versions differ in whether a holder that is in no line is given a number.
-        if not getattr(delivery.verdict, "lock", 0):
-            delivery.holder.ticket = None
         return delivery.verdict
 
     def hold(self):
@@ -192,144 +176,6 @@ class Story:
             for record, need in zip(holder.records, holder.needs, strict=True):
                 limits.setdefault(record, []).append(need.limit)
         assert all(len(found) <= min(found) for found in limits.values()), limits
-
-
-def flat(values, path="", found=None):
-    """Each value by its path. Fences, tickets and ranks lose their count within a millisecond."""
-    found = {} if found is None else found
-    for name, value in values.items():
-        if isinstance(value, dict):
-            flat(value, f"{path}/{name}", found)
-        elif value:
-            is_number = isinstance(value, str) and len(value) == 16 and value.isdigit()
-            found[f"{path}/{name}"] = value[:-3] if is_number else value
-    return found
-
-
-def stored(client):
-    found = json.loads(client.eval(DUMP, 0))
-    for key, value in found.items():
-        if key.startswith(("job:", "lock:")):
-            found[key] = dict(zip(value[::2], map(json.loads, value[1::2]), strict=True))
-        elif key.startswith("ran:"):
-            found[key] = json.loads(value)
-        elif key.startswith("line:"):
-            found[key] = [ticket for ticket in value if not ticket.startswith('["~')]
-    return found | {"epoch": None}
-
-
-def said(verdict):
-    if verdict is None or isinstance(verdict, list):
-        return verdict
-    shared = ("id", "finished", "due", "rank", "fence", "epoch", "lock", "keeps")
-    names = (*shared, "gen") if kind(verdict) == "send" else shared
-    return {"kind": kind(verdict)} | {name: getattr(verdict, name, None) for name in names}
-
-
-def trace(story):
-    for step, verdict in story.tell():
-        yield step, flat(stored(story.stage.client) | {"said": said(verdict)})
-
-
-#: The fields that only one version stores, or that it stores for longer.
-OWN_FIELDS = re.compile(
-    r"""
-    /state/(started/|lost/|ends)  # A run outlasts its seat, should its worker die.
-    | /state/(expected|gap)/      # Under "wait", a message has a placeholder.
-    | /state/reserved             # Seats are reserved a hundred at a time.
-    | /state/newest/              # For max_wait. The verdicts show that the ranks agree.
-    | /succeeded                  # A follower that needs no value reads no result.
-    | /copied                     # A marker is always left, and this decides whether it stays.
-    | /lock:.*/(call|gen|stored)  # Only a job's seat is a run, also once it is restored.
-    """,
-    re.VERBOSE,
-)
-
-
-class Case(NamedTuple):
-    """The first step of a story after which the versions differ."""
-
-    step: str
-    story: Story
-    #: What was stored before it; and what each version has stored and said.
-    before: dict
-    released: dict
-    current: dict
-    differing: list[str]
-
-    def had(self, pattern):
-        return any(re.search(pattern, path) for path in self.before)
-
-    def only(self, pattern):
-        return all(re.search(pattern, path) for path in self.differing)
-
-    def says(self, *kinds):
-        return self.current.get("/said/kind") in kinds
-
-    def purpose(self):
-        """Why they differ, if that is meant."""
-        story = self.story
-        reasons = {
-            "a pinned follower does not lend its id to a queued run": (
-                story.has_pinned and self.only("/claims/") and self.step in ("confirm", "deliver")
-            ),
-            "a revoke is heard when any message of the run arrives": (
-                self.had("^/revoked") and self.only("/claims/") and self.says("wait", "reserved")
-            ),
-            "a follower that is dropped counts as a call that has joined": (
-                self.says("joined") and self.only("/(shared|merged)$")
-            ),
-            "min_interval holds for whatever falls due inside it": (
-                self.had("/recent/")
-                and (self.says("joined", "follow") or self.only("/(claims|recent)/|/gen$|/shared$"))
-            ),
-            "the newest rank is always kept": self.says("replaced") and self.had("/newest/"),
-            "a newer call takes over the place in line": (
-                self.had("/newest/ticket") and self.only("^/line:|/kept$") and self.says("wait")
-            ),
-            "a message keeps its turn while it travels": (
-                story.policy == "wait"
-                and (self.only("^/(line:)?job:|^/said/") or self.current.get("/said/lock") == 1)
-            ),
-            "a follower stands in no line while its run waits for a retry": (
-                self.says("wait") and "/said/lock" not in self.current and self.only("^/line:")
-            ),
-            "a dead worker's job fails": self.says("lost"),
-            "a dead worker's job runs again for those who follow it": (
-                self.had("/started/|/lost/")
-                and self.says("granted")
-                and self.only("/(shared|lent|merged)$")
-            ),
-            "a record outlasts its seats": (
-                self.step == "pass_time" and not any(map(self.released.get, self.differing))
-            ),
-            "each delivery that ends a message leaves its marker": (
-                self.had("^/ran:call:") and self.only("^/ran:call:")
-            ),
-        }
-        return next((reason for reason, applies in reasons.items() if applies), None)
-
-
-def test_both_versions_say_and_store_the_same(stage, monkeypatch):
-    stores, seen = [ReleasedStore(stage.store.settings, monkeypatch), stage.store], Counter()
-    for seed in range(STORIES):
-        released, before = list(trace(Story(stage, stores[:1], seed))), {}
-        story = Story(stage, stores[1:], seed)
-        for (step, old), (_, new) in zip(released, trace(story), strict=True):
-            paths = [path for path in sorted({*old, *new}) if old.get(path) != new.get(path)]
-            if paths := [path for path in paths if not OWN_FIELDS.search(path)]:
-                purpose = Case(step, story, before, old, new, paths).purpose()
-                assert purpose, (
-                    seed,
-                    step,
-                    {path: (old.get(path), new.get(path)) for path in paths},
-                )
-                break
-            seen[new.get("/said/kind")] += 1
-            before = new
-
-    assert seen.total() > 0.75 * STORIES * STEPS
-    assert {"send", "joined", "granted", "reserved", "wait", "follow", "replaced"} <= set(seen)
 
 
 def test_no_limit_is_exceeded_when_the_versions_take_turns(stage, monkeypatch):

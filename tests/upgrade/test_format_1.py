@@ -1,6 +1,6 @@
-"""The working tree takes over from what the released version left in Redis.
+"""The working tree takes over from what version 0.1.1 left in Redis.
 
-``format_1.json`` holds the keys as released callers and workers wrote them, for the tasks of
+``format_1.json`` holds the keys as its callers and workers wrote them, for the tasks of
 ``tasks.py``, the key "k" and a lease of 600 s. Messages that were yet to be delivered are in the
 queue "parked". Later releases must read these samples: add new ones, and change none.
 """

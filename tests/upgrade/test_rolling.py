@@ -20,9 +20,6 @@ KINDS = {name: (name, name) for name in ("join", "raise", "rerun", "latest", "wa
 KINDS |= {"chain": ("join", "join"), "retry": ("join", "join")}
 KINDS |= {"write": ("write", "account"), "hold": (None, "account")}
 NEVER_MERGED = ("wait", "limited", "write")
-#: At a warm shutdown, the released version keeps the locks of a message that waits for a pool slot
-#: until its lease ends. The working tree keeps the long lease, so it cannot pass by a lapse.
-SETTINGS = {"released": {"singleton_lock_ttl": 5}, "current": {}}
 
 
 class Made(NamedTuple):
@@ -64,7 +61,7 @@ def wait_until_all_work(workers):
 @pytest.mark.timeout(240)
 def test_a_rolling_upgrade_and_a_rollback_lose_and_repeat_nothing(fleet, redis_server):
     def start_worker(version):
-        return fleet.start_worker(version, concurrency=2, settings=SETTINGS[version])
+        return fleet.start_worker(version, concurrency=2)
 
     workers = [start_worker("released") for _ in range(2)]
     fleet.wait_ready()
