@@ -42,6 +42,16 @@ class Pool:
         """Reads the server's facts anew."""
         self.use(Connection.greet)
 
+    def close(self) -> None:
+        """Closes this process's idle connections. The next request opens a new one."""
+        idle, taken = self._idle.get(os.getpid(), []), []
+        with suppress(IndexError):  # Each is taken out first, so that no other thread uses it.
+            while True:
+                taken.append(idle.pop())
+        idle.extend([None] * len(taken))
+        for connection in filter(None, taken):
+            connection.close()
+
     def use(self, action: Callable[..., Any], *arguments: Any) -> Any:
         """Calls a method of ``Connection`` on an idle one."""
         server, pid = self.server, os.getpid()

@@ -59,6 +59,10 @@ class Store:
         """The same store on a connection of its own, for one background thread."""
         return Store(self.settings, Pool(self.server, background=True))
 
+    def close(self) -> None:
+        """Closes its idle connections. It can still be used, and then opens new ones."""
+        self.pool.close()
+
     def run(
         self,
         script: str,
