@@ -191,7 +191,8 @@ def pause(app: Celery, target: str, duration: str | None) -> Answer:
         ]
         hint = f" If you meant the task {near[0]}, resume this and pause that." if near else ""
         lines.append(f"No task has that name, and nothing uses such a lock just now.{hint}")
-    admin.pause(store, record, None if duration is None else _seconds(duration))
+    if not admin.pause(store, record, None if duration is None else _seconds(duration)):
+        lines.append("It was already paused for longer. To shorten that pause, resume it first.")
     pauses = admin.look(store, [record]).pauses
     lines = [*map(words.pause, pauses), "Running jobs finish, and new ones wait.", *lines]
     return Answer({"pauses": pauses}, "\n".join(map(words.printable, lines)))

@@ -281,8 +281,10 @@ def end_interval(store: Store, entry: Entry) -> bool:
     return bool(store.run("hasten", keys.with_lines([entry._record]), {})["ended"])
 
 
-def pause(store: Store, record: str, seconds: float | None) -> None:
-    store.run("pause", keys.with_lines([record]), {"lasts": ms(seconds or LONGEST)})
+def pause(store: Store, record: str, seconds: float | None) -> bool:
+    """False if it is already paused for longer. That pause is kept."""
+    reply = store.run("pause", keys.with_lines([record]), {"lasts": ms(seconds or LONGEST)})
+    return not reply["kept"]
 
 
 def resume(store: Store, record: str) -> bool:

@@ -70,6 +70,17 @@ def test_a_pause_for_a_time_needs_no_resume(celery_setup):
     other.delay().get(TIMEOUT)
 
 
+def test_a_shorter_pause_never_ends_a_longer_one(app):
+    def left(*words):
+        (pause,) = data(app, "pause", "account:7", *words)["pauses"]
+        return pause["lease_left"] and round(pause["lease_left"] / 3600)
+
+    assert [left("--for", time) for time in ("1h", "2s", "3h", "2h")] == [1, 1, 3, 3]
+    assert [left(), left("--for", "2s")] == [None, None]
+    assert "already paused for longer" in cli(app, "pause", "account:7", "--for", "2s").stdout
+    assert cli(app, "resume", "account:7").exit_code == 0
+
+
 def test_hold_and_direct_calls_wait_too_and_release_ends_no_pause(app):
     cli(app, "pause", "account:7", "--for", "1h")
     cli(app, "pause", "shop.other")

@@ -1,11 +1,14 @@
 -- An operator pauses a lock or a task, or lets it go on. A pause is a seat that leaves room for nobody.
 --   KEYS   the record and its line
---   args   lasts; without it, the pause ends
---   reply  whether there was a pause
+--   args   lasts; without it, the pause ends. A pause that would last longer is left as it is.
+--   reply  whether there was a pause, and whether that one was kept
 --include records lines
 
 local record = open_locks(1)[1]
 local state, was_paused = record.state, is_paused(record)
+if args.lasts and was_paused and seat_of(record, PAUSE).ends > now + args.lasts then
+  return cjson.encode({was_paused = true, kept = true})
+end
 write_even_if_full()
 put(record, PAUSE, false)
 if state.taken then -- The record must not last as long as the pause would have.
@@ -17,4 +20,4 @@ if args.lasts then
   put(record, PAUSE, {limit = 0, since = now, ends = ends, doubt = ends, fence = '0', worker = 'a pause', pid = 0})
 end
 save_all()
-return cjson.encode({was_paused = was_paused})
+return cjson.encode({was_paused = was_paused, kept = false})
