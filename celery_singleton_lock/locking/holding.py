@@ -13,7 +13,7 @@ from celery import signals
 
 from ..config import locks, values
 from ..config.locks import UNLIMITED, Lock, Need
-from ..errors import LockUnavailable
+from ..errors import ConfigurationError, LockUnavailable
 from ..runtime import internals, threads
 from ..store import Holder, Store, Wakeups, locking_store, random_name, waiter_name
 from . import awaiting, heartbeat, interrupt, lease
@@ -50,6 +50,8 @@ class hold:  # noqa: N801 - it reads as a function, like contextlib.suppress
         app: Celery | None = None,
     ) -> None:
         self._needs = locks.named(names)
+        if not self._needs:
+            raise ConfigurationError('the list is empty: name a lock, as in hold("account:7")')
         self._wait = None if wait is None else values.seconds("wait", wait)
         self._ttl = None if ttl is None else values.seconds("ttl", ttl, values.SHORTEST_LEASE)
         self._app = app

@@ -38,6 +38,12 @@ def test_a_wait_without_its_keyword_is_explained():
         hold("a", 10)
 
 
+@pytest.mark.parametrize("names", [(), ([],), ((),), (set(),)], ids=str)
+def test_a_hold_of_no_lock_is_explained(names):
+    with pytest.raises(ConfigurationError, match=r"name .*hold\("):
+        hold(*names)
+
+
 def test_a_unique_on_function_that_expects_a_model_is_explained(app):
     with pytest.raises(IdentityError, match=r"typed\.export.*is a dict"):
         export.delay({"id": 7})
