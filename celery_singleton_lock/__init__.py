@@ -1,6 +1,6 @@
 """Mutual exclusion for Celery tasks, through Redis."""
 
-from . import signals
+from . import pickles, signals
 from .config.locks import Lock
 from .errors import (
     ConfigurationError,
@@ -18,6 +18,8 @@ from .locking.holding import hold
 from .locking.lease import Lease
 from .ops.status import LockStatus
 from .task import SingletonTask
+
+pickles.keep_names()
 
 __all__ = [
     "ConfigurationError",

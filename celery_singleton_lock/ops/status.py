@@ -47,6 +47,9 @@ class LockStatus:
     def __str__(self) -> str:
         return self.explanation
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"pauses": []} | state)  # A status that 0.1 pickled has no pauses.
+
 
 def jobs_in(entries: Iterable[Entry]) -> list[Entry]:
     """One entry for each message: it can have a claim, a ticket and several seats at once."""
