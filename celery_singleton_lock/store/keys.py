@@ -39,6 +39,10 @@ def variants(record: str) -> str:
     return f"variants:{record}"
 
 
+def order(record: str) -> str:
+    return f"order:{record}"
+
+
 def message_marker(call: str) -> str:
     return f"ran:call:{call}"
 

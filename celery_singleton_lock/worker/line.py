@@ -245,7 +245,7 @@ class Line:
             pause = min(verdict.lasts / 1000, _ASK_IN_BACKOFF)
         elif verdict.cause == "rate" and verdict.lasts:  # An alarm would wait for the next tick.
             self.loop.after(verdict.lasts / 1000, partial(self.wake, ticket.token))
-        elif verdict.lasts and verdict.cause in (None, "paused", "copy"):
+        elif verdict.lasts and verdict.cause in (None, "paused", "copy", "order"):
             pause = verdict.lasts / 1000
         elif verdict.cause == "bad key":
             pause = _ASK_AGAIN
@@ -328,5 +328,5 @@ class Line:
 def _shows_no_copy(verdict: Verdict) -> bool:
     """Whether Redis has said that no other delivery of the message runs or has run."""
     if isinstance(verdict, Wait):
-        return verdict.cause in (None, "closing", "backoff", "rate", "paused")
+        return verdict.cause in (None, "closing", "backoff", "rate", "paused", "order")
     return not isinstance(verdict, Copy)

@@ -118,6 +118,7 @@ local function last_deadline(state)
   outlast(state.started)
   outlast(state.recent)
   outlast(state.newest)
+  outlast(state.ordered)
   return ends
 end
 
