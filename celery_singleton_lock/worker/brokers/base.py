@@ -162,6 +162,13 @@ class Broker:
         """
         self._on_loop(partial(self._end, list(messages), "give_back"))
 
+    def send_to_back(self, messages: Iterable[Message]) -> None:
+        """Gives messages back so that they are delivered after those of every earlier call here.
+
+        A backlog that is returned in many parts thus keeps its order.
+        """
+        self.give_back(messages)
+
     def pause(self) -> None:
         """Fetches nothing until ``resume``, not even what is given back after this call.
 
