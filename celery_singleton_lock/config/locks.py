@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, time
 from decimal import Decimal
@@ -14,10 +13,8 @@ from string import Formatter
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from celery.utils.time import rate as per_second
-
 from ..errors import ConfigurationError, IdentityError
-from . import values
+from . import rates, values
 from .policies import Policy
 
 UNLIMITED = 1_000_000_000
@@ -56,12 +53,14 @@ class Lock:
     ``"a"`` is the writer to those readers.
 
     ``Lock("a", rate="10/s")`` spaces its holders' starts evenly, and admits any number unless it
-    has a ``limit`` too. With ``burst=5``, five may start at once after a quiet time.
+    has a ``limit`` too. With ``burst=5``, five may start at once after a quiet time. For several
+    rates, list the lock once with each.
     """
 
     name: str
     limit: int
-    rate: Rate | None
+    #: A lock that 0.1.1 pickled has no such attribute, and gets this default.
+    rate: Rate | None = None
 
     def __init__(
         self,
@@ -97,15 +96,7 @@ def _count(name: str, value: object) -> int:
 
 
 def _rate(rate: object, burst: object) -> Rate:
-    try:
-        gap = 1 / per_second(str(rate).strip().lower())
-    except (KeyError, ValueError, ZeroDivisionError):
-        gap = math.nan
-    if not 0 < gap <= values.LONGEST:
-        raise ConfigurationError(
-            'a lock\'s rate must be above 0, and written as in Celery: "10/s", "100/m" or "0.5/h", '
-            f"not {rate!r}"
-        )
+    gap = rates.seconds_between_starts(rate)
     at_once = _count("burst", 1 if burst is None else burst)
     if at_once * gap > values.LONGEST:
         raise ConfigurationError(f"burst={at_once} is more than rate={rate!r} allows in ten years")
@@ -129,7 +120,17 @@ class Need(NamedTuple):
     label: str = "its job"
     #: The job's task. A named lock has none.
     task: str | None = None
+    #: Its slowest rate, and any others that were named for the same lock.
     rate: Rate | None = None
+    other_rates: tuple[Rate, ...] = ()
+
+    def with_rates(self, named: Iterable[Rate]) -> Need:
+        slowest, *others = sorted(set(named), reverse=True)
+        return self._replace(rate=slowest, other_rates=tuple(others))
+
+    @property
+    def rates(self) -> tuple[Rate, ...]:
+        return (self.rate, *self.other_rates) if self.rate else ()
 
     @property
     def lock(self) -> str | None:
@@ -196,9 +197,9 @@ def needs(locks: Sequence[Lock], arguments: Mapping[str, Any] | None = None) -> 
     """The seats to take, in the order to line up for them. Without arguments, names are literal.
 
     The narrowest comes first. Between equal limits, that is one with a rate, and then the one that
-    depends on the call. A lock that is named twice gets the smaller limit and the slower rate.
+    depends on the call. A lock that is named twice gets the smaller limit, and both rates.
     """
-    ranked, rates = [], dict[str, Rate]()
+    ranked, rates_of = [], dict[str, list[Rate]]()
     for number, lock in enumerate(locks, 1):
         if arguments is None:  # Such a name is often an f-string of a task's arguments.
             name, label = lock.name, "its lock" if len(locks) == 1 else f"its lock number {number}"
@@ -206,10 +207,12 @@ def needs(locks: Sequence[Lock], arguments: Mapping[str, Any] | None = None) -> 
             name, label = _fill(lock.name, arguments), f"the lock {lock.name!r}"
         ranked.append((lock.limit, not lock.rate, name == lock.name, name, label))
         if lock.rate:
-            rates[name] = max(lock.rate, rates.get(name, lock.rate))
+            rates_of.setdefault(name, []).append(lock.rate)
     unique: dict[str, Need] = {}
     for limit, _, _, name, label in sorted(ranked):
-        unique.setdefault(name, Need(name, limit, label, rate=rates.get(name)))
+        unique.setdefault(name, Need(name, limit, label))
+    for name, named_rates in rates_of.items():
+        unique[name] = unique[name].with_rates(named_rates)
     return list(unique.values())
 
 

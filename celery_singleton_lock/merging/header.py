@@ -69,6 +69,7 @@ def _is_lock(fields: Any) -> bool:
 
 
 _NAME, _NUMBER = _matches(r"[\w.-]{1,200}"), _matches(r"\d{1,16}")
+_IS_GAP = _matches(r"gap\d*")
 _CHECKS: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(("call", "job", "gen", "sent_as"), _NAME),
     **dict.fromkeys(("rank", "ticket"), _NUMBER),
@@ -110,13 +111,19 @@ def locks_in(header: Header) -> list[Need] | None:
 
 
 def _need_of(fields: dict[str, Any], number: int) -> Need:
-    rate = Rate.of(fields["gap"], fields.get("burst", 1)) if "gap" in fields else None
-    return Need(fields["name"], fields.get("limit", 1), f"its lock number {number}", rate=rate)
+    need = Need(fields["name"], fields.get("limit", 1), f"its lock number {number}")
+    suffixes = [name.removeprefix("gap") for name in fields if _IS_GAP(name)]
+    rates = [Rate.of(fields[f"gap{n}"], int(fields.get(f"burst{n}", 1))) for n in suffixes]
+    return need.with_rates(rates) if rates else need
 
 
 def _fields_of(need: Need) -> dict[str, Any]:
-    rate = {"gap": need.rate.gap, "burst": need.rate.burst} if need.rate else {}
-    return {"name": need.name, "limit": need.limit, **rate}
+    """Further rates are "gap2", "burst2" and so on: 0.2.0 refuses a field that is no number."""
+    fields = {"name": need.name, "limit": need.limit}
+    for number, rate in enumerate(need.rates, 1):
+        suffix = number if number > 1 else ""
+        fields |= {f"gap{suffix}": rate.gap, f"burst{suffix}": rate.burst}
+    return fields
 
 
 def write(message: Message, named: Sequence[Need] | None = None, **more: Any) -> Header:

@@ -84,9 +84,7 @@ class Holder:
             "pid": os.getpid(),
         }
         if any(need.rate for need in self.needs):
-            fields["rates"] = [
-                _encoded_rate(need.rate) if need.rate else False for need in self.needs
-            ]
+            fields["rates"] = [list(map(_encoded_rate, need.rates)) or False for need in self.needs]
         if self.max_hold:
             fields["max_hold"] = ms(self.max_hold + min(_TIME_TO_STOP, self.ttl / 2))
         if self.hosts:

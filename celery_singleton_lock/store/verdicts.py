@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 Cause = Literal[
-    "closing", "backoff", "copy", "rate", "paused", "fresh", "forgot", "outage", "bad key"
+    "closing", "backoff", "copy", "order", "rate", "paused", "fresh", "forgot", "outage", "bad key"
 ]
 
 
@@ -66,6 +66,7 @@ class Wait:
     #: Why it waits, if not simply for a holder:
     #: "closing": the holder has only to store its result; "backoff": its run waits for a retry;
     #: "copy": another delivery of the same message is running;
+    #: "order": an earlier call of its job, which it cannot merge with or replace, is to run first;
     #: "rate": it is too soon after the last start; "paused": that lock is, or else its task;
     #: "fresh", "forgot": Redis grants nothing yet; "outage", "bad key": Redis cannot say.
     cause: Cause | None = None

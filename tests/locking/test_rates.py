@@ -28,6 +28,15 @@ def by_plan():
     journal.work()
 
 
+@shared_task(
+    base=SingletonTask,
+    on_duplicate="allow",
+    locks=lambda: [Lock("api", rate="5/2s"), Lock("api", rate="3/day", burst=3)],
+)
+def within_two_limits():
+    journal.work()
+
+
 @shared_task(base=SingletonTask, on_duplicate="allow", locks=[HOURLY])
 def hourly():
     return "ran"
@@ -100,6 +109,15 @@ def test_hold_and_direct_calls_share_the_rate(app):
         pass
 
 
+@pytest.mark.leaves_keys
+def test_both_rates_that_a_locks_function_names_reach_the_worker(celery_setup):
+    values([within_two_limits.delay() for _ in range(3)])
+    in_line(celery_setup, within_two_limits.delay())
+
+    assert len(journal.runs()) == 3
+    assert_spaced(journal.runs(), 0.4)
+
+
 def test_each_hold_is_a_start_even_within_another(app):
     lock = Lock("api", rate="20/s")
 
@@ -142,9 +160,15 @@ def test_only_ordinary_calls_wait_for_the_interval_and_release_ends_it(celery_se
 
 
 @pytest.mark.parametrize(
-    ("rate", "gap"), [("10/s", 0.1), (" 30/M ", 2), ("0.5/h", 7200), ("4", 0.25), (0.5, 2)]
+    ("rate", "gap"),
+    [
+        *(("10/s", 0.1), (" 30/M ", 2), ("0.5/h", 7200), ("4", 0.25), (0.5, 2), (1e-05, 1e5)),
+        *(("100/minute", 0.6), ("10/sec", 0.1), ("10 / s", 0.1), ("1000/day", 86.4)),
+        *(("5/10s", 2), ("5/1m", 12), ("5/1M", 12), ("2/Hour", 1800), ("7/WEEK", 86400)),
+        *(("1/500ms", 0.5), ("1,000 requests per 15 minutes", 0.9), ("60 req/min", 1)),
+    ],
 )
-def test_rates_are_written_as_in_celery(rate, gap):
+def test_rates_are_written_as_in_celery_or_as_apis_state_them(rate, gap):
     assert Lock("a", rate=rate).rate.gap == pytest.approx(gap)
 
 
@@ -157,7 +181,10 @@ def test_rates_are_written_as_in_celery(rate, gap):
         ({"rate": "1/h", "burst": 10**6}, "ten years"),
         *(
             ({"rate": each}, "rate must be")
-            for each in (0, "", "0/s", "-1/s", "10/d", "fast", "inf", "nan", True, "1e-12/h", [1])
+            for each in (
+                *(0, "", "0/s", "-1/s", "fast", "inf", "nan", True, "1e-12/h", "1e999/s", [1]),
+                *("10/month", "5/0s", "0,5/s", "0,500/s", "10/s/s", "10/s, 100/m"),
+            )
         ),
     ],
 )

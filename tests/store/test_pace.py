@@ -253,3 +253,64 @@ def test_a_faster_rate_shortens_what_is_left_of_a_slow_one(stage):
     stage.finish(stage.start(stage.message("allow"), Lock("api", rate="1/h")))
 
     assert 0 < arrive(stage).verdict.lasts <= 1001
+
+
+def start_times(stage, woken, calls):
+    """Lines up calls with these locks, and lets each ask only when a worker would: once it is
+    woken, or its timer is due. Returns the second at which each starts."""
+    jobs = [stage.receive(stage.message("allow"), *locks) for locks in calls]
+    began, started = stage.now, {}
+    timers = dict.fromkeys(jobs, began)
+    while timers:
+        job = min(timers, key=timers.get)
+        stage.wait(max(timers.pop(job) - stage.now, 0))
+        if all(stage.ask(job, reserve=each, patience=600) != "wait" for each in (True, False)):
+            started[job] = stage.now - began
+            stage.finish(job)
+        elif job.verdict.lasts:
+            timers[job] = stage.now + job.verdict.lasts / 1000
+        called = woken()
+        timers |= {j: stage.now for j in jobs if j.holder.token in called and j not in started}
+    return pytest.approx([started.get(job) for job in jobs], abs=0.025)
+
+
+def test_two_rates_on_one_lock_both_hold(stage, woken):
+    both = [Lock("api", rate="2/s"), Lock("api", rate="6/m", burst=4)]
+
+    assert start_times(stage, woken, [both] * 6) == [0, 0.5, 1, 1.5, 10, 20]
+
+
+@pytest.mark.parametrize(
+    ("rates", "seconds"),
+    [
+        (["1/s", "1/s", "1/s", "20/s"], [0, 1, 2, 3]),
+        (["20/s", "1/s", "20/s", "20/s", "1/s"], [0, 1, 2, 2.05, 3.05]),
+        (["1/m", "1/m", "1/s", "1/s", "1/m"], [0, 60, 61, 62, 122]),
+    ],
+    ids=str,
+)
+def test_a_call_keeps_to_its_own_rate_whatever_others_name(stage, woken, rates, seconds):
+    calls = [[Lock("api", rate=rate)] for rate in rates]
+
+    assert start_times(stage, woken, calls) == seconds
+
+
+def test_another_rate_in_between_gives_no_new_burst(stage):
+    def starts(lock):
+        return [kind(stage.store.acquire(stage.holder(lock))) for _ in range(5)].count("granted")
+
+    hourly = Lock("api", rate="1/h", burst=4)
+    assert starts(hourly) == 4
+    starts(RATED)
+    stage.wait(2)
+    assert starts(RATED) == 1
+    stage.wait(2)
+    assert starts(hourly) == 0
+
+
+def test_a_new_rate_at_each_call_does_not_fill_the_record(stage):
+    for number in range(1, 60):
+        lock = Lock("api", rate=f"{number}/h", burst=100)
+        assert kind(stage.store.acquire(stage.holder(lock))) == "granted"
+
+    assert stage.client.hget(stage.store.server.key(API), "state").count('"gap"') < 20

@@ -71,6 +71,14 @@ for _, shape in ipairs({SEAT, CLAIM, DONE, STARTED}) do
   for name, kind in pairs(RUN) do shape[name] = shape[name] or kind end
 end
 
+-- One of the rates that are named for a lock: see _pace.lua. Its digits are microseconds.
+local RATE = {
+  ends = 'number!',
+  gap = 'digits!', lead = 'digits!', slack = 'digits!',
+  start = 'digits!',  -- when it allows the next start, if there is no burst
+  of_last_start = 'boolean', -- the holder that started last has named it
+}
+
 -- The field 'state' of a record. Every other field is a token, with its SEAT.
 local STATE = {
   ends = 'number!',   -- when all of the record has lapsed
@@ -80,11 +88,16 @@ local STATE = {
   soonest = 'number', longest = 'number', -- no seat lapses before the first, or after the second
   waiters = {['*'] = 'number'}, -- for each waiter, when its tickets stop counting
   closed = 'number',  -- until then the line does not move, as Redis has forgotten its locks
-  expected = {ends = 'number!', allowance = 'number!'}, -- the line has placeholders, which may hold it up this long
+  expected = {        -- the line has placeholders
+    ends = 'number!',
+    allowance = 'number!', -- for how long a missing message may hold up the line
+    epoch = 'digits', -- in which a placeholder was last written
+  },
   gap = {number = 'digits!', since = 'number!'}, -- the placeholder that holds up the line
   pace = {            -- it spaces the starts. Its digits are microseconds
     ends = 'number!',
-    gap = 'digits!', lead = 'digits!', slack = 'digits!', -- the rate that was last named: see _pace.lua
+    gap = 'digits!', lead = 'digits!', slack = 'digits!', of_last_start = 'boolean', -- the RATE that the line moves by
+    others = {['*'] = RATE},
     start = 'digits!', reservation = 'digits!', -- when the next of each is due
     token = 'string', id = 'string', -- of the last start
     told = {token = 'string!', due = 'digits!'}, -- the ticket that has set a timer, and for when

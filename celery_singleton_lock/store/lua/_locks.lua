@@ -37,18 +37,18 @@ local function own_ticket(i, bid)
   return ticket_of(holder.token, holder.limits[i], bid.waiter, holder)
 end
 
--- The rate that the holder names for that lock, unless it is exempt.
-local function rate_at(i)
-  local rate = holder.rates and holder.rates[i]
-  return rate and rate.gap ~= '0' and rate or nil
+-- The rates that the holder names for that lock, unless it is exempt.
+local function rates_at(i)
+  local rates = holder.rates and holder.rates[i]
+  return rates and rates[1].gap ~= '0' and rates or nil
 end
 
 local function goes_ahead(i, bid)
-  return holder.rates and holder.rates[i] and (not rate_at(i) or bid.rides and i == 1)
+  return holder.rates and holder.rates[i] and (not rates_at(i) or bid.rides and i == 1)
 end
 
 local function reserve(locks, i, bid, kept)
-  if rate_at(i) and not seat_of(locks[i], holder.token) then count_reservation(locks[i]) end
+  if rates_at(i) and not seat_of(locks[i], holder.token) then count_reservation(locks[i]) end
   local since = (seat_of(locks[i], holder.token) or {}).since or now
   put(locks[i], holder.token, {limit = holder.limits[i], since = since, ends = now + (bid.patience or holder.ttl),
     waiter = bid.waiter, task = holder.task, id = holder.id, kept = kept})
@@ -98,7 +98,7 @@ local function borrow_seat(locks, i, bid)
   if not next(lent) then return false end
   lent[PAUSE] = seat_of(lock, PAUSE)
   put(lock, PAUSE, false)
-  local may_go = not (rate_at(i) and time_until(lock, next_reservation))
+  local may_go = not (rates_at(i) and time_until(lock, next_reservation))
   if may_go and not seat_of(lock, holder.token) and has_room(lock, holder.limits[i]) then
     leave_line(lock, i, bid)
     reserve(locks, i, bid)
@@ -122,7 +122,7 @@ end
 
 local function can_sit(lock, i, bid)
   if not has_room(lock, holder.limits[i]) then return false end
-  return goes_ahead(i, bid) or is_first_in_line(lock, bid) and not (rate_at(i) and time_until(lock, next_reservation))
+  return goes_ahead(i, bid) or is_first_in_line(lock, bid) and not (rates_at(i) and time_until(lock, next_reservation))
 end
 
 -- Whether it was granted that lock, and asks again because the reply was lost.
@@ -130,11 +130,26 @@ local function has_started(lock)
   return (seat_of(lock, holder.token) or {}).fence
 end
 
+-- Whether nobody in the lock's line comes before the holder.
+local function is_next(lock)
+  if seat_of(lock, holder.token) or not lock.state.waiters then return true end
+  local first = front_of(lock)
+  return not first or first.token == holder.token
+end
+
+-- Moves the lock's line on. Of the rates that are named for the lock, those of the next holder apply.
+local function catch_up(lock, rates)
+  if rates then heed_rates(lock, rates, holder.ttl) end
+  local has_choice = rates and lock.state.pace.others
+  if has_choice and is_next(lock) then pace_for(lock, rates, holder) end
+  move_line(lock)
+  if has_choice and is_next(lock) then pace_for(lock, rates, holder) end
+end
+
 -- The position of the first lock that the holder cannot have now.
 local function first_closed(locks, bid)
   for i, lock in ipairs(locks) do
-    if rate_at(i) then heed_rate(lock, rate_at(i), holder.ttl) end
-    move_line(lock)
+    catch_up(lock, rates_at(i))
     local lent = holder.hosts and borrow_seat(locks, i, bid)
     if is_paused(lock) and not (has_started(lock) or lent) then return i end
     if (bid.nested or is_guest_at(i)) and bid.patience and not seat_of(lock, holder.token) then take_stalled(locks, i, bid) end
@@ -142,7 +157,7 @@ local function first_closed(locks, bid)
   end
   -- Seats that were reserved at a steady pace may all find a pool slot at once.
   for i, lock in ipairs(holder.rates and locks or {}) do
-    if rate_at(i) and not may_start(lock, holder) then return i end
+    if rates_at(i) and not may_start(lock, rates_at(i), holder) then return i end
   end
 end
 
@@ -194,7 +209,8 @@ end
 
 -- Says if a pause or a pace is what closes the lock. Of a line, only the front learns for how long.
 local function explain(lock, bid, verdict)
-  local pace = lock.state.pace
+  local pace, rates = lock.state.pace, rates_at(verdict.lock)
+  if rates and pace.others and is_next(lock) then pace_for(lock, rates, holder) end
   local left = pace and has_room(lock, holder.limits[verdict.lock]) and time_until(lock, next_reservation)
   verdict.cause = is_paused(lock) and 'paused' or left and 'rate' or nil
   if left and not bid.patience then
@@ -221,9 +237,9 @@ end
 local function grant(locks, bid)
   local fence, cap = next_number(), holder.max_hold and now + holder.max_hold
   for i, lock in ipairs(locks) do
-    if rate_at(i) then
+    if rates_at(i) then
       if not seat_of(lock, holder.token) then count_reservation(lock) end
-      count_start(lock, rate_at(i), holder)
+      count_start(lock, rates_at(i), holder)
     end
     put(lock, holder.token, {limit = holder.limits[i], since = now, ends = math.min(now + holder.ttl, cap or math.huge),
       fence = fence, epoch = born, beat = now, doubt = now + holder.beat, cap = cap,
@@ -250,7 +266,7 @@ local function acquire(locks, bid)
     if not (closed or bid.reserve) then return grant(locks, bid) end
     verdict = {kind = closed and 'wait' or 'reserved', lock = closed}
     if closed and is_guest_at(closed) then
-      local left = rate_at(closed) and time_until(locks[closed], next_reservation)
+      local left = rates_at(closed) and time_until(locks[closed], next_reservation)
       verdict.cause, verdict.lasts = left and 'rate' or nil, left or GUEST_PAUSE
     end
   end
