@@ -48,6 +48,10 @@ class RedisBroker(Broker):
         super().close()
         self._registry.close()
 
+    def send_to_back(self, messages: Iterable[Message]) -> None:
+        # The registry pushes the last message first, which is the order that the front needs.
+        self._on_loop(partial(self._end, list(messages)[::-1], "requeue"))
+
     def _connected(self) -> None:
         channel, qos, bell = self._channel, self._channel.qos, self._registry.bell
         self._registry.connect(channel)
