@@ -9,7 +9,7 @@ from typing import Any
 from harness import reaper
 from harness.binaries import ROOT
 
-RELEASED_COMMIT = "3f4ffbf"
+RELEASED_COMMIT = "7a2fb3a"
 VERSIONS = ("released", "current")
 _PACKAGE = "celery_singleton_lock"
 
