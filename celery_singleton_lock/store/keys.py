@@ -80,8 +80,8 @@ def need_of(record: str) -> Need:
 
 
 def owner_of(name: str) -> str:
-    """The key that has this one's deadline: a line's record, else itself."""
-    return name.removeprefix("line:")
+    """The key that has this one's deadline: a line's or an order's record, else itself."""
+    return name.removeprefix("line:").removeprefix("order:")
 
 
 def redacted(name: str) -> str:

@@ -187,6 +187,14 @@ class SingletonStep(bootsteps.StartStopStep):
         return self._broker.has(request.message)
 
     @_contained
+    def has_locks(self, request: WatchedRequest) -> bool:
+        """Whether the pool holds this request's locks at this moment."""
+        holders = [each.holder for each in heartbeat.leases()]
+        if self._cover:
+            holders += [holder for holder, _ in self._cover.entries_of(request.worker_pid)]
+        return any(holder.token == request.token for holder in holders)
+
+    @_contained
     def started(self, request: WatchedRequest) -> None:
         self._custody.start(request)
 
