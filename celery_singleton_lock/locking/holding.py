@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -100,10 +100,12 @@ def call_directly(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     if_taken: Callable[[], Any] | None = None,
+    release_with: ExitStack | None = None,
 ) -> Any:
     """``task(...)`` and ``task.apply()``: they take the locks and never merge.
 
-    With ``if_taken`` it does not wait for them, and calls that instead.
+    With ``if_taken`` it does not wait for them, and calls that instead. With ``release_with``,
+    the locks outlast the body, until that stack is closed.
     """
     job = options.job_of_call(args, kwargs) if options.guarded else None
     if not (job and (store := locking_store(task.app))):
@@ -125,7 +127,10 @@ def call_directly(
     try:
         return interrupt.call(taken, body, interrupts=options.interrupts)
     finally:
-        _let_go(taken)
+        if release_with is None:
+            _let_go(taken)
+        else:
+            release_with.callback(_let_go, taken)
 
 
 @contextmanager
