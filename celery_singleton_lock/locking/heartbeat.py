@@ -6,17 +6,17 @@ however long a connection hangs.
 
 from __future__ import annotations
 
-import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from ..runtime import threads
 from ..store import BadKey, Store, Unavailable
-from .board import Board
+from .lease_table import LeaseWriter
 
 if TYPE_CHECKING:
     from .lease import Grant
@@ -56,21 +56,41 @@ def renew(store: Store, leases: Sequence[Grant]) -> None:
             lease.renewed(asked_at, epoch)
 
 
+class OwnStores:
+    """One thread's connections. Under gevent, no other thread could use them."""
+
+    def __init__(self) -> None:
+        self._stores: WeakKeyDictionary[Store, Store] = WeakKeyDictionary()
+
+    def of(self, store: Store) -> Store:
+        return self._stores.get(store) or self._stores.setdefault(store, store.apart())
+
+    def close(self) -> None:
+        for store in list(self._stores.values()):
+            store.close()
+
+
 class _Heart:
     def __init__(self) -> None:
         self.leases: dict[str, Grant] = {}
         self.debts: deque[tuple[Store, float, Debt]] = deque()
-        self.unstarted = [self._beat, self._watch]
         #: In a prefork child, where its parent reads its leases.
-        self.board: Board | None = None
+        self.table: LeaseWriter | None = None
         self._shown: list[Grant] = []
-        self._stores: WeakKeyDictionary[Store, Store] = WeakKeyDictionary()
         self._pay_at = self._look_at = self._awake_since = self._watched_at = 0.0
+        self._beater = threads.SharedThread(self._run_beat, lambda: bool(self.leases or self.debts))
+        self._watcher = threads.SharedThread(self._run_watch, lambda: bool(self.leases))
 
     def start(self) -> None:
-        while self.unstarted:
-            with suppress(IndexError):  # Another thread took the last.
-                threads.repeat(self.unstarted.pop())
+        self._watcher.ensure_running()
+        self._beater.ensure_running()
+
+    def _run_beat(self, until: Callable[[], bool]) -> None:
+        own = OwnStores()
+        threads.repeat(partial(self._beat, own), until, name="heartbeat", then=own.close)
+
+    def _run_watch(self, until: Callable[[], bool]) -> None:
+        threads.repeat(self._watch, until, name="lease-watch")
 
     def held(self) -> list[Grant]:
         """Safe while other threads keep and drop leases."""
@@ -78,35 +98,35 @@ class _Heart:
 
     def show(self) -> None:
         """It goes round again if another thread has changed the leases meanwhile."""
-        while self.board and (leases := self.held()) != self._shown:
-            self.board.write([(lease.holder, lease.note) for lease in leases])
+        while self.table and (leases := self.held()) != self._shown:
+            self.table.write([(lease.holder, lease.note) for lease in leases])
             self._shown = leases
 
-    def _own(self, store: Store) -> Store:
-        return self._stores.get(store) or self._stores.setdefault(store, store.apart())
-
-    def _beat(self) -> float:
+    def _beat(self, own: OwnStores) -> float:
         now, leases = monotonic(), self.held()
-        if now >= self._look_at and not self.board:  # A parent looks out for all its children.
+        if now >= self._look_at and not self.table:  # A parent looks out for all its children.
             for store in {each.store for each in leases if now - each.started > _TICK}:
                 self._look_at = now + LOOK_OUT_EVERY
                 with suppress(Unavailable):
-                    self._own(store).look_out()
+                    own.of(store).look_out()
         for store in {lease.store for lease in leases if lease.is_due(now)}:
-            renew(self._own(store), [lease for lease in leases if lease.store is store])
+            renew(own.of(store), [lease for lease in leases if lease.store is store])
         if self.debts and now >= self._pay_at:
-            self._pay()
+            self._pay(own)
         return _TICK if leases else _IDLE_TICK
 
-    def _pay(self) -> None:
+    def _pay(self, own: OwnStores) -> None:
         """For one tick at most, as leases may be due."""
         started, down = monotonic(), set()
         for _ in range(len(self.debts)):
-            store, until, debt = owed = self.debts.popleft()
+            try:
+                store, until, debt = owed = self.debts.popleft()
+            except IndexError:  # The thread that this one replaces has taken the last.
+                return
             try:
                 if store in down:
                     raise Unavailable
-                debt(self._own(store))
+                debt(own.of(store))
             except Unavailable as error:
                 self._pay_at = monotonic() + _TRY_AGAIN
                 if started < until:
@@ -131,20 +151,18 @@ class _Heart:
         return _TICK if self.leases else _IDLE_TICK
 
 
-_hearts: dict[int, _Heart] = {}
+_heart = threads.per_process(_Heart)
 
 
-def _heart() -> _Heart:
-    """This process's. A forked one has neither the threads nor the leases of its parent."""
-    return _hearts.get(os.getpid()) or _hearts.setdefault(os.getpid(), _Heart())
+def start() -> None:
+    """Starts the threads now. Otherwise the first lease does."""
+    _heart().start()
 
 
-def start(board: Board | None = None) -> None:
-    heart = _heart()
-    if board:
-        board.write([])
-        heart.board = board
-    heart.start()
+def show_in(table: LeaseWriter) -> None:
+    """In a prefork child: from now on its leases are listed there, for its parent."""
+    _heart().table = table
+    show()
 
 
 def keep(lease: Grant) -> None:

@@ -4,7 +4,8 @@ In the main process a message becomes a ``request``. It may wait in ``line``, an
 ``start``. In the pool it makes its ``attempt``, and comes back to the line if a lock is taken.
 It stays unacknowledged, in ``custody``, until it is over. A prefork child has its parent's
 ``cover``. ``step`` ties these together, and ``brokers`` hides how brokers differ.
-Monitors see it all through ``events`` and ``inspection``.
+Monitors see it all through ``events`` and ``inspection``. ``startup`` has what lasts as long as
+the worker, and ``patches`` what is replaced in Celery.
 """
 
 from . import startup

@@ -1,78 +1,74 @@
-"""The main process stands in for its prefork children.
+"""The main process looks after the leases of its prefork children, forked or spawned.
 
-A child in C code that holds the GIL cannot beat, and a killed one cannot release.
+A child in C code that holds the GIL cannot renew them, and a killed one cannot release them.
 """
 
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from time import monotonic
+from typing import Any
 
 from ..locking import heartbeat, lease
-from ..locking.board import Board, Entry
+from ..locking.lease_table import Entry, SharedLeaseTable
 from ..runtime import threads
 from ..store import Store, Unavailable
 
 _TICK = 0.1
-#: Seconds after which a board that no child has taken is dropped. Its fork was for something else.
-_UNCLAIMED_AFTER = 600
 
 
 def _is_dead(pid: int) -> bool:
     """Also true of a child that is not yet reaped, as none is while the broker is down."""
-    try:
-        if hasattr(os, "waitid"):
+    if hasattr(os, "waitid"):  # macOS has it from Python 3.13.
+        with suppress(ChildProcessError):  # It has been reaped, or is a fork server's child.
             return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
-        os.kill(pid, 0)  # macOS, before Python 3.13
-    except (ChildProcessError, ProcessLookupError):
+    try:
+        os.kill(pid, 0)
+    except (ProcessLookupError, PermissionError):  # In the second case the id has a new owner.
         return True
     return False
 
 
 class Cover:
-    """Make it before the pool forks."""
+    """Renews the leases of live children, and releases those of dead ones."""
 
-    def __init__(self, store: Store) -> None:
-        self._store, self._background, self._pid = store, store.apart(), os.getpid()
-        #: Each with the time at which it was made.
-        self._boards: dict[Board, float] = {}
-        self._newest: Board | None = None
+    def __init__(self, store: Store, until: Callable[[], bool]) -> None:
+        self._store, self._background = store, store.apart()
+        #: By billiard process. Its ``pid`` is None until it has been started.
+        self._tables: dict[Any, SharedLeaseTable] = {}
         #: By token, when each lease was first seen or last renewed from here.
         self._renewed_at: dict[str, float] = {}
         self._look_at = 0.0
-        os.register_at_fork(before=self._prepare_board)
-        threads.repeat(self._tend)
+        threads.repeat(self._tend, until, name="children", then=self._background.close)
 
-    def board_of_this_child(self) -> Board | None:
-        return self._newest if os.getpid() != self._pid else None
+    def add_child(self, process: Any) -> SharedLeaseTable:
+        """Returns the table in which that process is to list its leases."""
+        table = self._tables[process] = SharedLeaseTable.create()
+        return table
 
     def entries_of(self, pid: int | None) -> list[Entry]:
-        return [entry for board in list(self._boards) if board.pid == pid for entry in board.read()]
+        tables = self._tables.copy().items()
+        return [entry for child, table in tables if child.pid == pid for entry in table.read()]
 
     def release_dead(self, store: Store | None = None) -> None:
-        for board, made_at in list(self._boards.items()):
-            is_gone = _is_dead(board.pid) if board.pid else monotonic() > made_at + _UNCLAIMED_AFTER
-            if is_gone:
-                for holder, message in board.read():
+        for child, table in self._tables.copy().items():
+            if child.pid and _is_dead(child.pid):
+                for holder, message in table.read():
                     let_go = partial(Store.release, holder=holder)
                     if message:
                         let_go = partial(
                             Store.finish, holder=holder, message=message, outcome="died"
                         )
                     lease.release(store or self._store, let_go)
-                self._boards.pop(board, None)
-
-    def _prepare_board(self) -> None:
-        if os.getpid() == self._pid:
-            self._newest = Board()
-            self._boards[self._newest] = monotonic()
+                self._tables.pop(child, None)
 
     def _tend(self) -> float:
         store, now = self._background, monotonic()
         self.release_dead(store)
-        holders = [holder for board in list(self._boards) for holder, _ in board.read()]
+        holders = [holder for table in self._tables.copy().values() for holder, _ in table.read()]
         seen = self._renewed_at = {h.token: self._renewed_at.get(h.token, now) for h in holders}
         due = [h for h in holders if now - seen[h.token] >= store.settings.beat_every(h.ttl)]
         with suppress(Unavailable):

@@ -1,17 +1,22 @@
 """The way from a worker's consumer to its pool: every use of the worker's state and private names.
 
-``tests/worker/test_internals.py`` pins each.
+``patches/`` checks each as a worker starts, and ``tests/worker/test_internals.py`` pins each.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from celery import Celery
 from celery.app.task import Context
+
+from .patches import patches_of, shutdown
+from .patches.consumer import check_pool_queue, check_worker_state, divert_requests
+from .patches.control import amend_replies as amend_replies
+from .patches.pool import kind_of
 
 #: A ``celery.worker.request.Request``.
 Request = Any
@@ -20,32 +25,6 @@ Request = Any
 def context_of(request: Request) -> Context:
     """A worker's request as its task will see it."""
     return Context(request.request_dict, called_directly=False, **(request._payload[2] or {}))
-
-
-def visit_revokes(visitor: Callable[[Celery, list[Any], dict[str, Any]], None]) -> None:
-    """Calls ``visitor`` with the ids and stamps in each revoke command, before the worker acts."""
-    from celery.worker.control import Panel
-
-    def visited(command: Callable[..., Any]) -> Callable[..., Any]:
-        def handle(state: Any, **arguments: Any) -> Any:
-            ids, stamps = arguments.get("task_id") or [], arguments.get("headers") or {}
-            if isinstance(stamps, list):  # From the command line.
-                stamps = {name: value for name, _, value in (s.partition("=") for s in stamps)}
-            visitor(state.app, list(ids) if isinstance(ids, (list, tuple, set)) else [ids], stamps)
-            return command(state, **arguments)
-
-        return handle
-
-    for name in ("revoke", "terminate", "revoke_by_stamped_headers"):
-        Panel.data[name] = visited(Panel.data[name])
-
-
-def amend_replies(name: str, amend: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
-    """``amend`` gets the worker's state, and the reply and the arguments of a remote command."""
-    from celery.worker.control import Panel
-
-    command = Panel.data[name]
-    Panel.data[name] = lambda state, **given: amend(state, command(state, **given), given)
 
 
 def request_by_id(task_id: Any) -> Request | None:
@@ -57,7 +36,8 @@ def request_by_id(task_id: Any) -> Request | None:
 def pool_size(consumer: Any) -> int:
     """On Celery 5.5, a gevent pool's ``num_processes`` counts the greenlets that are running."""
     pool = consumer.pool
-    return int(pool._pool.size if pool.is_green else pool.num_processes)
+    greenlets = getattr(pool, "_pool", None) if pool.is_green else None
+    return int(getattr(greenlets, "size", None) or pool.num_processes)
 
 
 def is_reserved(request: Request) -> bool:
@@ -72,11 +52,25 @@ class Pipeline:
 
         self._consumer = consumer
         self._state = state
-        self._to_pool: Callable[[Request], None] = consumer.on_task_request
+        self._to_pool: Callable[[Request], None] = getattr(consumer, "on_task_request", _nowhere)
+        self.patches = patches = patches_of(consumer.controller)
+        patches.apply(check_worker_state, consumer)
+        self._has_pool_queue = False
+        if patches.can_watch_requests and self._queues_for_the_pool():
+            patches.apply(check_pool_queue, consumer.controller.semaphore)
+            self._has_pool_queue = patches.can_hold_messages
 
     def divert(self, gate: Callable[[Request], bool]) -> None:
         """Shows ``gate`` each request that is due, and passes on those that it does not take."""
-        self._consumer.on_task_request = lambda request: gate(request) or self._to_pool(request)
+        numbers = itertools.count()
+
+        def take_or_pass_on(request: Request) -> None:
+            request.singleton_arrival = next(numbers)
+            if not gate(request):
+                self._to_pool(request)
+
+        if self.patches.can_watch_requests:
+            self.patches.apply(divert_requests, self._consumer, take_or_pass_on)
 
     def around_jobs(self, context: Callable[[], AbstractContextManager[None]]) -> None:
         """Enters a context each time that a request is handed to the pool."""
@@ -89,36 +83,11 @@ class Pipeline:
         self._to_pool = to_pool_within
 
     def remember_jobs(self) -> None:
-        """At a lost connection, prefork forgets jobs that it has sent to a child: on Celery 5.5
-        all, and later those not yet accepted. Their requests would never hear of their end, and
-        the next job would queue behind them in that child."""
-        pool = self._consumer.pool
-        children, flush = getattr(pool, "_pool", None), pool.flush
-
-        def flush_but_remember() -> None:
-            jobs = pool._pool._cache if pool._pool else {}  # A cold shutdown has stopped the pool.
-            sent = {number: job for number, job in jobs.items() if job._write_to}
-            flush()
-            for number, job in sent.items():
-                if not job.ready():
-                    jobs[number] = job
-                    if job._write_to._is_alive():
-                        pool._pool._busy_workers.add(job._write_to.inqW_fd)
-
-        if hasattr(children, "flush"):
-            pool.flush = flush_but_remember
+        """Does nothing: ``patches.pool.remember_sent_jobs`` is applied before the pool starts."""
 
     def before_soft_shutdown(self, step: Callable[[], None]) -> None:
         """``step`` runs in a signal handler, as Celery's own pause does."""
-        worker = self._consumer.controller
-        pause = worker.wait_for_soft_shutdown
-
-        def step_and_pause() -> None:
-            if worker.app.conf.worker_soft_shutdown_timeout > 0:
-                step()
-            pause()
-
-        worker.wait_for_soft_shutdown = step_and_pause
+        self.patches.apply(shutdown.before_soft_shutdown, self._consumer.controller, step)
 
     # The worker
 
@@ -127,9 +96,7 @@ class Pipeline:
         return any(flag is not None and flag is not False for flag in flags)
 
     def is_solo(self) -> bool:
-        from celery.concurrency.solo import TaskPool as Solo
-
-        return isinstance(self._consumer.pool, Solo)
+        return kind_of(self._consumer.pool) == "solo"
 
     def queues(self) -> list[str]:
         tasks = self._consumer.task_consumer
@@ -137,15 +104,22 @@ class Pipeline:
 
     def free_slots(self) -> int:
         """Negative where requests wait for the pool."""
-        consumer = self._consumer
-        if self._state.should_terminate:  # There may be no pool any more.
-            return 0
-        size = getattr(consumer.controller, "max_concurrency", None) or pool_size(consumer)
-        return int(size) - len(self._state.reserved_requests)
+        return self._slots() - len(self._state.reserved_requests) if self._has_a_pool() else 0
 
     def prefetch_count(self) -> int:
         """How many messages it would fetch ahead by itself. 0 is no limit."""
-        return int(self._consumer.max_prefetch_count)
+        return self._slots() * int(self._consumer.prefetch_multiplier) if self._has_a_pool() else 0
+
+    def _has_a_pool(self) -> bool:
+        """A cold shutdown stops the pool first. Its flag is an exit code, and so can be 0."""
+        flag = self._state.should_terminate
+        return flag is None or flag is False
+
+    def _slots(self) -> int:
+        """How many jobs it can run at once, which remote commands change. An autoscaled pool grows
+        to its maximum as jobs come, and stays above a lowered one while they keep it busy."""
+        autoscaler = getattr(self._consumer.controller, "autoscaler", None)
+        return max(pool_size(self._consumer), getattr(autoscaler, "max_concurrency", 0))
 
     def arrivals(self) -> int:
         """Grows with each job that it starts."""
@@ -201,19 +175,21 @@ class Pipeline:
         return self._queue() is not None
 
     def hand_over(self, request: Request) -> None:
-        """Sends it to the pool, ahead of those that wait for a prefork child.
+        """Sends it to the pool, ahead of later arrivals that wait for a prefork child.
 
-        Each of those is overtaken once at most, so a busy lock cannot starve them.
+        Without the library it would have run before those too. At most one job is put in front of
+        each of them, so that jobs whose turns come all at once do not hold them up for long.
         """
         self._state.task_reserved(request)
-        request.singleton_hurried = True
+        request.singleton_keeps_place = True
         for callback in self._consumer.on_task_message:  # The autoscaler's.
             callback(request)
         self._to_pool(request)
         if (queue := self._queue()) and queue[-1][1] == (request,):
-            for place, (_, (ahead,), _) in enumerate(queue):
-                if not getattr(ahead, "singleton_hurried", False):
-                    ahead.singleton_hurried = True
+            for place, (_, (other,), _) in enumerate(queue):
+                came_later = getattr(other, "singleton_arrival", 0) > request.singleton_arrival
+                if came_later and not getattr(other, "singleton_keeps_place", False):
+                    other.singleton_keeps_place = True
                     queue.insert(place, queue.pop())
                     break
 
@@ -225,8 +201,16 @@ class Pipeline:
         if queue := self._queue():
             queue.remove(next(entry for entry in queue if entry[1] == (request,)))
 
+    def _queues_for_the_pool(self) -> bool:
+        """Whether requests wait in a semaphore, as under prefork with an event loop."""
+        consumer = self._consumer
+        return bool(
+            consumer.hub and consumer.controller.pool_putlocks and consumer.pool.uses_semaphore
+        )
+
     def _queue(self) -> deque[Any] | None:
-        controller = self._consumer.controller
-        if not (self._consumer.hub and controller.pool_putlocks and controller.pool.uses_semaphore):
-            return None
-        return getattr(controller.semaphore, "_waiting", None)
+        return self._consumer.controller.semaphore._waiting if self._has_pool_queue else None
+
+
+def _nowhere(request: Request) -> None:
+    """Stands for a way to the pool that Celery does not have. Then no request is diverted."""

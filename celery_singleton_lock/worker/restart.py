@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import os
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
 from ..errors import JobReplaced
 from ..locking import heartbeat
+from ..locking.heartbeat import OwnStores
+from ..locking.lease import Grant
 from ..runtime import threads
 from ..store import Message, Store, Unavailable
 
-#: Seconds between looks. One request serves all of a process's jobs.
+#: Seconds between looks. One request serves all of a process's jobs on one Redis.
 _EVERY = 0.4
-
-#: The stores that are watched, with the process that does so.
-_watched: set[tuple[int, Store]] = set()
 
 
 def can_restart(message: object) -> bool:
@@ -26,18 +25,27 @@ def can_restart(message: object) -> bool:
 
 
 def watch(store: Store) -> None:
-    if (os.getpid(), store) not in _watched:
-        _watched.add((os.getpid(), store))
-        threads.repeat(partial(_look, store, store.apart()))
+    """Call it once the job has its lease."""
+    _thread().ensure_running()
 
 
-def _look(store: Store, own: Store) -> float:
-    leases = [
-        lease
-        for lease in heartbeat.leases()
-        if lease.store is store and can_restart(lease.note) and not lease.stopped_by
-    ]
-    with suppress(Unavailable):
-        for index in own.outranked([lease.note for lease in leases]):
-            leases[index].stop(JobReplaced("a newer call of this job has come"))
+def _restartable() -> list[Grant]:
+    return [each for each in heartbeat.leases() if can_restart(each.note) and not each.stopped_by]
+
+
+def _run(until: Callable[[], bool]) -> None:
+    own = OwnStores()
+    threads.repeat(partial(_look, own), until, name="restart", then=own.close)
+
+
+def _look(own: OwnStores) -> float:
+    running = _restartable()
+    for store in {lease.store for lease in running}:
+        leases = [lease for lease in running if lease.store is store]
+        with suppress(Unavailable):
+            for index in own.of(store).outranked([lease.note for lease in leases]):
+                leases[index].stop(JobReplaced("a newer call of this job has come"))
     return _EVERY
+
+
+_thread = threads.per_process(lambda: threads.SharedThread(_run, lambda: bool(_restartable())))

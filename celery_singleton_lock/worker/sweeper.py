@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import random
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 
 from ..runtime import report, threads
@@ -15,9 +16,13 @@ EVERY = 3600.0
 FIRST_AFTER = 60.0
 
 
-def start(store: Store) -> None:
+def start(store: Store, until: Callable[[], bool]) -> None:
     own, first = store.apart(), [FIRST_AFTER]
-    threads.repeat(lambda: (first.pop() if first else _turn(own)) + random.random() * FIRST_AFTER)
+
+    def step() -> float:
+        return (first.pop() if first else _turn(own)) + random.random() * FIRST_AFTER
+
+    threads.repeat(step, until, name="sweeper", then=own.close)
 
 
 def _turn(store: Store) -> float:

@@ -1,4 +1,4 @@
-"""Pins each private name of Celery's that ``internals.py`` and ``pipeline.py`` use."""
+"""Pins each private name of Celery's in ``internals.py``, ``pipeline.py`` and ``patches/``."""
 
 import ast
 import copy
@@ -16,7 +16,9 @@ from celery.worker.control import Panel, inspect_command
 from kombu.asynchronous.semaphore import LaxBoundedSemaphore
 
 from celery_singleton_lock.runtime import internals
+from celery_singleton_lock.worker import patches
 from celery_singleton_lock.worker import pipeline as pipeline_module
+from celery_singleton_lock.worker.patches import control as control_patches
 from celery_singleton_lock.worker.pipeline import Pipeline
 from tests.support import TIMEOUT, journal, wait_until
 
@@ -46,7 +48,7 @@ class Probe(bootsteps.StartStopStep):
 def install_probe(sender, **_):
     if sender.app.conf.get("probe"):
         sender.app.steps["consumer"].add(Probe)
-        pipeline_module.visit_revokes(lambda _, *heard: journal.work("revoke", heard=heard))
+        control_patches.hear_revokes.install(lambda _, *heard: journal.work("revoke", heard=heard))
 
 
 @inspect_command()
@@ -96,17 +98,19 @@ def send(ask, task_id, *args, **options):
 
 
 def test_every_underscored_name_in_internals_is_one_that_this_file_pins():
-    sources = (Path(module.__file__).read_text() for module in (internals, pipeline_module))
-    nodes = [node for source in sources for node in ast.walk(ast.parse(source))]
+    paths = [Path(module.__file__) for module in (internals, pipeline_module)]
+    paths += Path(patches.__file__).parent.glob("*.py")
+    nodes = [node for path in paths for node in ast.walk(ast.parse(path.read_text()))]
     names = {node.value for node in nodes if isinstance(node, ast.Constant)} | {
         node.attr
         for node in nodes
         if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) != "self"
     }
 
-    assert {name for name in names if isinstance(name, str) and name.startswith("_")} == {
+    private = {name for name in names if isinstance(name, str) and name.startswith("_")}
+    assert private - {"__name__", "__module__", "__mro__", "__self__"} == {
         *("_pool", "_cache", "_write_to"),  # by brokers/test_holding.py, after a lost connection
-        *("_busy_workers", "_is_alive"),  # by test_worker_faults.py, likewise
+        *("_busy_workers", "_is_alive", "_accept_callback"),  # by test_worker_faults.py, likewise
         "_tls",  # by test_testing_clock.py, in a chord and after the fixture
         "__header__",
         "_decorated",
@@ -193,27 +197,54 @@ def test_the_gate_sees_each_request_when_it_is_due(ask):
     assert ask("diverted") == ["now", "later"]
 
 
-def test_a_held_request_can_be_handed_over_past_the_pools_queue_and_recalled(ask):
+def test_a_held_request_overtakes_only_later_arrivals_and_can_be_recalled(ask):
     send(ask, "running", kwargs={"gate": "go"})
     journal.wait_started()
-    queued, _ = send(ask, "queued"), send(ask, "held")
+    _, _, queued = send(ask, "earlier"), send(ask, "held"), send(ask, "later")
 
-    assert ask("free_slots") == -2
+    assert ask("free_slots") == -3
     ask("set_aside", "held")
-    assert (ask("free_slots"), ask("queued")) == (-1, ["queued"])
+    assert (ask("free_slots"), ask("queued")) == (-2, ["earlier", "later"])
     ask("hand_over", "held")
-    assert ask("queued") == ["held", "queued"]
+    assert ask("queued") == ["earlier", "held", "later"]
     assert (ask("is_running", "held"), ask("is_running", "running")) == (False, True)
     assert ask("running") == ["running"]
     ask("recall", "held")
-    assert ask("queued") == ["queued"]
+    assert ask("queued") == ["earlier", "later"]
     ask("hand_over", "held")
 
     journal.open("go")
     queued.get(TIMEOUT)
     wait_until(lambda: ask("free_slots") == 1, "every request to leave the pool")
-    assert sorted(run.task_id for run in journal.runs()) == ["held", "queued", "running"]
-    assert ask("arrivals") == 3
+    assert sorted(run.task_id for run in journal.runs()) == ["earlier", "held", "later", "running"]
+    assert ask("arrivals") == 4
+
+
+def control(celery_setup, command, *arguments):
+    (reply,) = getattr(celery_setup.app.control, command)(
+        *arguments, reply=True, limit=1, timeout=TIMEOUT
+    )
+    assert all("ok" in answer for answer in reply.values()), reply
+
+
+@pytest.mark.worker(args=["--autoscale=2,1", "--prefetch-multiplier=4"])
+def test_the_count_of_slots_follows_the_autoscalers_maximum(celery_setup, ask):
+    counts = [(ask("free_slots"), ask("prefetch_count"))]
+    for most in (5, 1):
+        control(celery_setup, "autoscale", most, 1)
+        counts.append((ask("free_slots"), ask("prefetch_count")))
+
+    assert counts == [(2, 8), (5, 20), (1, 4)]
+
+
+@pytest.mark.parametrize("pool", ["prefork", "gevent"])
+@pytest.mark.worker(args=["--prefetch-multiplier=4"])
+def test_the_count_of_slots_follows_a_pool_that_grows_and_shrinks(celery_setup, ask):
+    control(celery_setup, "pool_grow", 2)
+    assert (ask("free_slots"), ask("prefetch_count")) == (3, 12)
+
+    control(celery_setup, "pool_shrink", 1)
+    assert (ask("free_slots"), ask("prefetch_count")) == (2, 8)
 
 
 @pytest.mark.leaves_keys

@@ -1,0 +1,70 @@
+"""Remote commands. Celery has one table of them for a process, so each is replaced only once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from . import patch
+from .checks import Changed
+
+#: It gets the worker's consumer, and the task ids and the stamps that are being revoked.
+RevokeListener = Callable[[Any, list[Any], dict[str, Any]], None]
+
+
+def _commands(*names: str) -> dict[str, Callable[..., Any]]:
+    """Celery's table of commands, which must have these."""
+    from celery.worker.control import Panel
+
+    for name in names:
+        if name not in Panel.data:
+            raise Changed(f"there is no command {name}")
+    commands: dict[str, Callable[..., Any]] = Panel.data
+    return commands
+
+
+@patch("the revoke commands")
+@cache
+def hear_revokes(listener: RevokeListener) -> None:
+    """A revoke shows as ``REVOKED`` at once, so from then on no call may join that job. Celery
+    sends no signal until it meets the message, so ``listener`` hears each command first.
+
+    If Celery changes them: calls can join a revoked job until a worker has met its message. The
+    worker takes the plain path.
+    """
+
+    def heard(command: Callable[..., Any]) -> Callable[..., Any]:
+        def handle(state: Any, **arguments: Any) -> Any:
+            ids, stamps = arguments.get("task_id") or [], arguments.get("headers") or {}
+            if isinstance(stamps, list):  # From the command line.
+                stamps = {name: value for name, _, value in (s.partition("=") for s in stamps)}
+            listener(
+                state.consumer, list(ids) if isinstance(ids, (list, tuple, set)) else [ids], stamps
+            )
+            return command(state, **arguments)
+
+        return handle
+
+    names = ("revoke", "terminate", "revoke_by_stamped_headers")
+    commands = _commands(*names)
+    for name in names:
+        commands[name] = heard(commands[name])
+
+
+@patch("the inspect commands")
+def show_waiting_jobs(amend_all: Callable[[], None]) -> None:
+    """Celery does not count a job that waits in line as reserved, so ``celery inspect`` would not
+    show it. ``amend_all`` adds such jobs to the replies, by ``amend_replies``.
+
+    If Celery changes them: the worker takes the plain path, where no job waits in line.
+    """
+    _commands("reserved", "dump_reserved", "query_task")
+    amend_all()
+
+
+def amend_replies(name: str, amend: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
+    """``amend`` gets the worker's state, and the reply and the arguments of a remote command."""
+    commands = _commands(name)
+    command = commands[name]
+    commands[name] = lambda state, **given: amend(state, command(state, **given), given)
