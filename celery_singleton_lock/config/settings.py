@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ..errors import ConfigurationError
-from . import headers, inherited_url, values
+from . import inherited_url, setting_names, values
 
 if TYPE_CHECKING:
     from celery import Celery
@@ -18,7 +17,6 @@ DEFAULT_TTL = 30.0
 DEFAULT_VISIBILITY = 3600.0
 #: Kombu looks for timed-out messages only now and then, and a copy still has its queue to cross.
 _LATE_COPY = 600
-_NAMES = ("url", "options", "prefix", "ttl", "headers", "allow_eviction")
 _REDIS_SCHEMES = {"redis", "rediss", "redis+socket", "socket", "sentinel"}
 _INHERITED = ("master_name", "sentinel_kwargs", "credential_provider")
 
@@ -38,6 +36,8 @@ class Settings:
     visibility: float = DEFAULT_VISIBILITY
     #: The headers that are part of a job's identity, if the app has named them.
     headers: tuple[str, ...] | None = None
+    #: The part of ``options`` that ``singleton_lock_options`` gave.
+    own_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     def beat_every(self, ttl: float) -> float:
         """A third of a lease, and often enough to restore a long one within any grace period."""
@@ -51,7 +51,7 @@ class Settings:
     @classmethod
     def of(cls, app: Celery) -> Settings:
         conf = app.conf
-        _refuse_misspelt(conf)
+        setting_names.refuse_unread(conf)
         source, url, inherited, shared_prefix = _find_redis(conf)
         options = conf.get("singleton_lock_options") or {}
         if not isinstance(options, Mapping):
@@ -65,11 +65,14 @@ class Settings:
             url=url,
             source=source,
             options={**inherited, **options},
+            own_options=options,
             prefix=f"{shared_prefix}{{{prefix}}}:1:",
             ttl=default_ttl(conf),
             allow_eviction=values.flag("singleton_lock_allow_eviction", eviction),
             visibility=float(visibility or DEFAULT_VISIBILITY),
-            headers=headers.listed(conf.get("singleton_lock_headers")),
+            headers=values.header_names(
+                "singleton_lock_headers", conf.get("singleton_lock_headers")
+            ),
         )
 
 
@@ -77,14 +80,6 @@ def default_ttl(conf: Any) -> float:
     if (ttl := conf.get("singleton_lock_ttl")) in (None, ""):
         return DEFAULT_TTL
     return values.seconds("singleton_lock_ttl", ttl, values.SHORTEST_LEASE)
-
-
-def _refuse_misspelt(conf: Any) -> None:
-    for key in list(conf):
-        ours = re.fullmatch(r"(?:celery_)?singleton_lock_(.*)", str(key).lower())
-        if ours and ours[1] not in (*_NAMES, "expiry"):  # That one is celery-singleton's.
-            known = ", ".join(f"singleton_lock_{name}" for name in _NAMES)
-            raise ConfigurationError(f"there is no setting {key}: use one of {known}")
 
 
 def _text(url: Any) -> str:

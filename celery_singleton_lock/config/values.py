@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from datetime import timedelta
 from typing import Any
 
@@ -42,3 +43,25 @@ def flag(name: str, value: object) -> bool:
         return _FLAGS[str(value).strip().lower()]
     except KeyError:
         raise ConfigurationError(f"{name} must be true or false, not {value!r}") from None
+
+
+def header_names(name: str, value: object) -> tuple[str, ...] | None:
+    """Reads a list, or the text of one: ``"tenant, org"``, ``"tenant org"`` or ``'["tenant"]'``.
+
+    None if it is unset. Only a list with nothing in it gives no name, as that merges every call.
+    """
+    items = re.split(r"\s", value) if isinstance(value, str) else value
+    if items is None:
+        return None
+    if not isinstance(items, (list, tuple, set, frozenset)) or not all(
+        isinstance(item, str) for item in items
+    ):
+        raise ConfigurationError(f'{name} must be a list of header names, such as ["tenant"]')
+    if "".join(items).lower() in ("none", "null") or (items and not "".join(items).strip()):
+        return None
+    parts = [part.strip() for item in items for part in re.split(r"""[][(){},;"']""", item)]
+    if any("*" in part for part in parts):
+        raise ConfigurationError(
+            f"{name} takes no pattern: name each header. While it is unset, all of them count"
+        )
+    return tuple(dict.fromkeys(filter(None, parts)))

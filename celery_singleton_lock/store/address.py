@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
 import redis
 from kombu.utils.imports import symbol_by_name
@@ -14,6 +14,7 @@ from redis.connection import URL_QUERY_ARGUMENT_PARSERS, parse_url
 from redis.crc import key_slot
 from redis.retry import Retry
 
+from ..config import values
 from ..config.settings import Settings
 from ..errors import ConfigurationError
 
@@ -31,6 +32,13 @@ _SCHEMES = {
 }
 # What a broker's or backend's URL may pass on. The rest tunes Celery's own client.
 _INHERITED = re.compile(r"ssl.*|host|port|db|username|password|credential_provider|unix_.*")
+_SAYS_WHERE = ("host", "port", "db", "username", "password", "ssl")
+_FLAGS = {
+    "ssl", "ssl_check_hostname", "ssl_validate_ocsp", "ssl_validate_ocsp_stapled",
+    "socket_keepalive", "retry_on_timeout", "single_connection_client",
+}  # fmt: skip
+#: The fields of a query whose values can have an "@".
+_FREE_TEXT = re.compile(r"password|username|master_name|(client|lib)_\w+|ssl_\w+")
 
 
 class _Credentials(redis.CredentialProvider):
@@ -46,16 +54,42 @@ class _Credentials(redis.CredentialProvider):
             raise redis.ConnectionError(f"credential_provider: {type(error).__name__}") from None
 
 
-def _typed(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Options from the environment are strings. They are read as they would be in a URL."""
+def _typed(options: object, source: str) -> dict[str, Any]:
+    """Options from a URL or from the environment are strings, and ``"false"`` is a true one."""
+    if not isinstance(options, Mapping):
+        raise ConfigurationError(f"{source} must be a dict of redis-py's options")
     typed = dict(options)
-    for name, read in URL_QUERY_ARGUMENT_PARSERS.items():
-        if isinstance(typed.get(name), str):
+    for name, value in options.items():
+        if not isinstance(value, str):
+            continue
+        if name in _FLAGS:
+            typed[name] = values.flag(f"{name} in {source}", value)
+        elif read := URL_QUERY_ARGUMENT_PARSERS.get(name):
             try:
-                typed[name] = read(typed[name])  # type: ignore[operator]
+                typed[name] = read(value)  # type: ignore[operator]
             except ValueError as error:
-                raise ConfigurationError(f"{name} in singleton_lock_options: {error}") from None
+                raise ConfigurationError(f"{name} in {source}: {error}") from None
     return typed
+
+
+def _cuts_password(url: SplitResult) -> bool:
+    """Whether a ``#`` or a ``?`` in the password has ended the URL's first part too soon. The rest
+    of the password, and the real host after its ``@``, are then in the fragment or the query."""
+    fields = [field.partition("=") for field in url.query.split("&")]
+    if any("@" in name + value and not _FREE_TEXT.fullmatch(name) for name, _, value in fields):
+        return True
+    return "@" in url.fragment or bool(url.fragment and fields[-1][0] == "password")
+
+
+def _refuse_contradictions(settings: Settings, in_url: Mapping[str, Any]) -> None:
+    """The URL wins over an option, so one that names another server or user would be ignored."""
+    for name, value in _typed(settings.own_options, "singleton_lock_options").items():
+        is_given = name in _SAYS_WHERE and name in in_url and value not in (None, "")
+        if is_given and str(value) != str(in_url[name]):
+            raise ConfigurationError(
+                f"{settings.source} and singleton_lock_options differ in {name}: remove it from "
+                "the options, and give singleton_lock_url the one that the locks are to use"
+            )
 
 
 class Address:
@@ -73,7 +107,8 @@ class Address:
             "protocol": 2,
             "retry": Retry(NoBackoff(), 0),
         }
-        self._sentinel_options = _typed(self._options.pop("sentinel_kwargs", None) or {})
+        for_sentinel = self._options.pop("sentinel_kwargs", None) or {}
+        self._sentinel_options = _typed(for_sentinel, "sentinel_kwargs")
         #: Whether the server can change while the old one still answers.
         self.moves = self._scheme == "sentinel"
         if self.moves and not self._master:
@@ -104,12 +139,21 @@ class Address:
             urls = [settings.url]
         try:
             parsed = [self._parse(url, settings.source) for url in urls]
+        except ConfigurationError:
+            raise
         except ValueError:  # Its message can quote a password.
             raise ConfigurationError(
                 f"{settings.source} is not a valid Redis URL. Check its port and database number, "
                 "and percent-encode special characters in its password."
             ) from None
-        options = {**_typed(settings.options), **parsed[0]}
+        _refuse_contradictions(settings, parsed[0])
+        options = {**_typed(settings.options, "singleton_lock_options"), **parsed[0]}
+        has_tls_query = any(name.startswith("ssl_") for name in parsed[0])
+        if has_tls_query and "ssl" not in options and settings.source == "singleton_lock_url":
+            raise ConfigurationError(
+                "singleton_lock_url has options for TLS, and would not use TLS: "
+                "start it with rediss://, or add ssl=true"
+            )
         if isinstance(provider := options.get("credential_provider"), str):
             try:
                 options["credential_provider"] = symbol_by_name(provider)()
@@ -127,14 +171,20 @@ class Address:
     def _parse(self, url: str, source: str) -> dict[str, Any]:
         plain = _SCHEMES[self._scheme]
         url = f"{plain}://{url.strip().split('://', 1)[-1]}"
+        if _cuts_password(parts := urlsplit(url)):
+            raise ValueError
         options: dict[str, Any] = dict(parse_url(url))  # type: ignore[no-untyped-call]
+        flags = {name: value for name, value in parse_qsl(parts.query) if name in _FLAGS}
+        options |= _typed(flags, source)
         options.pop("connection_class", None)
         if "virtual_host" in options:
             options["db"] = int(options.pop("virtual_host").strip("/") or 0)
         if plain == "unix":
             options["unix_socket_path"] = options.pop("path", "")
-        elif not re.fullmatch(r"/*\d*/*", unquote(urlsplit(url).path)):
+        elif not re.fullmatch(r"/*\d*/*", unquote(parts.path)):
             raise ValueError  # redis-py would use database 0 in silence
+        if source == "singleton_lock_url" and plain == "rediss" and options.get("ssl") is False:
+            raise ConfigurationError(f"{source} has both rediss:// and ssl=false: remove one")
         if plain == "rediss":
             options["ssl"] = True
         if source == "singleton_lock_url":

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import celery_singleton_lock as library
-from celery_singleton_lock.config import options, policies, settings
+from celery_singleton_lock.config import option_names, policies, setting_names
 from harness import Worker, network_guard
 from harness.binaries import ROOT
 from tests.support import TIMEOUT
@@ -114,9 +114,9 @@ def test_the_reference_has_every_policy_option_setting_and_exception():
     ]
     names = {
         *(f'"{name}"' for name in policies.POLICIES),
-        *options.NAMES,
+        *option_names.NAMES,
         *library.SingletonTask.__annotations__,
-        *(f"singleton_lock_{name}" for name in settings._NAMES),
+        *setting_names.NAMES,
         *(each.__name__ for each in errors if each is not library.SingletonError),
     }
 

@@ -5,7 +5,7 @@ import traceback
 
 import pytest
 from celery import shared_task
-from redis import CredentialProvider, Redis
+from redis import CredentialProvider, Redis, SSLConnection
 
 from celery_singleton_lock import ConfigurationError, LockUnavailable, SingletonTask, hold
 from celery_singleton_lock.config.settings import Settings
@@ -160,6 +160,80 @@ def test_a_wrong_url_is_explained_without_its_password(server, settings, advice)
         pass
 
     assert PASSWORD not in "".join(traceback.format_exception(raised.value))
+
+
+def address_of(settings):
+    """Nothing here connects."""
+    with make_app({"broker_url": "memory://"} | settings) as app:
+        return Address(Settings.of(app))
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("setting", ["singleton_lock_url", "broker_url", "result_backend"])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "redis://:#{secret}@cache/0",
+        "redis://:?{secret}@cache/0",
+        "redis://:123#{secret}@cache/0",
+        "redis://:123?{secret}=x@cache/0",
+        "redis://user:p@ss#{secret}@cache/0",
+        "redis://cache/0?password=x#{secret}",
+    ],
+)
+def test_a_password_that_cuts_its_url_short_is_explained(setting, url):
+    with pytest.raises(ConfigurationError, match=f"{setting} .*percent-encode") as raised:
+        address_of({setting: url.format(secret=PASSWORD)})
+
+    assert PASSWORD not in "".join(traceback.format_exception(raised.value))
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        (own("redis://:a%23b%3Fc@cache"), {"password": "a#b?c"}),
+        (own("redis://:p@ss@cache"), {"password": "p@ss"}),
+        (own("redis://cache?password=p@ss&client_name=web@1"), {"password": "p@ss"}),
+        (own("redis://cache/2", db="2", password=None), {"db": 2}),
+        (own("redis://cache?ssl=false"), {"tls": False}),
+        (own("redis://cache?ssl=0&ssl_cert_reqs=none"), {"tls": False}),
+        (own("redis://cache", ssl="False"), {"tls": False}),
+        (own("redis://cache", ssl_cert_reqs=None), {"tls": False}),
+        (own("redis://cache?ssl=True"), {"tls": True}),
+        (own("redis://cache?ssl_cert_reqs=none", ssl="on"), {"tls": True}),
+        (own("rediss://cache?ssl_check_hostname=off"), {"check_hostname": False}),
+        (own("rediss://cache", ssl_validate_ocsp="false"), {"ssl_validate_ocsp": False}),
+        (own("redis://cache", socket_keepalive="off"), {"socket_keepalive": False}),
+    ],
+    ids=str,
+)
+def test_a_url_and_its_options_are_read_as_they_are_meant(settings, expected):
+    address = address_of(settings)
+    connection = address.connection(address.locate())
+    found = vars(connection) | {"tls": isinstance(connection, SSLConnection)}
+
+    assert address.describe() == "cache:6379"
+    assert {name: found[name] for name in expected} == expected
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    ("settings", "advice"),
+    [
+        (own("redis://cache?ssl=maybe"), "ssl in singleton_lock_url must be true or false"),
+        (own("rediss://cache?ssl=false"), "both rediss:// and ssl=false"),
+        (own("rediss://cache", ssl=False), "differ in ssl"),
+        (own("redis://cache?ssl_ca_certs=/ca.pem"), "would not use TLS.*rediss://"),
+        (own("redis://cache/0", host="locks"), "differ in host"),
+        (own(None, db=2) | {"broker_url": "redis://cache/0"}, "broker_url .* differ in db"),
+        (own("sentinel://cache", master_name="m", sentinel_kwargs="{}"), "sentinel_kwargs .* dict"),
+    ],
+    ids=str,
+)
+def test_an_option_that_would_be_ignored_or_reversed_is_explained(settings, advice):
+    with pytest.raises(ConfigurationError, match=advice):
+        address_of(settings)
 
 
 @pytest.mark.parametrize(
