@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import inspect
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,40 +11,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import ConfigurationError
 from ..runtime import internals
-from . import locks, policies, settings, values
+from . import locks, policies, settings, unread, values
 from .forms import CARRIED_AS_IS, as_received
 from .functions import Function
 from .identity import Identity
+from .option_names import NAMES as NAMES
 from .parameters import RAW, signature_of
 from .policies import POLICIES, Policy
 
 if TYPE_CHECKING:
     from celery import Task
 
-NAMES = (
-    "unique_on",
-    "on_duplicate",
-    "min_interval",
-    "debounce",
-    "max_wait",
-    "locks",
-    "lock_ttl",
-    "max_hold",
-    "spans_workflow",
-    "on_lock_lost",
-)
-# Options of other libraries, which would otherwise be ignored in silence.
-_FOREIGN = {
-    "once": "unique_on and on_duplicate",
-    "raise_on_duplicate": 'on_duplicate="raise"',
-    "lock_expiry": "max_hold",
-    "lock_timeout": "max_hold, or lock_ttl",
-    "queue_lock": "on_duplicate",
-    "running_lock": "on_duplicate",
-    # What belongs on a lock.
-    "rate": 'locks=[Lock(name, rate="10/s")], or Celery\'s rate_limit for one worker',
-    "burst": 'locks=[Lock(name, rate="10/s", burst=5)]',
-}
 #: By default, ``max_wait`` is this many times a call's countdown, and this many seconds at least.
 _MAX_WAIT_TIMES = _MAX_WAIT_LEAST = 10
 
@@ -63,8 +39,10 @@ class Options:
     def __init__(self, task: Task) -> None:
         self._task = task
         self.name: str = task.name or type(task).__name__
+        #: Raises for options of ``apply_async`` that nothing would read.
+        self.check_call = unread.CallCheck(task)
         try:
-            _refuse_misspelt(type(task))
+            unread.refuse_attributes(task)
             self._read(task)
         except ConfigurationError as error:
             raise ConfigurationError(f"{self.name}: {error}") from None
@@ -217,16 +195,3 @@ def _unbound(task: Task, name: str) -> Any:
         first = next(iter(signature_of(value.__func__).parameters), None)
         return value if first == "self" else value.__func__
     return value
-
-
-def _refuse_misspelt(cls: type) -> None:
-    """Celery accepts any keyword in ``@app.task(...)``, so a typo would change nothing."""
-    if not internals.is_decorated(cls):
-        return
-    inherited = dir(cls.__base__)  # Not hasattr: reading `app` would bind the base to an app.
-    for name in vars(cls):
-        if name.startswith("_") or name in inherited:
-            continue
-        meant = _FOREIGN.get(name) or "".join(difflib.get_close_matches(name, NAMES, 1, 0.8))
-        if meant:
-            raise ConfigurationError(f"there is no option {name!r}: use {meant}")

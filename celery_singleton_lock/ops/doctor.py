@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from celery.schedules import crontab, maybe_schedule
 
-from ..config.options import NAMES, Options
+from ..config import review
+from ..config.options import Options
 from ..merging.wants import shares_results, stores_results
 from ..store import Store, Unavailable, admin, store_of
 from . import words
@@ -125,11 +126,10 @@ def _app(app: Celery, visibility: float) -> Iterator[Finding]:
     }
     advice = "Give a task base=SingletonTask, and see that the app given to -A imports it."
     yield _check("tasks", words.count(len(tasks), "singleton task"), advice, warn=not tasks)
-    for name, task in sorted(app.tasks.items()):
-        options = vars(type(task)).keys() & set(NAMES)
-        if options and not hasattr(task, "singleton_options"):
-            found = f"{name} sets {min(options)}, but nothing locks it"
-            yield Finding("warning", "base", found, "Give it base=SingletonTask.")
+    for each in review.ignored_input(app):
+        yield Finding(
+            "fault" if each.stops_jobs else "warning", each.check, each.found, each.advice
+        )
     for task in tasks.values():
         yield from _positions(task.singleton_options)
     if conf.task_always_eager:

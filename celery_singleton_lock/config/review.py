@@ -1,0 +1,123 @@
+"""What an app has set that seems to have no effect, and that is too unsure a mistake to refuse.
+
+``doctor`` shows it, and a worker logs it as it starts.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..errors import ConfigurationError
+from ..runtime import report
+from . import option_names, setting_names, unread, values
+
+if TYPE_CHECKING:
+    from celery import Celery
+
+#: The settings of celery-once and celery-singleton, each with what to use instead.
+_FOREIGN_SETTINGS = {
+    "once": "singleton_lock_url",
+    "singleton_backend_url": "singleton_lock_url",
+    "singleton_backend_kwargs": "singleton_lock_options",
+    "singleton_key_prefix": "singleton_lock_prefix",
+    "singleton_raise_on_duplicate": 'on_duplicate="raise" on the tasks',
+    "singleton_lock_expiry": "max_hold on the tasks",
+}
+_NEED_A_LOCK = ("min_interval", "debounce", "max_wait", "lock_ttl", "max_hold", "spans_workflow")
+
+
+class Ignored(NamedTuple):
+    check: str
+    found: str
+    advice: str
+    stops_jobs: bool = False
+
+
+def ignored_input(app: Celery) -> Iterator[Ignored]:
+    for _, task in sorted(app.tasks.items()):
+        yield from (_of_singleton if hasattr(task, "singleton_options") else _of_ordinary)(task)
+    yield from _of_settings(app)
+    yield from _of_beat(app)
+    yield from _of_routes(app.conf.task_routes)
+
+
+def warn_of_ignored_input(app: Celery) -> None:
+    for each in ignored_input(app):
+        report.log(logging.WARNING, "ignored", "%s. %s", each.found, each.advice)
+
+
+def _of_ordinary(task: Any) -> Iterator[Ignored]:
+    names = vars(type(task)).keys() & option_names.NAMES
+    names.update(name for name in option_names.DISTINCTIVE if getattr(task, name, None))
+    if unheeded := [name for name in sorted(names) if not unread.reads(task, name)]:
+        found = f"{task.name} sets {unheeded[0]}, but nothing locks it"
+        yield Ignored("base", found, "Give it base=SingletonTask.")
+
+
+def _of_singleton(task: Any) -> Iterator[Ignored]:
+    for name, advice in unread.doubtful_attributes(task):
+        yield Ignored("options", f"{task.name} has {name}, which is no option", advice)
+    own = vars(type(task))
+    if own.get("on_duplicate") and not task.singleton_options.guarded:
+        for name in filter(own.get, _NEED_A_LOCK):
+            found = f'{task.name} sets {name}, which does nothing under "allow" without locks'
+            yield Ignored("options", found, "Remove it, or choose another on_duplicate.")
+
+
+def _of_settings(app: Celery) -> Iterator[Ignored]:
+    conf = app.conf
+    for key, name in setting_names.plain_names(conf).items():
+        advice = None
+        ours = re.sub("^singleton_(lock_)?", "singleton_lock_", name)
+        if ours in setting_names.NAMES and conf.get(key) != conf.get(ours):
+            advice = f"This app reads {setting_names.spelt_for(conf, ours)}."
+        elif name in _FOREIGN_SETTINGS and conf.get(key) and not _has_other_locking_library(app):
+            advice = f"It is another library's. Remove it, and use {_FOREIGN_SETTINGS[name]}."
+        elif key != name.upper() and name.removeprefix("task_") in option_names.NAMES:
+            advice = "It is a task's option. Set it in a base class, or in task_annotations."
+        if advice:
+            yield Ignored("settings", f"the setting {key} is not read", advice)
+    for name in setting_names.NAMES:
+        for variable in (name.upper(), f"CELERY_{name.upper()}"):
+            if os.environ.get(variable) and conf.get(name) is None:
+                found = f"the environment variable {variable} is not read"
+                yield Ignored(
+                    "settings", found, f"Set {setting_names.spelt_for(conf, name)} to it."
+                )
+    listed = values.header_names("singleton_lock_headers", conf.get("singleton_lock_headers"))
+    for name in listed or ():
+        if re.search(r"\s", name):
+            found = f"singleton_lock_headers has {name!r}, which is read as one header's name"
+            yield Ignored("settings", found, "If it is several, list them apart.")
+
+
+def _has_other_locking_library(app: Celery) -> bool:
+    marks = ("once", "raise_on_duplicate")
+    return any(hasattr(task, mark) for task in app.tasks.values() for mark in marks)
+
+
+def _of_beat(app: Celery) -> Iterator[Ignored]:
+    for name, entry in app.conf.beat_schedule.items():
+        own = getattr(app.tasks.get(entry.get("task")), "singleton_options", None)
+        options = entry.get("options") or {}
+        try:
+            if own:
+                own.check_call(options)
+            if own and options.get("on_duplicate") is not None:
+                own.policy_for_call(options["on_duplicate"])
+        except ConfigurationError as error:
+            yield Ignored("beat", f"beat cannot send {name!r}", f"{error}.", stops_jobs=True)
+
+
+def _of_routes(routes: Any) -> Iterator[Ignored]:
+    """``task_routes`` is a mapping or a list of pairs, or a list of those and of routers."""
+    for table in routes if isinstance(routes, (list, tuple)) else [routes]:
+        pairs = table.items() if isinstance(table, Mapping) else table
+        for pattern, route in pairs if isinstance(table, (Mapping, list, tuple)) else ():
+            if isinstance(route, Mapping) and (names := route.keys() & option_names.NAMES):
+                found = f"task_routes sets {min(names)} for {pattern}, which a route cannot do"
+                yield Ignored("routes", found, "Set it on the task, or in task_annotations.")

@@ -1,0 +1,264 @@
+"""An option that nothing would read is refused or reported, wherever it is put. What a task or
+another library has for its own purposes is left alone."""
+
+import functools
+
+import pytest
+from celery import Task, chain, current_task, shared_task
+
+from celery_singleton_lock import ConfigurationError, SingletonTask
+from celery_singleton_lock.ops import doctor
+from tests.support.apps import make_app
+
+pytestmark = pytest.mark.core
+
+
+@pytest.fixture
+def offline():
+    return make_app({"broker_url": "memory://", "task_always_eager": True})
+
+
+def body(account=7):
+    return account
+
+
+def define(app, function=body, base=SingletonTask, name="job", **options):
+    return app.task(function, base=base, name=name, lazy=False, shared=False, **options)
+
+
+def base_with(*parents, **attributes):
+    return type("Base", parents or (SingletonTask,), attributes)
+
+
+def get_key(self, args=None, kwargs=None):
+    return super(type(self), self).get_key(args, kwargs)
+
+
+def in_decorator(app, options):
+    return define(app, **options)
+
+
+def in_annotations(app, options):
+    app.conf.task_annotations = {"job": options}
+    return define(app)
+
+
+def in_base(app, options):
+    return define(app, base=base_with(**options))
+
+
+def in_mixin(app, options):
+    return define(app, base=base_with(base_with(object, **options), SingletonTask))
+
+
+def in_class(app, options):
+    return app.register_task(base_with(name="job", run=staticmethod(body), **options)())
+
+
+ON_THE_TASK = [in_decorator, in_annotations]
+EVERYWHERE = [*ON_THE_TASK, in_base, in_mixin, in_class]
+
+
+@pytest.mark.parametrize("place", EVERYWHERE)
+@pytest.mark.parametrize(
+    ("name", "value", "mend"),
+    [
+        ("ON_DUPLICATE", "raise", "on_duplicate"),
+        ("onDuplicate", "raise", "on_duplicate"),
+        ("min_intervall", 60, "min_interval"),
+        ("once", {"keys": ["account"]}, "unique_on"),
+        ("raise_on_duplicate", True, 'on_duplicate="raise"'),
+        ("get_key", get_key, "unique_on"),
+    ],
+)
+def test_a_sure_mistake_is_refused_wherever_it_is(offline, place, name, value, mend):
+    with pytest.raises(ConfigurationError, match=f"job: there is no option '{name}'.*use {mend}"):
+        place(offline, {name: value})
+
+
+GUESSES = {"limit": "Lock", "concurrency": "Lock", "ttl": "lock_ttl", "DEBOUNCE": "debounce"}
+
+
+@pytest.mark.parametrize("place", ON_THE_TASK)
+@pytest.mark.parametrize("name", GUESSES)
+def test_a_guess_at_an_option_is_refused_on_the_task(offline, place, name):
+    with pytest.raises(ConfigurationError, match=f"'{name}'.*{GUESSES[name]}.*extra_options"):
+        place(offline, {name: 3})
+
+
+def test_each_place_takes_a_real_option(offline):
+    for place in EVERYWHERE:
+        task = place(make_app({"broker_url": "memory://"}), {"on_duplicate": "raise"})
+        assert task.singleton_options.policy.name == "raise", place
+
+
+@pytest.mark.parametrize("options", [{"on_duplicate": "raise"}, {"unique_on": []}], ids=str)
+def test_an_option_that_the_order_of_the_bases_hides_is_refused(offline, options):
+    base = base_with(SingletonTask, base_with(object, **options))
+
+    with pytest.raises(ConfigurationError, match=f"sets {min(options)}.*put SingletonTask last"):
+        define(offline, base=base)
+
+
+def page_size(task):
+    return task.limit
+
+
+def bare_decorator(function):
+    def wrapper(self):
+        return function(self)
+
+    return wrapper
+
+
+def pages(self):
+    return [self.limit for _ in range(2)]
+
+
+def pages_by_helper(self):
+    return page_size(self)
+
+
+def pages_of_current_task():
+    return getattr(current_task, "limit", None)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"function": pages, "bind": True},
+        {"function": pages, "bind": True, "autoretry_for": [OSError]},
+        {"function": bare_decorator(pages), "bind": True},
+        {"function": pages_by_helper, "bind": True},
+        {"function": pages_of_current_task},
+        {"base": base_with(size=property(page_size))},
+        {"base": base_with(size=functools.cached_property(page_size))},
+        {"base": base_with(limit=None)},
+        {"base": base_with(singleton_extra_options=["limit"])},
+        {"singleton_extra_options": "limit"},
+    ],
+)
+def test_an_attribute_that_the_task_reads_or_declares_is_its_own(offline, options):
+    assert define(offline, limit=3, **options).limit == 3
+
+
+def test_a_body_that_cannot_see_its_task_does_not_read_its_attributes(offline):
+    def first_rows(query):
+        return query.limit(10)
+
+    with pytest.raises(ConfigurationError, match="no option 'limit'"):
+        define(offline, first_rows, limit=3)
+
+
+class OtherLibrary(Task):
+    once = {"graceful": False}  # noqa: RUF012
+
+    def apply_async(self, args=None, kwargs=None, **options):
+        self.seen = options.get("once", self.once), self.get_key(args, kwargs)
+        return super().apply_async(args, kwargs, **options)
+
+    def get_key(self, args=None, kwargs=None):
+        return "key"
+
+
+@pytest.mark.parametrize(
+    "base",
+    [
+        base_with(get_key=lambda self, name: name, once=True, lock=object(), max_interval=5),
+        base_with(raise_on_duplicate=False, lock_expiry=60, limit=3),
+        base_with(raise_on_duplicate=True, on_duplicate="raise"),
+        base_with(ON_DUPLICATE="raise", on_duplicate="raise"),
+        base_with(OtherLibrary, SingletonTask),
+    ],
+)
+def test_a_base_keeps_what_it_has_for_other_purposes(offline, base):
+    assert define(offline, base=base).delay().get() == 7
+
+
+def test_a_class_can_declare_the_options_that_it_honours(offline):
+    parent = base_with(singleton_extra_options=("once", "get_key"))
+    base = base_with(parent, singleton_extra_options=("raise_on_duplicate",), get_key=get_key)
+
+    task = define(offline, base=base, once={"keys": []}, raise_on_duplicate=True)
+
+    assert task.apply_async(once={"graceful": True}).get() == 7
+
+
+@pytest.mark.parametrize(
+    ("options", "mend"),
+    [
+        ({"locks": ["a"]}, "give the task locks"),
+        ({"debounce": 5}, "use countdown"),
+        ({"min_interval": 5}, "give the task min_interval"),
+        ({"unique_on": []}, "give the task unique_on"),
+        ({"once": {"graceful": True}}, "on_duplicate"),
+        ({"ON_DUPLICATE": "wait"}, "use on_duplicate"),
+    ],
+    ids=str,
+)
+def test_a_call_with_an_option_of_the_task_is_refused(app, redis_server, options, mend):
+    task = define(app)
+
+    for send in (lambda: task.apply_async(**options), task.s().set(**options).delay):
+        with pytest.raises(ConfigurationError, match=f"no option '{min(options)}': .*{mend}"):
+            send()
+    assert redis_server.client.llen("celery") == 0
+
+
+def test_a_call_keeps_the_options_that_are_for_others(offline):
+    task = define(offline, base=base_with(SingletonTask, OtherLibrary))
+
+    task.apply_async(
+        once={"graceful": True}, tenant="north", limit=3, locks=1, stamped_headers=["locks"]
+    )
+
+    assert task.seen == ({"graceful": True}, "key")
+
+
+@shared_task(base=SingletonTask)
+def step(value):
+    return value + 1
+
+
+def test_a_later_step_with_such_an_option_still_runs_and_is_reported(celery_setup, celery_worker):
+    assert chain(step.s(1), step.s().set(debounce=5)).delay().get(30) == 3
+
+    assert "a call has no option 'debounce'" in celery_worker.logs()
+
+
+def test_the_doctor_names_what_is_too_unsure_to_refuse(app, monkeypatch):
+    def own_locks(self):
+        return self.locks
+
+    def warnings():
+        return [each.found for each in doctor.examine(app) if each.level != "ok"]
+
+    define(app, base=base_with(LOCK_TTL=60, lock_ttl=60), name="fine")
+    define(app, own_locks, base=Task, name="plain and fine", bind=True, locks=1)
+    assert warnings() == []
+
+    define(app, base=base_with(limit=3), name="a")
+    define(app, base=base_with(Task, on_duplicate="raise"), name="b")
+    define(app, name="c", on_duplicate="allow", min_interval=60)
+    app.conf.update(
+        SINGLETON_LOCK_TTL=5,
+        task_debounce=5,
+        singleton_raise_on_duplicate=True,
+        singleton_lock_headers=["tenant org"],
+        task_routes={"a": {"queue": "q", "on_duplicate": "wait"}},
+        beat_schedule={"tick": {"task": "a", "schedule": 5, "options": {"min_interval": 5}}},
+    )
+    monkeypatch.setenv("CELERY_SINGLETON_LOCK_PREFIX", "shop")
+
+    assert sorted(warnings()) == [
+        "a has limit, which is no option",
+        "b sets on_duplicate, but nothing locks it",
+        "beat cannot send 'tick'",
+        'c sets min_interval, which does nothing under "allow" without locks',
+        "singleton_lock_headers has 'tenant org', which is read as one header's name",
+        "task_routes sets on_duplicate for a, which a route cannot do",
+        "the environment variable CELERY_SINGLETON_LOCK_PREFIX is not read",
+        "the setting SINGLETON_LOCK_TTL is not read",
+        "the setting singleton_raise_on_duplicate is not read",
+        "the setting task_debounce is not read",
+    ]
