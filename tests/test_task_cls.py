@@ -67,6 +67,16 @@ def test_celerys_own_tasks_are_never_merged(celery_setup):
     assert fans_out.delay().get(TIMEOUT) == [1, 1, 2]
 
 
+@pytest.mark.leaves_keys
+@pytest.mark.parametrize("options", [{}, {"base": SingletonTask}], ids=["task_cls", "base"])
+def test_a_task_of_the_apps_that_is_named_like_celerys_is_a_singleton(app, options):
+    @app.task(name="celery.nightly", lazy=False, shared=False, **options)
+    def nightly():
+        pass
+
+    assert [nightly.delay().joined for _ in range(2)] == [False, True]
+
+
 @pytest.mark.core
 def test_every_kind_of_errback_is_called(celery_setup):
     for count, task in enumerate([errback, errback_by_id, bound_errback], 1):

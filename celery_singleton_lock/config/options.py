@@ -50,7 +50,7 @@ class Options:
     def _read(self, task: Task) -> None:
         self.policy = POLICIES[values.choice("on_duplicate", task.on_duplicate, tuple(POLICIES))]
         unique_on, named = _unbound(task, "unique_on"), _unbound(task, "locks")
-        if self.name.startswith("celery."):  # Celery's own tasks, which inherit from task_cls too
+        if internals.is_celerys_own(task):  # They inherit from the app's task_cls too.
             self.policy, named, unique_on = POLICIES["allow"], (), None
         elif not self.policy.excludes and "unique_on" in vars(type(task)) and unique_on is not None:
             raise ConfigurationError(

@@ -17,6 +17,11 @@ def is_decorated(cls: type) -> bool:
     return "_decorated" in vars(cls)
 
 
+def is_celerys_own(task: Any) -> bool:
+    """Whether Celery itself defines the task. A user's may be named ``celery.something`` too."""
+    return type(task).__module__.startswith("celery.")
+
+
 def dump_models(
     task: Any, args: Sequence[Any], kwargs: Mapping[str, Any], serializer: str
 ) -> tuple[Sequence[Any], Mapping[str, Any]]:
