@@ -130,6 +130,25 @@ class TestASetWithASharedId:
 
         assert outer.get(**finishing(shared)) == [["x", "y", "y"]]
 
+    @pytest.mark.parametrize("nested", [False, True])
+    @pytest.mark.parametrize("on_message", [None, id])
+    def test_raises_at_the_first_failure(self, shared, nested, on_message):
+        results = ResultSet([GroupResult("inner", shared.results)]) if nested else shared
+
+        def fail():
+            shared.backend.store_result(shared[1].id, KeyError("y"), states.FAILURE)
+
+        with pytest.raises(KeyError):
+            results.get(5, on_interval=fail, on_message=on_message)
+
+    def test_calls_back_as_the_results_end(self, shared):
+        heard = []
+        shared.backend.store_result(shared[1].id, "y", states.SUCCESS)
+
+        shared.get(callback=lambda _, value: heard.append(value), **finishing(shared))
+
+        assert heard == ["y", "y", "x"]
+
     def test_times_out(self, shared):
         with pytest.raises(ResultTimeout):
             shared.get(0.05)
@@ -141,6 +160,22 @@ def test_a_set_that_starts_with_a_singletons_result_reports_messages(app):
 
     assert results.get(on_message=heard.append, **finishing(results)) == ["x", "y", "y"]
     assert {meta["result"] for meta in heard} == {"x", "y"}
+
+
+@pytest.mark.core
+@pytest.mark.leaves_keys
+def test_a_set_reports_each_progress_message_once(app):
+    results, heard = ResultSet([job.delay(0), job.delay(1)]), []
+    steps = [[("PROGRESS", 1), ("PROGRESS", 2)], [(states.SUCCESS, 3)]]
+
+    def go_on():
+        for state, value in steps.pop(0) if steps else ():
+            app.backend.store_result(results[0].id, value, state)
+        if not steps:
+            app.backend.store_result(results[1].id, 4, states.SUCCESS)
+
+    assert results.get(TIMEOUT, on_message=heard.append, on_interval=go_on) == [3, 4]
+    assert sorted(meta["result"] for meta in heard if meta["result"]) == [1, 2, 3, 4]
 
 
 @pytest.mark.core
