@@ -11,7 +11,7 @@ from typing import Any
 
 from . import errors
 from .config.locks import Lock, Rate
-from .merging.result import JoinedResult, OwnResult
+from .merging.result import JoinedResult, OwnResult, load_joined_result
 from .ops.status import LockStatus
 from .store.admin import Entry
 
@@ -21,7 +21,7 @@ _ERRORS = [each for each in vars(errors).values() if isinstance(each, type)]
 _WRITTEN: dict[str, list[Any]] = {
     "config.locks": [Lock, Rate],
     "errors": _ERRORS,
-    "merging.result": [OwnResult, JoinedResult],
+    "merging.result": [OwnResult, JoinedResult, load_joined_result],
     "ops.status": [LockStatus],
     "store.admin": [Entry],
 }

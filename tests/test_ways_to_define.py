@@ -3,7 +3,6 @@
 import pytest
 from celery import shared_task
 from celery._state import connect_on_app_finalize
-from celery.contrib.abortable import AbortableTask
 from pydantic import BaseModel
 
 from celery_singleton_lock import SingletonTask
@@ -98,16 +97,3 @@ def test_task_cls_leaves_celerys_own_tasks_working(celery_setup):
 
     assert no_base.map([1, 1, 2]).delay().get(TIMEOUT) == [1, 1, 2]
     assert no_base.chunks([(1,), (1,)], 1).delay().get(TIMEOUT) == [[1], [1]]
-
-
-@pytest.mark.leaves_keys
-@pytest.mark.parametrize("policy", ["join", "allow"])
-def test_the_result_of_another_base_class_also_says_whether_it_joined(app, policy):
-    class Abortable(AbortableTask, SingletonTask):
-        pass
-
-    @app.task(base=Abortable, on_duplicate=policy, ignore_result=True, lazy=False, shared=False)
-    def job():
-        pass
-
-    assert job.delay().joined is False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from celery import states
@@ -15,7 +16,7 @@ from celery.result import AsyncResult, assert_will_not_block
 from ..errors import ResultUnavailable
 from ..store import Message, Unavailable, locking_store, store_of
 from .header import text_of
-from .result_sets import mend_join
+from .result_sets import mend_join, poll_pause
 
 mend_join()
 
@@ -51,6 +52,12 @@ class JoinedResult(OwnResult):
     joined = True
     #: Whether the job had already ended.
     finished = False
+
+    @property
+    def can_be_awaited(self) -> bool:
+        """False if ``get()`` does not wait, as the result is either there or will never come."""
+        is_out_of_reach = self.app.conf.task_always_eager or isinstance(self.backend, RPCBackend)
+        return not (self.finished or is_out_of_reach)
 
     def get(
         self,
@@ -101,10 +108,54 @@ class JoinedResult(OwnResult):
                 raise ResultTimeout("The operation timed out.")
             if on_interval:
                 on_interval()
-            time.sleep(min(interval or 0.5, 0.002 + waited / 10))
+            time.sleep(poll_pause(waited, interval))
 
     def forget(self) -> None:
         """Leaves the shared result alone."""
 
     def __del__(self) -> None:
         """Celery would end the subscription to this id, which is the first caller's."""
+
+
+def own_result(task: Any, make: Callable[[], Any]) -> Any:
+    """This is ``task.AsyncResult()``. ``make`` calls the method that the task's class has."""
+    if isinstance(result := make(), AsyncResult):
+        result.app = task.app  # AbortableTask, for one, leaves it the current app.
+        _add_class(OwnResult, result)
+    return result
+
+
+def joined_result(task: Any, task_id: str) -> JoinedResult:
+    result: JoinedResult = task.AsyncResult(task_id)
+    _add_class(JoinedResult, result)
+    return result
+
+
+def load_joined_result(make: Callable[..., Any], args: tuple[Any, ...]) -> JoinedResult:
+    """Pickles name this function. ``make`` and ``args`` rebuild the task's own result."""
+    result: JoinedResult = make(*args)
+    _add_class(JoinedResult, result)
+    return result
+
+
+def _add_class(kind: Any, result: Any) -> None:
+    """Adds ``kind`` to the result's class in place, since only the task knows how to make one."""
+    cls = vars(type(result)).get("_task_result_class", type(result))
+    # Each app derives a class from AsyncResult that adds nothing but the app.
+    is_celerys = (cls.__module__, cls.__name__) == (AsyncResult.__module__, AsyncResult.__name__)
+    if not isinstance(result, kind):
+        result.__class__ = kind if is_celerys or cls is OwnResult else _combined(cls, kind)
+
+
+@lru_cache
+def _combined(cls: Any, kind: Any) -> type:
+    """The task's result class comes first, so its methods reach ours through ``super()``."""
+
+    def reduce(result: OwnResult) -> tuple[Any, ...]:
+        """The combined class has no name that pickle could find, so the task's stands for it."""
+        make, args, *rest = cls.__reduce__(result)
+        make = cls if make is type(result) else make
+        return (load_joined_result, (make, args), *rest) if result.joined else (make, args, *rest)
+
+    attributes = {"__module__": cls.__module__, "__reduce__": reduce, "_task_result_class": cls}
+    return type(cls.__name__, (cls, kind), attributes)

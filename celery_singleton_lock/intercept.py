@@ -1,0 +1,40 @@
+"""Takes over a method on a task object, and not on its class.
+
+So it does not matter which of the task's classes defines the method, whether that one calls
+``super()``, or whether the decorator or an annotation gave it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+#: Is given the task, and the call of the task's own method, which it may make, keep or skip.
+Interceptor = Callable[[Any, "partial[Any]"], Any]
+
+
+class InterceptedMethod:
+    """An attribute of a task object, which hides its class's method of the same name."""
+
+    def __init__(self, task: Any, name: str, interceptor: Interceptor, assigned: Any = None):
+        """``assigned`` is a function that the user has set on the object itself."""
+        self._task, self._name, self._interceptor = task, name, interceptor
+        self._assigned = assigned
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._interceptor(self._task, partial(self._method(), *args, **kwargs))
+
+    def __getattr__(self, name: str) -> Any:
+        """So that ``task.on_failure.assert_called()`` reaches a test's mock."""
+        if name in ("_task", "_name", "_assigned"):  # A copy is asked before it has these.
+            raise AttributeError(name)
+        return getattr(self._method(), name)
+
+    def _method(self) -> Any:
+        """It is looked up at each call, since annotations and tests change classes later."""
+        if self._assigned:
+            return self._assigned
+        cls = type(self._task)
+        found = next(vars(each)[self._name] for each in cls.__mro__ if self._name in vars(each))
+        return found.__get__(self._task, cls) if hasattr(type(found), "__get__") else found
