@@ -12,11 +12,24 @@ from celery import Task
 from . import app_class
 from .body import Body, refuse_deferred
 from .config.options import Options
-from .merging.result import OwnResult
+from .intercept import InterceptedMethod, Interceptor
+from .merging.result import own_result
+from .worker import hooks, run_hooks
 
 if TYPE_CHECKING:
     from celery import Celery
     from typing_extensions import ParamSpec, TypeVar
+
+    from .merging.result import OwnResult
+
+#: The methods that the library takes over on each task object, whichever class defines them.
+_INTERCEPTORS: dict[str, Interceptor] = {
+    "before_start": run_hooks.before_start,
+    "on_success": run_hooks.outcome_hook,
+    "on_failure": run_hooks.outcome_hook,
+    "after_return": hooks.after_return_then_release,
+    "AsyncResult": own_result,
+}
 
 
 def _lock_calls(cls: type[BaseTask]) -> None:
@@ -60,6 +73,7 @@ class BaseTask(Task):
     #: Celery makes one object of a task's class, and then binds the class alone.
     _singleton_instance: Any
     _outermost_call: Any
+    throws: Any
     _call_with_locks: Callable[..., Any]
 
     def __class_getitem__(cls, item: Any) -> GenericAlias:
@@ -73,7 +87,14 @@ class BaseTask(Task):
         app_class.inherit(cls, next(each for each in cls.__mro__ if BaseTask in each.__bases__))
         _lock_calls(cls)
         cls._singleton_instance = task = super().__new__(cls)
+        for name, interceptor in _INTERCEPTORS.items():
+            vars(task)[name] = InterceptedMethod(task, name, interceptor)
         return task
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _INTERCEPTORS and not isinstance(value, InterceptedMethod):
+            value = InterceptedMethod(self, name, _INTERCEPTORS[name], assigned=value)
+        super().__setattr__(name, value)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Looked up now: a mixin may follow this class, and a worker patches Task.__call__.
@@ -89,10 +110,9 @@ class BaseTask(Task):
         # Only now have __init__ and task_annotations had their chance to wrap the body.
         if (task := own.get("_singleton_instance")) and Options(task).guarded:
             refuse_deferred(task, _first_code(task))
+            if not isinstance(cls.throws, property):
+                cls.throws = run_hooks.Throws(cls.throws)
         return app
-
-    def AsyncResult(self, task_id: str, **kwargs: Any) -> OwnResult:  # noqa: N802
-        return OwnResult(task_id, backend=self.backend, task_name=self.name, app=self.app, **kwargs)
 
 
 if TYPE_CHECKING:
@@ -104,6 +124,7 @@ if TYPE_CHECKING:
 
         def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R: ...
         def delay(self, *args: P.args, **kwargs: P.kwargs) -> OwnResult: ...
+        def AsyncResult(self, task_id: str, **kwargs: Any) -> OwnResult: ...  # noqa: N802
 
 else:
     TypedTask, P, R = BaseTask, ..., Any

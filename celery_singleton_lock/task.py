@@ -10,6 +10,7 @@ worker   __call__     -- deliver -> Redis     run | wait | follow | drop a copy
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from datetime import timedelta
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,7 @@ from .locking.lease import Lease, lease_of
 from .merging import errbacks, publish
 from .merging.result import OwnResult
 from .ops.status import LockStatus, of_call
+from .worker.run_hooks import trace_of
 
 if TYPE_CHECKING:
     from celery import Celery
@@ -101,23 +103,40 @@ class SingletonTask(TypedTask[P, R]):
         self, body: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         """This is ``__call__``. A subclass's own is part of ``body``."""
-        own = self.singleton_options
-        if not (attempt := worker.begin(self)):
-            if_taken = None
-            if errbacks.is_errback_call(args) and not self.app.conf.task_always_eager:
-                if_taken = partial(errbacks.send_later, self, own, args, kwargs)
-            return call_directly(self, own, partial(body, *args, **kwargs), args, kwargs, if_taken)
-        if attempt.is_errback:
-            args = errbacks.unpack(self, args)
-        if grant := attempt.acquire():  # To wait or to drop a copy, it raises Ignore.
-            # Meanwhile the heartbeat renews the grant.
-            return attempt.run(grant, partial(body, *args, **kwargs))
-        return attempt.follow()
+        trace = trace_of(self)
+        if not trace or trace.is_called:
+            return self._call_in_place(partial(body, *args, **kwargs), args, kwargs)
+        try:
+            if not (attempt := worker.begin(self, trace)):
+                run = partial(trace, body, args, kwargs)
+                return self._call_in_place(run, args, kwargs, trace.eager_locks)
+            if attempt.is_errback:
+                args = errbacks.unpack(self, args)
+            if grant := attempt.acquire():  # To wait or to drop a copy, it raises Ignore.
+                # Meanwhile the heartbeat renews the grant.
+                return attempt.run(grant, partial(trace, body, args, kwargs))
+            trace.followed_state = attempt.followed_state
+            return attempt.follow()
+        finally:
+            trace.releases_after_return = True
+
+    def _call_in_place(
+        self,
+        body: Callable[[], Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        release_with: ExitStack | None = None,
+    ) -> Any:
+        """For a call that has no message that could wait in line, or needs no lock."""
+        own, if_taken = self.singleton_options, None
+        if errbacks.is_errback_call(args) and not self.app.conf.task_always_eager:
+            if_taken = partial(errbacks.send_later, self, own, args, kwargs)
+        return call_directly(self, own, body, args, kwargs, if_taken, release_with)
 
     def after_return(
         self, status: str, retval: Any, task_id: str, args: Any, kwargs: Any, einfo: Any
     ) -> None:
-        worker.release(self, status, retval)
+        """Celery calls only a hook that a class overrides, and the release follows this one."""
         super().after_return(status, retval, task_id, args, kwargs, einfo)
 
     def replace(self, sig: Any) -> Any:

@@ -25,9 +25,10 @@ from ..locking import heartbeat, lease
 from ..merging import variants
 from ..runtime import report
 from ..store import random_name, waiter_name
-from ..store.verdicts import Joined, Wait
+from ..store.verdicts import Joined, Replaced, Wait
 from ..task import SingletonTask
-from ..worker.attempt import MustWait
+from ..worker import merged
+from ..worker.attempt import Dropped, MustWait
 from ..worker.delivery import RECEIPT, Delivery, Receipt
 from ..worker.pipeline import context_of
 from .fake_store import FakeStore
@@ -107,10 +108,14 @@ class FakeWorker:
         """False if it has to wait."""
         request = queued.request
         if delivery := _delivery_of(request):
+            if into := delivery.header.get("joined"):  # The caller found that out as it sent it.
+                merged.announce(request.task, context_of(request), into)
+                return True
             verdict = delivery.ask(patience=LONGEST, reserve=True)
             request.request_dict[HEADER] = delivery.header_now()
             if isinstance(verdict, Joined):
                 report.merged(request.task, request.id, verdict.id)
+                merged.announce(request.task, context_of(request), verdict.id)
                 return True
             if isinstance(verdict, Wait):
                 if not queued.has_waited:
@@ -123,6 +128,9 @@ class FakeWorker:
             request.request_dict[HEADER], verdict = outcome.retval.args
             queued.ask_at = self._now + verdict.lasts * 1000
             return False
+        dropped_for = outcome and isinstance(outcome.retval, Dropped) and outcome.retval.args[0]
+        if isinstance(dropped_for, Replaced):
+            merged.announce(request.task, context_of(request), None)
         if outcome and outcome.state == states.FAILURE and self._app.conf.task_eager_propagates:
             raise outcome.retval
         return True

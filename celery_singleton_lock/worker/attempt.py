@@ -22,7 +22,7 @@ from ..merging.wants import shares_results
 from ..runtime import report, tracing
 from ..store import BadKey, Outcome, Unavailable
 from ..store.verdicts import Copy, Follow, Granted, Joined, Lost, Replaced, Verdict, Wait
-from . import restart, workflows
+from . import merged, restart, workflows
 from .delivery import Delivery, ignores_result
 
 if TYPE_CHECKING:
@@ -141,6 +141,10 @@ class Attempt:
             return send(workflow)
         return workflows.replace(self._task, self._grant, self._delivery.message, workflow, send)
 
+    @property
+    def followed_state(self) -> str:
+        return str(self._followed["status"])
+
     def follow(self) -> Any:
         if self._followed["status"] == states.FAILURE:
             raise self._task.backend.exception_to_python(self._followed["result"])
@@ -236,8 +240,7 @@ class Attempt:
             report.merged(task, request.id, verdict.id, verdict.trace)
         elif isinstance(verdict, Replaced):
             report.merged(task, request.id, None)
-            reason, store = "replaced by a newer call", not ignores_result(task, request)
-            task.backend.mark_as_revoked(request.id, reason, request=request, store_result=store)
+            merged.store_revoked(task, request, merged.REPLACED)
         raise Dropped(verdict, self._grant is not None)
 
     def _wait(self, verdict: Wait) -> None:

@@ -2,34 +2,34 @@
 
 from __future__ import annotations
 
+import importlib
 import logging
 import sys
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from celery import signals
+from celery import signals, states
+from celery.exceptions import TaskRevokedError, TimeLimitExceeded
 
 from ..locking import lease
-from .attempt import Attempt, MustWait, track_started
+from ..runtime import threads
+from ..store.verdicts import Replaced
+from . import run_hooks
+from .attempt import Attempt, Dropped, MustWait, track_started
 from .delivery import Delivery
+from .merged import REPLACED
+from .run_hooks import Trace, trace_of
 
 if TYPE_CHECKING:
     from celery import Task
     from celery.app.task import Context
 
 
-def _is_new_delivery(request: Context) -> bool:
-    """False for a direct call, also from a body, where it inherits the delivery's request."""
-    return not (
-        hasattr(request, "singleton_attempt") or request.called_directly or request.is_eager
-    )
-
-
-def begin(task: Task) -> Attempt | None:
-    """None for a direct call, and for a task that takes no lock."""
-    request = task.request
-    if not _is_new_delivery(request):
+def begin(task: Task, trace: Trace) -> Attempt | None:
+    """Celery's tracer has called the task. None for ``apply()``, and if it takes no lock."""
+    request, trace.is_called = task.request, True
+    if request.is_eager:
         return None
     request.headers, request.singleton_attempt = request.headers or {}, None
     if not task.singleton_options.guarded:
@@ -43,16 +43,16 @@ def begin(task: Task) -> Attempt | None:
     return attempt
 
 
-def release(task: Task, state: str | None, value: object) -> None:
+def release(task: Task, trace: Trace, state: str | None, value: object) -> None:
     request = task.request
-    if attempt := getattr(request, "singleton_attempt", None):
-        # If a soft time limit lands in this, task_postrun does it again.
+    if request.is_eager:
+        trace.eager_locks.close()
+    elif attempt := getattr(request, "singleton_attempt", None):
+        # If a soft time limit interrupts this after after_return, task_postrun does it again.
         attempt.release(state, value)
         request.singleton_attempt = None
-    elif _is_new_delivery(request):  # It failed before its attempt, in before_start for one.
-        request.singleton_attempt = None
-        if task.singleton_options.guarded:
-            _abandon(task, request)
+    elif not trace.is_called and task.singleton_options.guarded:
+        _abandon(task, request)  # The tracer has failed before it called the task.
 
 
 def _abandon(task: Task, request: Context) -> None:
@@ -62,12 +62,45 @@ def _abandon(task: Task, request: Context) -> None:
         lease.release(delivery.store, partial(delivery.end, outcome="void"))
 
 
-@signals.task_postrun.connect  # type: ignore[untyped-decorator]
-def _release_where_after_return_is_skipped(
+def after_return_then_release(task: Task, hook: partial[Any]) -> Any:
+    try:
+        return run_hooks.after_return(task, hook)
+    finally:
+        trace, (state, value, *_) = trace_of(task), (*hook.args, None, None)
+        if trace and trace.releases_after_return and state in (states.SUCCESS, states.FAILURE):
+            release(task, trace, state, value)
+
+
+def _outcome_without_after_return(value: object) -> tuple[str, Exception] | None:
+    """The state and error of a stopped run, if only here can ``after_return`` have its locks."""
+    if isinstance(value, Dropped) and isinstance(value.args[0], Replaced):
+        return states.REVOKED, TaskRevokedError(REPLACED)
+    # Under gevent, Celery learns of a hard time limit only after task_postrun.
+    error: Any = sys.exc_info()[1]
+    if threads.green() == "gevent" and isinstance(error, importlib.import_module("gevent").Timeout):
+        return states.FAILURE, TimeLimitExceeded(error.seconds)
+    return None
+
+
+def _release_before_postrun(
     task: Any, state: str | None = None, retval: object = None, **_: Any
 ) -> None:
-    if hasattr(task, "singleton_options"):
-        release(task, state, retval)
+    """Celery calls no ``after_return`` after a retry, ``Ignore``, ``Reject`` or an exit."""
+    if not (hasattr(task, "singleton_options") and (trace := trace_of(task))):
+        return
+    request = task.request
+    trace.releases_after_return = False  # The state that counts for the release is Celery's.
+    try:
+        is_running = trace.has_started and getattr(request, "singleton_attempt", None)
+        if is_running and (outcome := _outcome_without_after_return(retval)):
+            task.after_return(*outcome, request.id, request.args, request.kwargs, None)
+    finally:
+        release(task, trace, state, retval)
+
+
+# Receivers are called in the order of this list. The user's must all find the locks released.
+signals.task_postrun.connect(_release_before_postrun)
+signals.task_postrun.receivers.insert(0, signals.task_postrun.receivers.pop())
 
 
 def _is_not_about_a_wait(record: logging.LogRecord) -> bool:

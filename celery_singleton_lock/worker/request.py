@@ -4,9 +4,10 @@ is over, and here its violent ends are seen."""
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial, wraps
-from time import monotonic
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from functools import wraps
+from time import monotonic, time
 from typing import TYPE_CHECKING, Any, Protocol
 
 from kombu.utils.imports import symbol_by_name
@@ -16,12 +17,14 @@ from ..locking.holding import without_waiting
 from ..merging import header, variants
 from ..merging.header import Header
 from ..runtime import threads, tracing
-from ..store import Holder, Message, random_name, store_of
+from ..store import Holder, Message, Unavailable, random_name, store_of
+from ..store.started import had_started
 from ..store.verdicts import Joined, Replaced, Verdict, Wait
-from . import events
+from . import events, merged
 from .attempt import Dropped, MustWait
 from .delivery import RECEIPT, Delivery, Receipt, name_from
 from .pipeline import context_of, request_by_id
+from .run_hooks import skipping_after_return
 
 if TYPE_CHECKING:
     from celery import Task
@@ -35,6 +38,7 @@ class Watcher(Protocol):
     """Who is told of a request's way. None of these raises."""
 
     def holds(self, request: WatchedRequest) -> bool: ...
+    def has_locks(self, request: WatchedRequest) -> bool: ...
     def started(self, request: WatchedRequest) -> None: ...
     def came_back(self, request: WatchedRequest, verdict: Wait) -> None: ...
     def cut_off(self, request: WatchedRequest, is_dead: bool) -> None: ...
@@ -53,6 +57,7 @@ class WatchedRequest(Request):
 
     watcher: Watcher
     eventer: events.Dispatcher
+    expires: datetime | None
     #: Whether the pool has told Redis how it ended.
     has_reported = False
     #: Whether Celery has given up on it while its body may still run.
@@ -84,12 +89,17 @@ class WatchedRequest(Request):
         #: Whether another delivery of the message may have started. Its revoke or expiry would then
         #: be stored over that one's outcome, so neither is heeded until Redis has said.
         self.may_be_a_copy = bool(self.delivery_info["redelivered"] or self.header.get("put_offs"))
+        self._was_delivered_before = self.may_be_a_copy
         #: Whether the broker was holding it for this worker when it arrived.
         self.was_held = self.watcher.holds(self)
         self.has_waited = "put_offs" in self.header
         self.write_receipt(None)
         if self.may_be_a_copy:
             threads.survive(self._arrive_quietly)
+        if self.may_be_a_copy and self.expires:
+            # The line sets its alarm by ``expires``. If Redis cannot say, maybe_expire asks again.
+            with suppress(Unavailable):
+                self._lift_expiry_if_started()
 
     def _arrive_quietly(self) -> None:
         self.namesake = request_by_id(self.id)
@@ -124,6 +134,21 @@ class WatchedRequest(Request):
     def revoked(self) -> bool:
         return not self.may_be_a_copy and bool(super().revoked())
 
+    def maybe_expire(self) -> bool:
+        """``expires`` limits when a job may start. It has no hold on one that had started."""
+        if self._was_delivered_before and self.expires:
+            if time() < self.expires.timestamp():
+                return False
+            try:
+                self._lift_expiry_if_started()
+            except Unavailable:  # It cannot start without Redis either, and is judged again.
+                return False
+        return bool(super().maybe_expire())
+
+    def _lift_expiry_if_started(self) -> None:
+        if (delivery := self.delivery()) and had_started(delivery.store, delivery.message):
+            self.expires = None
+
     # What monitors are told
 
     def _withhold(self) -> events.Withheld | None:
@@ -135,7 +160,7 @@ class WatchedRequest(Request):
     def hear(self, verdict: Verdict, waits_for: str = "") -> None:
         """Takes in that it must wait, or has joined a run."""
         if isinstance(verdict, Joined) and verdict.id != header.text_of(self.id):
-            self._announce_merge(f"joined {verdict.id}", verdict.id)
+            self._announce_merge(verdict.id)
         elif isinstance(verdict, Wait) and waits_for:
             self.request_dict["properties"][tracing.WAITED_FOR] = waits_for
             if self.withheld and not verdict.is_for_redis:  # It is no copy.
@@ -145,13 +170,16 @@ class WatchedRequest(Request):
         if self.withheld and not has_begun:
             self.withheld.forget_start()
         if isinstance(verdict, Replaced):  # Only the pool ends a message for this.
-            self._announce_merge("replaced by a newer call", None)
+            self._announce_merge(None)
         self.hear(verdict)
 
-    def _announce_merge(self, what: str, into: str | None) -> None:
-        """Of Celery's final states, only "revoked" says that a task has ended with no outcome."""
-        fields = {"terminated": False, "signum": None, "expired": False}
-        threads.survive(partial(self.send_event, "task-revoked", result=what, into=into, **fields))
+    def _announce_merge(self, into: str | None) -> None:
+        def announce() -> None:
+            with without_waiting():  # The receivers of task_revoked run in this.
+                fields = merged.announce(self.task, context_of(self), into)
+            self.send_event("task-revoked", **fields)
+
+        threads.survive(announce)
 
     # Its acknowledgement
 
@@ -195,7 +223,7 @@ class WatchedRequest(Request):
             return
         self._cut_off()
         try:
-            with without_waiting():
+            with without_waiting(), skipping_after_return(not self.watcher.has_locks(self)):
                 super().on_timeout(soft, timeout)
         finally:
             self._left_the_pool()
@@ -262,7 +290,9 @@ def watch_requests(task: Task, consumer: Any) -> Iterator[None]:
         return
     base = symbol_by_name(task.Request)
     bases = (base,) if issubclass(base, WatchedRequest) else (WatchedRequest, base)
-    if getattr(base, "watcher", None) is not watcher:
-        task.Request = type(base.__name__, bases, {"watcher": watcher})
-    with events.withholding_arrivals(consumer.event_dispatcher):
-        yield
+    own, task.Request = task.Request, type(base.__name__, bases, {"watcher": watcher})
+    try:
+        with events.withholding_arrivals(consumer.event_dispatcher):
+            yield
+    finally:  # The strategy has read it. Left on the task, it would keep an ended worker alive.
+        task.Request = own

@@ -82,9 +82,6 @@ def slow_to_finish():
 
 
 class Watched(SingletonTask):
-    def before_start(self, *_):
-        journal.work("outside", seconds=0.01)
-
     def on_success(self, *_):
         journal.work("outside", seconds=0.03)
 
@@ -246,4 +243,4 @@ def test_an_interruption_never_lands_outside_the_body(celery_setup):
     outcomes = {type(job.get(TIMEOUT, propagate=False)) for job, _ in sent}
     assert outcomes == {type(None), LockLost}
     assert [other.get(TIMEOUT) for _, other in sent] == [None] * len(sent)
-    assert {run.error for run in journal.wait_ended("outside", 3 * len(sent))} == {None}
+    assert {run.error for run in journal.wait_ended("outside", 2 * len(sent))} == {None}

@@ -3,7 +3,7 @@
 import time
 
 import pytest
-from celery import shared_task
+from celery import shared_task, signals
 
 from celery_singleton_lock import LockUnavailable, SingletonTask, hold
 from tests.support import TIMEOUT, TTL, journal, long_lease, short_lease, wait_until
@@ -26,12 +26,13 @@ def post(name="job", gate=None):
     return name
 
 
-class PausesBeforeItsLock(SingletonTask):
-    def before_start(self, task_id, args, kwargs):
+@signals.task_prerun.connect
+def pause_before_the_locks(task, **_):
+    if task.name == pausing.name:
         journal.work("delivered", gate="start")
 
 
-@shared_task(base=PausesBeforeItsLock, ignore_result=True)
+@shared_task(base=SingletonTask, ignore_result=True)
 def pausing():
     journal.work("job")
 

@@ -3,7 +3,7 @@
 import time
 
 import pytest
-from celery import shared_task
+from celery import shared_task, signals
 from celery.exceptions import Ignore
 
 from celery_singleton_lock import SingletonTask
@@ -16,12 +16,13 @@ pytestmark = pytest.mark.worker(concurrency=1)
 SLOW_TO_GIVE_UP = pytest.mark.settings(singleton_lock_options={"socket_timeout": 20})
 
 
-class PausesFirst(SingletonTask):
-    def before_start(self, *args):
+@signals.task_prerun.connect
+def pause_before_the_locks(task, **_):
+    if task.name == paused.name:
         journal.work("delivered", gate="start")
 
 
-@shared_task(base=PausesFirst, soft_time_limit=3)
+@shared_task(base=SingletonTask, soft_time_limit=3)
 def paused():
     journal.work(gate="go")
     return "done"
