@@ -30,6 +30,7 @@ def set_variant(message: Message, hashes: Mapping[str, str], settings: Settings)
     listed = settings.headers
     if message.identity and (listed or message.policy.merges):
         message.variant = headers.variant(hashes, listed)
+        message.variants_exclude = not listed
 
 
 def job_needs(message: Message, settings: Settings, rate: Rate | None = None) -> list[Need]:

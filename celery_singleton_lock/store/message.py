@@ -35,6 +35,8 @@ class Message:
     identity: str | None = None
     #: Sets it apart from calls of the same identity whose headers differ.
     variant: str | None = None
+    #: Whether the variants of its job run one after the other. They do unless headers are listed.
+    variants_exclude: bool = False
     #: The name of its run, once it has one; and under "latest", its place among the job's calls.
     gen: str | None = None
     rank: str | None = None
@@ -99,10 +101,13 @@ class Message:
     def job_keys(self) -> list[str]:
         """The keys that _runs.lua opens a job with."""
         record = self.record
+        names = [keys.REVOKED, record, keys.line(record)]
         if self.variant:
-            index = keys.variants(keys.job(self.task, self.identity or self.call))
-            return [keys.REVOKED, index, record, keys.line(record)]
-        return [keys.REVOKED, record, keys.line(record)]
+            shared = keys.job(self.task, self.identity or self.call)
+            names.insert(1, keys.variants(shared))
+            if self.variants_exclude and self.policy.merges:
+                return [*names, keys.order(shared), shared, keys.line(shared)]
+        return [*names, keys.order(record)] if self.policy.merges else names
 
     def encoded(self, settings: Settings) -> str:
         """The scripts' ``message``."""
@@ -116,6 +121,8 @@ class Message:
         fields["policy"] = _traits(self.policy)
         if self.policy.keeps_order:
             fields["task"] = self.task
+        if self.variant and self.variants_exclude and self.policy.merges:
+            fields["variants_exclude"] = True
         if self.trace and self.policy.merges:
             fields["trace"] = self.trace
         if self.delay >= 0.001:

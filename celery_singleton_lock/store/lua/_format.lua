@@ -48,6 +48,7 @@ local CLAIM = {
   patience = 'number', -- for how many leases past due its message is trusted
   route = 'string', expires = 'number', -- its message's
   rank = 'digits',    -- under "latest"
+  number = 'digits',  -- of its place in order:<record>, if it has no rank
   arrived = 'boolean', -- a worker made it, for a message of unknown age
 }
 
@@ -108,6 +109,7 @@ local STATE = {
   started = STARTED,  -- of that run
   lost = {['*'] = STARTED}, -- by message
   recent = DONE,      -- the last good run, during min_interval
+  ordered = {ends = 'number!', epoch = 'digits!'}, -- the key order:<record> is in use
   newest = {          -- under "latest"
     rank = 'digits!', -- the highest that was published
     ends = 'number!',
@@ -116,12 +118,22 @@ local STATE = {
     served = 'digits', -- the highest rank that has started
     since = 'number', -- when the oldest call that has not been served was made
     overdue = 'boolean', -- a call was made max_wait after that
+    spared = {rank = 'digits!', ends = 'number!'}, -- if `ordered`, the outranked message that is to run all the same
     waiting = 'digits', ticket = 'digits', token = 'string', waiter = 'string', -- the highest rank in line
   },
 }
 
 -- A member of the sorted set line:<record>, whose score is its number: token, limit, waiter, task, id.
 local TICKET = {'string!', 'number!', 'string!', 'string!', 'string!'}
+
+-- A member of the sorted set order:<record>, whose score is its rank or number.
+local PLACE = {
+  call = 'string!', id = 'string', stamps = {['*'] = 'string'}, is_step = 'boolean', -- its message's
+  expected = 'number!',   -- when that message falls due, or will have asked again
+  counts_from = 'number', -- until then, later calls pass it
+  token = 'string', waiter = 'string', -- of the delivery that has asked last
+  waits_since = 'number', -- since when that has been waiting for earlier calls
+}
 
 -- The other keys:
 --   job:<task>:all     a record like any other, for the task's pause and the line behind that

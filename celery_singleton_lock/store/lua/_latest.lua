@@ -35,9 +35,24 @@ local function outrank(job, claim)
   for gen, older in pairs(claim and job.state.claims or {}) do
     if older.rank and is_below(older.rank, message.rank) then
       claim.merged = (claim.merged or 0) + (older.merged or 0) + 1
+      drop_place(job, older)
       move(job, claimed_run(gen, older), 'drop')
     end
   end
+end
+
+-- Whether the message is a retry that will be replaced when it falls due, so that nobody need wait for it.
+local function is_outranked_retry(job)
+  return message.is_retry and message.rank and not message.is_step and is_below(message.rank, (job.state.newest or {}).rank)
+end
+
+-- Where calls keep their order, a newer call cannot take over the turn of the one that it replaces. So once
+-- the job is overdue, one outranked message is spared, for as long as it keeps asking.
+local function is_spared(newest)
+  local spared = newest.spared
+  if spared and spared.rank ~= message.rank and now < spared.ends then return false end
+  newest.spared = {rank = message.rank, ends = now + 2 * message.ttl}
+  return true
 end
 
 local function is_replaced(job)
@@ -46,6 +61,7 @@ local function is_replaced(job)
   if message.is_step or newest.rank == message.rank then return false end
   -- Under "restart", an outranked run would be stopped as soon as it had started.
   if not newest.overdue or message.policy.restarts or is_below(message.rank, newest.served) then return true end
+  if is_ordered(job) then return not is_spared(newest) end
   return is_below(message.rank, newest.waiting) and not seat_of(job, holder.token)
 end
 
@@ -67,7 +83,7 @@ end
 local function note_served(job)
   local newest = newest_of(job, now)
   if is_below(message.rank, newest.served) then return end
-  newest.served, newest.overdue = message.rank, nil
+  newest.served, newest.overdue, newest.spared = message.rank, nil, nil
   newest.since = newest.rank ~= message.rank and now or nil
   if not is_below(message.rank, newest.waiting) then
     newest.waiting, newest.ticket, newest.token, newest.waiter = nil, nil, nil, nil

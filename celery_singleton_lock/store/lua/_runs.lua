@@ -152,12 +152,17 @@ local function as_job(job)
 end
 
 -- Opens the job of a message. Its keys are the revoked ids, the index of the job's variants if it is
--- one, and the job's record and line.
+-- one, and the job's record and line. Under a policy that merges, the order of its calls follows (see
+-- _call_order.lua), and for a variant that excludes the others, the record and line that they share.
 local function open_job()
   local revoked = next_key()
   local variants = message.variant and next_key()
   local job = as_job(open_locks(1)[1])
   job.revoked, job.variants = revoked, variants
+  if message.policy.merges then
+    job.order = next_key()
+    job.scope = message.variants_exclude and open_locks(1)[1] or job
+  end
   return job
 end
 

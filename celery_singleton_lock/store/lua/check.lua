@@ -12,6 +12,8 @@ local function check(key, kind)
     read_whole(key)
   elseif kind == 'line' then
     for _, text in ipairs(redis.call('ZRANGE', key, 0, FRONT)) do decoded(text, TICKET) end
+  elseif kind == 'order' then
+    for _, text in ipairs(redis.call('ZRANGE', key, 0, -1)) do decoded(text, PLACE) end
   elseif kind == 'revoked' or kind == 'variants' then
     redis.call('ZCARD', key)
   end

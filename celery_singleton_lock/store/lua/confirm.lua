@@ -1,7 +1,7 @@
 -- The caller has published its message. Until now nobody could join it, as the publish might fail.
 --   KEYS  the job's: see open_job
 --   args  message; due, as claim.lua gave it
---include records runs latest calls
+--include records runs call_order latest calls
 
 local job = open_job()
 if job.state.claims[message.gen] or message.rank then

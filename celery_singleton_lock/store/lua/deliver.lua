@@ -5,7 +5,7 @@
 --   reply  'granted', 'reserved' or 'wait', as for any holder; 'follow', 'joined', 'copy', 'replaced'
 --          or 'lost' if it is not to run; 'moved' if it must ask again, as a message of another run.
 --          `placed` has the run and the rank of a message that has just been given them.
---include records lines order locks runs latest calls
+--include records lines order locks runs call_order awaiting_order latest calls
 
 -- A job that has lost its worker this often is likely the cause.
 local MOST_TRIES = 3
@@ -61,6 +61,7 @@ local function follow(run)
   else -- It would start a run. It may have fallen due within the min_interval of another.
     local recent = recent_run(job, now)
     if recent and recent.gen ~= message.gen then
+      drop_place(job, facts)
       move(job, run, 'drop')
       placed = {gen = recent.gen}
       return {kind = 'moved'}
@@ -144,6 +145,31 @@ local function start(verdict, earlier)
   if message.rank then note_served(job) end
 end
 
+-- The number of the message's place among its job's calls, if it has to keep to their order.
+local function number_in_order()
+  local claim = job.state.claims[message.gen or message.call]
+  if not (job.order and (message.rank or claim) and joins_order(job, claim)) then return nil end
+  if not place_number(claim) then claim.number = next_number() end
+  return place_number(claim)
+end
+
+-- Asks for the locks, once the calls before this one have run.
+local function acquire_in_order(number)
+  local verdict = wait_for_earlier_calls(job, number, bid)
+  if verdict then
+    release(locks, bid)
+    return verdict
+  end
+  verdict = acquire(locks, bid)
+  if verdict.kind == 'granted' and not message.rank then
+    remove_place(job, number)
+  elseif verdict.kind == 'wait' and bid.patience and verdict.cause ~= past then
+    -- The calls behind it can tell that it is alive only if it keeps asking.
+    verdict.lasts = math.min(verdict.lasts or message.ttl, message.ttl)
+  end
+  return verdict
+end
+
 local function decide()
   local verdict = screen()
   if verdict then
@@ -158,7 +184,8 @@ local function decide()
   if message.policy.keeps_order then bid.ticket = keep_turn(job, SEEN, bid.ticket) end
   local seated = seated_run(job)
   bid.rides = seated and (seated.facts.call == message.call or message.gen and seated.gen == message.gen)
-  verdict = acquire(locks, bid)
+  local number = not bid.rides and number_in_order()
+  verdict = number and acquire_in_order(number) or acquire(locks, bid)
   if verdict.kind == 'granted' then
     start(verdict, job.state.run == holder.token and seated or nil)
   elseif verdict.kind == 'wait' then
@@ -172,6 +199,7 @@ end
 
 local verdict = decide()
 verdict.placed, verdict.hung = placed, verdict.hung or hung
+move_order(job)
 save_all()
 index_variant(job)
 return cjson.encode(verdict)

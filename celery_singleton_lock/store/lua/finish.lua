@@ -2,7 +2,7 @@
 --   KEYS  as for deliver.lua
 --   args  message, outcome; holder and bid, unless the seats are to stay as they are;
 --         followable: followers may take this outcome; readable: they can read it from the backend
---include records lines order locks runs
+--include records lines order locks runs call_order awaiting_order
 
 -- For each outcome, the event for its run; and whether the message is over, so that a copy is dropped.
 local OUTCOMES = {
@@ -33,6 +33,8 @@ local function leave_result(seat)
 end
 
 write_even_if_full()
+if not outcome.returns then give_up_place(job, state.claims[message.gen or message.call]) end
+move_order(job)
 withdraw(job, message.gen or message.call, message.call, message.ttl)
 if not outcome.returns then give_up_turn(job) end
 

@@ -1,14 +1,15 @@
 -- Deletes what has lapsed, and gives the rest the TTL, or the lack of one, that the epoch asks for.
 -- It reads each deadline itself, so a lock that was taken again since the SCAN is safe.
---   KEYS   pairs of a key and the key with its deadline: a line's record, else itself
+--   KEYS   pairs of a key and the key with its deadline: a line's or an order's record, else itself
 --   args   dry_run; kinds: for each pair, the word that the key's name starts with
 --   reply  for each pair 'deleted', 'repaired', 'kept', or 'foreign' if no deadline can be read
 
 local function deadline(key, owner, kind)
   if kind == 'ran' then return cjson.decode(redis.call('GET', key)).ends end
   if kind == 'revoked' or kind == 'variants' then return tonumber(redis.call('ZRANGE', key, -1, -1, 'WITHSCORES')[2]) end
-  if kind ~= 'job' and kind ~= 'lock' and kind ~= 'line' then return end
+  if kind ~= 'job' and kind ~= 'lock' and kind ~= 'line' and kind ~= 'order' then return end
   local state = cjson.decode(redis.call('HGET', owner, 'state') or '{}')
+  if kind == 'order' then return state.ordered and state.ordered.ends or 0 end
   if kind ~= 'line' or state.expected then return state.ends end
   for _, ends in pairs(state.waiters or {}) do
     if ends > now then return state.ends end
