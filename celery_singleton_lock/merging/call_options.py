@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ..config.options import Options
     from ..config.policies import Policy
 
-_WORKFLOW = ("link", "link_error", "chain", "chord", "group_id")
+_WORKFLOW = ("link", "chain", "chord", "group_id")
 #: Celery sets these on a callback and on a frozen signature, and then ignores what is returned.
 _STEP = ("parent_id", "reply_to")
 _ROUTE = ("queue", "exchange", "routing_key", "priority")
@@ -61,10 +61,11 @@ def message_of(
         _read(message, options, in_workflow)
     if policy.replaces:
         message.max_wait = own.max_wait(message.delay)
+    has_successor = in_workflow or bool(options.get("link_error"))
     # Beat reads no result, but a call that joins its tick may.
     message.wants = wants_of(
         is_read=message.stores and not is_tick(options),
-        is_observed=in_workflow or (message.stores and shares_results(task)),
+        is_observed=has_successor or (message.stores and shares_results(task)),
     )
     return message
 
@@ -82,7 +83,8 @@ def _read(message: Message, options: Mapping[str, Any], in_workflow: bool) -> No
         message.stamps = stamp_names({name: options.get(name) for name in stamps})
     message.is_retry = bool(message.id and options.get("retries"))
     message.is_step = in_workflow or (not message.is_retry and any(map(options.get, _STEP)))
-    message.pinned = bool(message.id) or message.is_step
+    # An errback travels in the call's own message. Unlike a step, that message can be replaced.
+    message.pinned = bool(message.id or message.is_step or options.get("link_error"))
 
 
 def seconds_until(when: float | datetime | str) -> float:

@@ -157,7 +157,7 @@ def _message(task: Task, request: Context, task_id: str, sent: Header, job: Job)
     options: Options = task.singleton_options
     policy = POLICIES[sent["policy"]] if "policy" in sent else options.policy
     stored = not ignores_result(task, request) and stores_results(task)
-    is_step = bool(request.callbacks or request.errbacks or request.chord or request.group)
+    is_step = bool(request.callbacks or request.chord or request.group)
     is_step = is_step or request.chain is not None  # A chain's last step has an empty one.
     mark = None
     if sent:
@@ -167,7 +167,8 @@ def _message(task: Task, request: Context, task_id: str, sent: Header, job: Job)
         # A sender may use one id twice. The due time or the Redis broker's tag tells them apart.
         mark = request.eta or (request.properties or {}).get("delivery_tag")
         name = name_from(f"{task.name} {task_id} {request.retries} {mark}")
-        watched = is_step or (stored and not header_of(request, BEAT_HEADER))
+        is_read = stored and not header_of(request, BEAT_HEADER)
+        watched = is_step or is_read or bool(request.errbacks)
 
     message = Message(options.name, policy, options.ttl, name, task_id, job.identity)
     message.sent_as = sent.get("sent_as")
