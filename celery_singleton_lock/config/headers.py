@@ -29,7 +29,7 @@ _SAYS_NOTHING = re.compile(
     celery-beat-task | periodic-task-name | redbeat-.* | meth | groups | singleton-.*
     # brokers
     | x-(death | (first|last)-death-.* | delivery-count | acquired-count | delay | received-from)
-    | x-(shovelled | opt-.* | stream-offset) | timestamp-in-ms
+    | x-(shovelled | opt-.* | stream-offset)
     # tracers
     | (elastic-apm-|x-)?trace(parent|state) | baggage | b3 | x-b3-.* | uber-trace-id | uberctx-.*
     | ot-(tracer|baggage)-.* | x-amzn-trace-id | x-cloud-trace-context | elasticapm
@@ -38,6 +38,14 @@ _SAYS_NOTHING = re.compile(
     # request ids
     | (http-)?(x-)?(parent-|celery-)?(request|req|correlation|trace|span)-?(id|guid)
     | celery-(parent|current)-id | cid
+    # when the message was sent; but "send-at" and "run-at" ask for a time, and count
+    | scout-task-start | (x-)?(request|queue)-start
+    | -* (x-)? ((celery|task|job|message|msg)-?)* (
+        timestamp | ts
+        | ((en)?queued | published | sent | submitted | dispatched | produced | created)-?(at|on)
+        | ((en)?queued? | publish(ed)? | sen[dt] | submit(ted)? | dispatch(ed)? | created)
+          -?(time(stamp)? | ts)
+      ) (-?(in-)?([mun]?s|utc))? -*
     """,
     re.VERBOSE,
 )

@@ -1,5 +1,5 @@
 """Headers that are added after ``apply_async`` has been passed: by a base class beneath ours, by
-the app's ``send_task``, or by a ``before_task_publish`` receiver.
+the app's ``send_task`` or ``amqp`` class, or by a ``before_task_publish`` receiver.
 
 Where there is such code, a call's identity is known only in the last of those receivers. That is
 too late to save the message, but not to merge the call.
@@ -8,7 +8,7 @@ too late to save the message, but not to merge the call.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,7 +20,7 @@ from ..config.headers import HEADER
 _KNOWN = frozenset((
     "celery", __name__.partition(".")[0],
     "asgi_correlation_id", "ddtrace", "django_guid", "django_structlog", "elasticapm",
-    "newrelic", "opentelemetry", "sentry_sdk",
+    "newrelic", "opentelemetry", "scout_apm", "sentry_sdk",
 ))  # fmt: skip
 
 #: Is given a message's headers and body.
@@ -30,22 +30,28 @@ Look = Callable[[dict[str, Any], Any], None]
 _looks: dict[str, Look] = {}
 
 
-def _is_known(function: Any) -> bool:
-    """Whether it, and each function that it wraps, is from a known package."""
+def _is_from(packages: Collection[str], function: Any) -> bool:
+    """Whether it, and each function that it wraps, is from one of these packages."""
     while function is not None:
         code = getattr(function, "_self_wrapper", function)  # wrapt's proxies look like the inner.
         module = getattr(code, "__globals__", {}).get("__name__") or type(code).__module__
-        if module.partition(".")[0] not in _KNOWN:
+        if module.partition(".")[0] not in packages:
             return False
         function = getattr(function, "__wrapped__", None)
     return True
 
 
-def may_come(apply_async: Callable[..., Any], send_task: Callable[..., Any]) -> bool:
+def may_come(apply_async: Callable[..., Any], app: Any) -> bool:
     for _, receiver in signals.before_task_publish.receivers:
-        if not _is_known(receiver() if isinstance(receiver, weakref.ref) else receiver):
+        if not _is_from(_KNOWN, receiver() if isinstance(receiver, weakref.ref) else receiver):
             return True
-    return not (_is_known(apply_async) and _is_known(send_task))
+    steps = apply_async, app.send_task, app.amqp.create_task_message, app.amqp.send_task_message
+    return not all(_is_from(_KNOWN, step) for step in steps)
+
+
+def only_celery_publishes(apply_async: Callable[..., Any], app: Any) -> bool:
+    """Whether no other code, not even a tracer, would see an exception that a router raises."""
+    return all(_is_from(("celery",), step) for step in (apply_async, app.send_task))
 
 
 def _last_receiver(headers: dict[str, Any] | None = None, body: Any = None, **_: Any) -> None:

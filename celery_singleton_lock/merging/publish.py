@@ -21,7 +21,7 @@ from ..errors import DuplicateTask
 from ..runtime import internals, report
 from ..store import Store, Unavailable, locking_store, stand_ins
 from ..store.verdicts import Joined, Send
-from . import call_options, header, late_headers, variants
+from . import batches, call_options, countdowns, header, late_headers, routers, variants
 from .header import Header
 from .result import JoinedResult, OwnResult
 from .wants import shares_results
@@ -57,6 +57,10 @@ def _marked(result: Any) -> OwnResult:
     return result  # type: ignore[no-any-return]
 
 
+class _NeedsNoMessage(Exception):
+    """Ends Celery's ``send_task`` once the call's route shows that it has joined a run."""
+
+
 class _Outgoing:
     """One call of ``apply_async``."""
 
@@ -68,6 +72,8 @@ class _Outgoing:
     _named: Sequence[Need] | None = None
     #: What Celery would have swallowed, had it been raised in a signal's receiver.
     _error: Exception | None = None
+    #: The call's router, if that may add headers.
+    _router: Any = None
 
     def __init__(
         self,
@@ -90,23 +96,25 @@ class _Outgoing:
         self._fits = job.fits
         is_timed = options.get("countdown") is not None or options.get("eta") is not None
         if own.debounce and policy.merges and not is_timed:
-            options["countdown"] = own.debounce
+            options["countdown"] = countdowns.at_least(own.debounce, task.app)
         self._message = call_options.message_of(task, own, policy, job.identity, options)
         self._message.overrides = bool(self._extra.get("policy"))
 
     def send(self, store: Store, publish: Publish, args: Any, kwargs: Any) -> OwnResult:
         self._store, message, app = store, self._message, self._task.app
         pretends = bool(stand_ins and app.conf.task_always_eager)  # No worker will get a message.
-        heeds_headers = store.settings.headers or (
-            store.settings.headers is None and message.policy.merges
-        )
-        is_late = heeds_headers and not pretends and late_headers.may_come(publish, app.send_task)
+        listed = store.settings.headers
+        heeds_headers = not pretends and (listed or (listed is None and message.policy.merges))
+        if routers.may_add_headers(router := self._options.get("router") or app.amqp.router):
+            self._router = router
         try:
-            if is_late:
+            if heeds_headers and self._must_claim_late(publish):
                 with late_headers.last_look(message.call, self._claim_late):
                     result = self._publish(publish, args, kwargs)
                 if self._error:
                     raise self._error
+            elif heeds_headers and self._router:
+                result = self._claim_once_routed(publish, args, kwargs)
             else:
                 if not self._fits:  # Celery's own check, which a call that joins would never reach.
                     internals.check_arguments(self._task, *self._call)
@@ -154,6 +162,30 @@ class _Outgoing:
         """A workflow's outcome shows a moment before its run can be closed."""
         return shares_results(self._task) and self._task.backend.get_state(task_id) in READY_STATES
 
+    def _must_claim_late(self, publish: Publish) -> bool:
+        """Whether the claim has to wait until the message is about to be published."""
+        app = self._task.app
+        if late_headers.may_come(publish, app):
+            return True
+        # Under "latest" a claim may shorten the countdown, which a router cannot do.
+        return bool(self._router) and (
+            self._message.policy.replaces or not late_headers.only_celery_publishes(publish, app)
+        )
+
+    def _claim_once_routed(self, publish: Publish, args: Any, kwargs: Any) -> Any:
+        """Claims when the router has added its headers. A duplicate still costs no message."""
+
+        def claim(headers: Mapping[str, Any]) -> Header:
+            self._claim(headers)
+            if isinstance(self._verdict, Joined):
+                raise _NeedsNoMessage
+            self._ask_for_locks()
+            return self._header()
+
+        self._address(claim)
+        with suppress(_NeedsNoMessage):
+            return publish(args, kwargs, **self._options)
+
     def _claim_late(self, headers: dict[str, Any], body: Any) -> None:
         try:
             if self._message.identity and isinstance(body, tuple):  # A base class may change these.
@@ -179,29 +211,46 @@ class _Outgoing:
         return header.write(message, self._named, **more)
 
     def _publish(self, publish: Publish, args: Any, kwargs: Any) -> Any:
+        self._ask_for_locks()
+        self._address(lambda _: self._header())
+        if sooner := self._sooner():
+            countdown = countdowns.at_most(self._message.delay - sooner, self._task.app)
+            self._options |= {"eta": None, "countdown": countdown}
+        return publish(args, kwargs, **self._options)
+
+    def _ask_for_locks(self) -> None:
+        """This is put off until the call is known to need a message, where that can be known."""
+        if self._own.locks_function and not self._extra.get("errback"):
+            self._named = self._own.job_of_call(*self._call, self._options.get("serializer")).locks
+
+    def _address(self, header_for: Callable[[Mapping[str, Any]], Header]) -> None:
+        """Puts the task id and the header into the call's options. After a router that may add
+        headers, the header is what ``header_for`` makes of those."""
         message, options = self._message, self._options
         if not message.id:
             message.identify(uuid())
-        # Only now, so that a duplicate is spared it.
-        if self._own.locks_function and not self._extra.get("errback"):
-            self._named = self._own.job_of_call(*self._call, options.get("serializer")).locks
         options["task_id"] = options.get("task_id") or message.id
+        if self._router:
+            options["router"] = routers.HeaderAddingRouter(self._router, header_for)
         options["headers"] = {**(options.get("headers") or {}), HEADER: self._header()}
-        if sooner := self._sooner():
-            options |= {"eta": None, "countdown": max(message.delay - sooner, 0) or None}
-        return publish(args, kwargs, **options)
 
     def _confirm(self, result: Any) -> OwnResult:
-        """The message is on the broker, so other calls may join it."""
+        """Other calls may join the message once it is on the broker."""
         message, verdict = self._message, self._verdict
         was_sent = header.text_of(getattr(result, "id", None)) == message.id  # A mixin may not.
-        if isinstance(verdict, Send) and was_sent:
-            result.message = message
-            with suppress(Unavailable):
-                self._store.confirm(message, verdict.due)
-        elif self._ticket and not was_sent:
+        if was_sent:
+            if isinstance(verdict, Send):
+                result.message = message
+            producer = self._options.get("producer") or self._options.get("publisher")
+            batches.once_sent(producer, self._confirm_claim, self._withdraw)
+        elif self._ticket:
             self._withdraw()
         return _marked(result)
+
+    def _confirm_claim(self) -> None:
+        if isinstance(self._verdict, Send):
+            with suppress(Unavailable):
+                self._store.confirm(self._message, self._verdict.due)
 
     def _withdraw(self) -> None:
         if isinstance(self._verdict, Send) or self._ticket:

@@ -2,7 +2,8 @@
 
 import logging
 import os
-from contextvars import ContextVar
+from collections import Counter
+from contextvars import ContextVar, copy_context
 
 import pytest
 from celery import Celery, current_task, shared_task, signals
@@ -20,7 +21,7 @@ pytestmark = [
     pytest.mark.worker(count=0, concurrency=2),
 ]
 
-WAYS = ["apply_async", "send_task", "receiver"]
+WAYS = ["apply_async", "send_task", "receiver", "router"]
 each_way = pytest.mark.parametrize("way", WAYS)
 
 current_tenant = ContextVar("current_tenant", default=None)
@@ -41,6 +42,14 @@ def add_tenant(headers, **_):
     headers.update(tenant_header())
 
 
+def route_by_tenant(*_, **__):
+    return {"headers": tenant_header()}
+
+
+def route_and_change_the_options(_name, _args, _kwargs, options, **_):
+    options.setdefault("headers", {}).update(tenant_header())
+
+
 @signals.worker_init.connect
 def add_tenant_to_retries(**_):
     if os.environ.get("TENANT_BY") == "receiver":
@@ -58,12 +67,14 @@ def way():
 
 
 @pytest.fixture(autouse=True)
-def adding_the_header(way, monkeypatch):
+def adding_the_header(request, way, monkeypatch):
     monkeypatch.setenv("TENANT_BY", way)
     if way == "send_task":
         monkeypatch.setattr(apps, "Celery", TenantApp)
     elif way == "receiver":
         signals.before_task_publish.connect(add_tenant)
+    elif way == "router":
+        request.getfixturevalue("app").conf.task_routes = [route_by_tenant]
     yield
     signals.before_task_publish.disconnect(add_tenant)
 
@@ -143,6 +154,11 @@ def backs_off(self):
     return tenant
 
 
+@shared_task
+def ordinary():
+    pass
+
+
 def values(results):
     return [result.get(TIMEOUT) for result in results]
 
@@ -210,7 +226,7 @@ def test_another_tenant_waits_for_a_running_job_and_keeps_its_header(
     assert [name for name in ("north", "south") if name in warnings] == []
 
 
-@each_way
+@pytest.mark.parametrize("way", WAYS[:3])
 def test_raise_and_min_interval_and_retries_count_each_tenant_apart(
     celery_setup, redis_server, call
 ):
@@ -255,6 +271,37 @@ def test_a_call_joins_only_its_own_tenants_backoff(celery_setup, call):
     assert served("backs off") == ["north", "south"]
 
 
+@pytest.mark.leaves_keys
+@pytest.mark.parametrize("router", [route_by_tenant, route_and_change_the_options])
+def test_a_router_is_asked_once_for_each_call_and_a_duplicate_sends_no_message(
+    celery_setup, router
+):
+    asked = []
+    celery_setup.app.conf.task_routes = [lambda *a, **k: asked.append(1) or router(*a, **k)]
+
+    def call(tenant):
+        current_tenant.set(tenant)
+        return report.delay()
+
+    results = [copy_context().run(call, tenant) for tenant in ("north", "south") * 2]
+
+    assert [result.id for result in results[2:]] == [result.id for result in results[:2]]
+    assert sorted(m["headers"]["tenant"] for m in celery_setup.queued()) == ["north", "south"]
+    assert len(asked) == 4
+
+
+@pytest.mark.leaves_keys
+def test_headers_in_a_table_of_routes_are_sent_unless_the_call_has_its_own(celery_setup):
+    celery_setup.app.conf.task_routes = {"*": {"headers": {"tenant": "north"}}}
+
+    for task in (report, post, ordinary):
+        task.delay()
+        task.apply_async(headers={"locale": "fr"})
+
+    sent = Counter(m["headers"].get("tenant") for m in celery_setup.queued())
+    assert sent == {"north": 3, None: 3}
+
+
 # Which headers count
 
 
@@ -270,6 +317,7 @@ def test_a_duplicate_with_the_same_headers_sends_no_message(celery_setup):
 @pytest.mark.leaves_keys
 def test_any_difference_in_a_custom_header_keeps_calls_apart(celery_setup):
     each = [{}, {"a": 1}, {"a": "1"}, {"a": 0}, {"a": [1]}, {"b": 1}, {"a": 1, "b": 1}, {"é": "é"}]
+    each += [{name: 1} for name in ("send_at", "run_at", "as_of", "start_time", "tenant_ts")]
 
     results = [report.apply_async(headers=dict(headers)) for headers in each]
 
@@ -285,7 +333,9 @@ def test_tracing_and_correlation_headers_and_stamps_do_not_count(celery_setup, c
         *("x-datadog-trace-id", "x-datadog-parent-id", "x-datadog-tags", "newrelic"),
         *("__django_structlog__", "request_id", "x-request-id", "X-Request-ID"),
         *("X-Correlation-ID", "CORRELATION_ID", "periodic_task_name", "celery_beat_task"),
-        *("x-death", "x-delivery-count"),
+        *("x-death", "x-delivery-count", "timestamp_in_ms"),
+        *("scout_task_start", "enqueued_at", "published_at", "sent_at", "queuedAt", "timestamp"),
+        *("X-Request-Start", "x-queue-start", "publish_time", "__task_sent_time__", "sent_at_ms"),
     ]
     report.delay()
 
@@ -307,7 +357,7 @@ def test_tenants_in_a_listed_header_run_side_by_side(celery_setup, redis_server,
     celery_setup.start_worker()
     north, south = (call(report, tenant, "report", "go") for tenant in ("north", "south"))
     journal.wait_started("report", count=2)
-    again = call(report, "south", "report", "go", headers={"locale": "fr"})
+    again = call(report, "south", "report", "go", headers={"locale": "fr", "tenant": "south"})
     journal.open("go")
 
     assert values([north, south, again]) == ["north", "south", "south"]
