@@ -1,18 +1,19 @@
 """What a task's decorators do to the positions of its arguments.
 
 ``functools.wraps`` shows the inner function's signature, also where the wrapper supplies an
-argument and so moves the others along. Only the wrapper's source tells. What is read there decides
+argument and so moves the others along. Only the wrapper's code tells. What is read there decides
 whether a position is trusted, and never gives a parameter its value.
 """
 
 from __future__ import annotations
 
-import ast
 import inspect
 from contextlib import suppress
 from functools import cache
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
+
+from .bytecode import Arguments, Unreadable, passed_on
 
 
 class Shift(NamedTuple):
@@ -27,10 +28,6 @@ class Shift(NamedTuple):
             return self
         start = min(self.start, other.start)
         return Shift(start, self.added + other.added, self.dropped + other.dropped)
-
-
-class _Unreadable(Exception):
-    """The wrapper has no source, or does not plainly pass its arguments on."""
 
 
 class Wrappers:
@@ -55,7 +52,7 @@ class Wrappers:
             if not _is_celerys(layer):
                 try:
                     shift = _shift_by(layer, inner)
-                except _Unreadable:
+                except Unreadable:
                     readable = False
                     self.suspects.append(_name(layer))
                 else:
@@ -87,73 +84,34 @@ def _name(layer: Any) -> str:
 
 def _shift_by(wrapper: Any, inner: Any) -> Shift | None:
     if type(wrapper) is not FunctionType:
-        raise _Unreadable
+        raise Unreadable
     for name, cell in zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True):
         with suppress(ValueError):  # The cell is empty.
             if cell.cell_contents is inner:
                 return _shift_in(wrapper.__code__, name)
-    raise _Unreadable
+    raise Unreadable
 
 
 @cache
 def _shift_in(code: CodeType, inner: str) -> Shift | None:
     """How the function of ``code`` moves its arguments, where it calls the variable ``inner``."""
-    function = _parse(code)
-    own = [parameter.arg for parameter in (*function.args.posonlyargs, *function.args.args)]
-    rest = function.args.vararg and function.args.vararg.arg
-    nodes = [node for statement in function.body for node in ast.walk(statement)]
-
-    def is_inner(node: ast.AST) -> bool:
-        return isinstance(node, ast.Name) and node.id == inner
-
-    def rebinds_rest(node: ast.AST) -> bool:
-        stored = isinstance(node, ast.Name) and node.id == rest and type(node.ctx) is ast.Store
-        return stored or (isinstance(node, ast.arg) and node.arg == rest)
-
-    calls = [node for node in nodes if isinstance(node, ast.Call) and is_inner(node.func)]
-    lookups = [node for node in nodes if isinstance(node, ast.Attribute) and is_inner(node.value)]
-    handed_on = sum(map(is_inner, nodes)) > len(calls) + len(lookups)
-    assignments = [n for n in nodes if isinstance(n, ast.Assign) and rebinds_rest(n.targets[0])]
-    if not calls or handed_on or sum(map(rebinds_rest, nodes)) > len(assignments):
-        raise _Unreadable
-    lists = [_items(ast.Tuple(call.args)) for call in calls]
-    lists += [[*own, *_items(assignment.value)] for assignment in assignments]
+    own = code.co_varnames[: code.co_argcount]
+    has_rest = code.co_flags & inspect.CO_VARARGS
+    rest = code.co_varnames[code.co_argcount + code.co_kwonlyargcount] if has_rest else None
+    calls, assigned = passed_on(code, inner, rest)
+    if not calls:
+        raise Unreadable
     shift = None
-    for given in lists:
-        if moved := _shift_between([*own, f"*{rest}"] if rest else own, given):
+    for given in (*calls, *((*own, *items) for items in assigned)):
+        if moved := _shift_between((*own, f"*{rest}") if rest else own, given):
             shift = moved.plus(shift)
     return shift
 
 
-def _parse(code: CodeType) -> ast.FunctionDef | ast.AsyncFunctionDef:
-    try:
-        source = inspect.getsource(code)
-        # Not textwrap.dedent, which a comment or a string at the margin defeats.
-        tree = ast.parse(f"if True:\n{source}" if source[:1].isspace() else source)
-    except Exception:
-        raise _Unreadable from None
-    for node in ast.walk(tree):
-        if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)) and node.name == code.co_name:
-            return node
-    raise _Unreadable
-
-
-def _items(sequence: ast.expr) -> list[str]:
-    """``(db,) + args`` and ``(db, *args)`` are both ``["db", "*args"]``."""
-    if isinstance(sequence, ast.BinOp) and isinstance(sequence.op, ast.Add):
-        return _items(sequence.left) + _items(sequence.right)
-    if not isinstance(sequence, (ast.Tuple, ast.List)):
-        return [f"*{ast.unparse(sequence)}"]
-    items = []
-    for item in sequence.elts:
-        items += _items(item.value) if isinstance(item, ast.Starred) else [ast.unparse(item)]
-    return items
-
-
-def _shift_between(taken: list[str], given: list[str]) -> Shift | None:
+def _shift_between(taken: Arguments, given: Arguments) -> Shift | None:
     """Compares a wrapper's positional parameters with the positional arguments that it gives."""
     if any(text.startswith("*") and text not in taken for text in given):
-        raise _Unreadable
+        raise Unreadable
     moves = [(taken.index(text), place) for place, text in enumerate(given) if text in taken]
     if moves := [(old, new) for old, new in moves if old != new]:
         steps = [0, *(new - old for old, new in moves)]
@@ -161,5 +119,5 @@ def _shift_between(taken: list[str], given: list[str]) -> Shift | None:
     # An argument that is not passed on as it came may have been converted in its place.
     left_out = [name for name in taken if name not in given]
     if left_out and (len(given) != len(taken) or left_out[-1].startswith("*")):
-        raise _Unreadable
+        raise Unreadable
     return None
