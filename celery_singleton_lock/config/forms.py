@@ -32,6 +32,10 @@ MAX_DEPTH = 100
 #: By every serializer.
 CARRIED_AS_IS = {str, int, bool, type(None)}
 _CONTAINERS = {list, tuple, dict, set, frozenset}
+_HAVE_OWN_FORMS = (
+    *_CONTAINERS, Mapping, Enum, str, PurePath, BaseException,
+    timedelta, date, time, Decimal, UUID, bytes,
+)  # fmt: skip
 #: Fixed, so that callers and workers on different versions of Python agree.
 _PICKLE_PROTOCOL = 4
 
@@ -73,7 +77,11 @@ def form_of(value: Any, depth: int = 0) -> str:
         form = f"<{''.join(sorted([form_of(item, depth) for item in value]))}>"
     else:
         form = f"({form_of(_plainer(value), depth)})"
-    if kind in _CONTAINERS or not (hidden := _hidden(value)):
+    if kind in _CONTAINERS:
+        return form
+    if name := _class_name(value):
+        form += f"@{form_of(name)}"
+    if not (hidden := _hidden(value)):
         return form
     try:
         return f"{form}+{form_of(hidden, depth)}"
@@ -81,6 +89,30 @@ def form_of(value: Any, depth: int = 0) -> str:
         if not isinstance(value, BaseException):
             raise
         return form + _pickled(hidden)  # An errback has to take whatever its task raised.
+
+
+def _class_name(value: Any) -> str | None:
+    """The name that tells a value's class from all others. None where its form needs none."""
+    kind = type(value)
+    package = str(kind.__module__).partition(".")[0]
+    if package in sys.stdlib_module_names:
+        # Only its exceptions share names. Its submodules change between versions of Python.
+        is_ambiguous = isinstance(value, BaseException) and package != "builtins"
+        return f"{package}.{kind.__qualname__}" if is_ambiguous else None
+    if isinstance(value, (Context, Signature)) or _is_registered(value):
+        return None
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _is_registered(value: Any) -> bool:
+    """Whether its form is what an app's encoder for kombu's JSON gives, which names the type."""
+    if isinstance(value, _HAVE_OWN_FORMS) or hasattr(value, "__json__"):
+        return False
+    try:
+        JSONEncoder().default(value)
+    except TypeError:
+        return False
+    return True
 
 
 def _plainer(value: Any) -> Any:

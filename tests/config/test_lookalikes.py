@@ -1,17 +1,25 @@
 """Values that only print alike are different jobs. Pickle carries what their text leaves out."""
 
+import binascii
+import csv
 import dataclasses
+import enum  # noqa: F401  (for NAMESAKES)
+import sys
 import threading
-from collections import OrderedDict, UserDict, namedtuple
+from collections import OrderedDict, UserDict
 from decimal import Decimal
 from functools import cached_property
+from http import HTTPStatus
 from pathlib import PurePosixPath
 from subprocess import CalledProcessError
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
+from typing import NamedTuple
 
+import kombu.utils.json
 import pydantic
 import pytest
 from celery import shared_task, signature
+from celery.app.task import Context
 from django.utils.datastructures import MultiValueDict
 from django.utils.safestring import SafeString
 
@@ -137,21 +145,78 @@ def test_a_direct_call_takes_any_exception_as_an_errback_must(app):
     assert note(tagged(CalledProcessError(1, "make", stderr=3), threading.Lock())) == 3
 
 
+class Point(NamedTuple):
+    x: int
+
+
 @pytest.mark.parametrize(
     ("value", "form"),
     [
         (ValueError("x"), "([s10:ValueErrors1:x])"),
         (KeyError("x"), "([s8:KeyErrors3:'x'])"),
-        (Text("x"), "([s4:Texts1:x])"),
         (PurePosixPath("/a"), "([s13:PurePosixPaths2:/a])"),
-        (namedtuple("Point", "x")(1), "[i1;]"),
+        (HTTPStatus.OK, "([s10:HTTPStatusic8;])"),
+        (Decimal("1.5"), "({s8:__type__s7:decimals9:__value__s3:1.5})"),
         (OrderedDict(a=1), "{s1:ai1;}"),
-        (Table(a=1), "{s1:ai1;}"),
-        (Reference(1), "({s6:numberi1;})"),
-        (tagged(Order(1), 2, "double"), "([s5:Order{s6:numberi1;}])"),
-        (pydantic.create_model("Plain", x=(int, 1))(), "([s5:Plain{s1:xi1;}])"),
+        (Context(id="a"), "([s7:Contexts1:a])"),
         (signature("t"), form_of(dict(signature("t")))),
     ],
 )
-def test_a_value_that_hides_nothing_keeps_its_stored_form(value, form):
+def test_a_value_of_the_standard_library_or_of_celery_keeps_its_stored_form(value, form):
     assert form_of(value) == form
+
+
+def test_a_type_that_is_registered_with_kombu_keeps_its_stored_form(monkeypatch):
+    monkeypatch.setattr(kombu.utils.json, "_encoders", {})
+    monkeypatch.setattr(kombu.utils.json, "_decoders", {})
+    kombu.utils.json.register_type(Order, "order", lambda order: order.number, Order)
+
+    assert form_of(Order(1)) == "({s8:__type__s5:orders9:__value__i1;})"
+
+
+@pytest.mark.parametrize(
+    ("value", "form"),
+    [
+        (Text("x"), "([s4:Texts1:x])"),
+        (Point(1), "[i1;]"),
+        (Table(a=1), "{s1:ai1;}"),
+        (Reference(1), "({s6:numberi1;})"),
+        (tagged(Order(1), 2, "double"), "([s5:Order{s6:numberi1;}])"),
+    ],
+)
+def test_the_stored_form_of_an_apps_own_class_ends_in_its_full_name(value, form):
+    name = f"{__name__}.{type(value).__name__}"
+
+    assert form_of(value) == f"{form}@s{len(name)}:{name}"
+
+
+#: Defines a value, of a class that has the same name in each module that runs this.
+NAMESAKES = {
+    "a dataclass": "@dataclasses.dataclass\nclass Created:\n id: int\nvalue = Created(7)",
+    "a model": "class Created(pydantic.BaseModel):\n id: int\nvalue = Created(id=8)",
+    "an enum": "class Created(enum.Enum):\n ONE = 7\nvalue = [Created.ONE]",
+    "a named tuple": "class Created(NamedTuple):\n id: int\nvalue = Created(7)",
+    "an exception": "class Created(Exception): pass\nvalue = Created(7)",
+    "a dict": "class Created(dict): pass\nvalue = Created(id=8)",
+    "a str": "class Created(str): pass\nvalue = Created(7)",
+    "a decimal": "class Created(Decimal): pass\nvalue = Created(7)",
+    "__json__": "class Created:\n def __json__(self): return 7\nvalue = Created()",
+}
+
+
+@pytest.mark.leaves_keys
+def test_values_of_different_classes_are_two_jobs_whatever_the_classes_are_called(app, monkeypatch):
+    def value_in(name, source):
+        monkeypatch.setitem(sys.modules, name, module := ModuleType(name))
+        vars(module).update(globals() | {"__name__": name})
+        exec(source, vars(module))
+        return module.value
+
+    def joins(source):
+        return [note.delay(value_in(name, source)).joined for name in ("orders", "users", "orders")]
+
+    found = {name: joins(source) for name, source in NAMESAKES.items()}
+
+    assert found == {name: [False, False, True] for name in NAMESAKES}
+    assert not any(note.delay(each).joined for each in (csv.Error("x"), binascii.Error("x")))
+    assert not any(note.delay(each).joined for each in ((1,), Point(1)))
