@@ -101,7 +101,9 @@ def _has_other_locking_library(app: Celery) -> bool:
 
 
 def _of_beat(app: Celery) -> Iterator[Ignored]:
-    for name, entry in app.conf.beat_schedule.items():
+    for name, entry in (app.conf.beat_schedule or {}).items():
+        if not isinstance(entry, Mapping):
+            continue
         own = getattr(app.tasks.get(entry.get("task")), "singleton_options", None)
         options = entry.get("options") or {}
         try:
@@ -117,7 +119,8 @@ def _of_routes(routes: Any) -> Iterator[Ignored]:
     """``task_routes`` is a mapping or a list of pairs, or a list of those and of routers."""
     for table in routes if isinstance(routes, (list, tuple)) else [routes]:
         pairs = table.items() if isinstance(table, Mapping) else table
-        for pattern, route in pairs if isinstance(table, (Mapping, list, tuple)) else ():
-            if isinstance(route, Mapping) and (names := route.keys() & option_names.NAMES):
-                found = f"task_routes sets {min(names)} for {pattern}, which a route cannot do"
-                yield Ignored("routes", found, "Set it on the task, or in task_annotations.")
+        for pair in pairs if isinstance(table, (Mapping, list, tuple)) else ():
+            match pair:
+                case (pattern, Mapping() as route) if names := route.keys() & option_names.NAMES:
+                    found = f"task_routes sets {min(names)} for {pattern}, which a route cannot do"
+                    yield Ignored("routes", found, "Set it on the task, or in task_annotations.")
