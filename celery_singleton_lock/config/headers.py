@@ -10,8 +10,6 @@ from typing import Any
 
 from kombu.utils import json
 
-from ..errors import ConfigurationError
-
 #: This library's own.
 HEADER = "singleton_lock"
 BEAT_HEADER = "celery_beat_task"
@@ -54,20 +52,6 @@ _SAYS_NOTHING = re.compile(
 @lru_cache(maxsize=1024)
 def _counts(name: str) -> bool:
     return not _SAYS_NOTHING.fullmatch(name.lower().replace("_", "-"))
-
-
-def listed(setting: Any) -> tuple[str, ...] | None:
-    """Reads ``singleton_lock_headers``. From the environment, it is names between commas."""
-    if setting is None or setting == "":
-        return None
-    names = setting.split(",") if isinstance(setting, str) else setting
-    if not isinstance(names, (list, tuple, set, frozenset)) or not all(
-        isinstance(name, str) for name in names
-    ):
-        raise ConfigurationError(
-            'singleton_lock_headers must be a list of header names, such as ["tenant"]'
-        )
-    return tuple(name.strip() for name in names if name.strip(" []"))
 
 
 def counted(headers: Mapping[str, Any], only: Collection[str] | None) -> dict[str, str]:

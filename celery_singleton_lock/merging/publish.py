@@ -23,7 +23,7 @@ from ..store import Store, Unavailable, locking_store, stand_ins
 from ..store.verdicts import Joined, Send
 from . import batches, call_options, countdowns, header, late_headers, routers, variants
 from .header import Header
-from .result import JoinedResult, OwnResult
+from .result import JoinedResult, OwnResult, joined_result
 from .wants import shares_results
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ def send(
     task: Task, own: Options, publish: Publish, args: Any, kwargs: Any, options: dict[str, Any]
 ) -> OwnResult:
     """This is ``apply_async``."""
+    own.check_call(options)
     if (name := options.pop("on_duplicate", None)) is not None:
         options[EXTRA] = {"policy": own.policy_for_call(name).name}
     if own.guarded:
@@ -263,7 +264,7 @@ class _Outgoing:
         report.merged(task, None, verdict.id, verdict.trace)
         if self._message.policy.refuses and not call_options.is_tick(self._options):
             raise DuplicateTask(verdict.id, task.name)
-        result = JoinedResult(verdict.id, task.backend, app=task.app)
+        result = joined_result(task, verdict.id)
         result.ignored = self._options.get("ignore_result", task.ignore_result)
         result.finished = verdict.finished
         return result
