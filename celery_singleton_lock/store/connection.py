@@ -40,6 +40,12 @@ class Connection:
         self._redis = server.address.connection(self.node)
         self._loaded: set[str] = set()  # The scripts that the server has.
         self._unread = 0  # Replies that nobody has waited for.
+        #: Seconds to wait for a reply, if that is to be less than the socket's timeout.
+        self.reply_within: float | None = None
+
+    @property
+    def database(self) -> int:
+        return int(self._redis.db or 0)
 
     def close(self) -> None:
         self._redis.disconnect()
@@ -60,7 +66,7 @@ class Connection:
     def command(self, *words: bytes | str | int) -> Any:
         self._skip_unread()
         self._redis.send_command(*words)
-        return self._redis.read_response()
+        return self._read()
 
     def run(
         self, name: str, keys: Sequence[str], arguments: bytes, wait: bool
@@ -79,7 +85,7 @@ class Connection:
                 return b""
             self._skip_unread()
             try:
-                reply: bytes | None = self._redis.read_response()
+                reply: bytes | None = self._read()
             except redis.ResponseError as error:
                 if type(error) is not redis.ResponseError or not _is_scripts_fault(str(error)):
                     raise
@@ -89,6 +95,11 @@ class Connection:
                 return reply
             self.greet()
         raise redis.ResponseError("the epoch keeps changing")
+
+    def _read(self) -> Any:
+        if self.reply_within and not self._redis.can_read(self.reply_within):
+            raise redis.TimeoutError(f"no reply within {self.reply_within:.1f} s")
+        return self._redis.read_response()
 
     def _skip_unread(self) -> None:
         while self._unread:

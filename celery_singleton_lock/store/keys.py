@@ -56,9 +56,12 @@ def wake_channel(waiter: str) -> str:
     return f"wake:{waiter}"
 
 
-def idle_channel(queue: str) -> str:
-    """Nothing is sent there. A worker listens while it has a free slot for that queue."""
-    return f"idle:{queue}"
+def idle_channel(queue: str, database: int) -> str:
+    """Nothing is sent there. A worker listens while it has a free slot for that queue.
+
+    All of a server's databases share its channels, so the name has to tell them apart.
+    """
+    return f"idle:{database}:{queue}" if database else f"idle:{queue}"
 
 
 def kind_of(name: str) -> str:

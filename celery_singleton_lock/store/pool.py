@@ -42,6 +42,13 @@ class Pool:
         """Reads the server's facts anew."""
         self.use(Connection.greet)
 
+    def take(self) -> Connection:
+        """Opens a connection for the caller to keep. Only for a pool that one thread uses."""
+        self.close()
+        connection: Connection = self.use(lambda new: new)
+        self._idle[os.getpid()][-1] = None  # `use` has just put it on top.
+        return connection
+
     def close(self) -> None:
         """Closes this process's idle connections. The next request opens a new one."""
         idle, taken = self._idle.get(os.getpid(), []), []

@@ -172,6 +172,10 @@ class Store:
             standing.absent.update(_around_bad_keys(batch, tend_some))
         return standing
 
+    def leave_lines(self, waiter: str, records: Collection[str]) -> None:
+        """Gives up all of a waiter's tickets and reservations at these records."""
+        self.tend(waiter, dict.fromkeys(records, False), patience=0)
+
     def give_back(self, waiter: str, waiting: Sequence[tuple[Holder, Message]]) -> None:
         """Takes messages out of their lines, and keeps each one's place for when it returns."""
 
@@ -188,14 +192,16 @@ class Store:
             _around_bad_keys(batch, give_back_some)
 
     def wakeups(self, waiter: str) -> Wakeups:
-        return Wakeups(self.server, self.settings.prefix, waiter)
+        wakeups = Wakeups(self.server, self.settings.prefix, waiter)
+        wakeups.subscribe()
+        return wakeups
 
     def idle_workers(self, queue: str) -> int:
         """How many workers have a free slot for the queue. Where an ACL hides that, one may."""
 
         def count(connection: Connection) -> int:
             with suppress(redis.exceptions.NoPermissionError):
-                channel = self.server.key(keys.idle_channel(queue))
+                channel = self.server.key(keys.idle_channel(queue, connection.database))
                 return int(connection.command("PUBLISH", channel, ""))
             return 1
 
@@ -216,7 +222,8 @@ class Store:
     def draw(self, message: Message) -> str:
         """The message's number in its job's line."""
         names = keys.with_lines([message.record])
-        return str(self.run("draw", names, {}, message=message.encoded(self.settings))["ticket"])
+        fields, encoded = {"app_lease": ms(self.settings.ttl)}, message.encoded(self.settings)
+        return str(self.run("draw", names, fields, message=encoded)["ticket"])
 
     def revoke(self, names: Sequence[str]) -> None:
         """Notes task ids, or the names of stamps."""
@@ -244,6 +251,8 @@ class Store:
         fields: dict[str, Any] = {"bid": _bid(holder, patience=ms(patience), reserve=reserve)}
         if alone:
             fields["alone"] = True
+        if message.policy.keeps_order:
+            fields["app_lease"] = ms(self.settings.ttl)
         while True:
             reply = self._about(holder, message, "deliver", fields)
             if placed := reply.pop("placed", None):

@@ -14,6 +14,7 @@ from celery.worker.control import inspect_command
 
 from ..runtime import threads
 from . import pipeline
+from .patches.control import amend_replies
 
 if TYPE_CHECKING:
     from .ticket import Ticket
@@ -41,8 +42,8 @@ def singleton_waiting(state: Any, **_: Any) -> list[dict[str, Any]]:
 @cache
 def extend_celerys_commands() -> None:
     for name in ("reserved", "dump_reserved"):
-        pipeline.amend_replies(name, partial(_amended, _reserved))
-    pipeline.amend_replies("query_task", partial(_amended, _query_task))
+        amend_replies(name, partial(_amended, _reserved))
+    amend_replies("query_task", partial(_amended, _query_task))
 
 
 def _amended(amend: Callable[..., Any], state: Any, reply: Any, arguments: dict[str, Any]) -> Any:

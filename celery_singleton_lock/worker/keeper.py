@@ -42,7 +42,12 @@ class Keeper:
         self._epoch, self._tended_at, self._kept_at = store.server.born, monotonic(), monotonic()
         self.news: deque[News] = deque()
         self.redis_down = self.stopped = False
-        threads.repeat(self._round, until=lambda: self.stopped)
+        threads.repeat(
+            self._round, until=lambda: self.stopped, name="keeper", then=self._store.close
+        )
+
+    def has(self, token: str) -> bool:
+        return token in self._tickets
 
     def add(self, ticket: Ticket) -> None:
         """Remove a ticket before its places change, and add it again afterwards."""

@@ -3,7 +3,6 @@ reserved for it. It takes no pool slot, and no room in the prefetch window."""
 
 from __future__ import annotations
 
-import heapq
 import math
 import threading
 from collections.abc import Sequence
@@ -13,22 +12,28 @@ from time import monotonic
 from typing import Any
 
 from ..config.headers import stamp_names
-from ..runtime import report
-from ..store import BadKey, Holder, Message, Store, Unavailable, waiter_name
+from ..runtime import report, threads
+from ..store import BadKey, Holder, Message, Unavailable, keys, waiter_name
+from ..store.loop_store import LoopStore
 from ..store.verdicts import Copy, Joined, Reserved, Verdict, Wait
 from .brokers import Broker
 from .budget import Budget
 from .keeper import Keeper
-from .loop import Loop
+from .loop import Loop, Woken
 from .pipeline import Pipeline
 from .request import WatchedRequest
-from .starts import Starts
+from .schedule import Alarms, DueTickets
+from .starts import Starts, broker_namespace
 from .ticket import Ticket
 
 #: Past this many waiters, the rest of a backlog stays on the broker. AMQP cannot count much higher.
 MOST_WAITERS = 60_000
-#: Seconds after which the loop gets back to Celery.
-_SLICE = 0.1
+#: While many tickets are due, the loop takes turns of this many seconds between them and Celery.
+_SLICE = 0.01
+#: Seconds between looks whether Redis is back, while tickets are due.
+_LOOK_FOR_REDIS = 0.05
+#: This many due tickets are a backlog, and not a few hand-offs that have come together.
+_BACKLOG = 25
 #: Seconds before a ticket that needs a bad key asks again.
 _ASK_AGAIN = 1.0
 #: A run in backoff can be revoked or retried early, so its followers ask at least this often.
@@ -43,7 +48,7 @@ class Line:
     """
 
     def __init__(
-        self, store: Store, consumer: Any, pipeline: Pipeline, broker: Broker, patience: float
+        self, store: LoopStore, consumer: Any, pipeline: Pipeline, broker: Broker, patience: float
     ) -> None:
         self._store, self._pipeline, self._broker = store, pipeline, broker
         self._patience = patience
@@ -51,18 +56,31 @@ class Line:
         self._most_waiters = consumer.app.conf.get("worker_eta_task_limit") or MOST_WAITERS
         self._waiting: dict[str, Ticket] = {}
         self._budget, self._jobs_seen = Budget(), 0
-        #: A heap of times at which to look at a ticket, with its token.
-        self._alarms: list[tuple[float, str]] = []
-        #: Tickets that must ask again. The front of the line is last, so that pop() takes it.
-        self._due: list[Ticket] = []
+        self._alarms = Alarms(self._waiting, lambda each: (each.ask_at, self._leaves_at(each)))
+        self._due, self._has_timer = DueTickets(), False
+        #: The tickets of this slice that go to the back of their queues, as the pool has too much
+        #: to do. Once one has, the rest of its backlog must follow, or they would pass it. That is
+        #: every ticket that is due, and every ticket behind these tasks' pauses.
+        self._overflow: list[Ticket] = []
+        self._is_overflowing, self._overflowing_pauses = False, set[str]()
         self._queues = set(pipeline.queues())
         self._has_heard_revoke = False
-        #: Whether tickets wait for Redis to answer again.
-        self._has_stalled = False
+        #: Whether tickets are due because Redis did not answer them.
+        self._is_catching_up = False
         self._mutex = threading.RLock()
         self.loop = Loop(consumer, store.wakeups(self._waiter))
         self._keeper = Keeper(store, self._waiter, patience, self._is_fetching)
-        self.starts = Starts(store, pipeline, self.loop, self._mutex, self._give_back)
+        self.starts = Starts(
+            store, pipeline, self.loop, self._mutex, self._give_back, broker_namespace(consumer)
+        )
+
+    def is_waiting_for_redis(self) -> bool:
+        """Whether a new job must line up here, even one that would usually go to the pool. It
+        would hold a slot until its request timed out, or pass the jobs that came before it."""
+        return self._is_catching_up or self._is_redis_down()
+
+    def _is_redis_down(self) -> bool:
+        return self._keeper.redis_down or not self._store.is_ready()
 
     def admit(self, request: WatchedRequest) -> bool:
         """Takes a request into the line. False if only the pool can say what its job is."""
@@ -71,6 +89,7 @@ class Line:
             request.may_be_a_copy = False
             return False
         self._pipeline.set_aside(request)
+        delivery.store = self._store  # The app's own store would connect, and wait, on the loop.
         ticket = Ticket(request, delivery)
         with self._mutex:
             self._waiting[ticket.token] = ticket
@@ -83,6 +102,7 @@ class Line:
                     report.waiting(request.task, delivery.holder, verdict)
                 request.has_waited = True
                 self._settle_in(ticket, request)
+            self._plan_slice()
         self.starts.advance()
         return True
 
@@ -109,10 +129,9 @@ class Line:
             records = self._keeper.records()
             tickets = [*self.starts.waiting(), *self.waiting()]
             self.starts.take_back(tickets)
-            self._waiting = {}
+            self._waiting.clear()
             self._leave_lines(tickets)
-            with suppress(Unavailable):
-                self._store.tend(self._waiter, dict.fromkeys(records, False), patience=0)
+            self._store.leave_lines(self._waiter, records)
         self.loop.close()
         return tickets
 
@@ -121,7 +140,7 @@ class Line:
         with self._mutex, suppress(Unavailable):
             self.starts.update_offer()
             queues = {ticket.raw.singleton_queue for ticket in self._held()}
-            if served := set(filter(self._store.idle_workers, queues)):
+            if served := set(filter(self.starts.idle_workers, queues)):
                 self._broker.pause()
                 self._leave_queues(served)
 
@@ -133,11 +152,30 @@ class Line:
         self.starts.take_back(leaving)
         self._give_back(leaving)
 
-    def wake(self, token: str, record: str | None = None) -> None:
+    def wake(self, woken: Woken) -> None:
+        unknown: dict[str, str] = {}
+        with self._mutex:
+            for token, record in woken:
+                if ticket := self._waiting.get(token):
+                    self._due.add(ticket, woken_at=record)
+                elif not self._keeper.has(token):
+                    unknown[token] = record
+            if unknown:
+                self._free_seats(unknown)
+        self._ask_due()
+
+    def _free_seats(self, records: dict[str, str]) -> None:
+        """Frees the seats that Redis has reserved for tokens which have left this worker. An old
+        snapshot can bring back a whole line of those, and the keeper takes seconds for each."""
+        with suppress(Unavailable):
+            asked = dict.fromkeys(records.values(), False)
+            self._store.tend(self._waiter, asked, self._patience, unwanted=records)
+
+    def _ask_again(self, token: str) -> None:
         with self._mutex:
             if ticket := self._waiting.get(token):
-                self._advance(ticket, woken_at=record)
-        self.starts.advance()
+                self._due.add(ticket)
+        self._ask_due()
 
     def tick(self) -> None:
         with self._mutex:
@@ -145,13 +183,35 @@ class Line:
             if cancelled := before - self._queues:  # By `celery control cancel_consumer`.
                 self._leave_queues(cancelled)
             self._gather_due()
-        until = monotonic() + _SLICE
-        while self._due and monotonic() < until:
-            with self._mutex:
-                if self._due and (ticket := self._due.pop()).token in self._waiting:
-                    self._advance(ticket)
-            self.starts.advance()
+        self._ask_due()
+
+    def _ask_due(self, is_timer: bool = False) -> None:
+        """Lets the due tickets ask for one slice, unless it is Celery's turn."""
+        with self._mutex:
+            if is_timer or not self._has_timer:
+                self._has_timer, until = False, monotonic() + _SLICE
+                while self._due and monotonic() < until and not self._is_redis_down():
+                    token, woken_at = self._due.pop()
+                    if ticket := self._waiting.get(token):
+                        threads.survive(partial(self._advance, ticket, woken_at))
+                if not self._due:
+                    self._is_catching_up = self._is_overflowing = False
+                self._send_overflow()
         self.starts.advance()
+
+    def _send_overflow(self) -> None:
+        overflow, self._overflow = self._overflow, []
+        if overflow:
+            self._leave_lines(overflow)
+            self._broker.send_to_back([ticket.raw for ticket in overflow])
+        # Leaving a line wakes the next tickets at once, which must not take Celery's turn.
+        self._plan_slice(anyway=bool(overflow))
+
+    def _plan_slice(self, anyway: bool = False) -> None:
+        if (anyway or self._due) and not self._has_timer:
+            self._has_timer = True
+            pause = _LOOK_FOR_REDIS if self._is_redis_down() else _SLICE
+            self.loop.after(pause, partial(self._ask_due, is_timer=True))
 
     def _is_fetching(self) -> bool:
         before, self._jobs_seen = self._jobs_seen, self._pipeline.arrivals()
@@ -168,7 +228,7 @@ class Line:
             self._pipeline.forget(excess.request)
             self._broker.drop_body(excess.raw)
             excess.drop_body()
-        self._set_alarm(ticket, self._leaves_at(ticket))
+        self._alarms.set(ticket, self._leaves_at(ticket))
 
     def _is_revoked(self, ticket: Ticket) -> bool:
         stamps = ticket.stamps and stamp_names(self._pipeline.revoked_stamps())
@@ -183,17 +243,17 @@ class Line:
         longest = self._broker.longest_hold if self._broker.has(ticket.raw) else math.inf
         return min(ticket.arrived_at + longest, ticket.expires_at)
 
-    def _set_alarm(self, ticket: Ticket, when: float) -> None:
-        if when < math.inf:
-            heapq.heappush(self._alarms, (when, ticket.token))
-
     def _advance(
         self, ticket: Ticket, woken_at: str | None = None, is_new: bool = False
     ) -> Verdict | None:
         if self._pipeline.is_stopping():
             return None
+        if woken_at in self._overflowing_pauses and self._can_overflow(ticket):
+            self._take_out(ticket)
+            self._overflow.append(ticket)
+            return None
         holder, message = ticket.parts()
-        request = ticket.request
+        request, awaited = ticket.request, ticket.awaited
         has_its_only_lock = (
             len(holder.needs) <= 2
             and woken_at == ticket.awaited == holder.records[-1]
@@ -201,6 +261,8 @@ class Line:
         )
         if has_its_only_lock and not (request and request.may_be_a_copy) and not message.rank:
             verdict: Verdict = Reserved()
+        elif is_new and self._is_catching_up and not (request and request.may_be_a_copy):
+            verdict = Wait(cause="outage")  # It asks after those that came before it.
         else:
             verdict = self._ask(ticket, holder, message)
         self._keeper.remove(ticket)
@@ -216,18 +278,33 @@ class Line:
         self._take_out(ticket)
         if request and isinstance(verdict, (Joined, Copy)):  # It needs no pool slot to end.
             self._drop(request, verdict)
+        elif not is_new and self._must_overflow(ticket):
+            self._is_overflowing = True
+            if awaited == keys.whole_task(message.task):
+                self._overflowing_pauses.add(awaited)
+            self._overflow.append(ticket)
         elif not isinstance(verdict, Reserved) and not request:
             self._give_back([ticket])
-        elif not is_new and self.starts.is_flooded() and self._broker.has(ticket.raw):
-            self._give_back([ticket])  # A whole backlog has had its turn at once. Let others share.
         else:
             self._keeper.add(ticket)
             self._broker.take_up(ticket.raw)
             self.starts.add(ticket, is_movable=self._broker.has(ticket.raw))
         return verdict
 
+    def _must_overflow(self, ticket: Ticket) -> bool:
+        """Whether it is part of a backlog that has had its turn at once. That waits on the broker,
+        in order, where all workers take it at the pace of their pools."""
+        needs_the_broker = not ticket.request and len(self._due) >= _BACKLOG
+        is_backlog = self._is_overflowing or needs_the_broker or self.starts.is_flooded()
+        return is_backlog and self._can_overflow(ticket)
+
+    def _can_overflow(self, ticket: Ticket) -> bool:
+        """Under "wait", a message that is away for longer than a lease would lose its turn."""
+        keeps_order = ticket.delivery and ticket.delivery.message.policy.keeps_order
+        return self._broker.has(ticket.raw) and not keeps_order
+
     def _ask(self, ticket: Ticket, holder: Holder, message: Message) -> Verdict:
-        if self._keeper.redis_down:
+        if self._is_redis_down():
             return Wait(cause="outage")
         try:
             if ticket.delivery:
@@ -236,7 +313,6 @@ class Line:
         except BadKey:
             return Wait(cause="bad key")
         except Unavailable:
-            self._keeper.redis_down = True
             return Wait(cause="outage")
 
     def _plan_next_ask(self, ticket: Ticket, verdict: Wait) -> None:
@@ -244,14 +320,18 @@ class Line:
         if verdict.cause == "backoff":
             pause = min(verdict.lasts / 1000, _ASK_IN_BACKOFF)
         elif verdict.cause == "rate" and verdict.lasts:  # An alarm would wait for the next tick.
-            self.loop.after(verdict.lasts / 1000, partial(self.wake, ticket.token))
+            self.loop.after(verdict.lasts / 1000, partial(self._ask_again, ticket.token))
         elif verdict.lasts and verdict.cause in (None, "paused", "copy", "order"):
             pause = verdict.lasts / 1000
         elif verdict.cause == "bad key":
             pause = _ASK_AGAIN
         ticket.ask_at = monotonic() + pause if pause < math.inf else math.inf
-        self._set_alarm(ticket, ticket.ask_at)
-        self._has_stalled |= verdict.cause == "outage"
+        self._alarms.set(ticket, ticket.ask_at)
+        if verdict.cause == "outage":
+            self._is_catching_up = True
+            self._due.add(ticket)
+        elif verdict.cause == "paused" and ticket.awaited:
+            self._overflowing_pauses.discard(ticket.awaited)
 
     def _take_out(self, ticket: Ticket) -> None:
         self._waiting.pop(ticket.token, None)
@@ -276,8 +356,7 @@ class Line:
             self._keeper.remove(ticket)
             if ticket.request:
                 self._pipeline.forget(ticket.request)
-        with suppress(Unavailable):
-            self._store.give_back(self._waiter, [ticket.parts() for ticket in tickets])
+        self._store.give_back(self._waiter, [ticket.parts() for ticket in tickets])
 
     def _gather_due(self) -> None:
         """Finds the tickets that should ask again, and lets go of those that must leave."""
@@ -288,21 +367,17 @@ class Line:
             due |= {token: waiting[token] for token in tokens & waiting.keys()}
             if records is None or records:
                 due |= {t.token: t for t in waiting.values() if not records or t.awaited in records}
-        if self._has_stalled and not self._keeper.redis_down:
-            self._has_stalled = False
-            due |= {t.token: t for t in waiting.values() if not t.awaited}
-        while self._alarms and self._alarms[0][0] <= now:
-            if ticket := waiting.get(heapq.heappop(self._alarms)[1]):
-                if self._leaves_at(ticket) <= now:
-                    leaving[ticket.token] = ticket
-                elif ticket.ask_at <= now:
-                    due[ticket.token] = ticket
+        for ticket in self._alarms.pop_due(now):
+            if self._leaves_at(ticket) <= now:
+                leaving[ticket.token] = ticket
+            elif ticket.ask_at <= now:
+                due[ticket.token] = ticket
         if self._has_heard_revoke:
             self._has_heard_revoke = False
             leaving |= {t.token: t for t in waiting.values() if self._is_revoked(t)}
         self._let_go(sorted(leaving.values(), key=Ticket.order), now)
-        if due:
-            self._due = sorted({*self._due, *due.values()}, key=Ticket.order, reverse=True)
+        for ticket in due.values():
+            self._due.add(ticket)
 
     def _let_go(self, tickets: Sequence[Ticket], now: float) -> None:
         """They are revoked or expired, or the broker will not let them be held any longer."""
@@ -315,7 +390,7 @@ class Line:
                 returning.append(ticket)
             else:  # It may be a copy, and is judged when its turn comes.
                 ticket.expires_at = math.inf
-                self._set_alarm(ticket, self._leaves_at(ticket))
+                self._alarms.set(ticket, self._leaves_at(ticket))
         if returning:
             self._give_back(returning)
         # The broker may drop an expired one, so its turn must not be kept.

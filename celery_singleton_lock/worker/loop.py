@@ -18,6 +18,9 @@ from ..store import Wakeups
 
 _TICK = 0.2
 
+#: Tokens, each with the record at which it was woken.
+Woken = list[tuple[str, str]]
+
 
 class Loop:
     """For one connection to the broker. What it calls may raise without harm to the worker."""
@@ -30,14 +33,14 @@ class Loop:
         self._descriptor = -1
         self.closed = False
 
-    def start(self, on_wake: Callable[[str, str], None], on_tick: Callable[[], None]) -> None:
+    def start(self, on_wake: Callable[[Woken], None], on_tick: Callable[[], None]) -> None:
         self._on_wake, self._on_tick = on_wake, on_tick
         if self._hub:
             self._bell = _Bell()
             self._hub.add_reader(self._bell.descriptor, self._answer_bell)
             self._tick()
         else:
-            threading.Thread(target=self._relay, daemon=True).start()
+            threads.start(self._relay, "wakeups")
 
     def close(self) -> None:
         self.closed = True
@@ -80,10 +83,10 @@ class Loop:
         self._on_tick()
 
     def _hear(self) -> None:
-        woken = threads.survive(partial(self.wakeups.wait, 0))
+        woken = threads.survive(partial(self.wakeups.receive, 0))
         self._watch(self.wakeups.socket)
-        for token, record in woken or ():
-            threads.survive(partial(self._on_wake, token, record))
+        if woken:
+            threads.survive(partial(self._on_wake, woken))
 
     def _watch(self, socket: Any) -> None:
         if socket is not self._socket:
@@ -99,8 +102,8 @@ class Loop:
     def _relay(self) -> None:
         """Without an event loop, Celery starts a due countdown from its timer too."""
         while not self.closed:
-            for token, record in threads.survive(partial(self.wakeups.wait, _TICK)) or ():
-                self.after(0, partial(self._on_wake, token, record))
+            if woken := threads.survive(partial(self.wakeups.receive, _TICK)):
+                self.after(0, partial(self._on_wake, woken))
             self.after(0, self._on_tick)
         self.wakeups.close()
 

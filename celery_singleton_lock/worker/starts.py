@@ -17,6 +17,18 @@ from .ticket import Ticket
 _GRACE = 0.02
 #: Seconds between looks for an idle worker, while none is found.
 _LOOK_EVERY = 0.1
+#: A worker keeps at least this many jobs whose turn has come. That is more than one line reserves
+#: seats for at a time (MOST_RESERVED in _lines.lua), so the jobs of one lock start from here.
+_LEAST_KEPT = 128
+
+
+def broker_namespace(consumer: Any) -> str:
+    """What tells a worker's queues from those of the same name in another app on its broker: the
+    virtual host or database, and the key prefix. It is empty where both are the default."""
+    address = consumer.conninfo
+    virtual_host = str(address.virtual_host or "").strip("/")
+    prefix = address.transport_options.get("global_keyprefix") or ""
+    return prefix if virtual_host in ("", "0") else f"{virtual_host}/{prefix}"
 
 
 class Starts:
@@ -27,9 +39,10 @@ class Starts:
         loop: Loop,
         mutex: AbstractContextManager[Any],
         give_back: Callable[[Sequence[Ticket]], None],
+        namespace: str,
     ) -> None:
         self._store, self._pipeline, self._loop = store, pipeline, loop
-        self._mutex, self._give_back = mutex, give_back
+        self._mutex, self._give_back, self._namespace = mutex, give_back, namespace
         #: By token: those that the pool does not have yet, and those that it has.
         self._ready: dict[str, Ticket] = {}
         self._handed: dict[str, Ticket] = {}
@@ -38,6 +51,8 @@ class Starts:
         #: By task name, when its ``rate_limit`` allows the next start.
         self._next_start: dict[str, float] = {}
         self._is_looking = self._is_idle = False
+        #: When it last withdrew its offer of a slot.
+        self._busy_since = 0.0
 
     def add(self, ticket: Ticket, *, is_movable: bool) -> None:
         self._ready[ticket.token] = ticket
@@ -50,7 +65,8 @@ class Starts:
 
     def is_flooded(self) -> bool:
         """Whether it has far more to do than it would ever have fetched."""
-        return 0 < 2 * self._pipeline.prefetch_count() <= len(self._ready) + len(self._handed)
+        prefetch, jobs = self._pipeline.prefetch_count(), len(self._ready) + len(self._handed)
+        return prefetch > 0 and jobs >= max(2 * prefetch, _LEAST_KEPT)
 
     def advance(self) -> None:
         """Starts what can start. Call it without the mutex: the solo pool runs the job in here."""
@@ -70,8 +86,17 @@ class Starts:
             self._offer(self._pipeline.free_slots() > 0)
 
     def _offer(self, is_idle: bool) -> None:
+        if self._is_idle and not is_idle:
+            self._busy_since = monotonic()
         self._is_idle = is_idle
-        self._loop.wakeups.offer_slots(self._pipeline.queues() if is_idle else ())
+        queues = self._pipeline.queues() if is_idle else ()
+        self._loop.wakeups.offer_slots([self._namespace + queue for queue in queues])
+
+    def idle_workers(self, queue: str) -> int:
+        """How many other workers could start a job of this queue at once."""
+        # An offer is withdrawn on another connection, so Redis may count this one for a moment yet.
+        counts_itself = self._is_idle or monotonic() < self._busy_since + _GRACE
+        return max(self._store.idle_workers(self._namespace + queue) - counts_itself, 0)
 
     def _next(self, *, anyway: bool = False) -> Ticket | None:
         with self._mutex:
@@ -79,15 +104,19 @@ class Starts:
             if self._loop.closed or pipeline.is_stopping():
                 return None
             has_slot = anyway or pipeline.free_slots() > 0
-            for ticket in list(self._ready.values()) if has_slot or pipeline.can_recall else ():
-                if not ticket.request:  # It starts when it has been through the broker.
-                    if has_slot:
-                        self.take_back([ticket])
-                        self._give_back([ticket])
+            found, without_body = None, []
+            for ticket in self._ready.values() if has_slot or pipeline.can_recall else ():
+                if not ticket.request:
+                    without_body.append(ticket)
                 elif self._rate_allows(ticket.request.type):
-                    self._handed[ticket.token] = self._ready.pop(ticket.token)
-                    return ticket
-            return None
+                    found = ticket
+                    break
+            if found:
+                self._handed[found.token] = self._ready.pop(found.token)
+            if has_slot and without_body:  # They start when they have been through the broker.
+                self.take_back(without_body)
+                self._give_back(without_body)
+            return found
 
     def _rate_allows(self, task_name: str) -> bool:
         """Celery limits the rate at which jobs join the line. This limits that of their starts."""
@@ -133,16 +162,16 @@ class Starts:
     def _share(self) -> bool:
         """Gives back one job for each worker that is idle. Returns whether there was any."""
         ripe, idle, leaving = monotonic() - _GRACE, dict[str, int](), []
-        self._offer(False)
         with suppress(Unavailable):
             for ticket in self.waiting():
                 if self._movable.get(ticket.token, float("inf")) <= ripe:
                     queue = ticket.raw.singleton_queue
                     if queue not in idle:
-                        idle[queue] = self._store.idle_workers(queue)
+                        idle[queue] = self.idle_workers(queue)
                     if idle[queue]:
                         idle[queue] -= 1
                         leaving.append(ticket)
+        self._offer(False)
         if leaving:
             self.take_back(leaving)
             self._give_back(leaving)

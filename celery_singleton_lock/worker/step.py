@@ -6,7 +6,7 @@ from __future__ import annotations
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial, wraps
 from typing import Any, TypeVar, cast
@@ -16,10 +16,11 @@ from celery import bootsteps
 from ..locking import heartbeat, lease
 from ..merging import variants
 from ..runtime import report, threads
-from ..store import Holder, Message, Store, Unavailable, store_of
+from ..store import BadKey, Holder, Message, Store, store_of
+from ..store.loop_store import LoopStore
 from ..store.verdicts import Joined, Wait
-from . import inspection, workflows
-from .brokers import broker_of
+from . import fanout, workflows
+from .brokers import Broker, broker_of
 from .cover import Cover
 from .custody import Custody
 from .line import Line
@@ -57,26 +58,34 @@ class SingletonStep(bootsteps.StartStopStep):
 
     def __init__(self, consumer: Any, **kwargs: Any) -> None:
         super().__init__(consumer, **kwargs)
-        self._store, self._tasks = store_of(consumer.app), guarded_tasks(consumer.app)
-        self._lease = min(self._store.settings.ttl, *(each.ttl for each in self._tasks.values()))
+        self._store, self._tasks = LoopStore(store_of(consumer.app)), guarded_tasks(consumer.app)
+        #: How long this worker may be silent before it counts as dead. A task's own ``lock_ttl``
+        #: applies only to the locks of its running jobs.
+        self._lease = self._store.settings.ttl
+        self._consumer = consumer
         self._cover: Cover | None = getattr(consumer.controller, "singleton_cover", None)
         self._pipeline = Pipeline(consumer)
-        self._broker = broker_of(
-            consumer, self._covers, lease=self._lease, on_recovered=_report_dead_worker
-        )
+        self._pipeline.divert(self._admit)
+        self.enabled = self._pipeline.patches.can_watch_requests
+        if not self.enabled:  # Celery then never starts this step.
+            return
+        self._pipeline.before_soft_shutdown(self._leave_early)
+        if self._pipeline.patches.can_hold_messages:
+            self._broker = broker_of(
+                consumer, self._covers, lease=self._lease, on_recovered=_report_dead_worker
+            )
+        else:
+            self._broker = Broker(consumer, self._covers)
         fetches_ahead = consumer.prefetch_multiplier != 1
         self._custody = Custody(self._store, self._broker, self._lease, fetches_ahead=fetches_ahead)
         self.line: Line | None = None
         self._has_started = False
-        self._pipeline.divert(self._admit)
         consumer.singleton_watcher = self
-        inspection.extend_celerys_commands()
 
     def start(self, consumer: Any) -> None:
         if not self._has_started:  # Only now is there a pool.
             self._has_started = True
-            self._pipeline.remember_jobs()
-            self._pipeline.before_soft_shutdown(self._leave_early)
+            self._store.start()
             if self._pipeline.is_solo():
                 self._pipeline.around_jobs(
                     StandIn(self._stand_in, self._broker.resume).during_a_job
@@ -98,7 +107,10 @@ class SingletonStep(bootsteps.StartStopStep):
     def _close_line(self) -> list[Ticket]:
         line, self.line = self.line, None
         threads.survive(self._announce_starts)
-        return line.close() if line else []
+        tickets = line.close() if line else []
+        if tickets and self._pipeline.is_stopping():
+            self._store.settle()  # Redis must have their places before other workers get them.
+        return tickets
 
     @_contained
     def _leave_early(self) -> None:
@@ -114,10 +126,15 @@ class SingletonStep(bootsteps.StartStopStep):
             self._cover.release_dead()
         self._broker.close()
         self._custody.forget(before=math.inf)
+        self._store.close()
 
     def _covers(self, message: Any) -> bool:
         with suppress(Exception):  # Celery deals with what cannot be read.
-            name = message.headers.get("task") or message.payload["task"]
+            if not (name := message.headers.get("task")):
+                # Under protocol 1 the name is in the body. Kombu applies ``accept_content`` only
+                # later, and would then reuse a body that was decoded here without it.
+                message.accept = self._consumer.task_consumer.accept
+                name = message.payload["task"]
             return name in self._tasks or name in workflows.TASKS
         return False
 
@@ -159,8 +176,7 @@ class SingletonStep(bootsteps.StartStopStep):
         if self._is_gone(request):
             self._pipeline.forget(request)
             return True
-        if self._pipeline.is_broadcast(request):
-            request.name_for_this_worker()
+        fanout.name_for_its_queue(request, self._consumer)
         sent, options = request.header, request.task.singleton_options
         if "joined" in sent:
             request.hear(Joined(sent["joined"]))
@@ -172,14 +188,25 @@ class SingletonStep(bootsteps.StartStopStep):
                 delivery.message, request.counted_headers, self._store.settings
             )
         lines_up = options.lines_up or request.may_be_a_copy or "ticket" in sent or "policy" in sent
-        if line and lines_up and self._broker.holds:
+        must_wait = line is not None and line.is_waiting_for_redis()
+        if line and (lines_up or must_wait) and self._broker.holds:
             return line.admit(request)
         request.may_be_a_copy = False
-        return False
+        if must_wait:
+            self.came_back(request, Wait(cause="outage"))
+        return must_wait
 
     def _is_gone(self, request: WatchedRequest) -> bool:
         """Whether its message has gone back to the broker, as at a lost connection."""
         return request.was_held and not self._broker.has(request.message)
+
+    @_contained
+    def hear_revoke(self, names: Sequence[str]) -> None:
+        """A command has revoked these task ids and stamps. Call it before the worker acts on it."""
+        if line := self.line:
+            line.loop.soon(line.hear_revoke)
+        with suppress(BadKey):
+            self._store.revoke(names)
 
     # What requests report, from any thread
 
@@ -230,10 +257,10 @@ class SingletonStep(bootsteps.StartStopStep):
     def cut_off(self, request: WatchedRequest, is_dead: bool) -> None:
         if parts := self._parts_of(request):
             request.parts = parts
-            with suppress(Unavailable):
+            with suppress(BadKey):
                 self._store.seal(parts[0])
         if is_dead and self._cover:  # Free a dead child's locks before its job is requeued.
-            self._cover.release_dead()
+            self._cover.release_dead(self._store)
 
     @_contained
     def ended(self, request: WatchedRequest, acknowledge: bool) -> None:

@@ -1,4 +1,5 @@
 -- Under "wait", a message's turn at its job is fixed at the call, by a placeholder in the job's line.
+-- For such a message, a script's args also have app_lease.
 
 local function placeholder(stage)
   return placeholder_of(stage == SENT and message.sent_as or message.call, stage, message)
@@ -11,7 +12,9 @@ local function keep_turn(job, stage, number)
   number = found and digits(tonumber(found)) or number or next_number()
   if stage == SEEN then redis.call('ZREM', job.line, placeholder(SENT)) end
   redis.call('ZADD', job.line, number, placeholder(stage))
-  job.state.expected = {ends = now + message.memory, allowance = message.ttl}
+  -- A dead worker's messages come back after the app's lease, however short the task's own is.
+  local allowance = math.max(message.ttl, args.app_lease)
+  job.state.expected = {ends = now + message.memory, allowance = allowance, epoch = born}
   if job.state.gap and job.state.gap.number == number then job.state.gap = nil end
   return number
 end

@@ -76,6 +76,16 @@ local function drop_lapsed_seats(record)
   end
 end
 
+-- Redis has come back from a snapshot or a replica, with a line whose placeholders may stand for
+-- messages that are over by now. Each would hold up the line for a lease. So the line starts empty:
+-- every waiter asks again in a new epoch, and its tickets keep their numbers.
+local function drop_line_of_past_epoch(record)
+  local state = record.state
+  if not (record.line and state.expected.epoch) or state.expected.epoch == born then return end
+  redis.call('UNLINK', record.line)
+  state.expected, state.waiters, state.gap = nil, nil, nil
+end
+
 local function open(key, line)
   if opened[key] then return opened[key] end
   local stored = redis.call('HGET', key, 'state')
@@ -84,6 +94,7 @@ local function open(key, line)
   opened[key], opened[#opened + 1] = record, record
   if state.taken and state.soonest <= now then drop_lapsed_seats(record) end
   if state.expected and state.expected.ends <= now then state.expected = nil end
+  if state.expected then drop_line_of_past_epoch(record) end
   if state.pace and state.pace.ends <= now then state.pace = nil end
   return record
 end

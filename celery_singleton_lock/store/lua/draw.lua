@@ -1,6 +1,6 @@
 -- A caller draws its message's number in the job's line.
 --   KEYS   the job's record and line
---   args   message
+--   args   message, app_lease
 --   reply  the number
 --include records lines order
 

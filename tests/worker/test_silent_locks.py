@@ -1,0 +1,86 @@
+"""While the locks' Redis is silent, a worker's ordinary tasks do not wait for it."""
+
+import pytest
+from celery import shared_task
+
+from celery_singleton_lock import SingletonTask, hold
+from harness import Proxy
+from tests.support import TIMEOUT, journal, wait_until
+from tests.support.lines import in_line
+from tests.support.stories import numbers_run, values, work
+
+pytestmark = pytest.mark.worker(count=0, concurrency=1)
+
+#: One timeout outlasts the test's patience, so the worker may sit out none, on its loop or in
+#: its only pool slot.
+NEVER_TIMES_OUT = dict.fromkeys(["socket_timeout", "socket_connect_timeout"], 3 * TIMEOUT)
+
+
+@shared_task(base=SingletonTask, on_duplicate="allow", locks=["printer"])
+def print_page(name):
+    return work(name)
+
+
+@shared_task(base=SingletonTask)
+def needs_no_line(number):
+    return work(number)
+
+
+@shared_task
+def ordinary():
+    return "ran"
+
+
+@pytest.fixture
+def link(celery_setup, lock_server):
+    """Between a worker and the locks. The caller reaches them directly."""
+    with Proxy(lock_server.port) as proxy:
+        settings = {"singleton_lock_url": proxy.url, "singleton_lock_options": NEVER_TIMES_OUT}
+        celery_setup.start_worker(settings=settings)
+        yield proxy
+
+
+def assert_ordinary_tasks_run():
+    assert values([ordinary.delay() for _ in range(3)]) == ["ran"] * 3
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("pool", ["prefork", "gevent"])
+def test_singletons_wait_in_order_and_leave_the_loop_and_the_pool_to_others(
+    celery_setup, lock_server, link
+):
+    assert needs_no_line.delay("before").get(TIMEOUT) == "before"
+    with hold("printer"):
+        pages = [in_line(celery_setup, print_page.delay("early"))]
+        link.blackhole()
+        pages.append(in_line(celery_setup, print_page.delay("late")))
+        assert_ordinary_tasks_run()
+
+    jobs = [in_line(celery_setup, needs_no_line.delay(number)) for number in range(10)]
+    celery_setup.app.control.revoke("some id", reply=True, limit=1, timeout=TIMEOUT)
+    assert_ordinary_tasks_run()
+    assert [run.label for run in journal.runs()] == ["before"]
+
+    link.heal()
+    jobs += [needs_no_line.delay(number) for number in range(10, 15)]
+    assert values(pages) == ["early", "late"]
+    assert values(jobs) == numbers_run() == list(range(15))
+    assert lock_server.client.zrange("{singleton}:1:revoked", 0, -1) == ["some id"]
+
+
+def test_the_loop_does_not_wait_for_a_new_subscription(lock_server, link):
+    def subscriptions():
+        return lock_server.client.pubsub_channels("*:wake:*")
+
+    def connections():
+        return lock_server.client.info("stats")["total_connections_received"]
+
+    wait_until(subscriptions)
+    before = connections()
+    link.blackhole()
+    link.cut()
+    wait_until(lambda: connections() > before, "the worker to connect again")
+    assert_ordinary_tasks_run()
+
+    link.heal()
+    wait_until(subscriptions)
