@@ -78,8 +78,10 @@ class _Heart:
         self.table: LeaseWriter | None = None
         self._shown: list[Grant] = []
         self._pay_at = self._look_at = self._awake_since = self._watched_at = 0.0
-        self._beater = threads.SharedThread(self._run_beat, lambda: bool(self.leases or self.debts))
-        self._watcher = threads.SharedThread(self._run_watch, lambda: bool(self.leases))
+        self._beater = threads.OnDemandThread(
+            self._run_beat, lambda: bool(self.leases or self.debts)
+        )
+        self._watcher = threads.OnDemandThread(self._run_watch, lambda: bool(self.leases))
 
     def start(self) -> None:
         self._watcher.ensure_running()

@@ -13,6 +13,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
@@ -51,7 +52,8 @@ class _Background:
     def __init__(self) -> None:
         #: For each thread of ``repeat`` that is alive, the test of whether it should end.
         self.untils: dict[object, Callable[[], bool]] = {}
-        self.shared: list[SharedThread] = []
+        #: Those that have been started since the last ``wind_down``.
+        self.on_demand: deque[OnDemandThread] = deque()
         #: Under gevent and eventlet: what real threads have left for a greenlet to do.
         self.errands: deque[Callable[[], object]] = deque()
         self.runs_errands = False
@@ -96,13 +98,16 @@ def repeat(
     *,
     name: str = "background",
     then: Callable[[], object] = lambda: None,
+    may_be_green: bool = False,
 ) -> None:
     """Calls ``step`` again and again in a real thread, pausing for the seconds that it returns.
 
     Once ``until`` is true, also in the middle of a pause, the thread calls ``then`` and ends.
-    Any thread may call ``until``, so it must be cheap and change nothing.
+    Any thread may call ``until``, so it must be cheap and change nothing. With ``may_be_green``
+    it is a greenlet under gevent and eventlet, and so can use green locks and sockets.
     """
-    background, key, sleep = _background(), object(), _original("time", "sleep")
+    background, key, is_usual = _background(), object(), may_be_green or not green()
+    sleep = time.sleep if is_usual else _original("time", "sleep")
 
     def loop() -> None:
         try:
@@ -118,7 +123,7 @@ def repeat(
             background.untils.pop(key, None)
 
     background.untils[key] = until
-    if not green():
+    if is_usual:
         start(loop, name)
         return
     if not background.runs_errands:
@@ -127,11 +132,11 @@ def repeat(
     _original("_thread", "start_new_thread")(loop, ())
 
 
-class SharedThread:
-    """A thread that serves the whole process: its workers, and any ``hold()`` beside them.
+class OnDemandThread:
+    """A thread that starts when it is first needed, and may serve more than one worker or none.
 
-    It starts when it is first needed. After ``wind_down`` it ends as soon as it has no work, and
-    starts again if more comes. ``run`` gets an ``until``, and must start the thread by ``repeat``.
+    After ``wind_down`` it ends as soon as it has no work, and starts again if more comes.
+    ``run`` gets an ``until``, and must start the thread by ``repeat``.
     """
 
     def __init__(
@@ -140,13 +145,13 @@ class SharedThread:
         self._run, self._has_work = run, has_work
         #: Stands for the thread that is to stay. Any other ends.
         self._current: object | None = None
-        _background().shared.append(self)
 
     def ensure_running(self) -> None:
         """Call it after adding the work. It takes no lock, so an interruption strands none."""
         if self._current is None:
             try:
                 self._current = new = object()
+                _background().on_demand.append(self)
                 self._run(partial(self._should_end, new))
             except BaseException:
                 self._current = None
@@ -161,11 +166,12 @@ class SharedThread:
 
 
 def wind_down() -> None:
-    """Call it at a worker's end, after its own threads have been told to end. It ends the shared
-    threads that have no work, and waits briefly for all that are ending."""
+    """Call it at a worker's end, after its own threads have been told to end. It ends the
+    on-demand threads that have no work, and waits briefly for all that are ending."""
     background, deadline = _background(), monotonic() + _END_WITHIN
-    for shared in background.shared:
-        shared.end_when_idle()
+    with suppress(IndexError):  # Another worker, which ends too, has taken the last.
+        for _ in range(len(background.on_demand)):
+            background.on_demand.popleft().end_when_idle()
     while monotonic() < deadline and any(until() for until in background.untils.copy().values()):
         time.sleep(0.01)
 

@@ -48,4 +48,4 @@ def _look(own: OwnStores) -> float:
     return _EVERY
 
 
-_thread = threads.per_process(lambda: threads.SharedThread(_run, lambda: bool(_restartable())))
+_thread = threads.per_process(lambda: threads.OnDemandThread(_run, lambda: bool(_restartable())))

@@ -4,7 +4,6 @@ urgent work, so that the worker is neither taken for dead nor sits on others' tu
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import monotonic
@@ -21,12 +20,13 @@ class StandIn:
         self._mutex = threading.Lock()
         self._busy_since: float | None = None
         self._has_stepped_in = False
-        threading.Thread(target=self._watch, daemon=True).start()
+        self._thread = threads.OnDemandThread(self._run, lambda: self._busy_since is not None)
 
     @contextmanager
     def during_a_job(self) -> Iterator[None]:
         self._busy_since = monotonic()
         try:
+            threads.survive(self._thread.ensure_running)
             yield
         finally:
             with self._mutex:
@@ -35,10 +35,12 @@ class StandIn:
                     self._has_stepped_in = False
                     threads.survive(self._step_down)
 
-    def _watch(self) -> None:
-        while True:
-            time.sleep(_PAUSE)
-            with self._mutex:
-                if self._busy_since and monotonic() - self._busy_since > _PAUSE:
-                    self._has_stepped_in = True
-                    threads.survive(self._step)
+    def _run(self, until: Callable[[], bool]) -> None:
+        threads.repeat(self._watch, until, name="solo", may_be_green=True)
+
+    def _watch(self) -> float:
+        with self._mutex:
+            if self._busy_since and monotonic() - self._busy_since > _PAUSE:
+                self._has_stepped_in = True
+                threads.survive(self._step)
+        return _PAUSE

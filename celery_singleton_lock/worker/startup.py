@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from billiard.process import current_process
 from celery import bootsteps, signals
 
+from ..config import review
 from ..config.headers import stamp_names
 from ..errors import ConfigurationError
 from ..locking import heartbeat
@@ -35,6 +36,7 @@ def _add_steps(sender: Any, **_: Any) -> None:
         if guarded_tasks(app):
             _check_server(store_of(app))
             app.steps["consumer"].add(SingletonStep)
+        review.warn_of_ignored_input(app)
     except ConfigurationError as error:
         raise _refusal(error) from None
     app.steps["worker"].add(SingletonWorkerStep)

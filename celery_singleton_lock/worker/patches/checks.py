@@ -25,6 +25,12 @@ def expect_attributes(owner: Any, *names: str) -> None:
             raise Changed(f"{_name_of(owner)} has no {name}") from None
 
 
+def expect_settable(cls: type, name: str) -> None:
+    expect_attributes(cls, name)
+    if isinstance(found := getattr(cls, name), property) and not found.fset:
+        raise Changed(f"{name} of {cls.__name__} cannot be set")
+
+
 def expect_parameters(function: Callable[..., Any], *names: str) -> None:
     parameters = inspect.signature(function).parameters
     if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):

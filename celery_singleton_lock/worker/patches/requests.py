@@ -9,12 +9,12 @@ from typing import Any
 from kombu.utils.imports import symbol_by_name
 
 from . import patch
-from .checks import Changed, expect_attributes, expect_module_to_use, expect_parameters
+from .checks import expect_attributes, expect_module_to_use, expect_parameters, expect_settable
 
 #: The methods of Celery's ``Request`` that ``WatchedRequest`` overrides.
 OVERRIDDEN = (
     *("on_accepted", "on_failure", "on_timeout", "acknowledge", "reject"),
-    *("revoked", "terminate", "cancel"),
+    *("revoked", "maybe_expire", "terminate", "cancel"),
 )
 
 
@@ -30,6 +30,7 @@ def check_request_class(tasks: Iterable[Any], mixin: type) -> None:
     expect_module_to_use("celery.worker.strategy", "Request")
     expect_attributes(Request, *OVERRIDDEN, "on_success", "_payload", "request_dict", "message")
     expect_attributes(Request, "acknowledged", "time_start", "worker_pid", "delivery_info")
+    expect_settable(Request, "expires")
     expect_parameters(Request.on_timeout, "soft", "timeout")
     expect_parameters(Request.on_failure, "send_failed_event", "return_ok")
     for base in {symbol_by_name(task.Request) for task in tasks}:
@@ -50,6 +51,5 @@ def check_events() -> None:
     expect_attributes(EventDispatcher, "send")
     expect_module_to_use("celery.events.dispatcher", "enabled", "groups")
     expect_module_to_use("celery.worker.strategy", "event_dispatcher", "send")
-    expect_attributes(Request, "eventer", "send_event")
-    if isinstance(Request.eventer, property) and not Request.eventer.fset:
-        raise Changed("a request's eventer cannot be replaced")
+    expect_attributes(Request, "send_event")
+    expect_settable(Request, "eventer")
