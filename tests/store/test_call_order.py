@@ -2,7 +2,7 @@
 
 import pytest
 
-from celery_singleton_lock.store import admin, keys
+from celery_singleton_lock.store import BadKey, admin, keys
 from tests.support.leaks import library_keys
 from tests.support.stage import JOB, LEASE, WAITER, kind
 
@@ -165,3 +165,11 @@ def test_the_sweep_keeps_an_order_for_as_long_as_it_is_in_use(stage):
     stage.client.delete(stage.store.server.key(JOB))
     list(admin.sweep(stage.store))
     assert not stage.client.exists(key)
+
+
+def test_a_damaged_order_is_named(stage):
+    message = step(stage)
+    stage.client.zadd(stage.store.server.key(keys.order(JOB)), {"[1": 0})
+
+    with pytest.raises(BadKey, match="'order'"):
+        stage.deliver(message)
