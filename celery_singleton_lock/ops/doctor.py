@@ -16,6 +16,7 @@ from ..config import review
 from ..config.options import Options
 from ..merging.wants import shares_results, stores_results
 from ..store import Store, Unavailable, admin, store_of
+from ..worker.brokers import holding_queues
 from . import words
 
 if TYPE_CHECKING:
@@ -139,6 +140,9 @@ def _app(app: Celery, visibility: float) -> Iterator[Finding]:
         advice = "Use a result_backend that all callers can read, such as Redis."
         yield Finding("warning", "results", "a joined call cannot read its result", advice)
 
+    if tasks and str(conf.broker_url).startswith(("amqp", "pyamqp")):
+        yield from _queue_limits(app)
+
     redelivers = str(conf.broker_url).startswith(("redis", "sentinel", "sqs"))
     for name, task in tasks.items():
         limits: tuple[Any, ...] = (task.time_limit, conf.task_time_limit, task.soft_time_limit)
@@ -160,6 +164,25 @@ def _app(app: Celery, visibility: float) -> Iterator[Finding]:
                 f"A tick that is a little early is dropped. Set min_interval to {0.75 * period:g}."
             )
             yield Finding("warning", "min_interval", found, advice)
+
+
+def _queue_limits(app: Celery) -> Iterator[Finding]:
+    """Only the app's own declarations can be seen, and not the server's policies."""
+    for name, queue in sorted(app.amqp.queues.items()):
+        limits = holding_queues.declared_limits(queue)
+        if holding_queues.can_have_one(queue):
+            # Only a task's own requeues and its workers' deaths count toward a delivery limit.
+            limits = [limit for limit in limits if limit != "x-delivery-limit"]
+            dropped = "a job that no worker has fetched"
+        else:
+            dropped = "a job that is queued or has waited for a lock"
+        if limits:
+            found = f"{name!r} has {' and '.join(limits)}, so RabbitMQ can drop {dropped}"
+            advice = (
+                "The calls that joined such a job are lost with it. If that matters, route "
+                "singleton tasks to a durable queue without limits."
+            )
+            yield Finding("warning", "queue limits", found, advice)
 
 
 def _positions(options: Options) -> Iterator[Finding]:

@@ -11,13 +11,16 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from ..config.headers import stamp_names
+from ..config.headers import HEADER, stamp_names
+from ..merging.header import Header
 from ..runtime import report, threads
 from ..store import BadKey, Holder, Message, Unavailable, keys, waiter_name
 from ..store.loop_store import LoopStore
 from ..store.verdicts import Copy, Joined, Reserved, Verdict, Wait
 from .brokers import Broker
+from .brokers.moved import was_moved
 from .budget import Budget
+from .delivery import Delivery
 from .keeper import Keeper
 from .loop import Loop, Woken
 from .pipeline import Pipeline
@@ -56,6 +59,8 @@ class Line:
         self._most_waiters = consumer.app.conf.get("worker_eta_task_limit") or MOST_WAITERS
         self._waiting: dict[str, Ticket] = {}
         self._budget, self._jobs_seen = Budget(), 0
+        #: The waiting tickets whose bodies can be dropped only after a pass through the broker.
+        self._needing_bodies: dict[Ticket, None] = {}
         self._alarms = Alarms(self._waiting, lambda each: (each.ask_at, self._leaves_at(each)))
         self._due, self._has_timer = DueTickets(), False
         #: The tickets of this slice that go to the back of their queues, as the pool has too much
@@ -224,10 +229,15 @@ class Line:
             self._broker.set_aside(ticket.raw)
         if self._broker.has(ticket.raw) and not is_unjudged:
             self._budget.add(ticket)
+            if not self._broker.can_drop_body(ticket.raw):
+                self._needing_bodies[ticket] = None
         for excess in self._budget.excess(len(self._waiting)):
-            self._pipeline.forget(excess.request)
-            self._broker.drop_body(excess.raw)
-            excess.drop_body()
+            if self._broker.can_drop_body(excess.raw):
+                self._pipeline.forget(excess.request)
+                self._broker.drop_body(excess.raw)
+                excess.drop_body()
+            else:  # The earlier ones go first, so that the broker has them all in order.
+                self._give_back(list(self._needing_bodies | {excess: None}))
         self._alarms.set(ticket, self._leaves_at(ticket))
 
     def _is_revoked(self, ticket: Ticket) -> bool:
@@ -240,8 +250,10 @@ class Line:
         )
 
     def _leaves_at(self, ticket: Ticket) -> float:
-        longest = self._broker.longest_hold if self._broker.has(ticket.raw) else math.inf
-        return min(ticket.arrived_at + longest, ticket.expires_at)
+        return min(self._held_until(ticket), ticket.expires_at)
+
+    def _held_until(self, ticket: Ticket) -> float:
+        return self._broker.may_hold_until(ticket.raw, ticket.arrived_at)
 
     def _advance(
         self, ticket: Ticket, woken_at: str | None = None, is_new: bool = False
@@ -335,12 +347,13 @@ class Line:
 
     def _take_out(self, ticket: Ticket) -> None:
         self._waiting.pop(ticket.token, None)
+        self._needing_bodies.pop(ticket, None)
         self._budget.remove(ticket)
 
     def _drop(self, request: WatchedRequest, verdict: Joined | Copy) -> None:
         if isinstance(verdict, Joined):
             report.merged(request.task, request.id, verdict.id)
-        else:
+        elif not was_moved(request.message):
             report.dropped_copy(request.task, request.id)
         self._pipeline.forget(request)
         request.acknowledge()
@@ -356,6 +369,8 @@ class Line:
             self._keeper.remove(ticket)
             if ticket.request:
                 self._pipeline.forget(ticket.request)
+            if ticket.delivery and (header := _header_for_a_copy(ticket.delivery)):
+                ticket.raw.headers[HEADER] = header
         self._store.give_back(self._waiter, [ticket.parts() for ticket in tickets])
 
     def _gather_due(self) -> None:
@@ -368,9 +383,11 @@ class Line:
             if records is None or records:
                 due |= {t.token: t for t in waiting.values() if not records or t.awaited in records}
         for ticket in self._alarms.pop_due(now):
-            if self._leaves_at(ticket) <= now:
+            if (leaves_at := self._leaves_at(ticket)) <= now:
                 leaving[ticket.token] = ticket
-            elif ticket.ask_at <= now:
+                continue
+            self._alarms.set(ticket, leaves_at)  # The broker may have put that time off.
+            if ticket.ask_at <= now:
                 due[ticket.token] = ticket
         if self._has_heard_revoke:
             self._has_heard_revoke = False
@@ -386,7 +403,7 @@ class Line:
             if ticket.request and ticket.request.revoked():
                 self._take_out(ticket)
                 self._keeper.remove(ticket)
-            elif not ticket.request or now >= ticket.arrived_at + self._broker.longest_hold:
+            elif not ticket.request or now >= self._held_until(ticket):
                 returning.append(ticket)
             else:  # It may be a copy, and is judged when its turn comes.
                 ticket.expires_at = math.inf
@@ -398,6 +415,16 @@ class Line:
             if not ticket.request and self._is_revoked(ticket):
                 with suppress(Unavailable):
                     self._store.finish(None, ticket.parts()[1], "withdrawn")
+
+
+def _header_for_a_copy(delivery: Delivery) -> Header | None:
+    """A broker may give a message back as a copy, which then keeps its run, rank and number.
+
+    None for a message that could share its name with another, and must not pass for its copy.
+    """
+    if delivery.message.name_may_repeat and not delivery.message.policy.merges:
+        return None
+    return delivery.header_now(put_offs=delivery.header.get("put_offs", 0) + 1)
 
 
 def _shows_no_copy(verdict: Verdict) -> bool:

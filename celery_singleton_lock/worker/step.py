@@ -4,7 +4,6 @@ broker, and stops with it. It sees every request, and sends each on its way."""
 from __future__ import annotations
 
 import logging
-import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -102,6 +101,8 @@ class SingletonStep(bootsteps.StartStopStep):
         self._broker.stop([request.message for request in running])
         if consumer.blueprint.state == bootsteps.RUN:
             self._custody.lose_connection()
+        else:
+            self._custody.tick_in_the_background()
 
     @_contained
     def _close_line(self) -> list[Ticket]:
@@ -118,14 +119,16 @@ class SingletonStep(bootsteps.StartStopStep):
         if self.line and not (self.line.is_in_use() or self._broker.is_in_use()):
             self._broker.pause()
             self._broker.give_back([ticket.raw for ticket in self._close_line() or ()])
+            self._custody.tick_in_the_background()
 
     @_contained
     def shutdown(self, consumer: Any) -> None:
         self.stop(consumer)
         if self._cover:
             self._cover.release_dead()
+        self._custody.request_confirmation()
         self._broker.close()
-        self._custody.forget(before=math.inf)
+        self._custody.close()
         self._store.close()
 
     def _covers(self, message: Any) -> bool:
@@ -250,8 +253,8 @@ class SingletonStep(bootsteps.StartStopStep):
         if not request.has_waited and (delivery := request.delivery()):
             report.waiting(request.task, delivery.holder, verdict)
         request.has_waited = True
-        if not self._custody.put_off(request):
-            line.loop.after(_TRY_AGAIN, partial(self._pipeline.hand_over, request))
+        try_again = partial(line.loop.after, _TRY_AGAIN, partial(self._pipeline.hand_over, request))
+        self._custody.put_off(request, otherwise=try_again)
 
     @_contained
     def cut_off(self, request: WatchedRequest, is_dead: bool) -> None:

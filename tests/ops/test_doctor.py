@@ -5,8 +5,10 @@ from datetime import timedelta
 import pytest
 from celery import shared_task
 from celery.schedules import crontab
+from kombu import Queue
 
 from celery_singleton_lock import SingletonTask
+from celery_singleton_lock.ops.doctor import examine
 from tests.support import decorators
 from tests.support.command_line import PREFIX, abandon, cli, data
 
@@ -146,3 +148,20 @@ def test_a_wrapper_that_may_move_an_argument_that_matters_is_found(app, decorato
     assert troubles(app) == ({"positions": "warning"} if words else {})
     if words:
         assert words in cli(app, "doctor").stdout
+
+
+def test_it_names_the_queue_arguments_by_which_rabbitmq_can_drop_a_job(app):
+    app.conf.singleton_lock_url, app.conf.broker_url = app.conf.broker_url, "amqp://unused"
+    app.conf.task_queues = [
+        Queue("celery", queue_arguments={"x-delivery-limit": 3}),
+        Queue("reports", message_ttl=60, queue_arguments={"x-max-length": 10}),
+        Queue("own", auto_delete=True, queue_arguments={"x-delivery-limit": 3}),
+    ]
+
+    @app.task(base=SingletonTask)
+    def report(): ...
+
+    own, reports = (each.found for each in examine(app) if each.check == "queue limits")
+
+    assert "'own' has x-delivery-limit" in own
+    assert "'reports' has x-message-ttl and x-max-length" in reports

@@ -17,6 +17,7 @@ from typing import Any
 import pytest
 from kombu.transport.redis import PRIORITY_STEPS, Channel
 
+from celery_singleton_lock.worker.brokers.holding_queues import SUFFIX
 from harness import Proxy, RedisServer
 from harness.ports import HOST
 from harness.rabbitmq import RabbitControl
@@ -117,7 +118,21 @@ class RabbitBroker(Broker):
         }[self.kind]
 
     def counts(self, queue: str = "celery") -> tuple[int, int]:
-        return self.control.counts(self.vhost, queue)
+        """With those of the queue's holding queue."""
+        own, held = (self.control.counts(self.vhost, queue + end) for end in ("", SUFFIX))
+        return own[0] + held[0], own[1] + held[1]
+
+    def set_policy(self, pattern: str = "^celery$", **terms: int | str) -> None:
+        """Limits that no client can see, such as ``message_ttl=2000``."""
+
+        def binary(text: int | str) -> int | str:
+            return f'<<"{text}">>' if isinstance(text, str) else text
+
+        pairs = (f"{{{binary(name.replace('_', '-'))}, {binary(v)}}}" for name, v in terms.items())
+        self.control.evaluate(
+            f"ok = rabbit_policy:set({binary(self.vhost)}, {binary('limits')}, {binary(pattern)}, "
+            f"[{', '.join(pairs)}], 0, {binary('queues')}, {binary('tests')})"
+        )
 
 
 @pytest.fixture(params=BROKERS)

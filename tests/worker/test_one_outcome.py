@@ -2,23 +2,25 @@
 
 import os
 import signal
+import time
 
 import pytest
 from celery import shared_task
 from celery.signals import worker_init
 
 from celery_singleton_lock import SingletonTask
-from celery_singleton_lock.worker.brokers.rabbitmq import RabbitBroker
-from tests.support import TIMEOUT, journal, short_lease
+from celery_singleton_lock.worker.brokers import rabbitmq
+from tests.support import TIMEOUT, journal, short_lease, wait_until
 from tests.support.brokers import on_brokers
 from tests.support.deliveries import wait_until_settled
+from tests.support.leaks import library_keys
 from tests.support.stories import wait_until_empty
 
 
 @worker_init.connect
 def renew_messages_early(sender, **_):
     if __name__ in sender.app.conf.imports:
-        RabbitBroker.longest_hold = 1
+        rabbitmq._FIRST_HOLD = 1
 
 
 @shared_task(base=SingletonTask)
@@ -60,8 +62,7 @@ def test_the_copy_that_renews_a_long_jobs_message_never_acts_while_its_worker_li
         name: task.apply_async([name], link_error=errback.s()) for name, task in tasks.items()
     }
     results["too long"] = late.apply_async(["too long"], link_error=errback.s(), time_limit=3)
-    for result in results.values():
-        celery_setup.wait_for_log(f"[{result.id}] received", count=2)
+    wait_until(lambda: broker.control.counts(broker.vhost, "celery.singleton") == (0, len(results)))
 
     for label in ("killed", "killed late"):
         os.kill(journal.wait_started(label)[0].pid, signal.SIGKILL)
@@ -96,3 +97,33 @@ def test_a_worker_that_was_taken_for_dead_keeps_its_outcome_to_itself(celery_set
     frozen.wait_for_record("copy", task_id=result.id)
     wait_until_settled(redis_server)
     assert (errors("job"), journal.runs("callback")) == (["JobLost"], [])
+
+
+@pytest.mark.worker(concurrency=1)
+@pytest.mark.settings(
+    singleton_lock_ttl=6
+)  # After half a lease, a marker stays anyway.
+@on_brokers("redis", "classic")
+def test_a_job_whose_acknowledgement_a_silent_link_has_swallowed_runs_once(
+    celery_setup, broker, lock_server
+):
+    def markers():
+        return lock_server.client.keys("*:ran:call:*")
+
+    journal.open("heard")
+    usual.delay("heard").get(TIMEOUT)
+    wait_until(lambda: not library_keys(lock_server.client) and not markers(), "a confirmation")
+
+    result = usual.delay("unheard")
+    journal.wait_started("unheard")
+    broker.proxy.blackhole()
+    journal.open("unheard")
+    result.get(TIMEOUT)
+    time.sleep(2.5)  # No pause may take the place of the confirmation.
+    assert markers()
+    celery_setup.worker.kill()
+    broker.proxy.refuse()
+    broker.proxy.heal()
+
+    celery_setup.start_worker().wait_for_record("copy", task_id=result.id)
+    assert len(journal.runs("unheard")) == 1

@@ -27,7 +27,7 @@ def broker_of(
     address = consumer.conninfo
     transport = address.transport
     if transport.driver_name == "py-amqp":
-        return RabbitBroker(consumer, covers, lease)
+        return RabbitBroker(consumer, covers)
     if transport.driver_type == "redis" and address.transport_options.get("ack_emulation", True):
         return RedisBroker(consumer, covers, lease, on_recovered)
     return Broker(consumer, covers)

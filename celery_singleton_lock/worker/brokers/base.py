@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,7 +14,8 @@ import kombu
 from celery.bootsteps import RUN
 
 from ...runtime import report
-from .publisher import Publisher
+from .copies import Copy
+from .publisher import OnOutcome, Publisher
 
 #: A ``kombu.Message``.
 Message = Any
@@ -35,19 +37,17 @@ class Broker:
     Nothing raises because the broker is down.
     """
 
-    #: Whether messages can wait here. If not, only ``acknowledge`` and ``publish_again`` act.
+    #: Whether messages can wait here. If not, only ``acknowledge`` and ``replace_with_copy`` act.
     holds = False
-    #: Seconds for which a message may be held. Before they are over, give a waiting one back. For
-    #: a running job's, ``publish_again`` and ``acknowledge``: the copy then arrives like any other.
-    longest_hold = 0.0
+    _publisher_class = Publisher
 
     def __init__(self, consumer: Any, covers: Covers) -> None:
         self._consumer, self._covers = consumer, covers
-        self._publisher = Publisher(consumer.app)
+        self._publisher = self._publisher_class(consumer.app)
         #: By delivery tag, in the order of arrival.
         self._held: dict[Any, Message] = {}
         self._channel: Any = None
-        self._stand_in = _StandIn(self._end_by_tag)
+        self._proxy = ChannelProxy(self._end_by_tag)
         self._mutex = threading.RLock()
         self._errands: deque[Callable[[], None]] = deque()
         #: The thread of Celery's loop. None from ``stop`` to the next ``start``.
@@ -95,6 +95,7 @@ class Broker:
     def close(self) -> None:
         """Call from the step's ``shutdown``, which follows the drain. Gives back what is left."""
         self.stop()
+        self._publisher.wait()
         self._publisher.close()
 
     @contextmanager
@@ -104,6 +105,7 @@ class Broker:
             loop_thread, self._loop_thread = self._loop_thread, threading.get_ident()
             try:
                 self._show_life()
+                self._run_errands()
                 yield
             finally:
                 self._loop_thread = loop_thread
@@ -117,6 +119,13 @@ class Broker:
     def has(self, message: Message) -> bool:
         """Whether it is held. A covered one never is if it came from a Redis ``Broadcast``."""
         return self._held.get(message.delivery_tag) is message
+
+    def may_hold_until(self, message: Message, arrived_at: float) -> float:
+        """Until when a held message may stay, by ``time.monotonic()``. The answer can get later.
+
+        After that, give back a waiting one. For a running job's, call ``replace_with_copy``.
+        """
+        return math.inf
 
     def set_aside(self, message: Message) -> None:
         """From now on it takes no room in the prefetch window. Saying so twice does no harm.
@@ -134,11 +143,16 @@ class Broker:
         """
         self._on_loop(lambda: self._move(message, aside=False) if self.has(message) else None)
 
+    def can_drop_body(self, message: Message) -> bool:
+        """False if it would need its body to be given back safely. Give it back instead: it then
+        returns as a message that does not."""
+        return True
+
     def drop_body(self, message: Message) -> None:
         """Frees a held message's body, headers and properties. The broker still has them all.
 
-        It can then do everything but ``publish_again``. Celery's ``Request`` has references of its
-        own to all three, so let go of that.
+        It can then do everything but ``replace_with_copy``. Celery's ``Request`` has references of
+        its own to all three, so let go of that.
         """
         if self.has(message):
             message.body = message._decoded_cache = None
@@ -153,12 +167,15 @@ class Broker:
         """
         self._on_loop(partial(self._acknowledge, message))
 
-    def give_back(self, messages: Iterable[Message]) -> None:
-        """Returns held messages to their queues. Only ``redelivered`` shows that they were out.
+    def confirm_acknowledgements(self, then: Callable[[], None]) -> None:
+        """Calls ``then``, in any thread, once the broker has carried out each ``acknowledge`` so
+        far. If the connection is lost first, it may never be called."""
+        self._on_loop(partial(self._confirm, then))
 
-        Redis puts them at the front, in the given order. A classic queue puts each where it was.
-        A quorum queue may put them at the back. This worker can get them again, unless paused.
-        A classic queue takes seconds over some thousands at once, except those of ``stop``.
+    def give_back(self, messages: Iterable[Message]) -> None:
+        """Has held messages delivered again, in the given order and ahead of their queues' backlog.
+
+        This worker can get them again, unless it is paused.
         """
         self._on_loop(partial(self._end, list(messages), "give_back"))
 
@@ -180,19 +197,24 @@ class Broker:
     def resume(self) -> None:
         self._on_loop(partial(self._set_paused, False))
 
-    def publish_again(
-        self, message: Message, headers: Mapping[str, Any], countdown: float = 0
-    ) -> bool:
-        """Adds a copy of a covered message to the back of its queue, with ``headers`` merged in.
+    def replace_with_copy(
+        self, message: Message, headers: Mapping[str, Any], then: OnOutcome, countdown: float = 0
+    ) -> None:
+        """Publishes a copy of a covered message in the background, with ``headers`` merged in, and
+        acknowledges the original once the broker has confirmed the copy.
 
-        True once the broker has confirmed it; the caller then acknowledges the original. It blocks
-        until then, and tries twice, so there may be a second copy. A ``countdown`` becomes the
-        copy's ``eta``, for which the next worker waits.
+        ``then`` hears whether it has. After a failure, a copy may arrive all the same.
         """
-        if message.headers is None:
-            raise ValueError("A message whose body was dropped cannot be published again")
-        queue = message.singleton_queue
-        return queue is not None and self._publisher.publish(message, queue, headers, countdown)
+
+        def conclude(is_confirmed: bool) -> None:
+            if is_confirmed:
+                self._acknowledge_copied(message)
+            then(is_confirmed)
+
+        if message.singleton_queue is None:
+            then(False)
+        else:
+            self._publish(self._copy_of(message, headers, countdown), conclude)
 
     # What a broker that holds messages fills in. Each runs under the mutex.
 
@@ -212,6 +234,15 @@ class Broker:
     def _ended(self, messages: list[Message], ending: Ending) -> None:
         pass
 
+    def _confirm(self, then: Callable[[], None]) -> None:
+        pass
+
+    def _copy_of(self, message: Message, headers: Mapping[str, Any], countdown: float) -> Copy:
+        return Copy.of(message, message.singleton_queue, headers, countdown)
+
+    def _acknowledge_copied(self, message: Message) -> None:
+        self._acknowledge(message)
+
     def _set_paused(self, paused: bool) -> None:
         pass
 
@@ -230,7 +261,8 @@ class Broker:
 
     def _deliver(self, to_celery: Callable[..., Any], queue: str, acks: bool, raw: Any) -> None:
         message = self._channel.message_to_python(raw)
-        message.singleton_queue = queue
+        is_fanout = queue in getattr(self._channel, "active_fanout_queues", ())
+        message.singleton_queue = None if is_fanout else queue  # On Redis that has no list.
         with self._mutex:
             passes = not acks or self._arrived(message, queue, self._wants(message))
             too_late = self._loop_thread is None and self.has(message)
@@ -245,7 +277,7 @@ class Broker:
         if earlier := self._held.get(message.delivery_tag):  # Redis keeps a tag at redelivery.
             self._forget(earlier)
         self._held[message.delivery_tag] = message
-        message.channel = self._stand_in
+        message.channel = self._proxy
 
     def _forget(self, message: Message) -> None:
         del self._held[message.delivery_tag]
@@ -268,6 +300,9 @@ class Broker:
             message.ack_log_error(report.logger, self._consumer.connection_errors)
             message.channel, message._state = _ENDED, "RECEIVED"  # Celery may acknowledge it too.
 
+    def _publish(self, copy: Copy, then: OnOutcome) -> None:
+        self._publisher.publish(copy, lambda outcome: self._on_loop(partial(then, outcome)))
+
     def _on_loop(self, errand: Callable[[], None]) -> None:
         """An AMQP connection is not safe for threads, and the loop has to notice new room."""
         with self._mutex:
@@ -289,7 +324,7 @@ def _without_body(queue: str) -> dict[str, Any]:
     return {"_raw": None, "singleton_queue": queue}
 
 
-class _StandIn:
+class ChannelProxy:
     """Takes the place of a held message's channel, to get its ``ack()`` and ``reject()``."""
 
     no_ack_consumers = None
@@ -304,4 +339,4 @@ class _StandIn:
         self._end(tag, "requeue" if requeue else "reject")
 
 
-_ENDED = _StandIn(lambda tag, ending: None)
+_ENDED = ChannelProxy(lambda tag, ending: None)

@@ -15,6 +15,7 @@ from typing import Any
 from amqp import spec
 from celery.utils.quorum_queues import detect_quorum_queues
 from kombu.common import PREFETCH_COUNT_MAX
+from kombu.utils.text import version_string_as_tuple
 
 from ..pipeline import pool_size
 
@@ -33,8 +34,15 @@ def window_of(consumer: Any, on_loop: OnLoop) -> Window:
     return ChannelWindow(consumer, on_loop)
 
 
+def _can_deny_global_prefetch(consumer: Any) -> bool:
+    """From 3.13 on RabbitMQ can be told to, and from 4.3 on it does by default. It then applies the
+    count to each subscription, and tells the client nothing."""
+    version = consumer.connection.connection.server_properties.get("version", "")
+    return version_string_as_tuple(version)[:2] >= (3, 13) if version else False
+
+
 @dataclass(slots=True)
-class _Subscription:
+class Subscription:
     """What AMQP calls a consumer. Its messages stay unacknowledged when it is cancelled."""
 
     queue: str
@@ -53,10 +61,10 @@ class Window:
         self._tasks, self._channel = consumer.task_consumer, consumer.task_consumer.channel
         self._errors = (OSError, *consumer.connection_errors)
         #: By consumer tag. Deliveries can follow a cancellation until the broker has confirmed it.
-        self._subscriptions: dict[str, _Subscription] = {}
+        self._subscriptions: dict[str, Subscription] = {}
         self._cancelling: set[str] = set()
         #: By delivery tag.
-        self._unacknowledged: dict[int, _Subscription] = {}
+        self._unacknowledged: dict[int, Subscription] = {}
         self._aside: set[int] = set()
         #: For each queue, its unacknowledged messages that are not set aside.
         self._busy: Counter[str] = Counter()
@@ -73,7 +81,7 @@ class Window:
         subscription.unacknowledged += 1
         self._busy[subscription.queue] += 1
 
-    def subscription_of(self, tag: int) -> object:
+    def subscription_of(self, tag: int) -> Subscription:
         return self._unacknowledged[tag]
 
     def move(self, tag: int, aside: bool) -> None:
@@ -92,6 +100,9 @@ class Window:
     def set_paused(self, paused: bool) -> None:
         self._paused = paused
         self._adjust_all()
+
+    def is_fetching(self, queue: str) -> bool:
+        return not (self._paused or self._closed) and queue in self._tasks._queues
 
     def close(self) -> None:
         self._closed = True
@@ -119,6 +130,31 @@ class Window:
     def _celery_sets(self, prefetch_count: int) -> None:
         raise NotImplementedError
 
+    def _renew_if_full(self, queue: str, exactly: bool) -> None:
+        """Where the count applies to each subscription, more room takes a new subscription."""
+        consumer = self._consumer
+        usual = min(consumer.initial_prefetch_count, PREFETCH_COUNT_MAX)
+        if not (queue in self._unsubscribed or self._is_full(queue, usual)):
+            return
+        # Celery's count also has one for each message that waits for its countdown.
+        room = min(consumer.qos.value - self._busy[queue], usual)
+        if not usual:
+            self._subscribe(queue)
+        elif room > 0 and (exactly or usual - room < pool_size(consumer)):
+            told = self._told
+            self._tell(room)
+            self._subscribe(queue)
+            self._tell(told)  # for the subscriptions that Celery starts
+        elif room > 0:
+            self._correct_later()
+
+    def _is_full(self, queue: str, usual: int) -> bool:
+        """Whether its subscription is full, and would not be in plain Celery."""
+        current = self._subscriptions.get(self._tasks._active_tags.get(queue))
+        if not current or not 0 < current.size <= current.unacknowledged:
+            return False
+        return bool(current.aside or current.size < usual)
+
     def _count(self, tag: int, aside: bool) -> None:
         subscription, change = self._unacknowledged[tag], 1 if aside else -1
         (self._aside.add if aside else self._aside.remove)(tag)
@@ -140,7 +176,7 @@ class Window:
 
     def _note(self, *args: Any, **options: Any) -> Any:
         if tag := options.get("consumer_tag"):
-            self._subscriptions[tag] = _Subscription(options.get("queue", ""), self._told)
+            self._subscriptions[tag] = Subscription(options.get("queue", ""), self._told)
         return self._basic_consume(*args, **options)
 
     def _tell(self, count: int) -> None:
@@ -168,6 +204,10 @@ class ChannelWindow(Window):
 
     _is_global = True
 
+    def __init__(self, consumer: Any, on_loop: OnLoop) -> None:
+        super().__init__(consumer, on_loop)
+        self._may_be_denied = _can_deny_global_prefetch(consumer)
+
     def _wanted(self) -> int:
         count: int = self._consumer.qos.value
         unlimited = not 0 < count <= PREFETCH_COUNT_MAX
@@ -186,7 +226,9 @@ class ChannelWindow(Window):
             self._tell(wanted)
         elif excess:  # A job has ended, and the next will probably need its room.
             self._correct_later()
-        if queue in self._unsubscribed:
+        if self._may_be_denied:  # Where the count is global after all, this does no harm.
+            self._renew_if_full(queue, exactly)
+        elif queue in self._unsubscribed:
             self._subscribe(queue)
 
 
@@ -199,25 +241,4 @@ class ConsumerWindows(Window):
         self._on_loop(lambda: self._tell(prefetch_count))
 
     def _resize(self, queue: str, exactly: bool) -> None:
-        consumer = self._consumer
-        usual = min(consumer.initial_prefetch_count, PREFETCH_COUNT_MAX)
-        if not (queue in self._unsubscribed or self._is_choked(queue, usual)):
-            return
-        # Celery's count also has one for each message that waits for its countdown.
-        room = min(consumer.qos.value - self._busy[queue], usual)
-        if not usual:
-            self._subscribe(queue)
-        elif room > 0 and (exactly or usual - room < pool_size(consumer)):
-            told = self._told
-            self._tell(room)
-            self._subscribe(queue)
-            self._tell(told)  # for the subscriptions that Celery starts
-        elif room > 0:
-            self._correct_later()
-
-    def _is_choked(self, queue: str, usual: int) -> bool:
-        """Whether its subscription is full, and would not be in plain Celery."""
-        current = self._subscriptions.get(self._tasks._active_tags.get(queue))
-        if not current or not 0 < current.size <= current.unacknowledged:
-            return False
-        return bool(current.aside or current.size < usual)
+        self._renew_if_full(queue, exactly)

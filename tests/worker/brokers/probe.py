@@ -22,7 +22,7 @@ class Probe(bootsteps.StartStopStep):
     def __init__(self, consumer, **kwargs):
         super().__init__(consumer, **kwargs)
         Probe.here, self.conf = self, consumer.app.conf
-        self.arrivals, self.messages, self.jobs = [], {}, []
+        self.arrivals, self.messages, self.jobs, self.copies = [], {}, [], []
         self.broker = broker_of(
             consumer,
             lambda message: message.headers.get("task") in (waiter.name, job.name),
@@ -98,6 +98,10 @@ def drive(panel, action, ids=(), **options):
         return probe.broker.give_back(messages)
     if action == "requeue":
         return [message.requeue() for message in messages]
+    if action == "replace_with_copy":
+        return probe.broker.replace_with_copy(*messages, then=probe.copies.append, **options)
+    if action == "copies":
+        return probe.copies
     method = getattr(probe.broker, action)
     return [method(message, **options) for message in messages] if ids else method()
 
@@ -123,6 +127,13 @@ def arrivals(worker, count):
         interval=0.05,
     )
     return ask(worker, "arrivals")
+
+
+def replace_with_copy(worker, task_id, headers=None, **options):
+    """Returns whether the broker has confirmed the copy."""
+    before = len(ask(worker, "copies"))
+    ask(worker, "replace_with_copy", task_id, headers=headers or {}, **options)
+    return wait_until(lambda: ask(worker, "copies")[before:], "the broker's answer")[0]
 
 
 def send_waiters(count, *args, **options):

@@ -178,19 +178,15 @@ def test_a_running_jobs_message_after_a_lost_connection(celery_setup, broker):
 
 @on_brokers("quorum")
 @pytest.mark.worker(count=0)
+@pytest.mark.settings(probe_keeps_bodies=True)
 def test_a_message_is_not_lost_to_the_delivery_limit(celery_setup, broker):
-    limit = {"delivery-limit": 6}
-    terms = ", ".join(f'{{<<"{name}">>, {value}}}' for name, value in limit.items())
-    broker.control.evaluate(
-        f'ok = rabbit_policy:set(<<"{broker.vhost}">>, <<"limit">>, <<"^celery$">>, '
-        f'[{terms}], 0, <<"queues">>, <<"test">>)'
-    )
+    broker.set_policy(delivery_limit=1)
     worker = celery_setup.start_worker()
     (only,) = send_waiters(1)
-    for count in range(1, 15):
+    for count in range(1, 5):
         arrivals(worker, count)
         ask(worker, "give_back", only)
-    assert arrivals(worker, 15) == [only] * 15
+    assert arrivals(worker, 5) == [only] * 5
     broker.wait_for(ready=0, unacknowledged=1)
 
 

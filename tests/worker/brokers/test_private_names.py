@@ -8,6 +8,7 @@ from pathlib import Path
 import amqp
 import kombu
 import pytest
+from celery.worker.consumer import Consumer
 
 from celery_singleton_lock.worker import brokers
 
@@ -17,6 +18,7 @@ NAMES = {
     "message": {"_decoded_cache", "_raw", "_state"},
     "consumer": {"_active_tags", "_basic_consume", "_queues", "_receive_callback"},
     "transport": {"_callbacks", "_reject_inbound_message"},
+    "celery's consumer": {"_limit_post_eta", "_limit_task"},
     "lock": {"_is_owned"},
     "amqp channel": {"_confirm_selected"},
     "channel": {
@@ -49,6 +51,7 @@ def test_every_listed_name_exists(redis_server):
             "consumer": kombu.Consumer(channel),
             "transport": channel.connection,
             "channel": channel,
+            "celery's consumer": Consumer,
             "lock": threading.RLock(),
             "amqp channel": amqp.Channel(unconnected),
         }

@@ -10,7 +10,14 @@ from kombu import Exchange, Queue
 from harness import Proxy
 from tests.support import journal, wait_until
 from tests.support.brokers import on_brokers
-from tests.worker.brokers.probe import SETTINGS, arrivals, ask, waiter
+from tests.worker.brokers.probe import (
+    SETTINGS,
+    arrivals,
+    ask,
+    replace_with_copy,
+    send_waiters,
+    waiter,
+)
 
 pytestmark = [
     pytest.mark.settings(
@@ -34,16 +41,21 @@ def listen(sender, **_):
         signals.before_task_publish.connect(note_publish)
 
 
-def take(app, queue="celery"):
+def copies_queue(broker):
+    return "celery" if broker.kind == "redis" else "celery.singleton"
+
+
+def take(app, queue):
     with app.connection_for_write() as connection:
         source = Queue(queue, no_declare=True)(connection.default_channel)
         return wait_until(lambda: source.get(no_ack=True, accept=["json", "pickle"]), "a message")
 
 
 def described(message):
-    varying = {"delivery_tag", "delivery_info", "application_headers"}
+    varying = {"delivery_tag", "delivery_info", "application_headers", "expiration"}
+    varying |= {"x-delivery-count", "singleton_moved"}
     properties = {key: value for key, value in message.properties.items() if key not in varying}
-    headers = {key: value for key, value in message.headers.items() if key != "x-delivery-count"}
+    headers = {key: value for key, value in message.headers.items() if key not in varying}
     return message.payload, message.content_type, headers, properties
 
 
@@ -75,9 +87,12 @@ def test_a_copy_has_everything_and_goes_to_one_queue(celery_setup, broker):
     arrivals(worker, 1)
     ask(worker, "pause")
 
-    assert ask(worker, "publish_again", "sent", headers={"new": 1}) == [True]
+    assert replace_with_copy(worker, "sent", {"new": 1})
 
-    assert described(take(app)) == (payload, content_type, headers | {"new": 1}, properties)
+    copy = take(app, copies_queue(broker))
+    assert described(copy) == (payload, content_type, headers | {"new": 1}, properties)
+    assert "expiration" not in copy.properties
+    broker.wait_for(ready=0, unacknowledged=0)
     assert broker.counts("other") == (0, 0)
     assert journal.runs("published") == []  # No receiver in the worker has had a say.
 
@@ -86,30 +101,28 @@ def test_a_copy_has_everything_and_goes_to_one_queue(celery_setup, broker):
 def test_it_survives_a_dead_connection(celery_setup, broker):
     with Proxy(broker.proxy.target_port) as writing:
         worker = celery_setup.start_worker(settings={"broker_write_url": broker.url(writing.port)})
-        celery_setup.app.send_task(waiter.name, task_id="sent", ignore_result=True)
-        arrivals(worker, 1)
+        first, second = send_waiters(2)
+        arrivals(worker, 2)
         ask(worker, "pause")
-        assert ask(worker, "publish_again", "sent", headers={}) == [True]
+        assert replace_with_copy(worker, first)
         writing.cut()
-        assert ask(worker, "publish_again", "sent", headers={}, countdown=50) == [True]
+        assert replace_with_copy(worker, second, countdown=50)
 
-    assert take(celery_setup.app).headers["eta"] is None
-    eta = datetime.fromisoformat(take(celery_setup.app).headers["eta"])
+    assert take(celery_setup.app, copies_queue(broker)).headers["eta"] is None
+    eta = datetime.fromisoformat(take(celery_setup.app, copies_queue(broker)).headers["eta"])
     assert 0 < eta.timestamp() - time.time() <= 50
 
 
 @on_brokers("classic")
-def test_a_copy_that_the_broker_refuses_is_not_called_published(celery_setup, broker):
+def test_a_message_is_kept_if_the_broker_refuses_its_copy(celery_setup, broker):
     worker = celery_setup.start_worker()
-    celery_setup.app.send_task(waiter.name, task_id="sent", ignore_result=True)
-    arrivals(worker, 1)
+    ids = send_waiters(2)
+    arrivals(worker, 2)
     ask(worker, "pause")
-    broker.control.evaluate(
-        f'ok = rabbit_policy:set(<<"{broker.vhost}">>, <<"full">>, <<"^celery$">>, '
-        '[{<<"max-length">>, 1}, {<<"overflow">>, <<"reject-publish">>}], 0, <<"queues">>, <<"t">>)'
-    )
+    broker.set_policy("singleton$", max_length=1, overflow="reject-publish")
 
-    assert ask(worker, "publish_again", "sent", "sent", headers={}) == [True, False]
+    assert [replace_with_copy(worker, each) for each in ids] == [True, False]
+    assert ask(worker, "has", *ids) == [False, True]
     assert len(worker.records("not_published")) == 1
 
 
@@ -121,6 +134,8 @@ def test_a_copy_of_a_natively_delayed_message_forgets_that_way(celery_setup, bro
     arrivals(worker, 1)
     ask(worker, "pause")
 
-    assert ask(worker, "publish_again", "sent", headers={}) == [True]
+    assert replace_with_copy(worker, "sent")
 
-    assert not [name for name in take(celery_setup.app).headers if "death" in name]
+    assert not [
+        name for name in take(celery_setup.app, "celery.singleton").headers if "death" in name
+    ]

@@ -1,0 +1,63 @@
+"""A message that a worker has replaced with a copy on RabbitMQ. The task sees no difference."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+from kombu.utils.limits import TokenBucket
+
+#: The copy's header. It is part of the stored format, and is removed as the copy arrives.
+HEADER = "singleton_moved"
+
+#: What the task had asked of the original, if the copy was made for that.
+Asked = Literal["reject", "requeue"] | None
+
+
+def header_for(message: Any, asked: Asked = None, *, redelivered: bool = False) -> dict[str, Any]:
+    """Celery sends a retry by the route that its message came by, so the copy remembers that."""
+    info = message.delivery_info
+    fields = {name: info[name] for name in ("exchange", "routing_key")}
+    fields["redelivered"] = redelivered or info["redelivered"]
+    return {HEADER: fields | ({"asked": asked} if asked else {})}
+
+
+def restore(message: Any) -> Asked:
+    """Makes a delivered copy look like its original."""
+    fields = message.headers.pop(HEADER, None)
+    if not isinstance(fields, dict):
+        return None
+    info = message.delivery_info
+    info.update({name: fields.get(name, info[name]) for name in ("exchange", "routing_key")})
+    info["redelivered"] = info["redelivered"] or bool(fields.get("redelivered"))
+    message.singleton_was_moved = fields.get("asked") is None
+    return fields.get("asked")
+
+
+def was_moved(message: Any) -> bool:
+    """Whether this delivery is the library's doing alone. Celery has seen the message before."""
+    return getattr(message, "singleton_was_moved", False)
+
+
+def exempt_from_rate_limits(consumer: Any) -> None:
+    """Each delivery spends a token of its task's ``rate_limit``, and the original has spent one."""
+
+    def limit(celerys: Callable[..., Any], request: Any, bucket: Any, tokens: int) -> Any:
+        return celerys(request, TokenBucket(1) if was_moved(request.message) else bucket, tokens)
+
+    consumer._limit_task = partial(limit, consumer._limit_task)
+    consumer._limit_post_eta = partial(limit, consumer._limit_post_eta)
+
+
+class ReceivedOnce(logging.Filter):
+    """Keeps Celery from logging "received" a second time for the task that it is told of."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.task_id: object = None
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        task_id = getattr(record, "data", {}).get("id")
+        return task_id is None or task_id != self.task_id

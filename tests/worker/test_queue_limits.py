@@ -1,0 +1,256 @@
+"""On RabbitMQ, time spent waiting or running never makes a queue's limits drop a message.
+
+The limits are set by policy, which no client can see, unless a test says otherwise.
+"""
+
+import contextlib
+import signal
+import time
+
+import pytest
+from celery import shared_task
+from celery.exceptions import Reject
+from celery.signals import worker_init
+from kombu import Queue
+
+from celery_singleton_lock import SingletonTask, hold
+from celery_singleton_lock.worker import budget
+from celery_singleton_lock.worker.brokers import publisher, rabbitmq
+from tests.support import LONG_TTL, TIMEOUT, journal, need, wait_until
+from tests.support.brokers import on_brokers
+from tests.support.rabbitmq import SharedRabbitMQ
+
+pytestmark = pytest.mark.worker(concurrency=2)
+MESSAGE_TTL = 2
+
+
+@worker_init.connect
+def scale_down(sender, **_):
+    conf = sender.app.conf
+    if __name__ in conf.imports:
+        rabbitmq._FIRST_HOLD, publisher._TIMEOUT = conf.get("test_first_hold", 0.5), 2
+        budget.BYTES = budget._LEAST_FOR_BODIES = conf.get("test_budget", budget.BYTES)
+
+
+@shared_task(base=SingletonTask, locks=["printer"])
+def page(number):
+    journal.work("page", number=number)
+    return number
+
+
+@shared_task(base=SingletonTask, bind=True, acks_late=True)
+def late(self):
+    journal.work("late", gate="go")
+    return self.request.delivery_info
+
+
+@shared_task(base=SingletonTask, bind=True, locks=["printer"], rate_limit="1/h")
+def route(self):
+    return self.request.delivery_info
+
+
+@shared_task(base=SingletonTask, acks_late=True, locks=["printer"])
+def rejects(label, requeue, gate=None):
+    journal.work(label, gate=gate)
+    raise Reject(requeue=requeue)
+
+
+@shared_task(acks_late=True)
+def ordinary(label="ordinary", requeue=False):
+    journal.work(label)
+    if requeue:
+        raise Reject(requeue=True)
+    return label
+
+
+def printer():
+    return hold("printer", ttl=LONG_TTL)
+
+
+def send_pages(celery_setup, count):
+    results = [page.delay(number) for number in range(count)]
+    celery_setup.wait_for_record("waiting", count=count)
+    return results
+
+
+def wait_until_moved(broker, count):
+    held = broker.control.counts
+    wait_until(lambda: held(broker.vhost, "celery.singleton") == (0, count), interval=0.05)
+    wait_until(lambda: held(broker.vhost, "celery") == (0, 0), interval=0.05)
+
+
+def assert_each_ran_once(results):
+    numbers = list(range(len(results)))
+    assert [result.get(TIMEOUT) for result in results] == numbers
+    assert sorted(run.details["number"] for run in journal.runs("page")) == numbers
+
+
+@on_brokers("classic", "quorum")
+@pytest.mark.settings(test_budget=40_000, singleton_lock_ttl=2)  # Most waiters lose their bodies.
+@pytest.mark.parametrize("pattern", ["^celery$", "^celery"], ids=["its queue", "all queues"])
+def test_waiters_older_than_the_ttl_outlast_a_kill(celery_setup, broker, pattern):
+    broker.set_policy(pattern, message_ttl=MESSAGE_TTL * 1000)
+    celery_setup.start_worker(args=["--queues=elsewhere"])
+    with printer():
+        results = send_pages(celery_setup, 12)
+        wait_until_moved(broker, 12)
+        celery_setup.app.control.add_consumer("celery", reply=True, limit=2, timeout=TIMEOUT)
+        time.sleep(MESSAGE_TTL)
+        celery_setup.worker.kill()
+
+    assert_each_ran_once(results)
+
+
+@on_brokers("classic", "quorum")
+@pytest.mark.settings(test_first_hold=600)
+def test_waiters_past_the_ttl_and_the_length_limit_outlast_the_only_workers_restart(
+    celery_setup, broker
+):
+    with printer():
+        results = send_pages(celery_setup, 15)
+        broker.set_policy(message_ttl=MESSAGE_TTL * 1000, max_length=3)
+        time.sleep(MESSAGE_TTL)
+        celery_setup.worker.signal(signal.SIGTERM)
+        assert celery_setup.worker.wait() == 0
+    celery_setup.start_worker()
+
+    assert_each_ran_once(results)
+
+
+@on_brokers("classic")
+@pytest.mark.settings(test_first_hold=600, singleton_lock_ttl=2)
+def test_a_job_that_started_before_it_expired_outlasts_a_kill(celery_setup, broker):
+    result = late.apply_async(expires=3)
+    journal.wait_started()
+    wait_until_moved(broker, 1)
+    time.sleep(2)
+    celery_setup.worker.kill()
+    journal.open("go")
+    celery_setup.start_worker()
+
+    assert result.get(TIMEOUT)["redelivered"]
+    assert len(journal.runs("late")) == 2
+
+
+@on_brokers("classic")
+def test_a_moved_message_looks_like_its_original_and_spends_no_token(celery_setup, broker):
+    with printer():
+        waited = route.delay()
+        running = late.delay()
+        wait_until_moved(broker, 2)
+    journal.open("go")
+
+    assert waited.get(TIMEOUT) == running.get(TIMEOUT)
+    broker.wait_for(ready=0, unacknowledged=0)
+    assert len(journal.runs("late")) == 1
+    assert celery_setup.logs().count("] received") == 2
+    assert len(celery_setup.records("waiting")) == 1
+    assert not celery_setup.records("copy")
+
+
+@on_brokers("quorum")
+def test_a_tasks_own_rejections_count_and_reach_the_dead_letter_exchange(celery_setup, broker):
+    with celery_setup.app.connection_for_write() as connection:
+        Queue("dead")(connection.default_channel).queue_declare()
+    broker.set_policy(delivery_limit=7, dead_letter_exchange="", dead_letter_routing_key="dead")
+
+    def wait_for_dead_letters(count):
+        broker.wait_for(ready=count, unacknowledged=0, queue="dead")
+
+    ordinary.delay("plain", requeue=True)
+    rejects.delay("at once", requeue=True)
+    wait_for_dead_letters(2)
+    assert len(journal.runs("at once")) == len(journal.runs("plain")) == 8
+
+    with printer():
+        rejects.delay("in mid-run", requeue=False, gate="go")
+        wait_until_moved(broker, 1)
+    journal.open("go")
+    wait_for_dead_letters(3)
+    rejects.delay("after a copy", requeue=False, gate="later")
+    wait_until_moved(broker, 1)
+    journal.open("later")
+    wait_for_dead_letters(4)
+    with printer():
+        rejects.delay("after a wait", requeue=True)
+        wait_until_moved(broker, 1)
+    wait_for_dead_letters(5)
+
+    broker.wait_for(ready=0, unacknowledged=0)
+    labels = ("in mid-run", "after a copy", "after a wait")
+    assert [len(journal.runs(label)) for label in labels] == [1, 1, 9]
+
+
+@on_brokers("classic")
+@pytest.mark.worker(count=0)
+def test_a_worker_that_may_not_declare_a_holding_queue_says_so_and_works(celery_setup, broker):
+    broker.control.evaluate(
+        'ok = rabbit_auth_backend_internal:set_permissions(<<"guest">>, '
+        f'<<"{broker.vhost}">>, <<"^(?!.*singleton$)">>, <<".*">>, <<".*">>, <<"tests">>)'
+    )
+    worker = celery_setup.start_worker()
+    with printer():
+        results = send_pages(celery_setup, 3)
+        worker.signal(signal.SIGTERM)
+        assert worker.wait() == 0
+    celery_setup.start_worker()
+
+    assert_each_ran_once(results)
+    assert len(worker.records("no_holding_queue")) == len(worker.records("requeued")) == 1
+
+
+@on_brokers("classic")
+def test_the_workers_heartbeat_is_celerys_own(celery_setup, broker):
+    timeouts = broker.control.evaluate(
+        "[proplists:get_value(timeout, C) || C <- rabbit_networking:connection_info_all("
+        f'[vhost, timeout]), proplists:get_value(vhost, C) =:= <<"{broker.vhost}">>] ++ [1000]'
+    )
+    assert {int(each) for each in timeouts.strip("[]").split(",")} - {0, 1000} == {60}
+
+
+@on_brokers("classic")
+@pytest.mark.settings(include=["tests.support.denied_global_prefetch"], test_first_hold=600)
+def test_waiters_take_no_room_where_the_server_denies_a_global_prefetch_count(celery_setup, broker):
+    with printer():
+        results = send_pages(celery_setup, 30)
+        assert ordinary.delay().get(TIMEOUT) == "ordinary"
+
+    assert_each_ran_once(results)
+
+
+class TestAlarm:
+    @pytest.fixture
+    def shared_rabbitmq(self, tmp_path):
+        """A server for this test alone, because an alarm holds up every publisher."""
+        need("rabbitmq-server")
+        with contextlib.closing(SharedRabbitMQ(tmp_path)) as server:
+            yield server
+
+    @on_brokers("classic")
+    @pytest.mark.worker(count=0)
+    def test_ordinary_tasks_and_waiters_go_on(self, celery_setup, broker):
+        with printer():
+            late.delay()
+            results = [page.delay(number) for number in range(3)]
+            for _ in range(40):
+                paced.delay()
+            broker.wait_for(ready=44, unacknowledged=0)
+            broker.control.evaluate("vm_memory_monitor:set_vm_memory_high_watermark(0.0000001)")
+            wait_until(lambda: broker.control.evaluate("rabbit_alarm:get_alarms()") != "[]")
+            celery_setup.start_worker()
+            celery_setup.wait_for_record("not_published")
+            starts = [run.start for run in journal.wait_ended("paced", 40)]
+        assert_each_ran_once(results)
+        assert max(b - a for a, b in zip(starts, starts[1:], strict=False)) < 2  # noqa: RUF007
+
+        broker.control.evaluate("vm_memory_monitor:set_vm_memory_high_watermark(0.4)")
+        wait_until(lambda: broker.control.counts(broker.vhost, "celery") == (0, 0))
+        journal.open("go")
+        broker.wait_for(ready=0, unacknowledged=0)
+        assert_each_ran_once(results)
+        assert len(journal.runs("late")) == 1
+
+
+@shared_task
+def paced():
+    journal.work("paced", seconds=0.1)
