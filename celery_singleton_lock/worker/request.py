@@ -22,7 +22,7 @@ from ..store.started import had_started
 from ..store.verdicts import Joined, Replaced, Verdict, Wait
 from . import events, merged
 from .attempt import Dropped, MustWait
-from .delivery import RECEIPT, Delivery, Receipt, name_from
+from .delivery import RECEIPT, Delivery, Receipt
 from .pipeline import context_of, request_by_id
 from .run_hooks import skipping_after_return
 
@@ -116,13 +116,6 @@ class WatchedRequest(Request):
 
     def write_header(self, fields: Header) -> None:
         self.header = self.request_dict[HEADER] = fields
-
-    def name_for_this_worker(self) -> None:
-        """Each worker's delivery of a broadcast is a message of its own, and not a copy."""
-        if "sent_as" not in self.header and (delivery := self.delivery()):
-            sent_as = delivery.message.call
-            name = name_from(f"{sent_as} {self.hostname}")
-            self.write_header(delivery.header_now(call=name, sent_as=sent_as))
 
     def delivery(self) -> Delivery | None:
         """None if its arguments make no job. The pool meets the same error, and fails the task."""
