@@ -68,6 +68,8 @@ class Message:
     #: Whether it has reached a worker without a run, and needs one.
     unclaimed: bool = False
     is_redelivered: bool = False
+    #: Whether it was published again because it had to wait, as on a broker that cannot hold it.
+    was_put_off: bool = False
     #: Whether it has neither a header nor a delivery tag to be named by. Then its name comes from
     #: its task id, and a marker under that name is an earlier call's.
     name_may_repeat: bool = False
@@ -140,7 +142,7 @@ class Message:
 _SENT_AS_THEY_ARE = (
     "call", "id", "variant", "gen", "rank", "wants", "stores", "pinned", "is_step", "is_retry",
     "parent", "route", "stamps", "overrides", "unclaimed", "is_redelivered", "name_may_repeat",
-    "acks_late", "sent_as",
+    "acks_late", "sent_as", "was_put_off",
 )  # fmt: skip
 _sent_as_they_are = attrgetter(*_SENT_AS_THEY_ARE)
 _own_fields = attrgetter(*(each.name for each in fields(Message) if each.init))

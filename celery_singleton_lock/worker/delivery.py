@@ -172,6 +172,7 @@ def _message(task: Task, request: Context, task_id: str, sent: Header, job: Job)
 
     message = Message(options.name, policy, options.ttl, name, task_id, job.identity)
     message.sent_as = sent.get("sent_as")
+    message.was_put_off = bool(sent.get("put_offs"))
     message.overrides = "policy" in sent
     if policy.merges:
         message.gen, message.rank = sent.get("gen"), sent.get("rank") if policy.replaces else None

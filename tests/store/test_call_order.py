@@ -148,6 +148,14 @@ def test_purged_messages_cost_one_lease_together_and_a_failed_publish_nothing(st
     run(stage, stage.receive(step(stage)))
 
 
+@pytest.mark.parametrize(("policy", "waits"), [("latest", True), ("join", False)])
+def test_where_no_worker_can_be_woken_only_latest_keeps_the_order(stage, policy, waits):
+    variant(stage, "a", policy)
+    later = stage.receive(variant(stage, "b", policy), was_put_off=True)
+
+    assert is_held_back(stage, later) == waits
+
+
 def test_a_claim_whose_reply_was_lost_takes_one_place(stage):
     message = stage.message("latest", is_step=True)
     stage.store.claim(message)

@@ -155,6 +155,11 @@ end
 
 -- Asks for the locks, once the calls before this one have run.
 local function acquire_in_order(number)
+  -- Nobody can wake a message that is put off, so each turn would take seconds. Only "latest" is worth that.
+  if message.was_put_off and not message.rank then
+    remove_place(job, number)
+    return acquire(locks, bid)
+  end
   local verdict = wait_for_earlier_calls(job, number, bid)
   if verdict then
     release(locks, bid)
