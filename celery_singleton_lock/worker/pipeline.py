@@ -15,7 +15,6 @@ from celery.app.task import Context
 
 from .patches import patches_of, shutdown
 from .patches.consumer import check_pool_queue, check_worker_state, divert_requests
-from .patches.control import amend_replies as amend_replies
 from .patches.pool import kind_of
 
 #: A ``celery.worker.request.Request``.
@@ -135,13 +134,6 @@ class Pipeline:
         return list(self._state.active_requests)
 
     # One request
-
-    def is_broadcast(self, request: Request) -> bool:
-        """Whether every worker gets its message."""
-        if not (exchange := request.delivery_info["exchange"]):
-            return False
-        exchanges = (queue.exchange for queue in self._consumer.task_consumer.queues)
-        return any(each and each.name == exchange and each.type == "fanout" for each in exchanges)
 
     def set_aside(self, request: Request) -> None:
         """It no longer counts as on its way to the pool. A revoke still finds it."""

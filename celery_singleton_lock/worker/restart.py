@@ -24,7 +24,7 @@ def can_restart(message: object) -> bool:
     )
 
 
-def watch(store: Store) -> None:
+def watch(_: Store | None = None) -> None:
     """Call it once the job has its lease."""
     _thread().ensure_running()
 

@@ -22,7 +22,6 @@ from . import inspection, sweeper, workflows
 from .cover import Cover
 from .patches import Patches, control, patches_of, pool, requests, shutdown, tasks
 from .request import WatchedRequest
-from .revokes import RevokeNotes
 from .step import SingletonStep, guarded_tasks
 
 if TYPE_CHECKING:
@@ -56,7 +55,6 @@ class SingletonWorkerStep(bootsteps.StartStopStep):
         super().__init__(worker, **kwargs)
         worker.singleton_step = self
         self.has_ended = False
-        self.revokes: RevokeNotes | None = None
         self._cover: Cover | None = None
         self._store: Store | None = None
         with suppress(ConfigurationError):  # Any task may call hold(), if the app has a Redis.
@@ -83,7 +81,6 @@ class SingletonWorkerStep(bootsteps.StartStopStep):
                 + ", ".join(sorted(guarded_tasks(app)))
             )
         singletons = [app.tasks[name] for name in guarded_tasks(app)]
-        self.revokes = RevokeNotes(store)
         patches.apply(pool.check_pool_class, worker.pool)
         patches.apply(requests.check_request_class, singletons, WatchedRequest)
         patches.apply(requests.check_events)
@@ -167,9 +164,10 @@ def _check_server(store: Store) -> None:
 
 def _hear_revoke(consumer: Any, task_ids: list[Any], stamps: dict[str, Any]) -> None:
     def hear() -> None:
-        if (step := getattr(consumer, "singleton_watcher", None)) and step.line:
-            step.line.loop.soon(step.line.hear_revoke)
-        if notes := consumer.controller.singleton_step.revokes:
-            notes.add([*map(text_of, task_ids), *stamp_names(stamps)])
+        names = [*map(text_of, task_ids), *stamp_names(stamps)]
+        if step := getattr(consumer, "singleton_watcher", None):
+            step.hear_revoke(names)
+        elif guarded_tasks(consumer.app):  # An essential patch has not taken hold.
+            heartbeat.owe(store_of(consumer.app), partial(Store.revoke, names=names))
 
     threads.survive(hear)
