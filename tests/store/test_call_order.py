@@ -90,8 +90,9 @@ def test_the_newest_waits_through_an_older_calls_run_and_its_long_backoff(stage,
 
 def test_the_newest_waits_for_a_step_whose_worker_died(stage):
     message = step(stage, acks_late=True)
-    stage.start(message)
+    running = stage.start(message)
     newest = stage.deliver(stage.send("latest"))
+    keep_asking(stage, 60, newest, running=running)
     stage.wait(LEASE + 4)
 
     assert is_held_back(stage, newest)
@@ -152,8 +153,10 @@ def test_purged_messages_cost_one_lease_together_and_a_failed_publish_nothing(st
 def test_where_no_worker_can_be_woken_only_latest_keeps_the_order(stage, policy, waits):
     variant(stage, "a", policy)
     later = stage.receive(variant(stage, "b", policy), was_put_off=True)
+    assert is_held_back(stage, later)
 
-    assert is_held_back(stage, later) == waits
+    later.holder.waiter = None
+    assert (stage.ask(later, patience=0) == "wait") == waits
 
 
 def test_a_claim_whose_reply_was_lost_takes_one_place(stage):

@@ -155,8 +155,8 @@ end
 
 -- Asks for the locks, once the calls before this one have run.
 local function acquire_in_order(number)
-  -- Nobody can wake a message that is put off, so each turn would take seconds. Only "latest" is worth that.
-  if message.was_put_off and not message.rank then
+  -- On a broker such as SQS no waiter holds the message, so each turn would take seconds. Only "latest" is worth that.
+  if message.was_put_off and not (bid.waiter or message.rank) then
     remove_place(job, number)
     return acquire(locks, bid)
   end
