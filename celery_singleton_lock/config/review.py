@@ -43,6 +43,7 @@ def ignored_input(app: Celery) -> Iterator[Ignored]:
     yield from _of_settings(app)
     yield from _of_beat(app)
     yield from _of_routes(app.conf.task_routes)
+    yield from _of_annotations(app.conf.task_annotations)
 
 
 def warn_of_ignored_input(app: Celery) -> None:
@@ -116,11 +117,24 @@ def _of_beat(app: Celery) -> Iterator[Ignored]:
 
 
 def _of_routes(routes: Any) -> Iterator[Ignored]:
-    """``task_routes`` is a mapping or a list of pairs, or a list of those and of routers."""
-    for table in routes if isinstance(routes, (list, tuple)) else [routes]:
+    for pattern, option in _options_in(routes):
+        found = f"task_routes sets {option} for {pattern}, which a route cannot do"
+        yield Ignored("routes", found, "Set it on the task, or in task_annotations.")
+
+
+def _of_annotations(annotations: Any) -> Iterator[Ignored]:
+    for pattern, option in _options_in(annotations):
+        if pattern != "*" and "*" in str(pattern):
+            found = f"task_annotations sets {option} for {pattern}, and takes no pattern"
+            yield Ignored("annotations", found, 'Name each task, or use "*" for all.')
+
+
+def _options_in(setting: Any) -> Iterator[tuple[Any, str]]:
+    """Each entry that has an option of ours, by its key. The setting is a table or a list of
+    tables and of objects, and a table is a mapping or a list of pairs."""
+    for table in setting if isinstance(setting, (list, tuple)) else [setting]:
         pairs = table.items() if isinstance(table, Mapping) else table
         for pair in pairs if isinstance(table, (Mapping, list, tuple)) else ():
             match pair:
-                case (pattern, Mapping() as route) if names := route.keys() & option_names.NAMES:
-                    found = f"task_routes sets {min(names)} for {pattern}, which a route cannot do"
-                    yield Ignored("routes", found, "Set it on the task, or in task_annotations.")
+                case (key, Mapping() as entry) if names := entry.keys() & option_names.NAMES:
+                    yield key, min(names)

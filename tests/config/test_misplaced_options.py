@@ -22,7 +22,7 @@ def body(account=7):
     return account
 
 
-def define(app, function=body, base=SingletonTask, name="job", **options):
+def define(app, function=body, base=SingletonTask, name="misplaced", **options):
     return app.task(function, base=base, name=name, lazy=False, shared=False, **options)
 
 
@@ -39,7 +39,7 @@ def in_decorator(app, options):
 
 
 def in_annotations(app, options):
-    app.conf.task_annotations = {"job": options}
+    app.conf.task_annotations = {"misplaced": options}
     return define(app)
 
 
@@ -52,7 +52,7 @@ def in_mixin(app, options):
 
 
 def in_class(app, options):
-    return app.register_task(base_with(name="job", run=staticmethod(body), **options)())
+    return app.register_task(base_with(name="misplaced", run=staticmethod(body), **options)())
 
 
 ON_THE_TASK = [in_decorator, in_annotations]
@@ -72,7 +72,9 @@ EVERYWHERE = [*ON_THE_TASK, in_base, in_mixin, in_class]
     ],
 )
 def test_a_sure_mistake_is_refused_wherever_it_is(offline, place, name, value, mend):
-    with pytest.raises(ConfigurationError, match=f"job: there is no option '{name}'.*use {mend}"):
+    with pytest.raises(
+        ConfigurationError, match=f"misplaced: there is no option '{name}'.*use {mend}"
+    ):
         place(offline, {name: value})
 
 
@@ -231,34 +233,37 @@ def test_the_doctor_names_what_is_too_unsure_to_refuse(app, monkeypatch):
         return self.locks
 
     def warnings():
-        return [each.found for each in doctor.examine(app) if each.level != "ok"]
+        return {each.found for each in doctor.examine(app) if each.level != "ok"}
 
+    of_other_modules = warnings()  # Their shared tasks are in every app.
     define(app, base=base_with(LOCK_TTL=60, lock_ttl=60), name="fine")
     define(app, own_locks, base=Task, name="plain and fine", bind=True, locks=1)
-    assert warnings() == []
+    assert warnings() == of_other_modules
 
-    define(app, base=base_with(limit=3), name="a")
-    define(app, base=base_with(Task, on_duplicate="raise"), name="b")
-    define(app, name="c", on_duplicate="allow", min_interval=60)
+    define(app, base=base_with(limit=3), name="task a")
+    define(app, base=base_with(Task, on_duplicate="raise"), name="task b")
+    define(app, name="task c", on_duplicate="allow", min_interval=60)
     app.conf.update(
         SINGLETON_LOCK_TTL=5,
         task_debounce=5,
         singleton_raise_on_duplicate=True,
         singleton_lock_headers=["tenant org"],
+        task_annotations=[{"shop.*": {"min_interval": 5}}],
         task_routes={"a": {"queue": "q", "on_duplicate": "wait"}},
-        beat_schedule={"tick": {"task": "a", "schedule": 5, "options": {"min_interval": 5}}},
+        beat_schedule={"tick": {"task": "task a", "schedule": 5, "options": {"min_interval": 5}}},
     )
     monkeypatch.setenv("CELERY_SINGLETON_LOCK_PREFIX", "shop")
 
-    assert sorted(warnings()) == [
-        "a has limit, which is no option",
-        "b sets on_duplicate, but nothing locks it",
+    assert warnings() - of_other_modules == {
+        "task a has limit, which is no option",
+        "task b sets on_duplicate, but nothing locks it",
         "beat cannot send 'tick'",
-        'c sets min_interval, which does nothing under "allow" without locks',
+        'task c sets min_interval, which does nothing under "allow" without locks',
         "singleton_lock_headers has 'tenant org', which is read as one header's name",
+        "task_annotations sets min_interval for shop.*, and takes no pattern",
         "task_routes sets on_duplicate for a, which a route cannot do",
         "the environment variable CELERY_SINGLETON_LOCK_PREFIX is not read",
         "the setting SINGLETON_LOCK_TTL is not read",
         "the setting singleton_raise_on_duplicate is not read",
         "the setting task_debounce is not read",
-    ]
+    }
