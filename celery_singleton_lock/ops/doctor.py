@@ -146,7 +146,8 @@ def _app(app: Celery, visibility: float) -> Iterator[Finding]:
     redelivers = str(conf.broker_url).startswith(("redis", "sentinel", "sqs"))
     for name, task in tasks.items():
         limits: tuple[Any, ...] = (task.time_limit, conf.task_time_limit, task.soft_time_limit)
-        limits += (conf.task_soft_time_limit, task.singleton_options.max_hold)
+        own = task.singleton_options  # A workflow's max_hold is for its steps, not for one message.
+        limits += (conf.task_soft_time_limit, None if own.spans_workflow else own.max_hold)
         limit = float(next(filter(None, limits), 0))
         if redelivers and limit >= visibility:
             found = (
