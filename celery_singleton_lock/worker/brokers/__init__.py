@@ -5,7 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import kombu.transport.pyamqp
+import kombu.transport.redis
+
 from .base import Broker, Covers
+from .plain_path import warn_of_plain_path
 from .rabbitmq import RabbitBroker
 from .redis import RedisBroker
 
@@ -24,10 +28,16 @@ def broker_of(
     5 s more. On Redis another worker sees to that, and calls ``on_recovered`` with the dead one's
     name and their number. That call comes from a background thread, or from a greenlet.
     """
-    address = consumer.conninfo
-    transport = address.transport
-    if transport.driver_name == "py-amqp":
-        return RabbitBroker(consumer, covers)
-    if transport.driver_type == "redis" and address.transport_options.get("ack_emulation", True):
-        return RedisBroker(consumer, covers, lease, on_recovered)
+    transport = consumer.conninfo.transport
+    # Only the class tells: other packages' transports give the same ``driver_type`` as kombu's.
+    if isinstance(transport, kombu.transport.pyamqp.Transport):
+        if not (reason := RabbitBroker.unsupported(consumer)):
+            return RabbitBroker(consumer, covers)
+    elif isinstance(transport, kombu.transport.redis.Transport):
+        if not (reason := RedisBroker.unsupported(consumer)):
+            return RedisBroker(consumer, covers, lease, on_recovered)
+    else:
+        name = f"{type(transport).__module__}.{type(transport).__name__}"
+        reason = f"its transport, {name}, is not kombu's own for Redis or RabbitMQ"
+    warn_of_plain_path(reason)
     return Broker(consumer, covers)

@@ -7,7 +7,7 @@ from celery.worker.request import Request
 
 from celery_singleton_lock.runtime import report
 from celery_singleton_lock.worker.brokers import broker_of
-from celery_singleton_lock.worker.pipeline import Pipeline
+from celery_singleton_lock.worker.patches import pool as pool_patches
 from tests.support import TIMEOUT, journal, wait_until
 
 SETTINGS = {"imports": [__name__]}
@@ -30,6 +30,8 @@ class Probe(bootsteps.StartStopStep):
             on_recovered=lambda name, count: report.log(30, "recovered", "", who=name, count=count),
         )
         self.to_pool, consumer.on_task_request = consumer.on_task_request, self.admit
+        if pool_patches.kind_of(consumer.pool) == "prefork":
+            pool_patches.remember_sent_jobs.install(consumer.pool, lambda request: True)
 
     def admit(self, request):
         if request.name == plain.name:
@@ -46,8 +48,6 @@ class Probe(bootsteps.StartStopStep):
         return None
 
     def start(self, consumer):
-        if not consumer.restart_count:
-            Pipeline(consumer).remember_jobs()
         self.broker.start()
 
     def stop(self, consumer):

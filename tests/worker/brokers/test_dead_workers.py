@@ -17,19 +17,19 @@ pytestmark = [
     pytest.mark.settings(**SETTINGS, probe_lease=LEASE),
     pytest.mark.worker(concurrency=1),
     pytest.mark.leaves_keys,
-    on_brokers("redis"),
 ]
 
 
 @pytest.mark.core
-@pytest.mark.settings(broker_transport_options={"global_keyprefix": "shop:"})
+@on_brokers("prefixed")
 def test_a_killed_workers_messages_return_to_the_front_in_order(celery_setup, broker):
-    broker.prefix, client, dead = "shop:", broker.server.client, celery_setup.worker
+    client, dead = broker.server.client, celery_setup.worker
     running = job.delay("go")
     later = waiter.apply_async(countdown=600)
     ids = send_waiters(10, 2**60 + 1)
     arrivals(dead, 11)
     dead.kill()
+    broker.wait_until_nobody_fetches()
     backlog = plain.delay()
     living = celery_setup.start_worker(args=["--queues=elsewhere"])
 
@@ -42,6 +42,7 @@ def test_a_killed_workers_messages_return_to_the_front_in_order(celery_setup, br
     assert not client.keys("*unacked*")
 
 
+@on_brokers("redis")
 def test_a_worker_that_wakes_up_cannot_acknowledge_what_another_has_by_now(celery_setup, broker):
     frozen = celery_setup.worker
     ids = send_waiters(3)
@@ -67,6 +68,7 @@ def test_a_worker_that_wakes_up_cannot_acknowledge_what_another_has_by_now(celer
         "unacked_restore_throttle": 1,
     }
 )
+@on_brokers("redis")
 def test_a_busy_solo_worker_keeps_its_message_past_lease_and_visibility(celery_setup, broker):
     result = job.delay("go")
     journal.wait_started()
@@ -79,6 +81,7 @@ def test_a_busy_solo_worker_keeps_its_message_past_lease_and_visibility(celery_s
 
 
 @pytest.mark.worker(count=0)
+@on_brokers("redis")
 def test_an_outage_makes_nobody_dead_and_loses_no_acknowledgement(celery_setup, broker):
     holder = celery_setup.start_worker(pool="gevent", concurrency=2)
     job.delay("ends in the outage")
@@ -99,6 +102,7 @@ def test_an_outage_makes_nobody_dead_and_loses_no_acknowledgement(celery_setup, 
 
 
 @pytest.mark.settings(probe_keeps_bodies=True, probe_gives_back_first=True)
+@on_brokers("redis")
 def test_what_is_given_back_in_an_outage_reaches_a_server_that_returns_empty(celery_setup, broker):
     send_waiters(3)
     arrivals(celery_setup.worker, 3)
@@ -111,6 +115,7 @@ def test_what_is_given_back_in_an_outage_reaches_a_server_that_returns_empty(cel
 
 
 @pytest.mark.settings(probe_lease=30)
+@on_brokers("redis")
 def test_a_message_costs_two_requests_as_in_plain_celery_and_idling_none(celery_setup, broker):
     def run_a_job():
         job.delay("go").get(TIMEOUT)
@@ -126,7 +131,7 @@ def test_a_message_costs_two_requests_as_in_plain_celery_and_idling_none(celery_
         seen = list(takewhile(lambda each: each["command"] != "ECHO end", monitor.listen()))
 
     sent = [each["command"] for each in seen if each["client_type"] != "lua"]
-    ours = [each for each in sent if "unacked_index" in each or "unacked." in each]
+    ours = [each for each in sent if "unacked" in each and not each.startswith(("BRPOP", "EXISTS"))]
     looks = [each for each in ours if each.endswith("@localhost 30000")]
     assert len(ours) - len(looks) == 2, ours
     assert len(looks) <= 1

@@ -92,6 +92,7 @@ def test_what_a_paused_worker_gives_back_goes_to_another_in_order(celery_setup, 
     ids = send_waiters(10)
     arrivals(first, 10)
     ask(first, "pause")
+    broker.wait_until_nobody_fetches()
     send_later = job.apply_async(["go"], task_id="later")
     ask(first, "give_back", *ids)
     broker.wait_for(ready=11, unacknowledged=0)
@@ -195,8 +196,10 @@ def test_celerys_own_requeue_still_goes_to_the_back(celery_setup, broker):
     (first,) = send_waiters(1)
     arrivals(celery_setup.worker, 1)
     ask(celery_setup.worker, "pause")
+    broker.wait_until_nobody_fetches()
     second = plain.delay()
     ask(celery_setup.worker, "requeue", first)
+    broker.wait_for(ready=2, unacknowledged=0)
     assert [each["headers"]["id"] for each in celery_setup.queued()] == [second.id, first]
 
 

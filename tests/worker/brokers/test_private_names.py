@@ -1,5 +1,6 @@
 """The private names of kombu and py-amqp that the brokers use. The tests beside this one rely on
-what they do; this one says which has gone, and fails for one that is used and not listed."""
+what they do; this one says which has gone, and fails for one that is used and not listed. A
+worker itself checks those that ``redis_patches.py`` gives as text."""
 
 import ast
 import threading
@@ -17,13 +18,13 @@ pytestmark = pytest.mark.core
 NAMES = {
     "message": {"_decoded_cache", "_raw", "_state"},
     "consumer": {"_active_tags", "_basic_consume", "_queues", "_receive_callback"},
-    "transport": {"_callbacks", "_reject_inbound_message"},
+    "transport": {"_callbacks"},
     "celery's consumer": {"_limit_post_eta", "_limit_task"},
     "lock": {"_is_owned"},
     "amqp channel": {"_confirm_selected"},
     "channel": {
-        *("_brpop_read", "_create_client", "_get_message_priority", "_get_pool"),
-        *("_in_poll", "_q_for_pri", "_queue_cycle"),
+        *("_brpop_read", "_fanout_queues", "_get_message_priority", "_get_pool"),
+        *("_in_poll", "_q_for_pri"),
     },
 }
 

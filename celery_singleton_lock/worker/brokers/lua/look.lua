@@ -1,7 +1,7 @@
 -- Renews the caller's lease, if it holds anything. Returns the time, and then the name and the
 -- deadline of each other holder that is overdue, and of the one that is due next.
 if redis.call('EXISTS', held) == 1 then
-  stay_alive(ARGV[2])
+  renew_lease(ARGV[2])
 end
 
 local now = clock()
