@@ -1,7 +1,8 @@
 """Reads a history, and yields what is wrong with it.
 
 No fault excuses an overlap, a fence out of order or a lost update. A call may lack an outcome only
-if a Redis broker lost its message. The other checks say which faults excuse them, and why.
+if the broker was seen to lose its message to a fault: see ``losses.py``. The other checks say which
+faults excuse them, and why. ``bystanders.py`` has the checks of ordinary tasks.
 """
 
 import itertools
@@ -10,8 +11,8 @@ from collections.abc import Iterator
 
 from celery import states
 
-from chaos import order
-from chaos.history import Event, History, Run, grouped
+from chaos import bystanders, losses, order
+from chaos.history import MARGIN, Event, History, Run, grouped
 from chaos.scenario import DEBOUNCE, MAX_HOLD, MIN_INTERVAL
 
 #: The kinds of call that replace older ones; that need a run which begins after them; that keep
@@ -22,8 +23,6 @@ ORDERED = ("wait", "override")
 HOLDING = ("held", "awaited")
 #: The kinds of call that are never served by another call's run.
 UNMERGED = (*REPLACING, *ORDERED, *HOLDING, "transfer", "audit", "limited", "rated", "computed")
-#: The tasks that are not singletons, so that the package does not answer for their messages.
-PLAIN_TASKS = ("chaos.tasks.held", "chaos.tasks.tail")
 #: How often a job that may run again is tried before it fails with ``JobLost``.
 TRIES = 3
 #: How long an ack may take from a body in the pool to the broker.
@@ -73,7 +72,11 @@ def lost_update(history: History) -> Iterator[str]:
 
 
 def lost_call(history: History) -> Iterator[str]:
-    """Every call is accepted, and ends: as a run that may serve it did, or for a good reason."""
+    """Every call is accepted, and ends: as a run that may serve it did, or for a good reason.
+
+    A fault of the broker can make a publish raise, in the caller or in a workflow, as it does under
+    plain Celery.
+    """
     dropped = excused_calls(history)
     lost = {event["id"] for event in history.events["lost"]}
     for call in history.calls:
@@ -85,7 +88,7 @@ def lost_call(history: History) -> Iterator[str]:
 
 def _fault_in_outcome(history: History, call: Event, lost: set[str]) -> str | None:
     if "error" in call:
-        return f"raised {call['error']}"
+        return None if losses.cause_of_error(history, call) else f"raised {call['error']}"
     result = history.results.get(call["id"], {"state": "PENDING", "error": None})
     if run := history.served_by(call):
         fits = run.call == call["call"] if call["kind"] in UNMERGED else run.job == call["job"]
@@ -98,11 +101,27 @@ def _fault_in_outcome(history: History, call: Event, lost: set[str]) -> str | No
         given_up = result["error"] in ("JobLost", "WorkerLostError")
         if given_up and _may_be_given_up(history, call, own):
             return None
+    if result["error"] and _could_not_go_on(history, call, result["error"]):
+        return None
     if call["kind"] in REPLACING and result["state"] == "REVOKED":
         return None  # See stale_arguments.
     if call["kind"] in HOLDING and result["error"] == "LockUnavailable":
         return None
     return f"ended as {result['state']} {result['error'] or ''}".strip()
+
+
+def _could_not_go_on(history: History, call: Event, error: str) -> bool:
+    """A workflow of this call, or one that it may have followed, failed so to publish a step."""
+    own = history.messages_of(call)
+    for workflow in history.events["workflow"] if call["kind"] == "spanning" else ():
+        host = history.runs[workflow["host"]]
+        if host.job == call["job"] and call["at"] < host.at + MAX_HOLD:
+            own |= {host.id, *workflow["steps"]}
+    return any(
+        each["id"] in own and each["error"].startswith(f"{error}(")
+        for each in history.events["refused"]
+        if losses.cause_of_refusal(history, each)
+    )
 
 
 def _broken_steps(history: History, call: Event, error: str | None) -> Iterator[str]:
@@ -205,15 +224,39 @@ def _plain_celery_may_repeat(history: History, run: Run) -> bool:
 
 
 def left_behind(history: History) -> Iterator[str]:
-    """Once the faults end, the work ends too, and leaves only markers that expire."""
+    """Once the faults end, the work ends too, and leaves only markers that expire.
+
+    A claim also stays until it expires if the broker has lost its message, or if Redis has gone
+    back to a time before that message ran.
+    """
+    lost = losses.lost_messages(history)
+
+    def may_stay(claim: Event) -> bool:
+        if claim["id"] in lost or history.went_back(claim["since"]):
+            return True
+        # A claim has no id until its message is known to be on the broker.
+        return not claim["id"] and any(loss.task == claim["task"] for loss in lost.values())
+
     for leftover in history.events["leftover"]:
-        yield f"{leftover['what']}: {leftover['why']}"
+        if not (leftover.get("claims") and all(map(may_stay, leftover["claims"]))):
+            yield f"{leftover['what']}: {leftover['why']}"
 
 
-def crash(history: History) -> Iterator[str]:
-    """A worker ends only when it is told to."""
+def crash(history: History, control: History) -> Iterator[str]:
+    """A worker ends only when it is told to, or of an error that ends plain Celery's too.
+
+    That is one which a worker of the control died of, in the same function, or a full broker's.
+    """
+    plain = {(event.get("error"), event.get("where")) for event in control.events["crashed"]}
     for event in history.events["crashed"]:
-        yield f"{event['victim']} exited with {event['code']}"
+        error, where = event.get("error"), event.get("where", "")
+        is_full = losses.full_broker(history, event["at"] - MARGIN, event["at"])
+        is_plain = (error, where) in plain or (
+            is_full and where.startswith("kombu/transport/redis")
+        )
+        if not (error and is_plain):
+            cause = f": {error} in {where}" if error else ""
+            yield f"{event['victim']} exited with {event['code']} at {event['at']:.1f}{cause}"
 
 
 def stranded(history: History) -> Iterator[str]:
@@ -221,7 +264,7 @@ def stranded(history: History) -> Iterator[str]:
     for event in history.events["stranded"]:
         receipts = history.receipts[event["id"]]
         seen = [each for each in receipts if event["since"] <= each["at"] < event["at"]]
-        if seen and event["task"] not in PLAIN_TASKS:
+        if seen and event["task"] not in losses.ORDINARY_TASKS:
             yield f"{event['task']}[{event['id']}] was left with {seen[-1]['node']}"
 
 
@@ -331,10 +374,16 @@ def interleaved(history: History) -> Iterator[str]:
                     yield f"{run} got {name} within the workflow of {host}"
 
 
-def excused_calls(history: History) -> set[int]:
-    """The calls whose message the broker lost."""
-    dropped = history.dropped_by_broker()
-    return {call["call"] for call in history.calls if history.messages_of(call) & dropped}
+def stray_connection(history: History) -> Iterator[str]:
+    """No process dials an address that it was not given, such as a default one."""
+    yield from dict.fromkeys(event["what"] for event in history.events["dialled"])
+
+
+def excused_calls(history: History) -> dict[int, losses.Loss]:
+    """The calls that depend on a message which the broker lost."""
+    lost = losses.lost_messages(history)
+    calls = history.calls if lost else ()
+    return {c["call"]: lost[m] for c in calls for m in history.messages_of(c) if m in lost}
 
 
 def _name(call: Event) -> str:
@@ -350,10 +399,7 @@ CHECKS = (
     stale_arguments,
     ran_twice,
     left_behind,
-    crash,
-)
-#: What the released version does not promise.
-STRICT_CHECKS = (
+    stray_connection,
     stranded,
     out_of_order,
     wrong_tenant,
@@ -362,9 +408,12 @@ STRICT_CHECKS = (
     not_restarted,
     interleaved,
 )
+#: These also read the control's history.
+COMPARISONS = (crash, *bystanders.CHECKS)
 
 
-def violations(history: History) -> dict[str, list[str]]:
+def violations(history: History, control: History) -> dict[str, list[str]]:
     """What each check found, for those that found something."""
-    checks = CHECKS + STRICT_CHECKS if history.strict else CHECKS
-    return {check.__name__: found for check in checks if (found := list(check(history)))}
+    found = {check.__name__: list(check(history)) for check in CHECKS}
+    found |= {check.__name__: list(check(history, control)) for check in COMPARISONS}
+    return {name: violations for name, violations in found.items() if violations}

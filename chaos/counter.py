@@ -30,8 +30,9 @@ def writes(path: Path) -> list[int]:
 
 
 def _request(name: str, request: dict[str, Any]) -> int:
-    log.append(f"counters/{name}", request)
-    for accepted, value in _accepted(Path(os.environ[log.DIRECTORY], "counters", name)):
+    path = Path(os.environ[log.DIRECTORY], "counters", name)
+    log.append(path, request)
+    for accepted, value in _accepted(path):
         if accepted == request:
             return value
     raise FencedOff(name)

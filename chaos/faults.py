@@ -1,226 +1,235 @@
 """What goes wrong. Each fault undoes itself before it returns.
 
-Workers, added workers, the network, Redis and the broker each have a lane, and all run at once.
-The seed fixes their order, victims and lengths, but not how they interleave with the work.
+A fault of a worker or a link takes one side of the run, and is done to each. A fault of a server
+takes the servers, which the sides share.
 """
 
 import contextlib
 import os
-import random
 import signal
-import subprocess
-import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple
 
 from chaos import log
-from chaos.cluster import ADDED, WORKERS, Cluster
-from chaos.scenario import SHORT_VISIBILITY, TTL
+from chaos.scenario import SOFT_SHUTDOWN, STALL, TTL
+from chaos.servers import Servers
+from chaos.side import Side
 from harness import wait_until
 
-#: Well inside a lease, about its end, beyond it, and long enough for a second delivery.
-LENGTHS = (TTL / 4, TTL * 0.9, TTL * 1.5, SHORT_VISIBILITY + 1.5)
-
-Fault = Callable[[Cluster, str, float], None]
+SideFault = Callable[[Side, str, float], None]
 
 
-def kill_child(cluster: Cluster, node: str, seconds: float) -> None:
-    os.kill(_busy_child(cluster, node), signal.SIGKILL)
+def strike(fault: SideFault, side: Side, node: str, seconds: float) -> None:
+    is_of_worker = fault in _OF_WORKERS
+    with side.handling[node] if is_of_worker else contextlib.nullcontext():
+        began = time.monotonic()
+        # A worker that has crashed cannot be struck. The checker is told of that crash.
+        with contextlib.suppress(ProcessLookupError):
+            fault(side, node, seconds)
+        side.record("fault", kind=fault.__name__, node=node, at=began, end=time.monotonic())
 
 
-def freeze_child(cluster: Cluster, node: str, seconds: float) -> None:
+def under_way(side: Side) -> list[dict]:
+    """The starts of the recent bodies that have not ended, of singletons and of ordinary tasks."""
+    recent = log.read(side.directory / log.HISTORY, last_bytes=8000)
+    ended = {event["run"] for event in recent if event["event"] in ("end", "ordinary_end")}
+    starts = (event for event in recent if event["event"] in ("start", "ordinary_start"))
+    return [start for start in starts if start["run"] not in ended]
+
+
+# Workers
+
+
+def kill_child(side: Side, node: str, seconds: float) -> None:
+    os.kill(_busy_child(side, node), signal.SIGKILL)
+
+
+def freeze_child(side: Side, node: str, seconds: float) -> None:
     with contextlib.suppress(ProcessLookupError):
-        os.kill(_busy_child(cluster, node), signal.SIGSTOP)
+        os.kill(_busy_child(side, node), signal.SIGSTOP)
     time.sleep(seconds)
-    cluster.workers[node].thaw()
+    side.workers[node].thaw()
 
 
-def kill_worker(cluster: Cluster, node: str, seconds: float) -> None:
-    cluster.note_a_crash(node)
-    cluster.kill_worker(node)
-    cluster.start_worker(node)
+def _busy_child(side: Side, node: str) -> int:
+    """The child that was last seen in a body. With none, the youngest, which is of the pool."""
+    children = sorted(side.workers[node].child_pids())
+    if not children:
+        raise ProcessLookupError
+    busy = [start["pid"] for start in under_way(side) if start["pid"] in children]
+    return (busy or children)[-1]
 
 
-def freeze_worker(cluster: Cluster, node: str, seconds: float) -> None:
+def kill_worker(side: Side, node: str, seconds: float) -> None:
+    side.note_a_crash(node)
+    side.kill_worker(node)
+    side.start_worker(node)
+
+
+def freeze_worker(side: Side, node: str, seconds: float) -> None:
     """For longer than a lease, so that a holder wakes up with a stale one."""
-    cluster.workers[node].freeze()
+    side.workers[node].freeze()
     time.sleep(max(seconds, TTL * 1.25))
-    cluster.workers[node].thaw()
+    side.workers[node].thaw()
 
 
-def stop_worker(cluster: Cluster, node: str, seconds: float) -> None:
-    shut_down(cluster, node, seconds)
-    cluster.start_worker(node)
+def stall_main(side: Side, node: str, seconds: float) -> None:
+    """The main process stands still, while its children work on."""
+    side.workers[node].signal(signal.SIGSTOP)
+    time.sleep(STALL)
+    side.workers[node].thaw()
 
 
-def rolling_deploy(cluster: Cluster, node: str, seconds: float) -> None:
+def stop_worker(side: Side, node: str, seconds: float) -> None:
+    shut_down(side, node, seconds)
+    side.start_worker(node)
+
+
+def soft_shutdown(side: Side, node: str, seconds: float) -> None:
+    """Celery's loop stands still for its timeout, and then cancels what runs."""
+    _signal_then_kill(side, node, signal.SIGQUIT, SOFT_SHUTDOWN + 2 * TTL)
+    side.start_worker(node)
+
+
+def rolling_deploy(side: Side, node: str, seconds: float) -> None:
     """Each worker in turn. The next is stopped once the last one's successor is ready."""
-    for worker in WORKERS:
-        _strike(stop_worker, cluster, worker, min(seconds, TTL))
+    for worker in side.setup.workers:
+        strike(stop_worker, side, worker, min(seconds, 2 * TTL))
 
 
-def add_worker(cluster: Cluster, node: str, seconds: float) -> None:
+def add_worker(side: Side, node: str, seconds: float) -> None:
     """As an autoscaler does: it takes a share of the work, and is shut down again."""
-    cluster.start_worker(node)
+    side.start_worker(node)
     time.sleep(TTL + seconds)
-    _strike(shut_down, cluster, node, min(seconds, TTL))
+    strike(shut_down, side, node, min(seconds, 2 * TTL))
 
 
-def shut_down(cluster: Cluster, node: str, seconds: float) -> None:
+def shut_down(side: Side, node: str, seconds: float) -> None:
     """As Kubernetes does: a warm shutdown, and a kill if that takes too long."""
-    cluster.note_a_crash(node)
-    cluster.workers[node].signal(signal.SIGTERM)
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        cluster.workers[node].wait(seconds)
-    cluster.kill_worker(node)
+    _signal_then_kill(side, node, signal.SIGTERM, seconds)
 
 
-def delay(cluster: Cluster, node: str, seconds: float) -> None:
-    cluster.proxies[node].latency = TTL / 10
+def _signal_then_kill(side: Side, node: str, number: int, grace: float) -> None:
+    worker = side.workers[node]
+    side.note_a_crash(node)
+    worker.signal(number)
+    with contextlib.suppress(TimeoutError):
+        wait_until(lambda: not worker.alive, timeout=grace, interval=0.1)
+    side.kill_worker(node)
+
+
+_OF_WORKERS = (
+    *(kill_child, freeze_child, kill_worker, freeze_worker, stall_main),
+    *(stop_worker, soft_shutdown, shut_down),
+)
+
+# The link to the locks, which is also the link to the broker if they share a Redis
+
+
+def delay(side: Side, node: str, seconds: float) -> None:
+    side.lock_links[node].delay(TTL / 10)
     time.sleep(seconds)
-    cluster.proxies[node].latency = 0
+    side.lock_links[node].delay(0)
 
 
-def cut(cluster: Cluster, node: str, seconds: float) -> None:
-    cluster.proxies[node].cut()
+def cut(side: Side, node: str, seconds: float) -> None:
+    side.lock_links[node].cut()
 
 
-def refuse(cluster: Cluster, node: str, seconds: float) -> None:
-    cluster.proxies[node].refuse()
+def refuse(side: Side, node: str, seconds: float) -> None:
+    side.lock_links[node].refuse()
     time.sleep(seconds)
-    cluster.proxies[node].heal()
+    side.lock_links[node].heal()
 
 
-def blackhole(cluster: Cluster, node: str, seconds: float) -> None:
-    """What was sent meanwhile reaches Redis late, when its sender has given up."""
-    cluster.proxies[node].blackhole()
+def silence(side: Side, node: str, seconds: float) -> None:
+    """What was sent meanwhile arrives late, when its sender may have given up."""
+    side.lock_links[node].blackhole()
     time.sleep(seconds)
-    cluster.proxies[node].heal()
+    side.lock_links[node].heal()
 
 
-def drop_replies(cluster: Cluster, node: str, seconds: float) -> None:
+def drop_replies(side: Side, node: str, seconds: float) -> None:
     deadline = time.monotonic() + seconds
 
     def is_script(request: bytes) -> bool:
         return b"EVALSHA" in request and time.monotonic() < deadline
 
     while (left := deadline - time.monotonic()) > 0:
-        cluster.proxies[node].drop_reply(is_script, skip=1).wait(left)
+        side.lock_links[node].drop_reply(is_script, side.servers.locks.master.port).wait(left)
 
 
-def restart_redis(cluster: Cluster, node: str, seconds: float) -> None:
-    cluster.redis.stop()
-    time.sleep(seconds / 4)
-    cluster.redis.start()
+# The link to the broker
 
 
-def flush_redis(cluster: Cluster, node: str, seconds: float) -> None:
-    cluster.redis.client.flushall()
+def delay_broker(side: Side, node: str, seconds: float) -> None:
+    side.broker_links[node].delay(TTL / 10)
+    time.sleep(seconds)
+    side.broker_links[node].delay(0)
 
 
-def freeze_redis(cluster: Cluster, node: str, seconds: float) -> None:
-    cluster.redis.freeze()
+def cut_broker(side: Side, node: str, seconds: float) -> None:
+    side.broker_links[node].cut()
+
+
+def refuse_broker(side: Side, node: str, seconds: float) -> None:
+    side.broker_links[node].refuse()
+    time.sleep(seconds)
+    side.broker_links[node].heal()
+
+
+def silence_broker(side: Side, node: str, seconds: float) -> None:
+    side.broker_links[node].blackhole()
+    time.sleep(max(seconds, STALL))
+    side.broker_links[node].heal()
+
+
+# The Redis that has the locks, and perhaps the messages
+
+
+def restart_redis(servers: Servers, seconds: float) -> None:
+    servers.locks.restart(seconds / 4)
+
+
+def flush_redis(servers: Servers, seconds: float) -> None:
+    servers.flush_locks()
+
+
+def freeze_redis(servers: Servers, seconds: float) -> None:
+    servers.locks.master.freeze()
     time.sleep(seconds / 2)
-    cluster.redis.thaw()
+    servers.locks.master.thaw()
 
 
-def cut_broker(cluster: Cluster, node: str, seconds: float) -> None:
-    cluster.broker_proxies[node].cut()
+def fill_redis(servers: Servers, seconds: float) -> None:
+    with servers.locks.full():
+        time.sleep(min(seconds, 2 * TTL))
 
 
-def refuse_broker(cluster: Cluster, node: str, seconds: float) -> None:
-    cluster.broker_proxies[node].refuse()
-    time.sleep(seconds)
-    cluster.broker_proxies[node].heal()
+def restore_snapshot(servers: Servers, seconds: float) -> None:
+    servers.locks.restart_from_snapshot(age=seconds)
 
 
-def delay_broker(cluster: Cluster, node: str, seconds: float) -> None:
-    cluster.broker_proxies[node].latency = TTL / 10
-    time.sleep(seconds)
-    cluster.broker_proxies[node].latency = 0
+def fail_over_redis(servers: Servers, seconds: float) -> None:
+    servers.locks.fail_over(lag=seconds / 2)
 
 
-def restart_broker(cluster: Cluster, node: str, seconds: float) -> None:
-    cluster.broker.server.stop()
-    time.sleep(seconds / 4)
-    cluster.broker.server.start()
+# The broker
 
 
-def _strike(fault: Fault, cluster: Cluster, node: str, seconds: float) -> None:
-    began = time.monotonic()
-    # A worker that has crashed cannot be struck. The checker is told of that crash.
-    with contextlib.suppress(ProcessLookupError):
-        fault(cluster, node, seconds)
-    log.record("fault", kind=fault.__name__, node=node, at=began, end=time.monotonic())
+def restart_broker(servers: Servers, seconds: float) -> None:
+    servers.broker.restart(seconds / 4)
 
 
-def _busy_child(cluster: Cluster, node: str) -> int:
-    """The child that was last seen in a body."""
-    children = cluster.workers[node].child_pids()
-    if not children:
-        raise ProcessLookupError
-    busy = [start["pid"] for start in _under_way(cluster) if start["pid"] in children]
-    return (busy or children)[-1]
+def fill_broker(servers: Servers, seconds: float) -> None:
+    with servers.broker.full():
+        time.sleep(min(seconds, 2 * TTL))
 
 
-def _await_a_run(cluster: Cluster, node: str) -> None:
-    """A fault proves most when it strikes a holder. Redis should forget one that has far to go."""
-    now = time.monotonic()
-
-    def is_target(start: dict) -> bool:
-        fits = start["seconds"] > TTL if node == "redis" else start["node"] == node
-        return fits and start["at"] > now
-
-    if node == "redis" or node in WORKERS:
-        with contextlib.suppress(TimeoutError):
-            timeout = 6 if node == "redis" else 1
-            wait_until(lambda: any(map(is_target, _under_way(cluster))), timeout=timeout)
+def fail_over_broker(servers: Servers, seconds: float) -> None:
+    servers.broker.fail_over(lag=0)
 
 
-def _under_way(cluster: Cluster) -> list[dict]:
-    """The starts of recent runs that have not ended."""
-    recent = log.read(cluster.directory / "history.jsonl", last_bytes=8000)
-    ended = {event["run"] for event in recent if event["event"] == "end"}
-    return [event for event in recent if event["event"] == "start" and event["run"] not in ended]
-
-
-class Lane(NamedTuple):
-    name: str
-    #: The mean time between faults.
-    pause: float
-    #: Each fault, and the nodes that it can strike.
-    faults: dict[Fault, tuple[str, ...]]
-
-    def run(self, cluster: Cluster, seed: int, over: threading.Event) -> None:
-        rng = random.Random(f"{seed} {self.name}")
-        while True:  # Dealt like cards, so that even a short run sees most kinds.
-            for fault in rng.sample(list(self.faults), len(self.faults)):
-                node, seconds = rng.choice(self.faults[fault]), rng.choice(LENGTHS)
-                if over.wait(rng.uniform(0.2, 1.8) * self.pause):
-                    return
-                _await_a_run(cluster, node)
-                _strike(fault, cluster, node, seconds)
-
-
-_WORKERS = tuple(WORKERS)
-_PREFORK = tuple(node for node, (pool, _) in WORKERS.items() if pool == "prefork")
-_CLIENTS = ("caller", *WORKERS)
-LANES = [
-    Lane(
-        "workers",
-        2,
-        dict.fromkeys([kill_child, freeze_child], _PREFORK)
-        | dict.fromkeys([kill_worker, freeze_worker, stop_worker], _WORKERS)
-        | {rolling_deploy: ("workers",)},
-    ),
-    Lane("added workers", 6, {add_worker: tuple(ADDED)}),
-    Lane("network", 2, dict.fromkeys([delay, cut, refuse, blackhole, drop_replies], _CLIENTS)),
-    Lane("redis", 8, dict.fromkeys([restart_redis, flush_redis, freeze_redis], ("redis",))),
-    Lane(
-        "broker",
-        5,
-        dict.fromkeys([cut_broker, refuse_broker, delay_broker], _CLIENTS)
-        | {restart_broker: ("broker",)},
-    ),
-]
+def memory_alarm(servers: Servers, seconds: float) -> None:
+    with servers.broker.memory_alarm():
+        time.sleep(seconds)

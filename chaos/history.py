@@ -1,8 +1,9 @@
 """A run's events, arranged for the checker."""
 
+import bisect
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,11 +12,32 @@ Event = dict[str, Any]
 
 #: How long a fault's effects last: a client rests after a timeout, and an ack follows its run.
 MARGIN = 3
-FORGETS = ("restart_redis", "flush_redis")
-KILLS = ("kill_worker", "stop_worker", "shut_down")
-BREAKS_BROKER_CONNECTION = ("cut_broker", "refuse_broker", "restart_broker")
+#: No message is on its way for longer.
+_LONGEST_LIFE = 30
+#: After these, the Redis with the locks may lack what it was told.
+FORGETS = ("restart_redis", "flush_redis", "restore_snapshot", "fail_over_redis")
+#: These end a worker. The last is no fault of ours: the worker has ended by itself.
+ENDS_WORKER = ("kill_worker", "stop_worker", "shut_down", "soft_shutdown", "crash")
+#: After these, Celery connects to the broker again. It does so when a write is refused, too.
+BREAKS_BROKER_CONNECTION = (
+    *("cut_broker", "refuse_broker"),
+    *("restart_broker", "fail_over_broker", "fill_broker"),
+)
+#: While these last, nothing passes between the broker and a worker, but the connection stays.
+SILENCES_BROKER = ("silence_broker", "freeze_broker")
 #: These stand between no holder and its locks.
-_SPARES_THE_LOCKS = (*BREAKS_BROKER_CONNECTION, "delay_broker", "add_worker")
+_SPARES_THE_LOCKS = (*BREAKS_BROKER_CONNECTION, *SILENCES_BROKER, "delay_broker", "add_worker")
+#: What a fault of the locks is to the broker, if they are on one Redis.
+_ON_THE_BROKER = {
+    "delay": "delay_broker",
+    "cut": "cut_broker",
+    "refuse": "refuse_broker",
+    "silence": "silence_broker",
+    "restart_redis": "restart_broker",
+    "freeze_redis": "freeze_broker",
+    "fill_redis": "fill_broker",
+    "fail_over_redis": "fail_over_broker",
+}
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> defaultdict[Any, list[T]]:
@@ -79,7 +101,23 @@ class History:
                     setattr(self.runs[event["run"]], kind, event["at"])
         self.runs_by_id = grouped(self.runs.values(), lambda run: run.id)
         self.receipts = grouped(self.events["received"], lambda receipt: receipt["id"])
-        self.strict = any(began.get("strict") for began in self.events["began"])
+        (self.began,) = self.events["began"] or [{}]
+        #: Those that were struck, and whatever else happened to the processes from outside.
+        self.faults = sorted(self._all_faults(), key=lambda fault: fault["at"])
+        self._starts = [fault["at"] for fault in self.faults]
+        self._longest = max((fault["end"] - fault["at"] for fault in self.faults), default=0)
+
+    def _all_faults(self) -> Iterator[Event]:
+        for fault in self.events["fault"]:
+            yield fault
+            if self.began.get("shared") and (kind := _ON_THE_BROKER.get(fault["kind"])):
+                node = "broker" if fault["node"] == "redis" else fault["node"]
+                yield fault | {"kind": kind, "node": node}
+        for crash in self.events["crashed"]:  # It is noticed some time after it has happened.
+            at, end = crash["at"] - MARGIN, crash["at"]
+            yield {"kind": "crash", "node": crash["victim"], "at": at, "end": end}
+        for overload in self.events["overload"]:  # To a client, it is as if Redis were frozen.
+            yield overload | {"kind": "overload", "node": "redis"}
 
     def holders(self) -> dict[str, list[Run]]:
         """For each resource, the runs that were ever live on it, in order of their start."""
@@ -101,14 +139,14 @@ class History:
 
     def disturbed(self, node: str, since: float, until: float) -> bool:
         """Whether a fault struck this node or Redis at about that time."""
-        faults = self._faults(since, until, MARGIN)
+        faults = self.faults_between(since, until, MARGIN)
         return any(
             f["node"] in (node, "redis") and f["kind"] not in _SPARES_THE_LOCKS for f in faults
         )
 
     def lost_the_broker(self, node: str, since: float, until: float) -> bool:
         """Whether this node's connection to the broker was broken in that time."""
-        faults = self._faults(since - MARGIN, until)
+        faults = self.faults_between(since - MARGIN, until)
         return any(
             f["node"] in (node, "broker") and f["kind"] in BREAKS_BROKER_CONNECTION for f in faults
         )
@@ -124,23 +162,18 @@ class History:
         )
 
     def forgot(self, since: float, until: float) -> bool:
-        return any(fault["kind"] in FORGETS for fault in self._faults(since, until))
+        return any(fault["kind"] in FORGETS for fault in self.faults_between(since, until))
 
-    def dropped_by_broker(self) -> set[str]:
-        """The task ids of messages that no worker acknowledged, and that may have died with one.
+    def went_back(self, to: float) -> bool:
+        """Whether Redis may have gone back to what it had at that time."""
+        faults = self.faults_between(to, to + _LONGEST_LIFE)
+        return any(fault["kind"] in ("restore_snapshot", "fail_over_redis") for fault in faults)
 
-        Kombu pops a message from Redis and only then files it as unacknowledged. A worker that
-        ends or loses its connection between the two loses it, with or without locks. RabbitMQ has
-        no such gap, so nothing sent to it is recorded here.
-        """
-        acked = {event["message"] for event in self.events["acked"]}
-        kinds = (*KILLS, *BREAKS_BROKER_CONNECTION)
-        last = max(
-            (f["end"] for f in self.events["fault"] if f["kind"] in kinds), default=-math.inf
-        )
-        sent = self.events["sent"]
-        return {each["id"] for each in sent if each["message"] not in acked and each["at"] < last}
+    def faults_between(self, since: float, until: float, margin: float = 0) -> list[Event]:
+        first = bisect.bisect_left(self._starts, since - margin - self._longest)
+        last = bisect.bisect_right(self._starts, until + margin)
+        return [fault for fault in self.faults[first:last] if since <= fault["end"] + margin]
 
-    def _faults(self, since: float, until: float, margin: float = 0) -> Iterable[Event]:
-        faults = self.events["fault"]
-        return (f for f in faults if f["at"] - margin <= until and since <= f["end"] + margin)
+
+def describe(fault: Event) -> str:
+    return f"{fault['kind']} of {fault['node']} at {fault['at']:.1f}"

@@ -10,13 +10,16 @@ import time
 from pathlib import Path
 from typing import Any
 
-#: Environment variables: where the run keeps its files, and which worker this process belongs to.
+#: Environment variables: where this side keeps its files, and which worker this process belongs to.
 DIRECTORY, NODE = "CHAOS_DIRECTORY", "CHAOS_NODE"
+#: And the settings of its app, as JSON.
+SETTINGS = "CHAOS_SETTINGS"
+HISTORY = "history.jsonl"
 
 
-def append(name: str, entry: dict[str, Any]) -> None:
+def append(path: Path, entry: dict[str, Any]) -> None:
     # One write, which starts a line of its own even if a kill cut the last one short.
-    with Path(os.environ[DIRECTORY], name).open("ab", buffering=0) as file:
+    with path.open("ab", buffering=0) as file:
         file.write(b"\n" + json.dumps(entry).encode())
 
 
@@ -32,7 +35,12 @@ def read(path: Path, *, last_bytes: int = 0) -> list[dict[str, Any]]:
     return entries
 
 
+def record_in(directory: Path, event: str, /, **facts: Any) -> None:
+    """Adds to a side's history. Times are ``time.monotonic()``, which all processes share."""
+    append(directory / HISTORY, {"event": event, "at": time.monotonic()} | facts)
+
+
 def record(event: str, **facts: Any) -> None:
-    """Add to the history. Times are ``time.monotonic()``, which all processes share."""
-    origin = {"at": time.monotonic(), "node": os.environ[NODE], "pid": os.getpid()}
-    append("history.jsonl", {"event": event} | origin | facts)
+    """For a worker or a caller, whose environment names its side."""
+    origin = {"node": os.environ[NODE], "pid": os.getpid()}
+    record_in(Path(os.environ[DIRECTORY]), event, **origin | facts)

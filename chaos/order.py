@@ -8,13 +8,16 @@ as a warm restart or a reconnect, is no reason unless it takes that long.
 import math
 from collections.abc import Iterator
 
-from chaos.history import BREAKS_BROKER_CONNECTION, MARGIN, Event, History
+from chaos.history import BREAKS_BROKER_CONNECTION, FORGETS, MARGIN, Event, History
 from chaos.scenario import TTL
 
 #: A lease from the last heartbeat, which can be a third of a lease before a fault.
 SILENCE = TTL * 2 / 3
 #: While these last, the node they strike gets no answer from the Redis that has the locks.
-_CUTS_OFF = ("refuse", "blackhole", "drop_replies", "freeze_worker", "freeze_redis")
+_CUTS_OFF = (
+    *("refuse", "silence", "drop_replies", "freeze_worker", "stall_main", "soft_shutdown"),
+    *("freeze_redis", "fill_redis", "overload"),
+)
 #: How long a process takes to notice that such a fault is over.
 _WAKING = TTL / 4
 
@@ -32,11 +35,8 @@ def may_be_passed(history: History, call: Event, by: Event, at: float) -> bool:
 def _got_no_place(history: History, call: Event) -> bool:
     """The caller could not reach Redis, or was still resting from a try that failed."""
     return any(
-        fault["node"] in ("caller", "redis")
-        and fault["kind"] in (*_CUTS_OFF, "cut", "restart_redis")
-        and fault["at"] <= call["end"]
-        and call["at"] <= fault["end"] + MARGIN
-        for fault in history.events["fault"]
+        fault["node"] in ("caller", "redis") and fault["kind"] in (*_CUTS_OFF, "cut", *FORGETS)
+        for fault in history.faults_between(call["at"] - MARGIN, call["end"])
     )
 
 
@@ -50,8 +50,8 @@ def _absences(history: History, call: Event) -> Iterator[tuple[float, float, flo
         for death in history.events["died"]:
             if death["victim"] == node and receipt["at"] < death["at"] < next_arrival:
                 yield death["at"], next_arrival, SILENCE
-        for fault in history.events["fault"]:
-            if fault["node"] not in (node, "redis", "broker") or fault["at"] > next_arrival:
+        for fault in history.faults_between(receipt["at"] - _WAKING, next_arrival):
+            if fault["node"] not in (node, "redis", "broker"):
                 continue
             if fault["kind"] in _CUTS_OFF and receipt["at"] < fault["end"] + _WAKING:
                 yield fault["at"], fault["end"] + _WAKING, SILENCE

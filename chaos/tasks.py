@@ -5,38 +5,38 @@ Each takes a ``plan``: the call's number, its kind, its job, and how its body is
 
 import asyncio
 import contextlib
-import json
 import math
 import os
 import time
 import uuid
 from pathlib import Path
 
-from celery import Celery, signals
+from celery import signals
 
 import celery_singleton_lock
-from celery_singleton_lock import Lease, Lock, LockLost, LockUnavailable, SingletonTask, hold
+from celery_singleton_lock import (
+    JobReplaced,
+    Lease,
+    Lock,
+    LockLost,
+    LockUnavailable,
+    SingletonTask,
+    hold,
+)
 from celery_singleton_lock.signals import call_merged, lock_lost
-from chaos import counter, wiretap
+from chaos import counter
 from chaos.log import NODE, record
-from chaos.scenario import DEBOUNCE, MAX_HOLD, MIN_INTERVAL
+from chaos.ordinary import LATE, app
+from chaos.scenario import DEBOUNCE, MAX_HOLD, MIN_INTERVAL, STEP
 
-SETTINGS = "CHAOS_SETTINGS"
-STEP = 0.05
 POOL_LIMIT = 2
 #: Starts a second, of all "rated" jobs together.
 RATE = 4
 READER = 1_000_000
 #: The header that names a call's tenant.
 TENANT = "tenant"
-#: For the tasks that acknowledge late whatever the app's settings.
-LATE = {"acks_late": True, "reject_on_worker_lost": True}
 _IN_THIS_TREE = Path(celery_singleton_lock.__file__).parents[1].samefile(Path(__file__).parents[1])
-VERSION = "current" if _IN_THIS_TREE else "released"
-
-app = Celery("chaos")
-app.add_defaults(lambda: json.loads(os.environ[SETTINGS]))
-wiretap.install()
+VERSION = "current" if _IN_THIS_TREE else Path.cwd().name.partition("-")[0]
 
 
 class Failed(Exception):
@@ -94,75 +94,80 @@ def limited(self, key, plan):
     return work(self, self.lease, plan, {"pool": POOL_LIMIT})
 
 
-if VERSION == "current":  # The released version has none of these.
-    from celery_singleton_lock import JobReplaced
+@singleton(on_duplicate="allow", locks=[Lock("api", rate=RATE)], **LATE)
+def rated(self, key, plan):
+    return work(self, self.lease, plan, {"api": READER}, gap=1 / RATE)
 
-    @singleton(on_duplicate="allow", locks=[Lock("api", rate=RATE)], **LATE)
-    def rated(self, key, plan):
-        return work(self, self.lease, plan, {"api": READER}, gap=1 / RATE)
 
-    @singleton(on_duplicate="restart")
-    def restart(self, key, plan):
-        run, lease = _new_run(), self.lease
-        try:
-            return work(self, lease, plan, {plan["job"]: 1}, run=run)
-        except JobReplaced:
-            record("restarted", run=run)
-            with contextlib.suppress(LockLost):
-                _clean_up(lease, run)
-            raise
+@singleton(on_duplicate="restart")
+def restart(self, key, plan):
+    run, lease = _new_run(), self.lease
+    try:
+        return work(self, lease, plan, {plan["job"]: 1}, run=run)
+    except JobReplaced:
+        record("restarted", run=run)
+        with contextlib.suppress(LockLost):
+            _clean_up(lease, run)
+        raise
 
-    def _clean_up(lease: Lease, run: str) -> None:
-        """As a slow ``finally`` block. The successor must wait for that too."""
-        try:
-            time.sleep(4 * STEP)
-        except JobReplaced:
-            record("stopped_again", run=run)
-        before = time.monotonic()
-        try:
-            lease.check()
-        except JobReplaced:  # So it still has its locks.
-            record("live", run=run, at=before)
 
-    @singleton(on_duplicate="latest", debounce=DEBOUNCE, max_wait=math.inf)
-    def debounced(self, key, plan):
-        return work(self, self.lease, plan, {plan["job"]: 1})
+def _clean_up(lease: Lease, run: str) -> None:
+    """As a slow ``finally`` block. The successor must wait for that too."""
+    try:
+        time.sleep(4 * STEP)
+    except JobReplaced:
+        record("stopped_again", run=run)
+    before = time.monotonic()
+    try:
+        lease.check()
+    except JobReplaced:  # So it still has its locks.
+        record("live", run=run, at=before)
 
-    @singleton(on_duplicate="rerun", min_interval=MIN_INTERVAL, **LATE)
-    def spaced(self, key, plan):
-        return work(self, self.lease, plan, {plan["job"]: 1})
 
-    @singleton(
-        on_duplicate="allow", locks=lambda key: [f"account-{key}", Lock("pool", limit=POOL_LIMIT)]
-    )
-    def computed(self, key, plan):
-        return work(self, self.lease, plan, {f"account-{key}": 1, "pool": POOL_LIMIT})
+@singleton(on_duplicate="latest", debounce=DEBOUNCE, max_wait=math.inf)
+def debounced(self, key, plan):
+    return work(self, self.lease, plan, {plan["job"]: 1})
 
-    @singleton(
-        spans_workflow=True,
-        max_hold=MAX_HOLD,
-        locks=["account-{key}"],
-        autoretry_for=(LockLost, LockUnavailable),  # replace() raises these if Redis is away.
-        max_retries=None,
-        default_retry_delay=0.3,
-    )
-    def spanning(self, key, plan):
-        """Its workflow has two steps that name its lock, and then an ordinary one."""
-        quick = plan | {"steps": 0, "fails": False}
-        host = work(self, self.lease, quick, {plan["job"]: 1, f"account-{key}": 1})
-        steps = [guest.s(host, host, key, quick), guest.s(host, key, plan)]
-        ids = [step.on_error(broke.s(host=host)).freeze().id for step in steps]
-        record("workflow", host=host, steps=ids)
-        return self.replace(steps[0] | steps[1] | tail.si(host).on_error(broke.s(host=host)))
 
-    @singleton(on_duplicate="allow", locks=["account-{key}"])
-    def guest(self, sender, host, key, plan):
-        return work(self, self.lease, plan, {f"account-{key}": 1}, host=host, sender=sender)
+@singleton(on_duplicate="rerun", min_interval=MIN_INTERVAL, **LATE)
+def spaced(self, key, plan):
+    return work(self, self.lease, plan, {plan["job"]: 1})
 
-    @app.task
-    def broke(request, exc, traceback, host):
-        """Celery calls it on the spot, before the errback that frees the host's locks."""
-        record("broke", host=host, id=request.id, error=type(exc).__name__)
+
+@singleton(
+    on_duplicate="allow", locks=lambda key: [f"account-{key}", Lock("pool", limit=POOL_LIMIT)]
+)
+def computed(self, key, plan):
+    return work(self, self.lease, plan, {f"account-{key}": 1, "pool": POOL_LIMIT})
+
+
+@singleton(
+    spans_workflow=True,
+    max_hold=MAX_HOLD,
+    locks=["account-{key}"],
+    autoretry_for=(LockLost, LockUnavailable),  # replace() raises these if Redis is away.
+    max_retries=None,
+    default_retry_delay=0.3,
+)
+def spanning(self, key, plan):
+    """Its workflow has two steps that name its lock, and then an ordinary one."""
+    quick = plan | {"steps": 0, "fails": False}
+    host = work(self, self.lease, quick, {plan["job"]: 1, f"account-{key}": 1})
+    steps = [guest.s(host, host, key, quick), guest.s(host, key, plan)]
+    ids = [step.on_error(broke.s(host=host)).freeze().id for step in steps]
+    record("workflow", host=host, steps=ids)
+    return self.replace(steps[0] | steps[1] | tail.si(host).on_error(broke.s(host=host)))
+
+
+@singleton(on_duplicate="allow", locks=["account-{key}"])
+def guest(self, sender, host, key, plan):
+    return work(self, self.lease, plan, {f"account-{key}": 1}, host=host, sender=sender)
+
+
+@app.task
+def broke(request, exc, traceback, host):
+    """Celery calls it on the spot, before the errback that frees the host's locks."""
+    record("broke", host=host, id=request.id, error=type(exc).__name__)
 
 
 @app.task(bind=True, **LATE)
@@ -243,10 +248,6 @@ def _merged(task_id, into, **_):
 
 
 @signals.task_postrun.connect
-def _stored(task_id, state, **_):
-    record("stored", id=task_id, state=state)
-
-
-@signals.task_received.connect
-def _received(request, **_):
-    record("received", id=request.id)
+def _stored(task, task_id, state, **_):
+    if not task.ignore_result:
+        record("stored", id=task_id, state=state)

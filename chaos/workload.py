@@ -1,12 +1,13 @@
-"""A seeded stream of calls, and at the end what became of each."""
+"""A seeded stream of calls. Both sides of a run get the same one, at the same times."""
 
+import heapq
 import random
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 from xmlrpc.client import ServerProxy
 
-from chaos import tasks
-from chaos.log import record
 from chaos.scenario import Scenario
 
 #: The keys change after this many calls, so that jobs have many last calls, not one. A call that
@@ -16,6 +17,8 @@ KEYS = 2
 #: The steps of a run that outlasts a lease, and so lives on renewals.
 LONG = 50
 BURSTS = (1, 1, 2, 4)
+#: Calls a second, however low the run's rate is.
+WITHIN_A_BURST = 12
 #: Bursts under "wait". The longest makes a line that stands long enough for a fault to strike it.
 LINES = (2, 4, 16)
 WEIGHTS = {
@@ -31,9 +34,6 @@ WEIGHTS = {
     "audit": 2,
     "limited": 3,
     "held": 1,
-}
-#: With what the released version lacks.
-STRICT_WEIGHTS = WEIGHTS | {
     "rated": 3,
     "restart": 3,
     "debounced": 1,
@@ -45,52 +45,81 @@ STRICT_WEIGHTS = WEIGHTS | {
 }
 #: The task of each kind that has none of its own name.
 TASKS = {"chain": "join", "send_task": "join", "override": "join", "awaited": "held"}
-#: The kinds whose calls can be merged. In a strict run, this share of their bursts is by tenants.
+#: The kinds whose calls can be merged. This share of their bursts is by tenants.
 MERGED = ("join", "chain", "send_task", "retry", "refuse", "rerun", "latest")
 MERGED += ("restart", "debounced", "spaced")
 BY_TENANTS = 0.3
 TENANTS = ("north", "south")
+#: The kinds whose task has ``acks_late``.
+LATE = ("retry", "rerun", "limited", "rated", "spaced", "held", "awaited")
+#: The kind of the ordinary calls that are compared with the control's.
+BYSTANDER = "bystander"
 
 
-def make_calls(scenario: Scenario, callers: Sequence[ServerProxy]) -> None:
+class Call(NamedTuple):
+    #: Seconds from the start of the run.
+    due: float
+    plan: dict
+    acks_late: bool
+    #: For a singleton: the task's name, and the arguments before the plan.
+    task: str = ""
+    keys: tuple[str, ...] = ()
+    countdown: float | None = None
+    tenant: str | None = None
+
+
+def make_calls(
+    scenario: Scenario,
+    callers: Sequence[ServerProxy],
+    began: float,
+    given_up: threading.Event,
+    *,
+    has_library: bool,
+) -> None:
+    """Without the library, an ordinary task of the same length stands in for each singleton."""
+    rng = random.Random(f"{scenario.seed} callers")
+    for call in heapq.merge(_singletons(scenario), _bystanders(scenario), key=lambda c: c.due):
+        if given_up.wait(max(began + call.due - time.monotonic(), 0)):
+            return
+        caller, plan = rng.choice(callers), call.plan
+        if call.task and has_library:
+            args = [*call.keys, plan]
+            caller.call_singleton(plan["kind"], call.task, args, call.countdown, call.tenant)
+        else:
+            caller.call_ordinary(call.acks_late, plan, call.countdown)
+
+
+def _bystanders(scenario: Scenario) -> Iterator[Call]:
+    rng = random.Random(f"{scenario.seed} bystanders")
+    due, number = 0.0, 0
+    while (due := due + rng.expovariate(scenario.ordinary_rate)) < scenario.seconds:
+        number += 1
+        (steps,) = rng.choices([0, 6, 30], [40, 30, 30])
+        plan = {"call": number, "kind": BYSTANDER, "steps": steps, "due": due}
+        yield Call(due, plan, acks_late=rng.random() < 0.5)
+
+
+def _singletons(scenario: Scenario) -> Iterator[Call]:
     rng = random.Random(f"{scenario.seed} calls")
-    due, number = time.monotonic(), 0
-    deadline = due + scenario.seconds
-    weights = STRICT_WEIGHTS if scenario.strict else WEIGHTS
-    while due < deadline:
-        time.sleep(max(due - time.monotonic(), 0))
+    kinds = list(scenario.kinds or WEIGHTS)
+    due, number, last_sent = 0.0, 0, 0.0
+    while due < scenario.seconds:
         # In bursts, because duplicates need company.
-        (kind,) = rng.choices(list(weights), list(weights.values()))
+        (kind,) = rng.choices(kinds, [WEIGHTS[each] for each in kinds])
+        name = TASKS.get(kind, kind)
         key, other = (f"{number // ROUND}.{rng.randrange(KEYS)}" for _ in range(2))
-        by_tenants = rng.random() < BY_TENANTS and kind in MERGED and scenario.strict
+        by_tenants = rng.random() < BY_TENANTS and kind in MERGED
+        last_sent = max(last_sent, due)
         for _ in range(rng.choice(LINES if kind == "wait" else BURSTS)):
             number += 1
-            call = _draw_call(rng, number, kind, key, other)
+            # Only a run that lasts is there to be restarted.
+            (steps,) = rng.choices([0, 2, 6, LONG], [25, 44, 28, 60 if kind == "restart" else 3])
+            plan = {"call": number, "kind": kind, "job": f"{name}-{key}", "steps": steps}
+            plan |= {"careful": rng.random() < 0.4 or steps == LONG, "fails": rng.random() < 0.1}
+            keys = (key, other) if kind == "transfer" else (key,)
+            countdown = rng.choice([None, None, None, 0.5])
             tenant = rng.choice(TENANTS) if by_tenants else None
-            rng.choice(callers).make_call(kind, *call, tenant)
+            yield Call(last_sent, plan, kind in LATE, name, keys, countdown, tenant)
             key, other = (other, key) if kind == "transfer" else (key, other)
-            pause = rng.expovariate(scenario.rate)
-            time.sleep(max(due + pause / 4 - time.monotonic(), 0))
-            due += pause
-
-
-def _draw_call(
-    rng: random.Random, number: int, kind: str, key: str, other: str
-) -> tuple[str, list, float | None]:
-    """The task's name, its arguments and the countdown."""
-    name = TASKS.get(kind, kind)
-    # Only a run that lasts is there to be restarted.
-    (steps,) = rng.choices([0, 2, 6, LONG], [25, 44, 28, 60 if kind == "restart" else 3])
-    plan = {"call": number, "kind": kind, "job": f"{name}-{key}", "steps": steps}
-    plan |= {"careful": rng.random() < 0.4 or steps == LONG, "fails": rng.random() < 0.1}
-    args = [key, other, plan] if kind == "transfer" else [key, plan]
-    return name, args, rng.choice([None, None, None, 0.5])
-
-
-def record_result(task_id: str) -> None:
-    """What a caller that holds this id can read."""
-    meta = tasks.app.backend.get_task_meta(task_id)
-    value, error = meta["result"], None
-    if isinstance(value, BaseException):
-        value, error = str(value), type(value).__name__
-    record("result", id=task_id, state=meta["status"], value=value, error=error)
+            last_sent += rng.expovariate(max(scenario.rate, WITHIN_A_BURST))
+            due += rng.expovariate(scenario.rate)

@@ -25,8 +25,9 @@ from harness.waiting import wait_until
 class ForkServer:
     """Imports ``modules`` under the environment ``env``, once the first fork is asked for."""
 
-    def __init__(self, modules: Sequence[str], env: Mapping[str, str]) -> None:
+    def __init__(self, modules: Sequence[str], env: Mapping[str, str], cwd: Path = ROOT) -> None:
         self.env = dict(env)
+        self._cwd = cwd
         self._modules = modules
         self._server: subprocess.Popen[bytes] | None = None
         self._asking = threading.Lock()
@@ -62,7 +63,7 @@ class ForkServer:
             [sys.executable, "-c", program, reaper.scratch_directory("bytecode"), *self._modules],
             stdin=subprocess.PIPE,  # It ends when this closes, however we end.
             stdout=subprocess.PIPE,
-            cwd=ROOT,
+            cwd=self._cwd,
             env=self.env,
             start_new_session=True,  # out of reach of Ctrl-C
         )

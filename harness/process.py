@@ -50,7 +50,7 @@ class Process:
         if self.alive:
             raise RuntimeError(f"{self.name} is already running")
         self.stop()  # what a killed main process left behind
-        self._log_start = len(self.logs())
+        self._log_start = self.log_file.stat().st_size
         self._popen = self._spawn()
         self._stopped = False
         reaper.watch(self.pid)
@@ -87,7 +87,7 @@ class Process:
         return self
 
     def is_ready(self) -> bool:
-        return self.ready_line in self.logs()[self._log_start :]
+        return self.ready_line in self.latest_logs()
 
     def stop(self) -> None:
         """Kill the whole group at once. For a clean shutdown, ``signal()`` and ``wait()``."""
@@ -145,6 +145,12 @@ class Process:
     def logs(self) -> str:
         """Everything written so far, over all restarts."""
         return self.log_file.read_text(errors="replace")
+
+    def latest_logs(self) -> str:
+        """Everything written since the last start."""
+        with self.log_file.open("rb") as log:
+            log.seek(self._log_start)
+            return log.read().decode(errors="replace")
 
     def wait_for_log(self, text: str, *, count: int = 1, timeout: float = 30) -> None:
         wait_until(

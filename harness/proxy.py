@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import ssl
 import threading
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
@@ -31,9 +32,14 @@ class _Link:
 
 
 class Proxy:
-    """Forwards a loopback port of its own to ``target_port``, from a thread of this process."""
+    """Forwards a loopback port of its own to ``target_port``, from a thread of this process.
 
-    def __init__(self, target_port: int, *, latency: float = 0) -> None:
+    With ``tls``, clients speak TLS to the proxy, and the proxy speaks plainly to the server.
+    """
+
+    def __init__(
+        self, target_port: int, *, latency: float = 0, tls: ssl.SSLContext | None = None
+    ) -> None:
         self.target_port = target_port
         self.host = HOST
         self.port = reserve_port()
@@ -42,6 +48,7 @@ class Proxy:
         self.latency = latency
         #: Writes received from clients: one per round trip, unless a request is very large.
         self.requests = 0
+        self._tls = tls
         self._links: set[_Link] = set()
         self._drops: list[_Drop] = []
         self._listener: asyncio.Server | None = None
@@ -118,7 +125,7 @@ class Proxy:
         self._passing.set()
         if not self._listener:
             self._listener = await asyncio.start_server(
-                self._serve, HOST, self.port, backlog=socket.SOMAXCONN
+                self._serve, HOST, self.port, backlog=socket.SOMAXCONN, ssl=self._tls
             )
 
     async def _shut_down(self) -> None:
@@ -135,7 +142,7 @@ class Proxy:
             with contextlib.suppress(OSError):
                 if not self._listener:  # accepted just before refuse()
                     return
-                replies, server = await asyncio.open_connection(HOST, self.target_port)
+                replies, server = await self._connect()
                 link.ends.append(server)
                 await asyncio.gather(
                     self._forward_requests(link, requests, server),
@@ -144,6 +151,9 @@ class Proxy:
         finally:
             link.cut()
             self._links.discard(link)
+
+    async def _connect(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        return await asyncio.open_connection(HOST, self.target_port)
 
     async def _forward_requests(
         self, link: _Link, source: asyncio.StreamReader, server: asyncio.StreamWriter

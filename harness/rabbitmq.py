@@ -69,11 +69,11 @@ class RabbitControl(NamedTuple):
 
 
 class RabbitMQ(Process):
-    """Runs the program that ``TEST_RABBITMQ_SERVER`` names, or else the installed one."""
+    """Runs ``program``, or the one that ``TEST_RABBITMQ_SERVER`` names, or the installed one."""
 
-    def __init__(self) -> None:
+    def __init__(self, program: str | None = None) -> None:
         installed = _UNWRAPPED if _UNWRAPPED.exists() else find_binary("rabbitmq-server")
-        program = os.environ.get("TEST_RABBITMQ_SERVER") or installed
+        program = program or os.environ.get("TEST_RABBITMQ_SERVER") or installed
         if program is None:
             raise FileNotFoundError("rabbitmq-server is not installed")
         self._ports = self.port, node_port, mapper_port = [reserve_port() for _ in range(3)]

@@ -30,12 +30,16 @@ class RedisServer(Process):
         self.host = HOST
         self.port = reserve_port()
         super().__init__(name=f"redis-{self.port}")
-        config_file = self.directory / "redis.conf"
-        config_file.write_text(f'bind {HOST}\nport {self.port}\nsave ""\n{config}\n')
-        self.command = [program, config_file, *args]
+        self._config_file = self.directory / "redis.conf"
+        self.configure(config)
+        self.command = [program, self._config_file, *args]
         self.url = f"redis://{HOST}:{self.port}/0"
         options = {"decode_responses": True, "socket_timeout": 10, "retry": Retry(NoBackoff(), 1)}
         self.client = redis.Redis(HOST, self.port, **options | (client_options or {}))
+
+    def configure(self, config: str) -> None:
+        """Replaces ``config``, from the next start on."""
+        self._config_file.write_text(f'bind {HOST}\nport {self.port}\nsave ""\n{config}\n')
 
     def is_ready(self) -> bool:
         try:

@@ -1,7 +1,6 @@
-"""A short chaos run, and proof that its checker can fail."""
+"""A short chaos run, a planted fault that is caught, and the checker's rules one by one."""
 
-import os
-import re
+import json
 import subprocess
 import sys
 
@@ -9,42 +8,70 @@ import pytest
 
 from chaos import checker, counter, log
 from chaos.history import History
+from chaos.plants import PLANTS, Plant, lua
+from chaos.wire import Tap
 from harness.binaries import ROOT
 
 
-@pytest.fixture
-def chaos(tmp_path):
-    def run(*args):
-        command = [sys.executable, "-m", "chaos", *map(str, args)]
-        env = os.environ | {"TMPDIR": str(tmp_path)}
-        return subprocess.run(
-            command, cwd=ROOT, env=env, capture_output=True, text=True, check=False
-        )
-
-    return run
+def chaos(*args):
+    command = [sys.executable, "-m", "chaos", *map(str, args)]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
 
 
 @pytest.mark.timeout(240)
-def test_the_promises_hold_through_a_short_run_of_faults(chaos):
-    done = chaos("--seed", 1, "--seconds", 12)
+def test_the_promises_hold_through_a_short_run_of_faults(tmp_path):
+    faults = "kill_child,kill_worker,freeze_worker,stop_worker,cut,refuse,drop_replies"
+    options = ["--seed", 1, "--seconds", 6, "--rate", 12, "--calm", 0.5, "--faults", faults]
+    done = chaos(*options, "--out", tmp_path)
 
     assert done.returncode == 0, done.stdout + done.stderr
-    for count in ("calls", "runs", "merges", "faults", "writes"):
-        assert re.search(rf"^{count} +[1-9]", done.stdout, re.MULTILINE), done.stdout
-    assert re.search(r"^merges .*joined", done.stdout, re.MULTILINE), done.stdout
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert all(summary["counts"][name] for name in ("calls", "runs", "merges", "faults", "writes"))
+    assert summary["ordinary"]["library"]["calls"] == summary["ordinary"]["control"]["calls"] > 0
+    assert "| `redis`: " in chaos("--table", tmp_path).stdout
 
 
 @pytest.mark.timeout(240)
-def test_a_broken_lock_fails_the_run_and_its_history_is_kept(chaos, tmp_path):
-    done = chaos("--seed", 1, "--seconds", 3, "--rate", 40, "--break-lock", "--mix")
+def test_a_give_back_that_drops_its_messages_is_caught(tmp_path):
+    done = chaos("--seed", 1, "--plant", "give-back-dropped", "--out", tmp_path)
 
     assert done.returncode == 1
-    assert "  overlap: " in done.stdout, done.stdout + done.stderr
-    for count in ("calls", "runs"):
-        assert re.search(rf"^{count} by version .*current.*released", done.stdout, re.MULTILINE)
-    (kept,) = tmp_path.glob("chaos-1-*")
-    assert "ready." in (kept / "gevent.log").read_text()
-    assert "  overlap: " in chaos("--check", kept).stdout
+    assert "  lost_call: " in done.stdout, done.stdout + done.stderr
+    assert "  lost_call: " in chaos("--check", tmp_path).stdout
+
+
+def test_each_check_has_a_plant_whose_place_is_in_the_package():
+    checks = {check.__name__ for check in (*checker.CHECKS, *checker.COMPARISONS)}
+    assert {plant.check for plant in PLANTS.values()} == checks
+    for plant in PLANTS.values():
+        assert plant.edited()
+    with pytest.raises(LookupError, match="0 files have 'gone'"):
+        Plant("overlap", lua("gone", "return"), ()).edited()
+
+
+def test_the_proxy_tells_a_message_that_was_only_popped():
+    def pop(tag):
+        tap.request(b"*3\r\n$5\r\nBRPOP\r\n")
+        message = {"headers": {"task": "t", "id": f"id-{tag}"}, "properties": {"delivery_tag": tag}}
+        tap.reply(json.dumps(message).encode())
+
+    def write(tag, reply):
+        other.request(f"HSET unacked {tag}".encode())
+        other.reply(reply)
+
+    pops = {}
+    tap, other = Tap(pops, "w"), Tap(pops, "w")
+    pop("kept")
+    write("kept", b":1\r\n")
+    pop("refused")
+    write("refused", b"+OK\r\n-OOM command not allowed\r\n")
+    pop("last")
+    tap.close(5)
+
+    assert [(each.id, each.fetched_on, each.refusal, each.closed) for each in pops.values()] == [
+        ("id-refused", True, "OOM", None),
+        ("id-last", False, None, 5),
+    ]
 
 
 def test_the_counter_refuses_a_holder_once_a_later_one_has_read(tmp_path, monkeypatch):
@@ -59,10 +86,9 @@ def test_the_counter_refuses_a_holder_once_a_later_one_has_read(tmp_path, monkey
     assert counter.writes(tmp_path / "counters" / "c") == [1]
 
 
-def test_a_line_cut_short_by_a_kill_costs_no_other(tmp_path, monkeypatch):
-    monkeypatch.setenv(log.DIRECTORY, str(tmp_path))
+def test_a_line_cut_short_by_a_kill_costs_no_other(tmp_path):
     (tmp_path / "file").write_text('{"a": 1}\n{"b"')
-    log.append("file", {"c": 3})
+    log.append(tmp_path / "file", {"c": 3})
 
     assert log.read(tmp_path / "file") == [{"a": 1}, {"c": 3}]
 
@@ -89,7 +115,9 @@ def fault(kind, node, at, seconds=1):
 
 
 def received(task_id, *times, node="w"):
-    return [each for at in times for each in event("received", at, id=task_id, node=node)]
+    return [
+        each for at in times for each in event("received", at, id=task_id, node=node, again=False)
+    ]
 
 
 def job_lost(**facts):
@@ -100,25 +128,25 @@ def passed(*receipts, at=20, second_call=10.5, **facts):
     """A call is made at 10, and reaches the worker "w" at those times. A later one starts first."""
     first = call(1, 10, "wait", value="a", **facts) + received("id1", *receipts) + run("a", 30, 31)
     second = call(2, second_call, "wait", value="b") + run("b", at, at + 1, call=2)
-    return STRICT + first + second
+    return first + second
 
 
 def stranded(task, since):
-    return STRICT + received("x", 5) + event("stranded", id="x", task=task, since=since)
+    return received("x", 5) + event("stranded", id="x", task=task, since=since)
 
 
 def rated(*grants):
     runs = (run(str(at), at, at, limit=READER, fence=int(at * 1e6), gap=1) for at in grants)
-    return STRICT + [event for each in runs for event in each]
+    return [event for each in runs for event in each]
 
 
 def spaced(*grants):
     runs = (run(str(at), at, at, fence=int(at * 1e6)) for at in grants)
-    return STRICT + call(1, 0, "spaced", value=str(grants[0])) + [e for each in runs for e in each]
+    return call(1, 0, "spaced", value=str(grants[0])) + [e for each in runs for e in each]
 
 
 def debounced(start):
-    return STRICT + call(1, 0, "debounced", value="a") + run("a", start, 5)
+    return call(1, 0, "debounced", value="a") + run("a", start, 5)
 
 
 def restarted(*, until=None, **outcome):
@@ -126,7 +154,7 @@ def restarted(*, until=None, **outcome):
     first = run("a", 11, until or 12.5, id="id1", ends=bool(until))
     first += [] if until else event("restarted", 12.4, run="a")
     second = call(2, 12, "restart", value="b") + run("b", 20, 21, call=2)
-    return STRICT + call(1, 10, "restart", **outcome) + first + second
+    return call(1, 10, "restart", **outcome) + first + second
 
 
 def workflow(stranger=30, **second_step):
@@ -137,7 +165,7 @@ def workflow(stranger=30, **second_step):
 
     events = holder("host", 10, id="id1") + event("workflow", host="host", steps=["s1", "s2"])
     events += holder("s1", 11, host="host", sender="host") + holder("other", stranger)
-    return STRICT + events + holder("s2", 20, host="host", sender="s1", **second_step)
+    return events + holder("s2", 20, host="host", sender="s1", **second_step)
 
 
 def step_lost_its_lock(called_at, **step):
@@ -149,15 +177,58 @@ def step_again(sender):
     return workflow() + run("again", 40, 41, id="s2", fence=40 * 10**6, host="host", sender=sender)
 
 
-def failing_checks(events):
-    return list(checker.violations(History(events)))
+def killed(at, node="w", kind="kill_worker", was_clean=False):
+    return fault(kind, node, at - 0.5) + event("died", at, victim=node, was_clean=was_clean)
+
+
+def popped(at=10, task_id="id1", task="chaos.tasks.join", **facts):
+    facts = {"node": "w", "closed": at, "fetched_on": False, "refusal": None} | facts
+    return event("popped", at, id=task_id, task=task, **facts)
+
+
+def dead_letter(at=20):
+    return event("dead_letter", at, id="id1", task="chaos.tasks.join", reason="expired")
+
+
+def refused(at, task_id="id1"):
+    return event("refused", at, id=task_id, task="t", node="w", error="OperationalError(full)")
+
+
+def crashed(where):
+    return event("crashed", 10, victim="w", code=1, error="E", where=where)
+
+
+def bystander(at, *starts, ends=True, acks_late=False):
+    """An ordinary call, and a run on the worker "w" at each of those times."""
+    facts = {"kind": "bystander", "call": at, "due": at, "end": at, "acks_late": acks_late}
+    events = event("ordinary_call", at, id=f"o{at}", **facts)
+    for start in starts:
+        name = f"o{at}-{start}"
+        events += event("ordinary_start", start, run=name, id=f"o{at}", node="w", seconds=1)
+        events += event("ordinary_end", start + 1, run=name) if ends else []
+    return events
+
+
+def lost_to_kills(times, each=1):
+    calls = (bystander(at + n / 100, at + 0.5, ends=False) for at in times for n in range(each))
+    return [e for events in (*calls, *(killed(at + 1) for at in times)) for e in events]
+
+
+def delayed(times):
+    return [each for at in times for each in bystander(at, at + 4)]
+
+
+def failing_checks(events, control=()):
+    return list(checker.violations(History(events), History(control)))
 
 
 READER = 1000
-STRICT = event("began", 0, strict=True)
 LATE_CALL = run("a", 1, 2) + event("stored", 3, id="a", state="SUCCESS") + call(2, 4, value="a")
-NEVER_RAN = call(1, 0, state="PENDING") + event("sent", 0, id="id1", message="m")
-KILL = fault("kill_worker", "w", 0)
+NEVER_RAN = call(1, 0, state="PENDING")
+KILL = killed(10)
+FULL = fault("fill_broker", "broker", 9, 2)
+CLEAN_STOP = killed(10, kind="stop_worker", was_clean=True)
+CLAIM = event("leftover", what="key", why="", claims=[{"id": "id1", "task": "t", "since": 0}])
 LAST_REPLACED = call(1, 0, "latest", value="a") + call(2, 1, "latest", state="REVOKED")
 LAST_REPLACED += run("a", 2, 3)
 BACKWARDS = call(1, 0, "latest", value="b") + call(2, 1, "latest", value="a")
@@ -169,7 +240,7 @@ DIED_ONCE = received("id1", 1) + fault("kill_worker", "w", 2)
 DIED_THRICE = received("id1", 1, 10, 20)
 DIED_THRICE += [each for at in (2, 11, 21) for each in fault("kill_worker", "w", at)]
 JOINED = call(2, 1, id="id1", state="FAILURE", error="JobLost", joined=True)
-DEATH = event("died", 12, victim="w")
+DEATH = event("died", 12, victim="w", was_clean=False)
 NORTH = call(1, 0, value="a", tenant="north")
 
 WRONG = {
@@ -189,9 +260,23 @@ WRONG = {
     "a live holder fenced off": ("lost_update", run("a", 1, 3) + event("fenced", 2, run="a")),
     "a call that raised": ("lost_call", event("call", call=1, kind="join", job="j", error="E")),
     "a call that never ran": ("lost_call", NEVER_RAN),
-    "a call that a worker acknowledged without a run": (
+    "a call that never ran, and a kill": ("lost_call", NEVER_RAN + KILL),
+    "a message popped, and no fault": ("lost_call", NEVER_RAN + popped()),
+    "a message popped long before a kill": ("lost_call", NEVER_RAN + popped(2) + KILL),
+    "a message popped, and another's kill": ("lost_call", NEVER_RAN + popped() + killed(10, "x")),
+    "a message popped at a clean shutdown": ("lost_call", NEVER_RAN + popped() + CLEAN_STOP),
+    "a message popped by a worker that fetched on": (
         "lost_call",
-        NEVER_RAN + KILL + event("acked", message="m"),
+        NEVER_RAN + popped(fetched_on=True) + KILL,
+    ),
+    "a message that a full Redis would not take back": (
+        "lost_call",
+        NEVER_RAN + popped(refusal="OOM") + FULL + CLEAN_STOP,
+    ),
+    "a publish that failed with no fault": ("lost_call", NEVER_RAN + refused(10)),
+    "a waiter dropped as it was given back": (
+        "lost_call",
+        NEVER_RAN + received("id1", 1) + CLEAN_STOP + dead_letter(10),
     ),
     "another job's result": ("lost_call", call(1, 0, value="a") + run("a", 1, 2, job="other")),
     "a merge under wait": ("lost_call", call(2, 0, "wait", value="a") + run("a", 1, 2)),
@@ -209,15 +294,35 @@ WRONG = {
     "a copy that ran, and a fault elsewhere": ("ran_twice", TWICE + fault("cut", "other", 2)),
     "a key left": ("left_behind", event("leftover", what="key", why="it never expires")),
     "a worker that exited": ("crash", event("crashed", victim="w", code=1)),
-    "a job that died with its worker, and never ended": (
-        "lost_call",
-        NEVER_RAN + KILL + event("acked", message="m") + run("a", 1, 2, id="id1", ends=False),
+    "a worker that died in the library, on a full broker": (
+        "crash",
+        crashed("celery_singleton_lock/x.py f") + FULL,
     ),
-    "a message lost to a slow broker": ("lost_call", NEVER_RAN + fault("delay_broker", "w", 0)),
+    "a default address": ("stray_connection", event("dialled", what="localhost:6379")),
+    "a claim left": ("left_behind", CLAIM),
+    "a message lost to a slow broker": (
+        "lost_call",
+        NEVER_RAN + popped() + fault("delay_broker", "w", 10),
+    ),
     "a wrong outcome, and a copy that the broker lost": (
         "lost_call",
-        call(1, 0, state="REVOKED") + event("sent", 0, id="id1", message="m") + KILL,
+        call(1, 0, state="REVOKED") + popped() + KILL,
     ),
+    "an ordinary task that never ran": ("ordinary_lost", bystander(9) + KILL),
+    "an acks_late task lost with its worker": (
+        "ordinary_lost",
+        bystander(9, 9.5, ends=False, acks_late=True) + KILL,
+    ),
+    "ordinary tasks lost to ten kills": ("ordinary_lost", lost_to_kills(range(0, 100, 10))),
+    "an ordinary task repeated in a stall": (
+        "ordinary_repeated",
+        bystander(9, 9, 16) + fault("stall_main", "w", 9.5, 8),
+    ),
+    "an ordinary task repeated in the pause of a soft shutdown": (
+        "ordinary_repeated",
+        bystander(9, 9, 16) + fault("soft_shutdown", "w", 9.5, 10),
+    ),
+    "ordinary tasks delayed again and again": ("ordinary_delayed", delayed(range(0, 30, 3))),
     "JobLost, and another worker's death": (
         "lost_call",
         job_lost() + received("id1", 1) + fault("kill_worker", "other", 2),
@@ -239,8 +344,8 @@ WRONG = {
         CUT_IN_MID_RUN + call(1, 0, value="b"),
     ),
     "a message left with a dead worker": ("stranded", stranded("chaos.tasks.join", since=4)),
-    "another tenant's result": ("wrong_tenant", STRICT + NORTH + run("a", 1, 2, tenant="south")),
-    "a tenant's header lost": ("wrong_tenant", STRICT + NORTH + run("a", 1, 2)),
+    "another tenant's result": ("wrong_tenant", NORTH + run("a", 1, 2, tenant="south")),
+    "a tenant's header lost": ("wrong_tenant", NORTH + run("a", 1, 2)),
     "two starts within a gap": ("too_fast", rated(1, 1.9)),
     "starts that each gain a little": ("too_fast", rated(1, 1.985, 2.97)),
     "two runs within min_interval": ("too_soon", spaced(1, 1.99)),
@@ -267,7 +372,9 @@ WRONG = {
     "a waiter passed in a quick handover": ("out_of_order", passed(10.1, 12.5) + DEATH),
     "a waiter passed while its worker drained": (
         "out_of_order",
-        passed(10.1, 16.1) + fault("stop_worker", "w", 11, 6) + event("died", 16, victim="w"),
+        passed(10.1, 16.1)
+        + fault("stop_worker", "w", 11, 6)
+        + event("died", 16, victim="w", was_clean=True),
     ),
     "a waiter passed in a quick reconnect": (
         "out_of_order",
@@ -291,7 +398,23 @@ RIGHT = {
     "a paused holder that is fenced off": (
         run("a", 1, 2, ends=False) + run("b", 3, 4) + event("fenced", 5, run="a")
     ),
-    "a message that the broker lost to a killed worker": NEVER_RAN + KILL,
+    "a message that the broker lost to a killed worker": NEVER_RAN + popped() + KILL + CLAIM,
+    "a retry that a full broker refused": NEVER_RAN + refused(10) + FULL,
+    "a chain whose next step a full broker refused": (
+        call(1, 0, "chain", state="FAILURE", error="OperationalError") + refused(10) + FULL
+    ),
+    "a waiter dropped as its worker was killed": (
+        NEVER_RAN + received("id1", 1) + KILL + dead_letter(10)
+    ),
+    "a claim that an old snapshot brought back": CLAIM + fault("restore_snapshot", "redis", 1),
+    "a worker that a full broker ended in kombu": crashed("kombu/transport/redis.py ack") + FULL,
+    "an ordinary task lost with its worker": bystander(9, 9.5, ends=False) + KILL,
+    "many ordinary tasks lost to a few kills": lost_to_kills([0, 20, 40], each=30),
+    "an ordinary task repeated after a cut": bystander(9, 9, 12) + fault("cut_broker", "w", 9.5),
+    "the same, where the locks are on the broker": (
+        event("began", 0, shared=True) + bystander(9, 9, 12) + fault("cut", "w", 9.5)
+    ),
+    "a waiter passed while the machine stood still": passed(10.1) + event("overload", 12, end=14),
     "a call that lost its own lock": (
         call(1, 0, state="FAILURE", error="LockLost") + event("lost", id="id1")
     ),
@@ -307,12 +430,12 @@ RIGHT = {
     "a copy of a message that was published twice": (
         LONG_RUN_TWICE + call(1, 0, value="b") + fault("cut_broker", "caller", 0)
     ),
-    "a message that the broker lost to a cut": NEVER_RAN + fault("cut_broker", "w", 0),
+    "a message that the broker lost to a cut": NEVER_RAN + popped() + fault("cut_broker", "w", 10),
     "JobLost after its worker died": job_lost() + DIED_ONCE,
     "JobLost after three tries": job_lost(acks_late=True) + JOINED + DIED_THRICE,
     "a plain task's message left with a dead worker": stranded("chaos.tasks.tail", since=4),
     "a message that its last worker never saw": stranded("chaos.tasks.join", since=6),
-    "a tenant's own result": STRICT + NORTH + run("a", 1, 2, tenant="north"),
+    "a tenant's own result": NORTH + run("a", 1, 2, tenant="north"),
     "a start on time after one that was a little late": rated(1, 2.015, 3),
     "runs a min_interval apart": spaced(1, 2),
     "a run after its debounce": debounced(0.3),
@@ -327,10 +450,7 @@ RIGHT = {
     "a follower of a workflow whose step lost its lock": step_lost_its_lock(11, ends=False),
     "a step sent again by a copy of the one before": step_again("a copy"),
     "a step that the broker lost": (
-        workflow()
-        + call(1, 0, "spanning", state="PENDING")
-        + KILL
-        + event("sent", 0, id="s2", message="m")
+        workflow() + call(1, 0, "spanning", state="PENDING") + KILL + popped(task_id="s2")
     ),
     "a call for later passed": passed(10.1, countdown=0.5),
     "a call passed after it had not arrived for a lease": passed(15),
@@ -354,6 +474,17 @@ def test_the_checker_allows(events):
     assert failing_checks(events) == []
 
 
-def test_every_check_is_seen_to_fail():
-    checks = checker.CHECKS + checker.STRICT_CHECKS
-    assert {name for name, _ in WRONG.values()} == {check.__name__ for check in checks}
+@pytest.mark.parametrize(
+    "events",
+    [
+        bystander(9),
+        bystander(9, 9, 16),
+        lost_to_kills(range(0, 100, 10)),
+        delayed(range(0, 30, 3)),
+        crashed("celery/worker/loops.py asynloop"),
+    ],
+    ids=["lost", "repeated", "lost to kills", "delayed", "crashed"],
+)
+def test_the_checker_allows_what_the_control_does_too(events):
+    assert failing_checks(events) != []
+    assert failing_checks(events, control=events) == []

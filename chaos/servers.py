@@ -1,0 +1,76 @@
+"""The servers of a run. The results have a Redis that is left in peace, so that every call can be
+accounted for."""
+
+import contextlib
+import json
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+from redis import Redis
+
+from chaos.rabbitmq_service import RabbitService
+from chaos.redis_service import RedisService
+from chaos.scenario import LIBRARY
+from chaos.setups import Setup
+from harness import RedisServer
+
+
+class Servers(contextlib.ExitStack):
+    def __init__(self, directory: Path, setup: Setup) -> None:
+        super().__init__()
+        self._directory = directory
+        self.results = RedisServer()
+        if setup.rabbitmq:
+            self.broker = RabbitService(setup)
+            self.locks = RedisService("plain", is_broker=False)
+        else:
+            self.broker = RedisService(setup.broker, is_broker=True, prefix=setup.prefix)
+            self.locks = (
+                self.broker if setup.shared else RedisService(setup.broker, is_broker=False)
+            )
+        self._lock_prefix = f"{self.locks.prefix}{{singleton}}:1:"
+
+    def start(self) -> None:
+        self.enter_context(self.results)
+        for service, role in {self.locks: "locks", self.broker: "broker"}.items():
+            for name, process in service.processes.items():
+                self.callback(shutil.copy, process.log_file, self._directory / f"{role}-{name}.log")
+                self.callback(process.close)
+            service.start()
+
+    def flush_locks(self) -> None:
+        """Deletes the library's keys at once, and spares a broker's in the same database."""
+        script = "for _, key in ipairs(redis.call('KEYS', ARGV[1])) do redis.call('DEL', key) end"
+        with self.locks.client(LIBRARY) as client:
+            client.eval(script, 0, f"{self._lock_prefix}*")
+
+    def leftovers(self) -> list[dict[str, Any]]:
+        """The keys that an idle system should not have, and why. Markers that expire may stay."""
+        with self.locks.client(LIBRARY) as client:
+            keys = list(client.scan_iter(f"{self._lock_prefix}*", count=1000))
+            if f"{self._lock_prefix}epoch" not in keys:
+                return [{"what": self._lock_prefix, "why": "the library's keys are not there"}]
+            return [{"what": key} | why for key in keys if (why := self._why_not(client, key))]
+
+    def _why_not(self, client: Redis, key: str) -> dict[str, Any] | None:
+        kind, _, name = key.removeprefix(self._lock_prefix).partition(":")
+        if kind == "epoch":
+            return None
+        if client.pttl(key) == -1:
+            return {"why": "it never expires"}
+        if kind not in ("job", "lock"):
+            return None if kind in ("ran", "variants", "order") else {"why": "it is no marker"}
+        text = client.hget(key, "state") or "{}"
+        state = json.loads(text)
+        if kind == "lock" and state and "pace" not in state:
+            return {"why": text}
+        if state.get("longest", 0) > time.time() * 1000 or state.get("waiters"):
+            return {"why": text}
+        task, offset = name.partition(":")[0], time.monotonic() - time.time()
+        claims = [
+            {"task": task, "id": claim.get("id"), "since": claim["since"] / 1000 + offset}
+            for claim in (state.get("claims") or {}).values()
+        ]
+        return {"why": text, "claims": claims} if claims else None
