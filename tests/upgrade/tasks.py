@@ -19,9 +19,8 @@ LIMIT = 2
 def loaded_from():
     """The directory of the package in this process. Two would mean a mixture of versions."""
     modules = [m for name, m in list(sys.modules.items()) if name.startswith("celery_singleton_")]
-    directories = {
-        str(Path(m.__file__).resolve()).rpartition("celery_singleton_")[0] for m in modules
-    }
+    files = [m.__file__ for m in modules if hasattr(m, "__file__")]  # A name for pickles has none.
+    directories = {str(Path(file).resolve()).rpartition("celery_singleton_")[0] for file in files}
     (directory,) = directories
     return f"{directory}celery_singleton_lock"
 
