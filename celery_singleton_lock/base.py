@@ -105,6 +105,7 @@ class BaseTask(Task):
         own = vars(cls)
         opts_out = own.get("track_started") is False and "singleton_tracks_started" not in own
         super().bind(app)
+        _lock_calls(cls)  # An annotation may have replaced __call__.
         if cls.track_started or opts_out:
             cls.singleton_tracks_started, cls.track_started = bool(cls.track_started), False
         # Only now have __init__ and task_annotations had their chance to wrap the body.

@@ -36,7 +36,11 @@ WAYS = {
     "mixin first": ({}, {"base": type("Base", (Mixin, SingletonTask), {})}),
     "mixin last": ({}, {"base": type("Base", (SingletonTask, Mixin), {})}),
     "decorator": ({}, {"base": SingletonTask, **HOOKS}),
-    "annotation": ({"task_annotations": {"job": HOOKS}}, {"base": SingletonTask}),
+    "annotation": ({"task_annotations": {"hooked": HOOKS}}, {"base": SingletonTask}),
+    "annotated __call__": (
+        {"task_annotations": {"hooked": {"__call__": lambda task: task.run()}}},
+        {"base": SingletonTask, **HOOKS},
+    ),
     "app's class": ({"task_cls": Mixin}, {"base": SingletonTask}),
 }
 
@@ -70,7 +74,7 @@ def define(settings, options, body=note_body):
     settings = dict(settings)
     app = Celery(broker="memory://", task_cls=settings.pop("task_cls", None))
     app.conf.update(result_backend="cache+memory://", **settings)
-    return app.task(body, name="job", lazy=False, shared=False, **options)
+    return app.task(body, name="hooked", lazy=False, shared=False, **options)
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -201,7 +205,7 @@ def test_a_postrun_receiver_that_is_older_than_the_library_is_outside_the_locks(
 
 def test_queued_calls_that_are_replaced_or_join_late_are_revoked(locks):
     job = define({}, {"base": SingletonTask, "on_duplicate": "latest", **HOOKS})
-    other = job.app.task(note_body, name="other", base=SingletonTask, lazy=False, shared=False)
+    other = job.app.task(note_body, name="hooked too", base=SingletonTask, lazy=False, shared=False)
     published, revoked = [], []
 
     def note_id(headers, **_):
