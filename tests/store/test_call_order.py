@@ -159,6 +159,12 @@ def test_where_no_worker_can_be_woken_only_latest_keeps_the_order(stage, policy,
     assert (stage.ask(later, patience=0) == "wait") == waits
 
 
+def test_a_delivery_that_dies_before_it_has_its_locks_leaves_no_place(stage):
+    stage.finish(stage.receive(variant(stage, "a", "join")), "died")
+
+    assert library_keys(stage.client) == []
+
+
 def test_a_claim_whose_reply_was_lost_takes_one_place(stage):
     message = stage.message("latest", is_step=True)
     stage.store.claim(message)

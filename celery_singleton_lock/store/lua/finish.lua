@@ -33,7 +33,9 @@ local function leave_result(seat)
 end
 
 write_even_if_full()
-if not outcome.returns then give_up_place(job, state.claims[message.gen or message.call]) end
+local claim = state.claims[message.gen or message.call]
+-- A message that returns keeps its place, unless only the claim that is withdrawn below knows its number.
+if not outcome.returns or claim and not message.rank then give_up_place(job, claim) end
 move_order(job)
 withdraw(job, message.gen or message.call, message.call, message.ttl)
 if not outcome.returns then give_up_turn(job) end
