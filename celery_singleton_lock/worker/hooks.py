@@ -14,6 +14,7 @@ from celery.exceptions import TaskRevokedError, TimeLimitExceeded
 
 from ..locking import lease
 from ..runtime import threads
+from ..store import Outcome
 from ..store.verdicts import Replaced
 from . import run_hooks
 from .attempt import Attempt, Dropped, MustWait, track_started
@@ -38,7 +39,7 @@ def begin(task: Task, trace: Trace) -> Attempt | None:
     try:
         attempt = request.singleton_attempt = Attempt(task, request)
     except Exception:
-        _abandon(task, request)
+        _abandon(task, request, "void")
         raise
     return attempt
 
@@ -52,14 +53,16 @@ def release(task: Task, trace: Trace, state: str | None, value: object) -> None:
         attempt.release(state, value)
         request.singleton_attempt = None
     elif not trace.is_called and task.singleton_options.guarded:
-        _abandon(task, request)  # The tracer has failed before it called the task.
+        # The tracer has ended before it called the task. An exception fails the task for good,
+        # but after an exit, as at a cold shutdown, the broker brings the message back.
+        _abandon(task, request, "void" if isinstance(sys.exc_info()[1], Exception) else "died")
 
 
-def _abandon(task: Task, request: Context) -> None:
-    """Frees whatever a message has that will not run."""
+def _abandon(task: Task, request: Context, outcome: Outcome) -> None:
+    """Frees whatever a delivery has that will not run."""
     with suppress(Exception):  # Its arguments make no job, so it has nothing.
         delivery = Delivery(task, request, in_pool=False)
-        lease.release(delivery.store, partial(delivery.end, outcome="void"))
+        lease.release(delivery.store, partial(delivery.end, outcome=outcome))
 
 
 def after_return_then_release(task: Task, hook: partial[Any]) -> Any:

@@ -1,5 +1,7 @@
 """``before_start`` and ``after_return`` belong to a run, and Celery's signals to a delivery."""
 
+import signal
+
 import pytest
 from celery import Task, shared_task, signals, states
 from celery.exceptions import Ignore, TaskRevokedError, TimeLimitExceeded
@@ -77,13 +79,14 @@ def work(task, gate=None, then=None):
 
 
 def define(name, **options):
-    return shared_task(base=Hooked, bind=True, name=name, **options)(work)
+    return shared_task(base=Hooked, bind=True, name=f"{__name__}.{name}", **options)(work)
 
 
 join = define("join")
 rerun = define("rerun", on_duplicate="rerun")
 latest = define("latest", on_duplicate="latest", unique_on=[])
 restart = define("restart", on_duplicate="restart", unique_on=[])
+late = define("late", acks_late=True)
 limited = define("limited", time_limit=2, locks=["account"])
 
 RUN = ("BEFORE_START", "BODY", "ON_SUCCESS", "AFTER_RETURN")
@@ -170,6 +173,18 @@ def test_prerun_and_postrun_pair_outside_the_locks(celery_setup):
 
     wait_for_story(running, "prerun", *RUN, "postrun")
     wait_for_story(follower, "prerun", "postrun", "prerun", "on_success", "postrun")
+
+
+def test_a_job_that_a_cold_shutdown_stops_in_prerun_runs_on_the_next_worker(celery_setup):
+    result = late.apply_async(headers={"traced": "go"})
+    wait_for_story(result, "prerun")
+
+    celery_setup.worker.signal(signal.SIGQUIT)
+    celery_setup.worker.wait()
+    journal.open("go")
+    celery_setup.start_worker()
+
+    assert result.get(TIMEOUT) == "done"
 
 
 @pytest.mark.core
