@@ -159,6 +159,7 @@ class LoopStore(Store):
         self.pool.close()
 
     def _restore(self) -> None:
+        self.server.follow_master()
         if not self.is_ready() and monotonic() >= self._connect_at:
             self._connect_at = monotonic() + _CONNECT_EVERY
             with suppress(Unavailable):

@@ -24,13 +24,13 @@ class Pool:
     """Safe to share between threads or greenlets. It takes no lock, so a fork cannot strand one.
 
     A ``background`` pool belongs to one thread, which has the time to keep trying a server that
-    is down and to ask Sentinel where the master is. Others learn of both through the ``Server``.
+    is down and to ask Sentinel often. Others learn what it finds through the ``Server``.
     """
 
     def __init__(self, server: Server, *, background: bool = False) -> None:
         self.server = server
         self._background = background
-        self._located_at = self._taken_at = monotonic()
+        self._taken_at = monotonic()
         #: One entry for each connection that may be opened, with the last used on top. By process
         #: id, because uWSGI forks without Python's hooks.
         self._idle: dict[int, list[Connection | None]] = {}
@@ -66,9 +66,11 @@ class Pool:
             idle = self._idle.setdefault(pid, [None] * server.address.max_connections)
         while True:
             if self._background:
-                self._follow_master()
+                server.follow_master(_LOCATE_EVERY)
             elif server.resting_until and monotonic() < server.resting_until:
                 raise Unavailable(server.failure)
+            elif server.address.moves:
+                server.follow_master()
             try:
                 connection = idle.pop()
                 break
@@ -104,9 +106,3 @@ class Pool:
             idle.append(sound)
         server.resting_until = 0
         return result
-
-    def _follow_master(self) -> None:
-        if self.server.address.moves and monotonic() - self._located_at > _LOCATE_EVERY:
-            with suppress(redis.RedisError):
-                self.server.node = self.server.address.locate()
-            self._located_at = monotonic()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from time import monotonic
 from typing import Any
 
@@ -58,6 +59,9 @@ class Server:
         #: Until then, those who cannot afford to wait do not try.
         self.resting_until = 0.0
         self._warned_at: dict[str, float] = {}
+        self._locate_every = settings.ttl / 3
+        #: When Sentinel was last asked for the master, and for how long it is not to be again.
+        self._located_at, self._sentinel_rest = monotonic(), 0.0
 
     def key(self, name: str) -> bytes:
         return (self._prefix + name).encode("utf-8", "surrogatepass")
@@ -81,6 +85,21 @@ class Server:
                 "lease from then, running holders restore theirs and no other is granted.",
                 "it was flushed" if same else "it restarted or failed over",
             )
+
+    def follow_master(self, every: float | None = None) -> None:
+        """Asks Sentinel for the master, unless it was asked within that many seconds.
+
+        After a planned failover the old master goes on taking writes for a while. The default
+        interval ends its use well within the grace period, in which the new one grants nothing.
+        """
+        started = monotonic()
+        pause = every or max(self._locate_every, self._sentinel_rest)
+        if self.address.moves and started > self._located_at + pause:
+            self._located_at = started  # So that other threads do not all ask as well.
+            with suppress(redis.RedisError):
+                self.node = self.address.locate()
+            self._located_at = monotonic()
+            self._sentinel_rest = _REST_TIMES * (self._located_at - started)
 
     def evicts_locks(self) -> str | None:
         """The eviction policy, unless it is known to leave locks alone."""

@@ -1,0 +1,26 @@
+"""After a planned Sentinel failover, the old master still answers for a while."""
+
+import time
+
+import pytest
+
+from celery_singleton_lock.store import store_of
+from harness import SentinelGroup
+from tests.support import TTL, need
+
+pytestmark = pytest.mark.leaves_keys
+
+
+def test_a_process_that_holds_no_lock_leaves_the_old_master_within_the_grace_period(app):
+    need("redis-server", "valkey-server")
+    with SentinelGroup() as group:
+        app.conf.singleton_lock_url = group.url
+        app.conf.singleton_lock_options = {"master_name": group.NAME}
+        store = store_of(app)
+        store.revoke(["before"])
+
+        group.fail_over()
+        time.sleep(TTL / 2)
+        store.revoke(["after"])
+
+        assert "after" in group.replica.client.zrange("{singleton}:1:revoked", 0, -1)
