@@ -166,6 +166,8 @@ class RabbitBroker(Broker):
         super().close()
         with self._mutex, suppress(*self._errors):
             self._closed.set()
+            if self._in_transactions:  # Replies to commits would otherwise reach a closing channel.
+                self._confirm(lambda: None)
             while self._confirmations and (connection := self._channel.connection):
                 connection.drain_events(timeout=_TIMEOUT)
         logging.getLogger("celery.worker.strategy").removeFilter(self._received_once)
