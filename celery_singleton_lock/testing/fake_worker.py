@@ -109,13 +109,13 @@ class FakeWorker:
         request = queued.request
         if delivery := _delivery_of(request):
             if into := delivery.header.get("joined"):  # The caller found that out as it sent it.
-                merged.announce(request.task, context_of(request), into)
+                _end_as_joined(request, into)
                 return True
             verdict = delivery.ask(patience=LONGEST, reserve=True)
             request.request_dict[HEADER] = delivery.header_now()
             if isinstance(verdict, Joined):
                 report.merged(request.task, request.id, verdict.id)
-                merged.announce(request.task, context_of(request), verdict.id)
+                _end_as_joined(request, verdict.id)
                 return True
             if isinstance(verdict, Wait):
                 if not queued.has_waited:
@@ -141,6 +141,11 @@ class FakeWorker:
             lease.leave(each)
         tracer = build_tracer(request.name, request.task, hostname=_HOSTNAME, app=self._app)
         return tracer(request.id, request.args, request.kwargs, vars(context_of(request))).info
+
+
+def _end_as_joined(request: Request, into: str) -> None:
+    merged.store(request.task, context_of(request), into)
+    merged.announce(request.task, context_of(request), into)
 
 
 def _delivery_of(request: Request) -> Delivery | None:

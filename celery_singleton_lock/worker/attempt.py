@@ -240,7 +240,7 @@ class Attempt:
             report.merged(task, request.id, verdict.id, verdict.trace)
         elif isinstance(verdict, Replaced):
             report.merged(task, request.id, None)
-            merged.store_revoked(task, request, merged.REPLACED)
+            merged.store(task, request, None)
         raise Dropped(verdict, self._grant is not None)
 
     def _wait(self, verdict: Wait) -> None:

@@ -6,6 +6,8 @@ hears of its end as for any revoked task: from the result backend, a signal and 
 
 from __future__ import annotations
 
+from collections import deque
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -21,20 +23,44 @@ if TYPE_CHECKING:
 REPLACED = "replaced by a newer call"
 #: What Celery's signal and event say of a plain revoke.
 _HOW = {"terminated": False, "signum": None, "expired": False}
+#: Seconds between the background thread's looks for states to store.
+_LOOK_EVERY = 0.05
+#: While the result backend is down, this many states wait for it, and older ones are dropped.
+_MOST_UNSTORED = 10_000
 
 
-def store_revoked(task: Task, request: Context, reason: str) -> None:
+def _reason(into: str | None) -> str:
+    """``into`` is the job that the message has joined, or None if it was replaced."""
+    return f"joined {into}" if into else REPLACED
+
+
+def store(task: Task, request: Context, into: str | None) -> None:
     stores = not ignores_result(task, request)
-    task.backend.mark_as_revoked(request.id, reason, request=request, store_result=stores)
+    task.backend.mark_as_revoked(request.id, _reason(into), request=request, store_result=stores)
+
+
+def store_later(task: Task, request: Context, into: str) -> None:
+    """For a worker's main process, where a slow result backend would hold up every task."""
+    if not ignores_result(task, request):
+        _unstored().append(partial(store, task, request, into))
+        _thread().ensure_running()
 
 
 def announce(task: Task, request: Context, into: str | None) -> dict[str, Any]:
-    """Ends a message that has joined the job ``into``, or else was replaced.
-
-    Returns the fields of its "task-revoked" event.
-    """
-    reason = f"joined {into}" if into else REPLACED
-    if into:  # The pool has stored a replaced call's state, before it released its locks.
-        threads.survive(partial(store_revoked, task, request, reason))
+    """Sends ``task_revoked``, and returns the fields of the "task-revoked" event."""
     signals.task_revoked.send(task, request=request, **_HOW)
-    return {"result": reason, "into": into, **_HOW}
+    return {"result": _reason(into), "into": into, **_HOW}
+
+
+def _store_all() -> float:
+    while unstored := _unstored():
+        threads.survive(unstored.popleft())
+    return _LOOK_EVERY
+
+
+def _run(until: Callable[[], bool]) -> None:
+    threads.repeat(_store_all, until, name="joined-calls", may_be_green=True)
+
+
+_unstored = threads.per_process(lambda: deque[Callable[[], None]](maxlen=_MOST_UNSTORED))
+_thread = threads.per_process(lambda: threads.OnDemandThread(_run, lambda: bool(_unstored())))

@@ -168,8 +168,11 @@ class WatchedRequest(Request):
 
     def _announce_merge(self, into: str | None) -> None:
         def announce() -> None:
+            context = context_of(self)
+            if into:  # The pool has stored a replaced call's state.
+                merged.store_later(self.task, context, into)
             with without_waiting():  # The receivers of task_revoked run in this.
-                fields = merged.announce(self.task, context_of(self), into)
+                fields = merged.announce(self.task, context, into)
             self.send_event("task-revoked", **fields)
 
         threads.survive(announce)

@@ -4,6 +4,7 @@ import pytest
 from celery import shared_task, signals, states
 
 from celery_singleton_lock import SingletonTask
+from harness import Proxy
 from tests.support import TIMEOUT, journal, wait_until
 from tests.support.deliveries import stored_state, wait_until_settled
 
@@ -20,6 +21,11 @@ latest = shared_task(base=SingletonTask, name="every id: latest", on_duplicate="
 restart = shared_task(
     base=SingletonTask, name="every id: restart", on_duplicate="restart", unique_on=[]
 )(work)
+
+
+@shared_task(ignore_result=True)
+def ordinary():
+    journal.work("ordinary")
 
 
 @signals.task_revoked.connect
@@ -62,9 +68,33 @@ def test_a_call_that_is_replaced_or_joins_late_is_revoked_once(
 
     ended = [stopped, replaced, late, late_and_unread]
     wait_until(lambda: len(journal.ended("revoked")) >= len(ended), "the signals")
+    wait_until(late.ready, "the joined call's state")
     signalled = [run.details for run in journal.runs("revoked")]
     assert sorted(each["id"] for each in signalled) == sorted(result.id for result in ended)
     assert all(each["how"] == [False, None, False] and each["task"] for each in signalled)
     assert [stored_state(result) for result in ended] == [states.REVOKED] * 3 + [states.PENDING]
     assert str(late.result) == f"joined {first.id}"
     assert stored_state(first) == states.SUCCESS
+
+
+@pytest.mark.worker(count=0)
+def test_a_silent_result_backend_does_not_let_a_joined_call_hold_up_other_tasks(
+    celery_setup, redis_server, published
+):
+    with Proxy(redis_server.port) as backend:
+        celery_setup.start_worker(settings={"result_backend": backend.url})
+        first = join.delay("go")
+        journal.wait_started()
+        backend.blackhole()
+        assert join.delay("go").joined
+        late = celery_setup.app.AsyncResult(published[-1])
+
+        ordinary.delay()
+
+        journal.wait_ended("ordinary")
+        assert not late.ready()
+        backend.heal()
+        wait_until(late.ready, "the joined call's state")
+        journal.open("go")
+        first.get(TIMEOUT)
+        wait_until_settled(redis_server)
