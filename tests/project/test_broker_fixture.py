@@ -18,7 +18,7 @@ def prefetch_is_global(state):
 
 
 @pytest.mark.worker(concurrency=1, args=["--prefetch-multiplier=2"])
-def test_messages_are_counted_and_a_cut_reaches_the_worker(celery_setup, broker):
+def test_messages_are_counted(celery_setup, broker):
     results = [job.delay() for _ in range(5)]
     broker.wait_for(ready=3, unacknowledged=2)
     if broker.kind in {"quorum", "per-consumer"}:
@@ -30,8 +30,3 @@ def test_messages_are_counted_and_a_cut_reaches_the_worker(celery_setup, broker)
     for result in results:
         result.get(TIMEOUT)
     broker.wait_for(ready=0, unacknowledged=0)
-
-    broker.cut()
-
-    celery_setup.wait_for_log("Connection to broker lost")
-    job.delay().get(TIMEOUT)

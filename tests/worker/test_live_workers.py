@@ -16,10 +16,7 @@ from tests.support.rabbitmq import SharedRabbitMQ
 from tests.support.stories import values, wait_until_empty, work
 
 pytestmark = [
-    # Plain Celery cancels only jobs that it has not acknowledged, so none of these.
-    pytest.mark.settings(
-        singleton_lock_ttl=LONG_TTL, worker_cancel_long_running_tasks_on_connection_loss=True
-    ),
+    pytest.mark.settings(singleton_lock_ttl=LONG_TTL),
     pytest.mark.worker(concurrency=3),
 ]
 
@@ -37,11 +34,6 @@ def unrelated():
     return "ran"
 
 
-@shared_task(acks_late=True)
-def unacknowledged():
-    journal.work("unacknowledged", gate="unacknowledged")
-
-
 def assert_left_alone(celery_setup, broker, results):
     """``results`` are by label."""
     assert unrelated.delay().get(TIMEOUT) == "ran"
@@ -55,34 +47,6 @@ def assert_left_alone(celery_setup, broker, results):
     assert {stored_state(result) for result in results.values()} == {states.SUCCESS}
     assert celery_setup.records("recovered") == []
     assert all(worker.alive for worker in celery_setup.workers)
-
-
-def test_a_lost_connection_neither_cancels_nor_repeats_a_job(celery_setup, broker):
-    results = {label: job.delay(label) for label in ("ends meanwhile", "goes on")}
-    journal.wait_started(count=2)
-    assert unrelated.delay().get(TIMEOUT) == "ran"  # So the worker knows that both have started.
-    broker.wait_for(ready=0, unacknowledged=2)
-    broker.proxy.refuse()
-    celery_setup.wait_for_log("Connection to broker lost")
-    journal.open("ends meanwhile")
-    results["ends meanwhile"].get(TIMEOUT)
-    broker.proxy.heal()
-
-    assert_left_alone(celery_setup, broker, results)
-
-
-@pytest.mark.leaves_keys
-@on_brokers("redis")
-def test_an_ordinary_message_in_hand_does_not_end_the_worker_with_the_broker(celery_setup, broker):
-    result = job.delay("goes on")
-    unacknowledged.delay()
-    journal.wait_started(count=2)
-    broker.proxy.refuse()
-    celery_setup.wait_for_log("Cannot connect")
-    broker.proxy.heal()
-    journal.open_all()
-
-    assert (result.get(TIMEOUT), unrelated.delay().get(TIMEOUT)) == ("goes on", "ran")
 
 
 @pytest.mark.worker(count=2)

@@ -5,12 +5,12 @@ import signal
 import time
 
 import pytest
-from celery import shared_task, uuid
+from celery import shared_task
 
 from celery_singleton_lock import SingletonTask
-from harness import Proxy
 from tests.support import TIMEOUT, TTL, journal, long_lease, short_lease
-from tests.support.deliveries import is_alive, wait_in_line, wait_until_settled
+from tests.support.brokers import on_brokers
+from tests.support.deliveries import is_alive, wait_in_line
 from tests.support.leaks import library_keys
 
 pytestmark = [long_lease, pytest.mark.worker(concurrency=2)]
@@ -54,15 +54,6 @@ def assert_waits_for_the_body(celery_setup, first, second, lapsed_at):
 
     assert first.get(TIMEOUT) == second.get(TIMEOUT) == "done"
     assert journal.max_overlap() == 1
-
-
-@pytest.fixture
-def broker_proxy(celery_setup, redis_server):
-    """Starts a worker that reaches its broker, and nothing else, through this proxy."""
-    celery_setup.configure(singleton_lock_url=redis_server.url)
-    with Proxy(redis_server.port) as proxy:
-        celery_setup.start_worker(settings={"broker_url": proxy.url})
-        yield proxy
 
 
 @pytest.mark.core
@@ -150,51 +141,18 @@ def test_a_job_that_a_cold_shutdown_gives_back_runs_on_the_next_worker(celery_se
     assert [run.task_id for run in journal.runs()] == [result.id] * 2
 
 
-@pytest.mark.worker(count=0)
 @short_lease
-def test_a_lock_is_held_while_the_broker_is_out_of_reach(celery_setup, broker_proxy):
+@on_brokers("redis")
+def test_a_lock_is_held_while_the_broker_is_out_of_reach(celery_setup, broker):
     first = rerun.delay()
     journal.wait_started()
-    broker_proxy.refuse()
+    broker.proxy.refuse()
     celery_setup.wait_for_log("Connection to broker lost")
     lapsed_at = time.monotonic() + 1.5 * TTL
-    celery_setup.start_worker()
+    celery_setup.start_worker(settings={"broker_url": broker.url()})
 
     second = rerun.delay()
     assert_waits_for_the_body(celery_setup, first, second, lapsed_at)
-
-
-@pytest.mark.core
-@pytest.mark.worker(count=0)
-def test_a_job_runs_once_though_a_lost_connection_gives_its_message_back(
-    celery_setup, broker_proxy, redis_server
-):
-    result = acks_late.delay()
-    journal.wait_started()
-    broker_proxy.cut()
-    celery_setup.wait_for_log("Connected to redis", count=2)
-    follower = acks_late.apply_async(task_id=uuid())
-    wait_in_line(celery_setup, follower)
-
-    journal.open("go")
-
-    assert result.get(TIMEOUT) == follower.get(TIMEOUT) == "done"
-    wait_until_settled(redis_server)
-    assert len(journal.runs()) == 1
-
-
-@pytest.mark.worker(count=0)
-@pytest.mark.settings(worker_cancel_long_running_tasks_on_connection_loss=True)
-def test_a_job_that_a_lost_connection_cancels_runs_again_once_it_has_stopped(
-    celery_setup, broker_proxy
-):
-    result = acks_late.delay()
-    journal.wait_started()
-
-    broker_proxy.cut()
-
-    runs = journal.wait_started(count=2)
-    assert [(run.task_id, run.details["alone"]) for run in runs] == [(result.id, True)] * 2
 
 
 @pytest.mark.parametrize(

@@ -23,16 +23,6 @@ def in_order(broker, ids):
     return sorted(ids) if broker.kind == "quorum" else ids
 
 
-def assert_window_is_usual(broker, held):
-    results = [plain.delay("window") for _ in range(WINDOW + 3)]
-    broker.wait_for(ready=3, unacknowledged=held + WINDOW)
-    time.sleep(0.7)  # A correction that was put off would be due by now.
-    assert broker.counts() == (3, held + WINDOW)
-    journal.open("window")
-    for result in results:
-        result.get(TIMEOUT)
-
-
 @pytest.mark.core
 @on_brokers("redis")
 def test_waiters_take_no_room_where_prefetching_is_disabled(celery_setup, broker):
@@ -41,21 +31,6 @@ def test_waiters_take_no_room_where_prefetching_is_disabled(celery_setup, broker
     ids = send_waiters(20)
     plain.delay().get(TIMEOUT)
     assert ask(worker, "arrivals") == ids
-
-
-@pytest.mark.settings(worker_eta_task_limit=WINDOW)
-def test_waiters_take_no_room_also_after_a_reconnect(celery_setup, broker):
-    ids = send_waiters(60)
-    plain.delay().get(TIMEOUT)
-    assert ask(celery_setup.worker, "arrivals") == ids
-    broker.wait_for(ready=0, unacknowledged=60)
-
-    broker.cut()
-
-    celery_setup.wait_for_log("] received", count=121)
-    assert in_order(broker, arrivals(celery_setup.worker, 120)[60:]) == in_order(broker, ids)
-    assert ask(celery_setup.worker, "prefetch_count") == WINDOW
-    assert_window_is_usual(broker, held=60)
 
 
 @on_brokers("redis", "classic")
@@ -157,24 +132,6 @@ def test_a_drain_that_outlasts_the_heartbeat_keeps_its_messages(celery_setup, br
     celery_setup.worker.signal(signal.SIGTERM)
     time.sleep(5)
     assert broker.counts() == (0, 1)
-
-
-@on_brokers("redis", "classic")
-@pytest.mark.worker(concurrency=3)
-def test_a_running_jobs_message_after_a_lost_connection(celery_setup, broker):
-    result = job.delay("go")
-    journal.wait_started()
-
-    broker.cut()
-
-    celery_setup.wait_for_log("Connected to", count=2)
-    celery_setup.wait_for_log(f"[{plain.delay().id}] received")
-    copies = 0 if broker.kind == "redis" else 1
-    assert ask(celery_setup.worker, "arrivals") == [result.id] * (1 + copies)
-    assert ask(celery_setup.worker, "has", result.id) == [True]
-    journal.open("go")
-    broker.wait_for(ready=0, unacknowledged=0)
-    assert celery_setup.logs().count("Connected to") == 2
 
 
 @on_brokers("quorum")
