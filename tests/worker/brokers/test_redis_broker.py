@@ -169,6 +169,25 @@ class IgnoresPatches(kombu_redis.Transport):
                     super().__setattr__(name, value)
 
 
+class FilesOtherwise(kombu_redis.Transport):
+    """Stands for a later kombu, whose own code no longer goes through the patch."""
+
+    def __init__(self, *args, **options):
+        def basic_consume(channel, queue, no_ack, callback, *rest, **options):
+            def file_and_deliver(message):
+                if not no_ack:
+                    kombu_redis.QoS.append(channel.qos, message, message.delivery_tag)
+                callback(message)
+
+            return KOMBUS_BASIC_CONSUME(channel, queue, True, file_and_deliver, *rest, **options)
+
+        super().__init__(*args, **options)
+        kombu_redis.Channel.basic_consume = basic_consume
+
+
+KOMBUS_BASIC_CONSUME = kombu_redis.Channel.basic_consume
+
+
 @pytest.mark.worker(count=0)
 @pytest.mark.parametrize(
     ("transport", "reason"),
@@ -176,6 +195,7 @@ class IgnoresPatches(kombu_redis.Transport):
         ("ConnectsOtherwise", None),
         ("StoresElsewhere", "replaces kombu's Channel._put"),
         ("IgnoresPatches", "qos.can_consume of Channel ignores its replacement"),
+        ("FilesOtherwise", "without calling QoS.append"),
     ],
 )
 def test_a_transport_of_the_users_own(celery_setup, transport, reason):

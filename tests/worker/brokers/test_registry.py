@@ -91,6 +91,17 @@ def test_a_worker_that_was_taken_for_dead_leaves_its_successors_message(
     assert not client.keys("unacked*")
 
 
+def test_a_dead_worker_of_release_0_2_0_is_recovered(client):
+    """Its entries name no delivery, and it leaves the id of an earlier one as it is."""
+    client.hset("unacked", "job", json.dumps([message("job"), "", "celery"]))
+    client.hset("unacked.latest", "job", "an earlier delivery")
+    client.zadd("unacked.held.old worker", {'["job", "celery", 15]': 0})
+    client.zadd("unacked.holders", {"old worker": 0})
+
+    assert take_for_dead(client, "job") == 1
+    assert (queued(client), client.keys("unacked*")) == (["job"], [])
+
+
 def test_a_full_server_takes_every_write(connect, client, caplog):
     registry = connect(visibility_timeout=0.3)
     client.config_set("maxmemory", 1)
