@@ -79,7 +79,7 @@ def _start_signalling(lease: Grant) -> None:
             signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
             time.sleep(0.02)
 
-    threading.Thread(target=insist, daemon=True).start()
+    threads.start(insist, "interrupt")
 
 
 def _on_signal(_: int, frame: FrameType | None) -> None:

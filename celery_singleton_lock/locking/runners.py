@@ -7,43 +7,52 @@ closes a coroutine that holds a lock. It also refuses work once the main thread 
 from __future__ import annotations
 
 import atexit
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
-from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, TypeVar
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
 
-if TYPE_CHECKING:
-    _Queue = SimpleQueue[tuple[Future[Any], Callable[[], Any]]]
+from ..runtime import threads
 
 T = TypeVar("T")
 
 THREADS = 4
 #: Seconds for which an exiting process waits for its last releases.
 _AT_EXIT = 2.0
+#: Seconds without work after which a thread looks whether it should end, and the pause for that.
+_IDLE, _PAUSE = 0.5, 0.001
 
-#: By process id, as a forked process has none of its parent's threads.
-_queues: dict[int, _Queue] = {}
+
+class _Runners:
+    def __init__(self) -> None:
+        self.queue: SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = SimpleQueue()
+        self.threads = threads.OnDemandThread(self._start, lambda: not self.queue.empty())
+
+    def _start(self, until: Callable[[], bool]) -> None:
+        for _ in range(THREADS):
+            threads.repeat(self._serve, until, name="runner", may_be_green=True)
+
+    def _serve(self) -> float:
+        with suppress(Empty):
+            while True:
+                _run(*self.queue.get(timeout=_IDLE))
+        return _PAUSE
+
+
+_runners = threads.per_process(_Runners)
 
 
 def submit(step: Callable[[], T]) -> Future[T]:
     """Steps start in the order in which they come, each in a copy of its caller's context."""
     future: Future[T] = Future()
-    new: _Queue = SimpleQueue()
-    queue = _queues.setdefault(os.getpid(), new)
-    queue.put((future, partial(copy_context().run, step)))
-    for _ in range(THREADS if queue is new else 0):
-        threading.Thread(target=_serve, args=[queue], name="singleton-runner", daemon=True).start()
+    runners = _runners()
+    runners.queue.put((future, partial(copy_context().run, step)))
+    runners.threads.ensure_running()
     return future
-
-
-def _serve(queue: _Queue) -> None:
-    while True:
-        _run(*queue.get())
 
 
 def _run(future: Future[T], step: Callable[[], T]) -> None:
@@ -56,7 +65,7 @@ def _run(future: Future[T], step: Callable[[], T]) -> None:
 
 @atexit.register
 def _finish() -> None:
-    if os.getpid() in _queues:
+    if _runners().threads.is_wanted:
         all_done = threading.Barrier(THREADS + 1, timeout=_AT_EXIT)
         for _ in range(THREADS):
             submit(all_done.wait)

@@ -146,6 +146,11 @@ class OnDemandThread:
         #: Stands for the thread that is to stay. Any other ends.
         self._current: object | None = None
 
+    @property
+    def is_wanted(self) -> bool:
+        """Whether it has been started, and not been told to end since."""
+        return self._current is not None
+
     def ensure_running(self) -> None:
         """Call it after adding the work. It takes no lock, so an interruption strands none."""
         if self._current is None:

@@ -3,6 +3,7 @@
 Usage: python -m tests.support.embedded_workers POOL COUNT TASK
 """
 
+import asyncio
 import gc
 import json
 import sys
@@ -24,11 +25,14 @@ def main(pool: str, count: int, kind: str) -> None:
     app.conf.imports = []
     options = {"singleton": {"base": SingletonTask, "on_duplicate": "restart"}, "plain": {}}[kind]
 
+    async def hold_a_lock():
+        async with hold("inner", app=app):
+            pass
+
     @app.task(name="job", **{"base": Task} | options)
     def job():
         if kind == "singleton":
-            with hold("inner", app=app):
-                pass
+            asyncio.run(hold_a_lock())
         return "done"
 
     for _ in range(count):

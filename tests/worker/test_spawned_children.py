@@ -14,6 +14,7 @@ from celery import shared_task
 from celery_singleton_lock import LockUnavailable, SingletonTask, hold
 from celery_singleton_lock.store import store_of
 from tests.support import LONG_TTL, TIMEOUT, journal, wait_until
+from tests.support.stories import shut_down
 
 SHORT = 1
 
@@ -76,6 +77,7 @@ def test_a_child_gets_the_epoch_and_the_stamps_and_is_renewed_for(celery_setup, 
     pipe.open("w").close()
 
     assert result.get(TIMEOUT) is True
+    shut_down(celery_setup.worker)  # After a SIGKILL, billiard's own semaphores would stay.
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
@@ -95,3 +97,4 @@ def test_a_killed_childs_lock_is_freed_and_its_table_goes_with_it(celery_setup):
     assert guest.delay().get(TIMEOUT) == "let in"
     wait_until(lambda: len(tables_of(parent)) == 1, "the dead child's table to be closed")
     assert tables_of(parent)[0].stat().st_ino != first.st_ino
+    shut_down(celery_setup.worker)
