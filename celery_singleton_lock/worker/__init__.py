@@ -9,7 +9,7 @@ the worker, and ``patches`` what is replaced in Celery.
 """
 
 from . import startup
-from .hooks import begin, release
+from .hooks import begin
 from .request import watch_requests
 
-__all__ = ["begin", "release", "startup", "watch_requests"]
+__all__ = ["begin", "startup", "watch_requests"]

@@ -81,9 +81,6 @@ class Pipeline:
 
         self._to_pool = to_pool_within
 
-    def remember_jobs(self) -> None:
-        """Does nothing: ``patches.pool.remember_sent_jobs`` is applied before the pool starts."""
-
     def before_soft_shutdown(self, step: Callable[[], None]) -> None:
         """``step`` runs in a signal handler, as Celery's own pause does."""
         self.patches.apply(shutdown.before_soft_shutdown, self._consumer.controller, step)

@@ -11,7 +11,7 @@ from ..locking import heartbeat
 from ..locking.heartbeat import OwnStores
 from ..locking.lease import Grant
 from ..runtime import threads
-from ..store import Message, Store, Unavailable
+from ..store import Message, Unavailable
 
 #: Seconds between looks. One request serves all of a process's jobs on one Redis.
 _EVERY = 0.4
@@ -24,7 +24,7 @@ def can_restart(message: object) -> bool:
     )
 
 
-def watch(_: Store | None = None) -> None:
+def watch() -> None:
     """Call it once the job has its lease."""
     _thread().ensure_running()
 

@@ -18,7 +18,7 @@ from celery_singleton_lock.locking import heartbeat, runners
 from celery_singleton_lock.store import Store
 from celery_singleton_lock.store.pool import Pool
 from harness import SentinelGroup
-from harness.ports import HOST
+from harness.ports import HOST, reserve_port
 from tests.support import TIMEOUT, long_lease, wait_until
 from tests.support.apps import make_app
 from tests.support.epochs import write_old_epoch
@@ -389,7 +389,7 @@ def test_a_thousand_requests_take_turns_and_a_third_are_cancelled(app, redis_ser
 
     files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(files, 4096), most))  # Two for each request.
-    with socket.create_server((HOST, 0)) as listening:
+    with socket.create_server((HOST, reserve_port())) as listening:
         answers = asyncio.run(main(listening))
 
     assert [n for n, answer in enumerate(answers) if answer != "done"] == list(range(0, 1000, 3))
