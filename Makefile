@@ -6,7 +6,7 @@ VENV ?= .venv
 JOBS ?= 5
 BIN := $(VENV)/bin
 
-.PHONY: test demo lint chaos bench redis
+.PHONY: test demo lint chaos bench test-bench redis
 
 test: $(VENV)/.has-test redis
 	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal $(ARGS)
@@ -24,6 +24,9 @@ chaos: $(VENV)/.has-chaos redis
 
 bench: $(VENV)/.has-bench redis
 	$(BIN)/python -m benchmarks $(ARGS)
+
+test-bench: $(VENV)/.has-test redis
+	$(BIN)/python -m pytest benchmarks $(ARGS)
 
 redis:
 	@scripts/ensure-redis
