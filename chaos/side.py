@@ -162,6 +162,8 @@ class Side(contextlib.ExitStack):
         }
         if node == SPAWNED:
             settings["worker_pool_start_method"] = "spawn"
+        if node == "gevent":  # Or Celery 5.6 reads one socket in two greenlets, and hangs.
+            settings["worker_enable_prefetch_count_reduction"] = False
         if self.has_library:
             settings["singleton_lock_ttl"] = TTL
             if not self.setup.shared:
