@@ -213,6 +213,11 @@ class SingletonStep(bootsteps.StartStopStep):
 
     # What requests report, from any thread
 
+    @property
+    def store(self) -> Store:
+        """The store that never makes Celery's loop wait for a connection."""
+        return self._store
+
     def holds(self, request: WatchedRequest) -> bool:
         return self._broker.has(request.message)
 
