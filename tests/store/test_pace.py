@@ -5,10 +5,11 @@ from dataclasses import replace
 import pytest
 
 from celery_singleton_lock import Lock
-from celery_singleton_lock.config.locks import Rate
+from celery_singleton_lock.config.locks import UNLIMITED, Rate
 from celery_singleton_lock.merging.variants import job_needs
 from celery_singleton_lock.store import admin, keys
 from tests.support.leaks import library_keys
+from tests.support.released_store import ReleasedStore, released
 from tests.support.stage import JOB, LEASE, WAITER, kind
 
 pytestmark = [pytest.mark.core, pytest.mark.leaves_keys]
@@ -314,3 +315,23 @@ def test_a_new_rate_at_each_call_does_not_fill_the_record(stage):
         assert kind(stage.store.acquire(stage.holder(lock))) == "granted"
 
     assert stage.client.hget(stage.store.server.key(API), "state").count('"gap"') < 20
+
+
+def test_starts_on_workers_of_the_released_version_count_against_the_slower_rate(
+    stage, monkeypatch
+):
+    """That version knows only the slower of two rates."""
+    both = [Lock("api", rate="2/s"), Lock("api", rate="6/m", burst=4)]
+    old = ReleasedStore(stage.store.settings, monkeypatch)._store
+
+    def ask_as_released():
+        need = released("config.locks").Need("api", UNLIMITED, rate=both[1].rate)
+        return old.acquire(released("store").Holder(f"token-{next(stage.names)}", [need], LEASE))
+
+    verdicts = []
+    for _ in range(100):
+        verdicts += [stage.store.acquire(stage.holder(*both)), ask_as_released()]
+        stage.wait(0.625)
+
+    assert 4 + 6 - 1 <= list(map(kind, verdicts)).count("granted") <= 4 + 6 + 1
+    assert admin.look_at_all(stage.store).unreadable == []

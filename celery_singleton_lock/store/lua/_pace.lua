@@ -81,8 +81,9 @@ local function heed_rates(record, rates, linger)
 
   local others = {}
   for _, other in ipairs(pace.others or {}) do
-    if other.gap == pace.gap and other.lead == pace.lead then -- A worker of 0.2.0 has made it the pace's own.
-      pace.start = digits(math.max(pace.start, other.start))
+    if other.gap == pace.gap and other.lead == pace.lead then
+      -- A worker of 0.2.0 has written this rate into the pace's own fields, and has counted its starts there.
+      pace.start = digits(math.max(other.start, micros) + math.max(pace.start - micros, 0))
     elseif other.ends > now or find_rate(rates, other) then
       others[#others + 1] = other
     end
