@@ -15,7 +15,7 @@ from celery import bootsteps
 from ..locking import heartbeat, lease
 from ..merging import variants
 from ..runtime import report, threads
-from ..store import BadKey, Holder, Message, Store, store_of
+from ..store import BadKey, Holder, Message, Store, Unavailable, store_of
 from ..store.loop_store import LoopStore
 from ..store.verdicts import Joined, Wait
 from . import fanout, workflows
@@ -255,6 +255,10 @@ class SingletonStep(bootsteps.StartStopStep):
 
     def _put_off(self, line: Line, request: WatchedRequest, verdict: Wait) -> None:
         self._pipeline.forget(request)
+        if verdict.cause == "outage":
+            # No ticket asks Redis on such a broker, so only this makes the outage known here.
+            with suppress(Unavailable):
+                self._store.pool.command("PING")
         if not request.has_waited and (delivery := request.delivery()):
             report.waiting(request.task, delivery.holder, verdict)
         request.has_waited = True

@@ -1,7 +1,7 @@
 """While the locks' Redis is silent, a worker's ordinary tasks do not wait for it."""
 
 import pytest
-from celery import shared_task
+from celery import shared_task, signals
 
 from celery_singleton_lock import SingletonTask, hold
 from harness import Proxy
@@ -24,6 +24,17 @@ def print_page(name):
 @shared_task(base=SingletonTask)
 def needs_no_line(number):
     return work(number)
+
+
+@shared_task(base=SingletonTask)
+def watched(number):
+    return number
+
+
+@signals.task_prerun.connect
+def note_that_it_has_a_slot(task, **_):
+    if task.name == f"{__name__}.watched":
+        journal.work("in the pool")
 
 
 @shared_task
@@ -84,3 +95,19 @@ def test_the_loop_does_not_wait_for_a_new_subscription(lock_server, link):
 
     link.heal()
     wait_until(subscriptions)
+
+
+@pytest.mark.settings(broker_transport_options={"ack_emulation": False})
+def test_a_worker_that_holds_no_messages_keeps_singletons_out_of_its_pool(
+    celery_setup, lock_server
+):
+    with Proxy(lock_server.port) as link:
+        celery_setup.start_worker(settings={"singleton_lock_url": link.url})
+        link.blackhole()
+        first = in_line(celery_setup, watched.delay(0))  # It has sat out a timeout.
+        second = in_line(celery_setup, watched.delay(1))
+        assert_ordinary_tasks_run()
+        assert {run.task_id for run in journal.runs("in the pool")} == {first.id}
+
+        link.heal()
+        assert values([first, second]) == [0, 1]
