@@ -17,7 +17,7 @@ from ..locking.holding import without_waiting
 from ..merging import header, variants
 from ..merging.header import Header
 from ..runtime import threads, tracing
-from ..store import Holder, Message, Unavailable, random_name, store_of
+from ..store import Holder, Message, Store, Unavailable, random_name, store_of
 from ..store.started import had_started
 from ..store.verdicts import Joined, Replaced, Verdict, Wait
 from . import events, merged
@@ -37,6 +37,8 @@ else:
 class Watcher(Protocol):
     """Who is told of a request's way. None of these raises."""
 
+    @property
+    def store(self) -> Store: ...
     def holds(self, request: WatchedRequest) -> bool: ...
     def has_locks(self, request: WatchedRequest) -> bool: ...
     def started(self, request: WatchedRequest) -> None: ...
@@ -139,7 +141,7 @@ class WatchedRequest(Request):
         return bool(super().maybe_expire())
 
     def _lift_expiry_if_started(self) -> None:
-        if (delivery := self.delivery()) and had_started(delivery.store, delivery.message):
+        if (delivery := self.delivery()) and had_started(self.watcher.store, delivery.message):
             self.expires = None
 
     # What monitors are told
