@@ -14,6 +14,10 @@ from typing import Any
 Interceptor = Callable[[Any, "partial[Any]"], Any]
 
 
+def _do_nothing(*_: Any) -> None:
+    pass
+
+
 class InterceptedMethod:
     """An attribute of a task object, which hides its class's method of the same name."""
 
@@ -36,5 +40,8 @@ class InterceptedMethod:
         if self._assigned:
             return self._assigned
         cls = type(self._task)
-        found = next(vars(each)[self._name] for each in cls.__mro__ if self._name in vars(each))
-        return found.__get__(self._task, cls) if hasattr(type(found), "__get__") else found
+        for each in cls.__mro__:
+            if self._name in vars(each):
+                found = vars(each)[self._name] or _do_nothing  # Celery skips a hook that is None.
+                return found.__get__(self._task, cls) if hasattr(type(found), "__get__") else found
+        raise AttributeError(self._name)

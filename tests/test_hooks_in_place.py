@@ -104,6 +104,13 @@ def test_a_hook_that_is_set_on_the_task_itself_runs_under_the_locks():
     assert heard == [step.replace("before_start", "mock") for step in RUN] + RUN
 
 
+def test_none_switches_a_base_class_hook_off():
+    job = define({}, {**WAYS["subclass"][1], "before_start": None, "after_return": None})
+
+    assert job.apply().successful()
+    assert heard == ["prerun", "acquired", "body", "released", "postrun"]
+
+
 def test_a_direct_call_has_no_hooks_and_a_hook_can_be_called_by_itself():
     job = define(*WAYS["subclass"])
 
