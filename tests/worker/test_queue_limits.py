@@ -123,8 +123,8 @@ def test_a_job_that_started_before_it_expired_outlasts_a_kill(celery_setup, brok
     result = late.apply_async(expires=3)
     journal.wait_started()
     wait_until_moved(broker, 1)
-    time.sleep(2)
     celery_setup.worker.kill()
+    time.sleep(3)
     journal.open("go")
     celery_setup.start_worker()
 

@@ -16,12 +16,17 @@ HEADER = "singleton_moved"
 Asked = Literal["reject", "requeue"] | None
 
 
-def header_for(message: Any, asked: Asked = None, *, redelivered: bool = False) -> dict[str, Any]:
-    """Celery sends a retry by the route that its message came by, so the copy remembers that."""
+def header_for(
+    message: Any, *, redelivered: bool, by: str | None = None, asked: Asked = None
+) -> dict[str, Any]:
+    """``by`` names the worker that moves the message, unless the task has ``asked`` for that.
+
+    Celery sends a retry by the route that its message came by, so the copy remembers the route.
+    """
     info = message.delivery_info
     fields = {name: info[name] for name in ("exchange", "routing_key")}
     fields["redelivered"] = redelivered or info["redelivered"]
-    return {HEADER: fields | ({"asked": asked} if asked else {})}
+    return {HEADER: fields | ({"asked": asked} if asked else {"by": by})}
 
 
 def restore(message: Any) -> Asked:
@@ -32,13 +37,13 @@ def restore(message: Any) -> Asked:
     info = message.delivery_info
     info.update({name: fields.get(name, info[name]) for name in ("exchange", "routing_key")})
     info["redelivered"] = info["redelivered"] or bool(fields.get("redelivered"))
-    message.singleton_was_moved = fields.get("asked") is None
+    message.singleton_moved_by = fields.get("by")
     return fields.get("asked")
 
 
 def was_moved(message: Any) -> bool:
     """Whether this delivery is the library's doing alone. Celery has seen the message before."""
-    return getattr(message, "singleton_was_moved", False)
+    return bool(getattr(message, "singleton_moved_by", None))
 
 
 def exempt_from_rate_limits(consumer: Any) -> None:
@@ -52,12 +57,20 @@ def exempt_from_rate_limits(consumer: Any) -> None:
 
 
 class ReceivedOnce(logging.Filter):
-    """Keeps Celery from logging "received" a second time for the task that it is told of."""
+    """Keeps Celery from logging "received" for a message that has only come back to this worker,
+    and for the copy of a message whose job is running."""
 
-    def __init__(self) -> None:
+    def __init__(self, hostname: str) -> None:
         super().__init__()
-        self.task_id: object = None
+        self._hostname = hostname
+        self._task_id: object = None
+
+    def expect(self, message: Any) -> None:
+        """Celery is about to be shown this message."""
+        by = getattr(message, "singleton_moved_by", None)
+        is_known = by and (by == self._hostname or message.delivery_info["redelivered"])
+        self._task_id = message.headers.get("id") if is_known else None
 
     def filter(self, record: logging.LogRecord) -> bool:
         task_id = getattr(record, "data", {}).get("id")
-        return task_id is None or task_id != self.task_id
+        return task_id is None or task_id != self._task_id

@@ -37,6 +37,9 @@ _FIRST_HOLD = 5.0
 _LONGEST_HOLD = RETURN_AFTER / 3
 #: A hold takes at most this part of a TTL or a timeout that is known.
 _PART_OF_A_LIMIT = 1 / 3
+#: The TTL that is assumed of a message with ``expires``. A job that has started in time must not be
+#: dropped when it is requeued, however soon that is, so its message is copied at once.
+_ABOUT_TO_EXPIRE = 0.1
 _TIMED_OUT = re.compile(r"timed out\W+Timeout (?:value )?used: (\d+) ms")
 
 #: A classic queue takes a time to requeue a message that grows with those requeued before it,
@@ -86,7 +89,7 @@ class RabbitBroker(Broker):
         #: Whether the channel needs a commit after each request. That cannot be undone.
         self._in_transactions = False
         self._warned_at: dict[str, float] = {}
-        self._received_once = moved.ReceivedOnce()
+        self._received_once = moved.ReceivedOnce(consumer.hostname)
         logging.getLogger("celery.worker.strategy").addFilter(self._received_once)
         moved.exempt_from_rate_limits(consumer)
 
@@ -183,7 +186,7 @@ class RabbitBroker(Broker):
             self._window.adjust(queue)
 
     def _show_to_celery(self, to_celery: Callable[..., Any], message: Message) -> None:
-        self._received_once.task_id = moved.was_moved(message) and message.headers.get("id")
+        self._received_once.expect(message)
         to_celery(message)
 
     def _arrived(self, message: Message, queue: str, wanted: bool) -> bool:
@@ -201,14 +204,12 @@ class RabbitBroker(Broker):
 
     def _known_ttl(self, message: Message) -> float | None:
         """A timeout for acknowledgements counts as one, since it too limits a hold."""
+        if message.properties.get("expiration"):
+            return _ABOUT_TO_EXPIRE
         if not (queue := self._consumer.task_consumer._queues.get(message.singleton_queue)):
             return None
-        timeout = (queue.queue_arguments or {}).get("x-consumer-timeout")
-        expiration = message.properties.get("expiration")
-        limits = [
-            int(milliseconds) / 1000 for milliseconds in (timeout, expiration) if milliseconds
-        ]
-        return min(filter(None, [declared_ttl(queue), *limits]), default=None)
+        timeout = (queue.queue_arguments or {}).get("x-consumer-timeout", 0) / 1000
+        return min(filter(None, (declared_ttl(queue), timeout)), default=None)
 
     # Holds
 
@@ -294,8 +295,8 @@ class RabbitBroker(Broker):
     ) -> Copy:
         """The copy of a running job's message runs only if that job is cut off: a redelivery."""
         queue = self._holding_queues.of(message.singleton_queue) or message.singleton_queue
-        more = {**headers, **moved.header_for(message, redelivered=redelivered)}
-        return Copy.of(message, queue, more, countdown)
+        header = moved.header_for(message, by=self._consumer.hostname, redelivered=redelivered)
+        return Copy.of(message, queue, {**headers, **header}, countdown)
 
     def _leave_as(self, copy: Copy, message: Message, otherwise: Callable[[], None]) -> None:
         """Acknowledges a message whose hold has ended, once its copy is confirmed."""
@@ -318,7 +319,8 @@ class RabbitBroker(Broker):
             return
         self._hold(message)
         self._holds[message.delivery_tag] = hold
-        message.delivery_info["redelivered"] = message.singleton_was_moved = True
+        message.delivery_info["redelivered"] = True
+        message.singleton_moved_by = self._consumer.hostname
         self._consumer.timer.call_after(_DELIVER_AGAIN, self._deliver_again, (message,))
 
     def _warn_of_requeue(self, message: Message) -> None:
@@ -401,5 +403,5 @@ class RabbitBroker(Broker):
 
 
 def _for_task_queue(message: Message, asked: moved.Asked) -> Copy:
-    headers = moved.header_for(message, asked, redelivered=True)
+    headers = moved.header_for(message, asked=asked, redelivered=True)
     return Copy.of(message, message.singleton_queue, headers)
