@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from celery import states
 
 from chaos import bystanders, losses, order
-from chaos.history import MARGIN, Event, History, Run, grouped
+from chaos.history import GOES_BACK, MARGIN, Event, History, Run, grouped
 from chaos.scenario import DEBOUNCE, MAX_HOLD, MIN_INTERVAL
 
 #: The kinds of call that replace older ones; that need a run which begins after them; that keep
@@ -33,6 +33,8 @@ SLACK = 0.021
 ROUNDING = 0.001
 #: How soon a newer call stops a running body.
 RESTART_DELAY = 1
+#: No message of a run is on its way for longer.
+LONGEST_WAIT = 30
 
 
 def overlap(history: History) -> Iterator[str]:
@@ -226,19 +228,19 @@ def _plain_celery_may_repeat(history: History, run: Run) -> bool:
 def left_behind(history: History) -> Iterator[str]:
     """Once the faults end, the work ends too, and leaves only markers that expire.
 
-    A claim also stays until it expires if the broker has lost its message, or if Redis has gone
-    back to a time before that message ran.
+    What a job's record says of a message also stays until it expires, if the broker has lost that
+    message, or if Redis has gone back to a time before it ran.
     """
-    lost = losses.lost_messages(history)
+    lost = losses.lost_messages(history).values()
 
-    def may_stay(claim: Event) -> bool:
-        if claim["id"] in lost or history.went_back(claim["since"]):
+    def may_stay(key: Event) -> bool:
+        near = history.faults_between(key["written"], key["written"], margin=LONGEST_WAIT)
+        if any(fault["kind"] in GOES_BACK for fault in near):
             return True
-        # A claim has no id until its message is known to be on the broker.
-        return not claim["id"] and any(loss.task == claim["task"] for loss in lost.values())
+        return any(loss.task == key["task"] and loss.fault in near for loss in lost)
 
     for leftover in history.events["leftover"]:
-        if not (leftover.get("claims") and all(map(may_stay, leftover["claims"]))):
+        if not (leftover.get("task") and may_stay(leftover)):
             yield f"{leftover['what']}: {leftover['why']}"
 
 

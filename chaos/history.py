@@ -12,10 +12,10 @@ Event = dict[str, Any]
 
 #: How long a fault's effects last: a client rests after a timeout, and an ack follows its run.
 MARGIN = 3
-#: No message is on its way for longer.
-_LONGEST_LIFE = 30
-#: After these, the Redis with the locks may lack what it was told.
-FORGETS = ("restart_redis", "flush_redis", "restore_snapshot", "fail_over_redis")
+#: After these, the Redis with the locks has what it had some seconds before.
+GOES_BACK = ("restore_snapshot", "fail_over_redis")
+#: After these, it may lack what it was told.
+FORGETS = ("restart_redis", "flush_redis", *GOES_BACK)
 #: These end a worker. The last is no fault of ours: the worker has ended by itself.
 ENDS_WORKER = ("kill_worker", "stop_worker", "shut_down", "soft_shutdown", "crash")
 #: After these, Celery connects to the broker again. It does so when a write is refused, too.
@@ -163,11 +163,6 @@ class History:
 
     def forgot(self, since: float, until: float) -> bool:
         return any(fault["kind"] in FORGETS for fault in self.faults_between(since, until))
-
-    def went_back(self, to: float) -> bool:
-        """Whether Redis may have gone back to what it had at that time."""
-        faults = self.faults_between(to, to + _LONGEST_LIFE)
-        return any(fault["kind"] in ("restore_snapshot", "fail_over_redis") for fault in faults)
 
     def faults_between(self, since: float, until: float, margin: float = 0) -> list[Event]:
         first = bisect.bisect_left(self._starts, since - margin - self._longest)

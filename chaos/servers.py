@@ -3,6 +3,7 @@ accounted for."""
 
 import contextlib
 import json
+import re
 import shutil
 import time
 from pathlib import Path
@@ -15,6 +16,9 @@ from chaos.redis_service import RedisService
 from chaos.scenario import LIBRARY
 from chaos.setups import Setup
 from harness import RedisServer
+
+#: The seconds for which the library keeps what a message on its way may need.
+_MEMORY = 70 * 60
 
 
 class Servers(contextlib.ExitStack):
@@ -55,22 +59,23 @@ class Servers(contextlib.ExitStack):
             return [{"what": key} | why for key in keys if (why := self._why_not(client, key))]
 
     def _why_not(self, client: Redis, key: str) -> dict[str, Any] | None:
-        kind, _, name = key.removeprefix(self._lock_prefix).partition(":")
+        name = key.removeprefix(self._lock_prefix)
+        kind, lasts = name.partition(":")[0], client.pttl(key) / 1000
         if kind == "epoch":
             return None
-        if client.pttl(key) == -1:
+        if lasts == -0.001:
             return {"why": "it never expires"}
-        if kind not in ("job", "lock"):
-            return None if kind in ("ran", "variants", "order") else {"why": "it is no marker"}
-        text = client.hget(key, "state") or "{}"
-        state = json.loads(text)
-        if kind == "lock" and state and "pace" not in state:
-            return {"why": text}
-        if state.get("longest", 0) > time.time() * 1000 or state.get("waiters"):
-            return {"why": text}
-        task, offset = name.partition(":")[0], time.monotonic() - time.time()
-        claims = [
-            {"task": task, "id": claim.get("id"), "since": claim["since"] / 1000 + offset}
-            for claim in (state.get("claims") or {}).values()
-        ]
-        return {"why": text, "claims": claims} if claims else None
+        if kind in ("ran", "variants", "order"):
+            return None
+        why = client.hget(key, "state") or "{}" if kind in ("job", "lock") else "it is no marker"
+        if kind in ("job", "lock"):
+            state = json.loads(why)
+            deadlines = [state.get("longest", 0), *(state.get("waiters") or {}).values()]
+            if max(deadlines) > time.time() * 1000:
+                return {"why": why}
+            is_unused_lock = kind == "lock" and state and "pace" not in state
+            if not (is_unused_lock or state.get("waiters") or state.get("claims")):
+                return None
+        # Nobody keeps it alive, so it may be waiting for a message that will never come.
+        task = re.search(r"job:([^:]+)", name)
+        return {"why": why, "task": task and task[1], "written": time.monotonic() + lasts - _MEMORY}
