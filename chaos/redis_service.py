@@ -74,21 +74,22 @@ class RedisService:
 
     def broker_settings(self, side: str, link: Link) -> dict[str, Any]:
         options = self._options() | ({"global_keyprefix": self.prefix} if self.prefix else {})
-        return {"broker_url": self._url(side, link), "broker_transport_options": options}
+        settings = {"broker_url": self._url(side, link), "broker_transport_options": options}
+        return settings | ({"broker_use_ssl": self._tls_options()} if self.kind == "tls" else {})
 
     def lock_settings(self, side: str, link: Link) -> dict[str, Any]:
-        url = self._url(side, link)
-        return {"singleton_lock_url": url, "singleton_lock_options": self._options()}
+        options = self._tls_options() if self.kind == "tls" else self._options()
+        return {"singleton_lock_url": self._url(side, link), "singleton_lock_options": options}
 
     def _url(self, side: str, link: Link) -> str:
-        address = f"{HOST}:{link.port}/{DATABASES[side]}"
-        if self.kind == "tls":
-            query = f"ssl_cert_reqs=required&ssl_ca_certs={_certificate()[0]}"
-            return f"rediss://{_USER}:{_PASSWORD}@{address}?{query}"
-        return f"{'sentinel' if self.kind == 'sentinel' else 'redis'}://{address}"
+        start = {"sentinel": "sentinel://", "tls": f"rediss://{_USER}:{_PASSWORD}@"}
+        return f"{start.get(self.kind, 'redis://')}{HOST}:{link.port}/{DATABASES[side]}"
 
     def _options(self) -> dict[str, Any]:
         return {"master_name": _MASTER_NAME} if self.kind == "sentinel" else {}
+
+    def _tls_options(self) -> dict[str, Any]:
+        return {"ssl_cert_reqs": "required", "ssl_ca_certs": _certificate()[0]}
 
     # The server's own view
 
