@@ -17,16 +17,13 @@ Asked = Literal["reject", "requeue"] | None
 
 
 def header_for(
-    message: Any, *, redelivered: bool, by: str | None = None, asked: Asked = None
+    message: Any, worker: str, *, is_running: bool = False, asked: Asked = None
 ) -> dict[str, Any]:
-    """``by`` names the worker that moves the message, unless the task has ``asked`` for that.
-
-    Celery sends a retry by the route that its message came by, so the copy remembers the route.
-    """
-    info = message.delivery_info
-    fields = {name: info[name] for name in ("exchange", "routing_key")}
-    fields["redelivered"] = redelivered or info["redelivered"]
-    return {HEADER: fields | ({"asked": asked} if asked else {"by": by})}
+    """Celery sends a retry by the route that its message came by, so the copy remembers that."""
+    route = {
+        name: message.delivery_info[name] for name in ("exchange", "routing_key", "redelivered")
+    }
+    return {HEADER: route | {"worker": worker, "running": is_running, "asked": asked}}
 
 
 def restore(message: Any) -> Asked:
@@ -36,14 +33,16 @@ def restore(message: Any) -> Asked:
         return None
     info = message.delivery_info
     info.update({name: fields.get(name, info[name]) for name in ("exchange", "routing_key")})
-    info["redelivered"] = info["redelivered"] or bool(fields.get("redelivered"))
-    message.singleton_moved_by = fields.get("by")
+    # The copy of a running job's message runs only if that job is cut off, as a redelivery does.
+    info["redelivered"] |= any(map(fields.get, ("redelivered", "running", "asked")))
+    if not fields.get("asked"):
+        message.singleton_moved = fields
     return fields.get("asked")
 
 
 def was_moved(message: Any) -> bool:
     """Whether this delivery is the library's doing alone. Celery has seen the message before."""
-    return bool(getattr(message, "singleton_moved_by", None))
+    return hasattr(message, "singleton_moved")
 
 
 def exempt_from_rate_limits(consumer: Any) -> None:
@@ -67,8 +66,8 @@ class ReceivedOnce(logging.Filter):
 
     def expect(self, message: Any) -> None:
         """Celery is about to be shown this message."""
-        by = getattr(message, "singleton_moved_by", None)
-        is_known = by and (by == self._hostname or message.delivery_info["redelivered"])
+        fields = getattr(message, "singleton_moved", {})
+        is_known = fields.get("running") or fields.get("worker") == self._hostname
         self._task_id = message.headers.get("id") if is_known else None
 
     def filter(self, record: logging.LogRecord) -> bool:

@@ -259,7 +259,7 @@ class RabbitBroker(Broker):
                 elif ending != "give_back":
                     self._reject_for_task(message, hold, ending)
                 elif self._goes_back_as_a_copy(message, hold):
-                    copy = self._copy_of(message, {}, 0, redelivered=False)
+                    copy = self._copy_of(message, {}, 0, is_running=False)
                     self._leave_as(copy, message, partial(self._keep, message, hold))
                 else:
                     requeued.append(message)
@@ -291,11 +291,10 @@ class RabbitBroker(Broker):
         headers: Mapping[str, Any],
         countdown: float,
         *,
-        redelivered: bool = True,
+        is_running: bool = True,
     ) -> Copy:
-        """The copy of a running job's message runs only if that job is cut off: a redelivery."""
         queue = self._holding_queues.of(message.singleton_queue) or message.singleton_queue
-        header = moved.header_for(message, by=self._consumer.hostname, redelivered=redelivered)
+        header = moved.header_for(message, self._consumer.hostname, is_running=is_running)
         return Copy.of(message, queue, {**headers, **header}, countdown)
 
     def _leave_as(self, copy: Copy, message: Message, otherwise: Callable[[], None]) -> None:
@@ -320,7 +319,7 @@ class RabbitBroker(Broker):
         self._hold(message)
         self._holds[message.delivery_tag] = hold
         message.delivery_info["redelivered"] = True
-        message.singleton_moved_by = self._consumer.hostname
+        message.singleton_moved = {"worker": self._consumer.hostname}
         self._consumer.timer.call_after(_DELIVER_AGAIN, self._deliver_again, (message,))
 
     def _warn_of_requeue(self, message: Message) -> None:
@@ -371,7 +370,7 @@ class RabbitBroker(Broker):
     def _reject_for_task(self, message: Message, hold: _Hold, asked: moved.Asked) -> None:
         reject = partial(self._channel.basic_reject, message.delivery_tag, asked == "requeue")
         if hold.is_from_holding_queue and message.headers is not None:
-            self._leave_as(_for_task_queue(message, asked), message, reject)
+            self._leave_as(self._for_task_queue(message, asked), message, reject)
         else:
             reject()
 
@@ -380,11 +379,17 @@ class RabbitBroker(Broker):
 
         def dead_letter(tag: int, ending: Ending) -> None:
             if ending == "reject":
-                self._publisher.publish(_for_task_queue(message, "reject"), lambda outcome: None)
+                self._publisher.publish(
+                    self._for_task_queue(message, "reject"), lambda outcome: None
+                )
 
         if self.has(message):
             self._acknowledge(message)
             message.channel = ChannelProxy(dead_letter)
+
+    def _for_task_queue(self, message: Message, asked: moved.Asked) -> Copy:
+        header = moved.header_for(message, self._consumer.hostname, asked=asked)
+        return Copy.of(message, message.singleton_queue, header)
 
     # Confirmed acknowledgements
 
@@ -400,8 +405,3 @@ class RabbitBroker(Broker):
         on_cancel_ok(tag)
         if then := self._confirmations.pop(tag, None):
             then()
-
-
-def _for_task_queue(message: Message, asked: moved.Asked) -> Copy:
-    headers = moved.header_for(message, asked=asked, redelivered=True)
-    return Copy.of(message, message.singleton_queue, headers)
