@@ -12,7 +12,7 @@ from celery.concurrency import solo
 from celery.concurrency.base import BasePool, apply_target
 from celery.worker import WorkController
 from celery.worker.consumer import Consumer
-from celery.worker.control import Panel
+from celery.worker.control import Panel, control_command
 from celery.worker.request import Request
 
 from celery_singleton_lock import SingletonTask, hold
@@ -22,6 +22,8 @@ from celery_singleton_lock.worker.patches import pool as pool_patches
 from celery_singleton_lock.worker.patches import requests as request_patches
 from celery_singleton_lock.worker.request import WatchedRequest
 from tests.support import POOLS, TIMEOUT, journal, wait_until
+from tests.support.brokers import on_brokers
+from tests.support.deliveries import wait_in_line
 from tests.support.stories import deliveries, shut_down, values, wait_for_delivery
 
 pytestmark = pytest.mark.worker(count=0, concurrency=3)
@@ -168,6 +170,30 @@ def test_a_tracer_is_refused_only_if_it_runs_bodies_in_another_thread(celery_set
 
     assert job.delay(1).get(TIMEOUT) == 1
     assert worker.records("plain_path") == []
+
+
+@control_command()
+def begin_soft_shutdown_in_the_hub(state):
+    """That is where a signal's handler runs while every greenlet waits."""
+    import gevent
+
+    gevent.get_hub().loop.run_callback(state.consumer.controller.wait_for_soft_shutdown)
+
+
+@pytest.mark.leaves_keys
+@pytest.mark.settings(worker_soft_shutdown_timeout=90)
+@on_brokers("redis")
+def test_a_soft_shutdown_under_gevent_gives_waiters_back_from_a_greenlet(
+    celery_setup, broker, lock_proxy
+):
+    celery_setup.start_worker(pool="gevent")
+    with hold("printer"):
+        wait_in_line(celery_setup, job.delay(1))
+
+        celery_setup.app.control.broadcast("begin_soft_shutdown_in_the_hub")
+
+        broker.wait_for(ready=1, unacknowledged=0)
+    assert not celery_setup.records("bug")
 
 
 def test_each_method_of_celerys_request_that_is_overridden_is_checked():

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from ...runtime import threads
 from . import patch
 from .checks import expect_module_to_use, replace
 
@@ -13,6 +14,7 @@ from .checks import expect_module_to_use, replace
 def before_soft_shutdown(worker: Any, step: Callable[[], None]) -> None:
     """Celery tells no bootstep of a soft shutdown until its pause is over, and waiting jobs would
     be held for all that time. ``step`` runs first, in a signal handler, as the pause does.
+    Under gevent and eventlet that can be in the hub, which must do no I/O, so a greenlet runs it.
 
     If Celery changes it: the worker takes the plain path, where it holds no waiting job.
     """
@@ -20,7 +22,7 @@ def before_soft_shutdown(worker: Any, step: Callable[[], None]) -> None:
     def with_step(pause: Callable[[], None]) -> Callable[[], None]:
         def step_and_pause() -> None:
             if worker.app.conf.worker_soft_shutdown_timeout > 0:
-                step()
+                threads.in_foreground(step)
             pause()
 
         return step_and_pause
