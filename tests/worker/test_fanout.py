@@ -7,7 +7,7 @@ from celery import shared_task, signals
 from kombu import Exchange, Queue
 
 from celery_singleton_lock import SingletonTask
-from tests.support import TIMEOUT, journal
+from tests.support import TIMEOUT, journal, wait_until
 from tests.support.brokers import on_brokers
 from tests.support.stories import ran_on, wait_for_delivery, work
 
@@ -52,7 +52,7 @@ def test_a_job_of_a_shared_queue_runs_once_though_another_worker_gets_it_again(
 
     broker.cut()
     wait_for_delivery(second, result)
-    first.wait_for_log("Connected to", count=2)
+    wait_until(lambda: first.logs().count("Connected to amqp") > 1, "the first to reconnect")
     journal.open("go")
 
     broker.wait_for(ready=0, unacknowledged=0, queue="shared")
