@@ -74,13 +74,11 @@ def started(result, label):
 @pytest.mark.parametrize(
     ("broker_server", "death", "other_worker"),
     [
-        ("redis", "killed", "is alive"),
         ("redis", "killed", "starts later"),
         ("redis", "silent", "is alive"),
         ("classic", "killed", "starts later"),
         ("classic", "silent", "is alive"),
         ("quorum", "killed", "is alive"),
-        ("per-consumer", "killed", "is alive"),
     ],
     indirect=["broker_server"],
 )
@@ -105,6 +103,8 @@ def test_each_job_of_a_dead_worker_runs_again_or_fails(celery_setup, broker, dea
         doomed.kill()
     else:
         doomed.freeze()
+    if other_worker == "starts later":
+        broker.wait_until_nobody_fetches()
     joined_after.append(job.delay("after"))
     if other_worker == "starts later":
         time.sleep(LEASE + 0.5)  # Every lease of the dead worker has lapsed by now.

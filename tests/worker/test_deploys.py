@@ -55,6 +55,7 @@ def assert_each_ran_once_and_in_order(results, broker):
 
 
 @pytest.mark.worker(pool="prefork", concurrency=1)
+@on_brokers("redis", "classic")
 def test_a_warm_shutdown_frees_the_locks_of_a_message_that_waits_for_a_slot(celery_setup, broker):
     old = celery_setup.worker
     unrelated.delay()

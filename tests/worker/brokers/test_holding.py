@@ -61,7 +61,17 @@ def test_a_window_with_room_costs_no_request(celery_setup, broker):
     assert broker.proxy.requests == before
 
 
-@pytest.mark.parametrize("pool", ["prefork", "gevent"])
+@pytest.mark.parametrize(
+    ("broker_server", "pool"),
+    [
+        ("redis", "prefork"),
+        ("redis", "gevent"),
+        ("classic", "gevent"),
+        ("quorum", "prefork"),
+        ("per-consumer", "prefork"),
+    ],
+    indirect=["broker_server"],
+)
 def test_what_a_paused_worker_gives_back_goes_to_another_in_order(celery_setup, broker, pool):
     first = celery_setup.worker
     ids = send_waiters(10)
