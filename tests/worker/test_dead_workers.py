@@ -77,7 +77,10 @@ def started(result, label):
         ("redis", "killed", "starts later"),
         ("redis", "silent", "is alive"),
         ("classic", "killed", "starts later"),
-        ("classic", "silent", "is alive"),
+        # RabbitMQ notices silence by the connection's heartbeat, which is minutes by default.
+        pytest.param(
+            "classic", "silent", "is alive", marks=pytest.mark.settings(broker_heartbeat=2)
+        ),
         ("quorum", "killed", "is alive"),
     ],
     indirect=["broker_server"],

@@ -93,7 +93,7 @@ class TestConsumerTimeout:
 
 
 @pytest.mark.worker(pool="solo")
-@pytest.mark.settings(singleton_lock_ttl=2)  # RabbitMQ drops a connection that is silent for 6 s.
+@pytest.mark.settings(broker_heartbeat=2)  # RabbitMQ drops a connection that is silent for 6 s.
 @on_brokers("classic")
 def test_a_solo_worker_in_a_long_job_is_not_taken_for_dead(celery_setup, broker):
     result = job.delay("long")
