@@ -90,7 +90,7 @@ class Broker:
         self.proxy.cut()
 
     def wait_until_nobody_fetches(self) -> None:
-        """Call it before sending a message that a killed or paused worker must not be given."""
+        """Call it before sending a message that a killed worker must not be given."""
 
 
 class RedisBroker(Broker):

@@ -43,9 +43,11 @@ class Brpop:
         return bool(self._channel._in_poll) and not self._is_reading
 
     def interrupt(self) -> None:
-        """Has the open BRPOP end before any message is given back. The loop reads its reply."""
-        if self._channel._in_poll:
+        """Ends the open BRPOP, and leaves its reply to the loop. It waits for that, because the
+        loop may be about to stand still, as it does in a soft shutdown."""
+        if self.is_open():
             self._registry.ring()
+            self._registry.flush()
 
     def end(self, deliver_returned: bool = False) -> None:
         """Ends the open BRPOP and reads its reply. A message that it has taken goes back.

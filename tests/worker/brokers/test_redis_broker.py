@@ -93,6 +93,24 @@ def test_a_solo_workers_line_does_not_starve_ordinary_tasks(celery_setup, broker
     assert labels[-1] != "ordinary"
 
 
+@pytest.mark.leaves_keys
+@pytest.mark.settings(
+    worker_soft_shutdown_timeout=90, broker_transport_options={"polling_interval": TIMEOUT * 2}
+)
+@on_brokers("redis")
+def test_no_brpop_is_open_once_a_soft_shutdown_has_begun(celery_setup, broker):
+    post.delay("running", "go")
+    journal.wait_started()
+    wait_until(lambda: broker.server.client.info("clients")["blocked_clients"], "a BRPOP")
+    broker.proxy.latency = 0.2
+
+    celery_setup.worker.signal(signal.SIGQUIT)
+
+    celery_setup.wait_for_log("Initiating Soft Shutdown")
+    ordinary.delay()
+    assert broker.counts() == (1, 1)
+
+
 @on_brokers("redis")
 def test_a_message_that_cannot_be_filed_goes_back_before_celery_sees_it(celery_setup, broker):
     lost = broker.proxy.drop_reply(b"'unfiled'")
