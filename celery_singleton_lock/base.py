@@ -14,7 +14,7 @@ from .body import Body, refuse_deferred
 from .config.options import Options
 from .intercept import InterceptedMethod, Interceptor
 from .merging.result import own_result
-from .worker import hooks, run_hooks
+from .worker.pool import hooks, run_hooks
 
 if TYPE_CHECKING:
     from celery import Celery

@@ -25,7 +25,7 @@ from .locking.lease import Lease, lease_of
 from .merging import errbacks, publish
 from .merging.result import OwnResult
 from .ops.status import LockStatus, of_call
-from .worker.run_hooks import trace_of
+from .worker.pool.run_hooks import trace_of
 
 if TYPE_CHECKING:
     from celery import Celery

@@ -177,7 +177,7 @@ PLANTS = {
     ),
     "workflow-lets-go": Plant(
         "interleaved",
-        replace("span.lua", "true, seat.cap, seat.cap", "true, now + 1, now + 1"),
+        replace("hold_for_workflow.lua", "true, permit.cap, permit.cap", "true, now + 1, now + 1"),
         ("spanning", "transfer"),
     ),
     "ordinary-dropped": Plant(

@@ -111,7 +111,7 @@ def interval(policy: Policy, min_interval: float, *, exempt: bool) -> Rate | Non
 
 
 class Need(NamedTuple):
-    """A seat that a holder needs: in a named lock, or in a job."""
+    """A permit that a holder needs: in a named lock, or in a job."""
 
     #: The lock's name, or the job's identity.
     name: str
@@ -194,7 +194,7 @@ def _fill(template: str, arguments: Mapping[str, Any]) -> str:
 
 
 def needs(locks: Sequence[Lock], arguments: Mapping[str, Any] | None = None) -> list[Need]:
-    """The seats to take, in the order to line up for them. Without arguments, names are literal.
+    """The permits to take, in the order to line up for them. Without arguments, names are literal.
 
     The narrowest comes first. Between equal limits, that is one with a rate, and then the one that
     depends on the call. A lock that is named twice gets the smaller limit, and both rates.
@@ -217,7 +217,7 @@ def needs(locks: Sequence[Lock], arguments: Mapping[str, Any] | None = None) -> 
 
 
 def named(names: tuple[str | Lock, ...]) -> list[Need]:
-    """The seats for locks whose names are literal, as in ``hold()``."""
+    """The permits for locks whose names are literal, as in ``hold()``."""
     if not names or any(isinstance(name, (int, float)) for name in names):
         raise ConfigurationError('name the locks by strings, as in hold("account:7", wait=10)')
     return needs(declared(names[0] if len(names) == 1 else names))

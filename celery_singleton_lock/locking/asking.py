@@ -90,8 +90,8 @@ class Asking:
         store, holder, asked_at = self.store, self.holder, monotonic()
         self._ask_at = math.inf
         try:
-            patience = holder.ttl if holder.waiter else 0
-            verdict = store.acquire(holder, patience=patience, nested=self.nested)
+            ticket_ttl = holder.ttl if holder.waiter else 0
+            verdict = store.acquire(holder, ticket_ttl=ticket_ttl, nested=self.nested)
         except Unavailable as error:
             self.verdict = None
             return f"Redis cannot be used ({error})"

@@ -41,7 +41,7 @@ async def wait_for(asking: Asking) -> Grant:
 
 async def see_through(step: Callable[[], object], error: BaseException | None) -> None:
     """Has a thread do the step. ``error`` is what the coroutine is leaving with."""
-    done = runners.submit(partial(threads.survive, step))
+    done = runners.submit(partial(threads.log_errors, step))
     if not isinstance(error, GeneratorExit):  # A coroutine that is being closed may not await.
         timeout = _STAY if isinstance(error, asyncio.CancelledError) else None
         await asyncio.wait([asyncio.wrap_future(done)], timeout=timeout)  # It never cancels.

@@ -1,5 +1,5 @@
 """A step of a workflow is a guest of the job that spans it, and so does not wait for that job's
-locks. It takes seats of its own all the same, which outlast its host's."""
+locks. It takes permits of its own all the same, which outlast its host's."""
 
 from __future__ import annotations
 

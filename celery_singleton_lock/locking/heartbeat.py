@@ -25,7 +25,7 @@ _TICK = 0.05
 _IDLE_TICK = 0.1
 #: How often a process with locks looks whether Redis has forgotten them. An empty server grants
 #: nothing for 3 s, which leaves time for one look that times out, and another.
-LOOK_OUT_EVERY = 0.5
+CHECK_EPOCH_EVERY = 0.5
 #: The pause after a request that failed. It is shorter where a lease would have too few tries.
 _TRY_AGAIN, _LEAST_TRIES = 0.25, 20
 #: A watch that has not run for this long was paused, with its process.
@@ -52,7 +52,7 @@ def renew(store: Store, leases: Sequence[Grant]) -> None:
             lease.lose("the lease has lapsed, or was released by force")
         else:
             if lease.let_go and lease.epoch != epoch:  # It was restored just after its release.
-                owe(lease.store, lease.let_go)
+                retry_later(lease.store, lease.let_go)
             lease.renewed(asked_at, epoch)
 
 
@@ -63,7 +63,7 @@ class OwnStores:
         self._stores: WeakKeyDictionary[Store, Store] = WeakKeyDictionary()
 
     def of(self, store: Store) -> Store:
-        return self._stores.get(store) or self._stores.setdefault(store, store.apart())
+        return self._stores.get(store) or self._stores.setdefault(store, store.for_background())
 
     def close(self) -> None:
         for store in list(self._stores.values()):
@@ -108,9 +108,9 @@ class _Heart:
         now, leases = monotonic(), self.held()
         if now >= self._look_at and not self.table:  # A parent looks out for all its children.
             for store in {each.store for each in leases if now - each.started > _TICK}:
-                self._look_at = now + LOOK_OUT_EVERY
+                self._look_at = now + CHECK_EPOCH_EVERY
                 with suppress(Unavailable):
-                    own.of(store).look_out()
+                    own.of(store).check_epoch()
         for store in {lease.store for lease in leases if lease.is_due(now)}:
             renew(own.of(store), [lease for lease in leases if lease.store is store])
         if self.debts and now >= self._pay_at:
@@ -188,7 +188,7 @@ def show() -> None:
     _heart().show()
 
 
-def owe(store: Store, debt: Debt) -> None:
+def retry_later(store: Store, debt: Debt) -> None:
     """Tries a release again until Redis takes it, or would have forgotten the job anyway."""
     _heart().debts.append((store, monotonic() + store.settings.memory, debt))
     start()

@@ -185,7 +185,7 @@ def _begin(
 
 
 def _turn_at(need: Need, had: Need, outer: Grant) -> Need:
-    """The lock by which coroutines take turns at a seat that their thread holds."""
+    """The lock by which coroutines take turns at a permit that their thread holds."""
     limit = need.limit if had.limit == 1 or need.limit == UNLIMITED else 1
     return Need(f"{need.name} within {outer.holder.token}", limit, need.label)
 

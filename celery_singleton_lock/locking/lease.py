@@ -165,7 +165,7 @@ class Grant(Lease):
         note: object = None,
         owner: Owner | None = None,
     ) -> None:
-        """``run`` is restored with its first seat. ``note`` is shown to a prefork parent."""
+        """``run`` is restored with its first permit. ``note`` is shown to a prefork parent."""
         super().__init__(int(granted.fence), task, within, owner)
         self.store, self.holder, self.started = store, holder, asked_at
         self.ends_with_task, self.run, self.note = ends_with_task, run, note
@@ -234,7 +234,7 @@ class Grant(Lease):
             tracing.lost(self.holder, *loss)
 
     def release(self, let_go: heartbeat.Debt | None = None) -> None:
-        """``let_go`` frees its seats, if more is to be done than only that."""
+        """``let_go`` frees its permits, if more is to be done than only that."""
         self.ended = self.ended or "the lock was released"
         self.let_go = let_go or partial(Store.release, holder=self.holder)
         release(self.store, self.let_go, self.holder.token)
@@ -249,7 +249,7 @@ def release(store: Store, let_go: heartbeat.Debt, token: str = "") -> None:
         let_go(store)
     except BaseException as error:  # A signal's handler can raise here too.
         heartbeat.drop(token)
-        heartbeat.owe(store, let_go)
+        heartbeat.retry_later(store, let_go)
         if not isinstance(error, Unavailable):
             raise
     heartbeat.show()

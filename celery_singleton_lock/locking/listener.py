@@ -16,7 +16,7 @@ from time import monotonic
 
 from ..runtime import threads
 from ..store import Store, Unavailable, waiter_name
-from ..store.verdicts import Standing
+from ..store.verdicts import TicketRenewal
 from .asking import Asking
 
 _TICK = 0.05
@@ -64,17 +64,17 @@ class Listener:
         self.name = waiter_name()
         #: By token.
         self.sleepers: dict[str, Sleeper] = {}
-        self._key, self._store = (os.getpid(), store), store.apart()
+        self._key, self._store = (os.getpid(), store), store.for_background()
         self._wakeups = store.wakeups(self.name)
         self._epoch = store.server.born
         self._looked_at = self._tended_at = self._needed_at = self._checked_at = monotonic()
-        #: Tokens that have a seat reserved, and no coroutine to take it.
+        #: Tokens that have a permit reserved, and no coroutine to take it.
         self._unwanted: set[str] = set()
         threading.Thread(target=self._run, name="singleton-listener", daemon=True).start()
 
     def _run(self) -> None:
         while not self._retires():
-            threads.survive(self._listen)
+            threads.log_errors(self._listen)
         self._wakeups.close()
 
     def _retires(self) -> bool:
@@ -107,10 +107,10 @@ class Listener:
         holders = [each.asking.holder for each in sleepers.values()]
         awaited = {each.awaited for each in sleepers.values()}
         records = {record: record in awaited for each in holders for record in each.records}
-        patience, asked_at = min(holder.ttl for holder in holders), monotonic()
-        standing = self._store.tend(self.name, records, patience, self._unwanted)
+        ticket_ttl, asked_at = min(holder.ttl for holder in holders), monotonic()
+        standing = self._store.renew_tickets(self.name, records, ticket_ttl, self._unwanted)
         # Redis may have dropped every ticket, and a newcomer's would hide that.
-        in_doubt = standing.epoch != self._epoch or monotonic() > self._tended_at + patience
+        in_doubt = standing.epoch != self._epoch or monotonic() > self._tended_at + ticket_ttl
         self._epoch, self._tended_at = standing.epoch, asked_at
         for sleeper in sleepers.values() if in_doubt else _concerned(sleepers, standing):
             sleeper.wake()
@@ -122,7 +122,7 @@ class Listener:
         return sleeper is not None and sleeper.loop.is_running()
 
 
-def _concerned(sleepers: dict[str, Sleeper], standing: Standing) -> Iterable[Sleeper]:
+def _concerned(sleepers: dict[str, Sleeper], standing: TicketRenewal) -> Iterable[Sleeper]:
     """Those that should ask again."""
     reserved = {token for token, _, is_only_kept in standing.reserved if not is_only_kept}
     # Only asking clears a stalled reservation or a crossing, and one can do that for a whole line.

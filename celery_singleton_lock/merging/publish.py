@@ -154,7 +154,7 @@ class _Outgoing:
                     message.place(verdict.gen, verdict.rank)
             elif message.policy.keeps_order and message.identity and not message.delay:
                 message.identify(message.id or uuid())
-                self._ticket = store.draw(message)
+                self._ticket = store.draw_ticket(message)
         except Unavailable:  # The message goes out all the same, and claims when it arrives.
             if message.policy.replaces and not message.is_retry:
                 message.place(None, str(time.time_ns() // 1000))

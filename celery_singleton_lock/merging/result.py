@@ -31,7 +31,7 @@ class OwnResult(AsyncResult):
     def forget(self) -> None:
         """Leaves a result that other calls share to expire by itself."""
         with suppress(Unavailable):
-            if not (self.message and store_of(self.app).is_lent(self.message)):
+            if not (self.message and store_of(self.app).is_result_shared(self.message)):
                 super().forget()
 
     def revoke(self, *args: Any, **kwargs: Any) -> None:

@@ -34,7 +34,7 @@ def set_variant(message: Message, hashes: Mapping[str, str], settings: Settings)
 
 
 def job_needs(message: Message, settings: Settings, rate: Rate | None = None) -> list[Need]:
-    """A variant also takes a seat in the job itself, which direct calls and messages without
+    """A variant also takes a permit in the job itself, which direct calls and messages without
     headers take alone. Variants by listed headers share that, and so run side by side.
 
     Runs that exclude each other share the ``rate`` too."""

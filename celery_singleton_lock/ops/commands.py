@@ -69,8 +69,8 @@ def list_all(app: Celery, task: str | None) -> Answer:
         pauses = [each for each in pauses if each.task == task or each._record in records]
         if not (entries or pauses):
             _task_named(app, task)
-    seats = [entry for entry in entries if entry.lock and entry.state != "waiting"]
-    seats.sort(key=lambda seat: seat._record)
+    permits = [entry for entry in entries if entry.lock and entry.state != "waiting"]
+    permits.sort(key=lambda permit: permit._record)
     jobs = status.jobs_in(e for e in entries if e.task or e.state == "waiting")
     jobs = sorted((job for job in jobs if task in (None, job.task)), key=lambda job: job.task or "")
 
@@ -96,12 +96,15 @@ def list_all(app: Celery, task: str | None) -> Answer:
         return f"due in {words.span(job.due_in)}" if job.due_in else None
 
     heads = ("STATE", "TASK", "ID", "WORKER", "PID", "AGE", "BEAT", "LEASE", "WAITERS")
-    parts = [] if jobs or seats else ["Nothing is running, waiting or queued."]
+    parts = [] if jobs or permits else ["Nothing is running, waiting or queued."]
     if jobs:
         rows = ((*row(job), blocked[job._token], job.merged, awaited(job)) for job in jobs)
         parts.append(words.table((*heads, "MERGED", "WAITS FOR"), rows))
-    if seats:
-        rows = ((seat.lock, words.limit(seat.limit), *row(seat), behind(seat)) for seat in seats)
+    if permits:
+        rows = (
+            (permit.lock, words.limit(permit.limit), *row(permit), behind(permit))
+            for permit in permits
+        )
         parts.append(words.table(("LOCK", "LIMIT", *heads), rows))
     if pauses:
         parts.append("\n".join(words.printable(words.pause(each)) for each in pauses))
@@ -110,7 +113,7 @@ def list_all(app: Celery, task: str | None) -> Answer:
     parts += [words.printable(words.unreadable(key)) for key in unreadable]
     data = {
         "jobs": [_public(job) | {"waiters": blocked[job._token]} for job in jobs],
-        "locks": [_public(seat) | {"waiters": behind(seat)} for seat in seats],
+        "locks": [_public(permit) | {"waiters": behind(permit)} for permit in permits],
         "pauses": pauses,
         "grace": grace,
         "unreadable": unreadable,

@@ -50,7 +50,7 @@ def examine(app: Celery) -> list[Finding]:
 
 
 def _server(store: Store) -> Iterator[Finding]:
-    store.pool.greet()
+    store.pool.read_epoch()
     server, settings = store.server, store.settings
     where = f"{server.address.describe(server.node)}, from {settings.source}"
     yield Finding("ok", "server", f"{where}, prefix {settings.prefix}")

@@ -52,12 +52,12 @@ class LockStatus:
 
 
 def jobs_in(entries: Iterable[Entry]) -> list[Entry]:
-    """One entry for each message: it can have a claim, a ticket and several seats at once."""
+    """One entry for each message: it can have a claim, a ticket and several permits at once."""
     jobs: dict[str, Entry] = {}
     for entry in sorted(entries, key=_progress):
         name = entry.task_id or entry._token
         first = jobs.setdefault(name, entry)
-        if (first.state, entry.state) == ("reserved", "waiting"):  # It only keeps that seat.
+        if (first.state, entry.state) == ("reserved", "waiting"):  # It only keeps that permit.
             jobs[name] = entry
         if entry._gen and first.age is None:
             jobs[name] = replace(first, age=entry.age, merged=entry.merged)
@@ -163,8 +163,8 @@ def _free(store: Store, chosen: Sequence[Entry], force: bool) -> list[tuple[Entr
     holders = {entry._token: entry for entry in chosen if entry.state == "running"}
     if not holders:
         return [(claim, admin.free(store, [claim])) for claim in chosen if claim._gen]
-    seats = {token: [entry] for token, entry in holders.items()}
+    permits = {token: [entry] for token, entry in holders.items()}
     for entry in admin.look_at_all(store).entries:
-        if entry._token in seats:
-            seats[entry._token].append(entry)
-    return [(held[0], admin.free(store, held, force=force)) for held in seats.values()]
+        if entry._token in permits:
+            permits[entry._token].append(entry)
+    return [(held[0], admin.free(store, held, force=force)) for held in permits.values()]

@@ -106,8 +106,10 @@ def describe(entry: Entry) -> list[str]:
                 f"It waits for {whose} {entry.cause}, and starts in about {span(entry.due_in)}."
             )
     elif entry.state == "reserved":
-        lines = [f"{name} has a seat reserved {where}, and waits for a pool slot or another lock."]
-        lines.append(f"If that process has died, the seat frees in {left}.")
+        lines = [
+            f"{name} has a permit reserved {where}, and waits for a pool slot or another lock."
+        ]
+        lines.append(f"If that process has died, the permit frees in {left}.")
     elif entry.state == "finished":
         effect = f"calls join it for {left} more" if entry.run else f"no run starts for {left}"
         lines = [f"{name} has finished. Under min_interval, {effect}."]
@@ -139,18 +141,18 @@ def describe_all(entries: Sequence[Entry]) -> list[str]:
 
 
 def describe_lock(name: str, entries: Sequence[Entry], described: Sequence[Entry]) -> list[str]:
-    seats = [entry for entry in entries if entry.state != "waiting"]
+    permits = [entry for entry in entries if entry.state != "waiting"]
     how = "has no holder"
-    if seats:
-        smallest = limit(min(seat.limit or 1 for seat in seats))
-        how = f"has {count(len(seats), 'holder')} (limit: {smallest})"
-    waiting = f", with {len(entries) - len(seats)} waiting" if entries != seats else ""
+    if permits:
+        smallest = limit(min(permit.limit or 1 for permit in permits))
+        how = f"has {count(len(permits), 'holder')} (limit: {smallest})"
+    waiting = f", with {len(entries) - len(permits)} waiting" if entries != permits else ""
     known = {entry._token for entry in described}
-    lines = [f"{who(seat)}, as above." for seat in seats if seat._token in known]
-    lines += describe_all([seat for seat in seats if seat._token not in known])
+    lines = [f"{who(permit)}, as above." for permit in permits if permit._token in known]
+    lines += describe_all([permit for permit in permits if permit._token not in known])
     if not described:  # The question was about the lock itself.
         lines += describe_all([entry for entry in entries if entry.state == "waiting"])
-    lead = f"The lock {name!r} {how}{waiting}{':' if seats else '.'}"
+    lead = f"The lock {name!r} {how}{waiting}{':' if permits else '.'}"
     return [lead, *(f"  {line}" for line in lines)]
 
 

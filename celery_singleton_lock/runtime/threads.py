@@ -61,7 +61,7 @@ class _Background:
     def run_errands(self) -> None:
         while self.untils or self.errands:
             for _ in range(len(self.errands)):
-                survive(self.errands.popleft())
+                log_errors(self.errands.popleft())
             time.sleep(0.05)
         self.runs_errands = False
 
@@ -86,7 +86,7 @@ def _original(module: str, name: str) -> Any:
 def start(function: Callable[[], object], name: str) -> threading.Thread:
     """Calls ``function`` once in a daemon thread, which is a greenlet under gevent and eventlet."""
     thread = threading.Thread(
-        target=survive, args=[function], name=f"singleton-{name}", daemon=True
+        target=log_errors, args=[function], name=f"singleton-{name}", daemon=True
     )
     thread.start()
     return thread
@@ -116,9 +116,9 @@ def repeat(
                 if (pause := step_at - monotonic()) > 0:
                     sleep(min(pause, _LOOK_EVERY))
                 else:
-                    pause = survive(step) or _LOOK_EVERY
+                    pause = log_errors(step) or _LOOK_EVERY
                     step_at = monotonic() + pause
-            survive(then)
+            log_errors(then)
         finally:
             background.untils.pop(key, None)
 
@@ -190,7 +190,7 @@ def in_foreground(errand: Callable[[], object]) -> None:
         errand()
 
 
-def survive(step: Callable[[], Any]) -> Any:
+def log_errors(step: Callable[[], Any]) -> Any:
     """Calls it, and logs what it raises. One message must not stop a thread or a worker."""
     try:
         return step()

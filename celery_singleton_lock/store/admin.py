@@ -42,7 +42,7 @@ _SHOWN_AS: dict[RunState, State] = {
 class Entry:
     """A lease, reservation, ticket, claim, recent run or pause. Times are seconds from the look."""
 
-    #: ``"reserved"`` has a seat but has not started; ``"finished"`` is within ``min_interval``.
+    #: ``"reserved"`` has a permit but has not started; ``"finished"`` is within ``min_interval``.
     state: State
     #: The lock that it holds or waits for; none if that is its job's own.
     lock: str | None
@@ -89,7 +89,7 @@ class Snapshot(NamedTuple):
 
 
 def look(store: Store, records: Sequence[str]) -> Snapshot:
-    reply = store.run("look", records, {})
+    reply = store.run("read_records", records, {})
     now, entries, unreadable = reply["now"], list[Entry](), []
     closed = reply["forgot"] + store.settings.ttl * 1000
     for record, found in zip(records, reply["records"], strict=True):
@@ -97,7 +97,7 @@ def look(store: Store, records: Sequence[str]) -> Snapshot:
             unreadable.append(record)
         elif found:
             closed = max(closed, found["state"].get("closed", 0))
-            entries += _seats_and_runs(record, found, now)
+            entries += _permits_and_runs(record, found, now)
             try:
                 entries += list(_tickets(store, record, found["state"], now))
             except BadKey:
@@ -136,7 +136,7 @@ def look_at_all(store: Store) -> Snapshot:
     return Snapshot(entries, grace or look(store, ()).grace, unreadable, pauses)
 
 
-def _seats_and_runs(record: str, found: dict[str, Any], now: int) -> Iterator[Entry]:
+def _permits_and_runs(record: str, found: dict[str, Any], now: int) -> Iterator[Entry]:
     need = keys.need_of(record)
 
     def read(what: State, facts: dict[str, Any], **more: Any) -> Entry:
@@ -155,24 +155,27 @@ def _seats_and_runs(record: str, found: dict[str, Any], now: int) -> Iterator[En
             **more,
         )
 
-    for token, seat in dict(found["seats"]).items():
-        if seat["ends"] <= now:
+    for token, permit in dict(found["permits"]).items():
+        if permit["ends"] <= now:
             continue
-        if not seat["limit"]:
-            entry, is_endless = read("paused", seat), seat["ends"] - seat["since"] >= ms(LONGEST)
+        if not permit["limit"]:
+            entry, is_endless = (
+                read("paused", permit),
+                permit["ends"] - permit["since"] >= ms(LONGEST),
+            )
             yield replace(entry, lease_left=None) if is_endless else entry
-        elif "fence" in seat:
-            where = {"worker": seat["worker"], "pid": seat["pid"]}
+        elif "fence" in permit:
+            where = {"worker": permit["worker"], "pid": permit["pid"]}
             yield read(
                 "running",
-                seat,
+                permit,
                 **where,
-                run=seat.get("run"),
+                run=permit.get("run"),
                 _token=token,
-                workflow="workflow" in seat,
+                workflow="workflow" in permit,
             )
         else:
-            yield read("reserved", seat, **_process(seat["waiter"]), _token=token)
+            yield read("reserved", permit, **_process(permit["waiter"]), _token=token)
     for run in found["runs"]:
         facts, more = run["facts"], {"run": run["state"]}
         if "due" in facts:
@@ -194,7 +197,7 @@ def _hindrance(
     record: str, state: dict[str, Any], now: int, limit: int, place: int
 ) -> dict[str, Any]:
     """What holds up a ticket, if that is no holder."""
-    taken = {int(each): seats for each, seats in dict(state.get("taken") or {}).items()}
+    taken = {int(each): permits for each, permits in dict(state.get("taken") or {}).items()}
     if 0 in taken:
         return {"cause": "pause"}
     left, is_job = _paced_for(state, now), keys.need_of(record).task
@@ -267,7 +270,7 @@ def _scan(store: Store) -> Iterator[list[str]]:
 
 
 def free(store: Store, held: Sequence[Entry], *, force: bool = False) -> str:
-    """Frees one claim, or the seats of one holder: ``"released"``, ``"refused"`` or ``"gone"``."""
+    """Frees one claim, or one holder's permits: ``"released"``, ``"refused"`` or ``"gone"``."""
     first = held[0]
     fields: dict[str, Any] = {"token": first._token, "force": force}
     if first._gen:
@@ -278,7 +281,7 @@ def free(store: Store, held: Sequence[Entry], *, force: bool = False) -> str:
 
 def end_interval(store: Store, entry: Entry) -> bool:
     """Ends the ``min_interval`` of that entry's job. False if none was left."""
-    return bool(store.run("hasten", keys.with_lines([entry._record]), {})["ended"])
+    return bool(store.run("end_interval", keys.with_lines([entry._record]), {})["ended"])
 
 
 def pause(store: Store, record: str, seconds: float | None) -> bool:
@@ -301,9 +304,9 @@ def sweep(store: Store, *, dry_run: bool = False) -> Iterator[list[tuple[str, Fa
         yield list(zip(names, fates, strict=True))
 
 
-def take_turn(store: Store, every: float) -> tuple[bool, float]:
+def claim_sweep(store: Store, every: float) -> tuple[bool, float]:
     """Whether the sweep is this caller's to run, and the seconds until the next is due."""
-    reply = store.run("turn", (), {"token": random_name(), "every": ms(every)})
+    reply = store.run("claim_sweep", (), {"token": random_name(), "every": ms(every)})
     return reply["mine"], reply["left"] / 1000
 
 

@@ -50,18 +50,18 @@ class Connection:
     def close(self) -> None:
         self._redis.disconnect()
 
-    def greet(self) -> None:
+    def read_epoch(self) -> None:
         self._skip_unread()
-        self._server.greet(self._redis)
+        self._server.read_epoch(self._redis)
 
-    def look_out(self) -> None:
+    def check_epoch(self) -> None:
         """Greets the server again if it is another, or has lost the epoch. Behind a proxy, a
         failover leaves this connection open, and the new master has a copy of the old epoch."""
         server = self._server
         changed = self.command("HGET", server.epoch_key, "id") != server.epoch
         run_id = server.info.get("run_id")
         if changed or (run_id and info_of(self._redis, "server").get("run_id") != run_id):
-            self.greet()
+            self.read_epoch()
 
     def command(self, *words: bytes | str | int) -> Any:
         self._skip_unread()
@@ -93,7 +93,7 @@ class Connection:
             self._loaded.add(name)
             if reply is not None:
                 return reply
-            self.greet()
+            self.read_epoch()
         raise redis.ResponseError("the epoch keeps changing")
 
     def _read(self) -> Any:

@@ -46,7 +46,7 @@ class Holder:
     waiter: str | None = None
     #: Its number in line, once it has one.
     ticket: str | None = None
-    #: The tokens of the jobs whose workflow it is a step of. Their seats do not count against it.
+    #: The tokens of the jobs whose workflow it is a step of. Their permits do not count against it.
     hosts: Sequence[str] = ()
     #: Its needs as the store names them.
     records: list[str] = field(init=False)
@@ -113,11 +113,11 @@ def _encoded_rate(rate: Rate) -> dict[str, str]:
 
 
 class Restorable(NamedTuple):
-    """What a holder needs to take its seats again, should Redis forget them."""
+    """What a holder needs to take its permits again, should Redis forget them."""
 
     #: In which it was last renewed.
     epoch: str
     fence: int
     age: float
-    #: What else its first seat says, if that is a run.
+    #: What else its first permit says, if that is a run.
     run: dict[str, Any] | None = None

@@ -111,7 +111,7 @@ class LoopStore(Store):
 
     def __init__(self, store: Store) -> None:
         super().__init__(store.settings, _LoopPool(store.server))
-        self._background = Store.apart(store)
+        self._background = Store.for_background(store)
         self._wakeups: Wakeups | None = None
         self._thread: threading.Thread | None = None
         self._connect_at, self._is_closed = 0.0, False
@@ -119,10 +119,10 @@ class LoopStore(Store):
     give_back = _now_or_later(Store.give_back)
     leave_lines = _now_or_later(Store.leave_lines)
     revoke = _now_or_later(Store.revoke)
-    seal = _now_or_later(Store.seal)
+    mark_closing = _now_or_later(Store.mark_closing)
     finish = _now_or_later(Store.finish)
-    mind = _now_or_later(Store.mind)
-    forget = _now_or_later(Store.forget)
+    block_copies = _now_or_later(Store.block_copies)
+    delete_markers = _now_or_later(Store.delete_markers)
 
     def start(self) -> None:
         self._thread = threads.start(self._serve, "connector")
@@ -141,7 +141,7 @@ class LoopStore(Store):
     def settle(self) -> None:
         """Waits until it is ready, or Redis is known to be down. Not for a loop that is serving."""
         deadline = monotonic() + _MOST_TO_SETTLE
-        while not (self.is_ready() or self.server.resting_until) and monotonic() < deadline:
+        while not (self.is_ready() or self.server.retry_at) and monotonic() < deadline:
             time.sleep(0.01)
 
     def wakeups(self, waiter: str) -> Wakeups:
@@ -154,7 +154,7 @@ class LoopStore(Store):
 
     def _serve(self) -> None:
         while not self._is_closed:
-            threads.survive(self._restore)
+            threads.log_errors(self._restore)
             time.sleep(_LOOK_EVERY)
         self.pool.close()
 

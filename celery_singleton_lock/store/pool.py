@@ -38,9 +38,9 @@ class Pool:
     def command(self, *words: bytes | str | int) -> Any:
         return self.use(Connection.command, *words)
 
-    def greet(self) -> None:
+    def read_epoch(self) -> None:
         """Reads the server's facts anew."""
-        self.use(Connection.greet)
+        self.use(Connection.read_epoch)
 
     def take(self) -> Connection:
         """Opens a connection for the caller to keep. Only for a pool that one thread uses."""
@@ -67,7 +67,7 @@ class Pool:
         while True:
             if self._background:
                 server.follow_master(_LOCATE_EVERY)
-            elif server.resting_until and monotonic() < server.resting_until:
+            elif server.retry_at and monotonic() < server.retry_at:
                 raise Unavailable(server.failure)
             elif server.address.moves:
                 server.follow_master()
@@ -95,7 +95,7 @@ class Pool:
                     connection.close()
             if not sound:
                 connection = Connection(server)
-                connection.greet()
+                connection.read_epoch()
                 result = action(connection, *arguments)
                 sound = connection
         except (redis.RedisError, OSError) as error:
@@ -104,5 +104,5 @@ class Pool:
             if connection and not sound:  # It may have a reply on its way.
                 connection.close()
             idle.append(sound)
-        server.resting_until = 0
+        server.retry_at = 0
         return result

@@ -57,7 +57,7 @@ class Server:
         self.info: dict[str, str] = {}
         self.failure = ""
         #: Until then, those who cannot afford to wait do not try.
-        self.resting_until = 0.0
+        self.retry_at = 0.0
         self._warned_at: dict[str, float] = {}
         self._locate_every = settings.ttl / 3
         #: When Sentinel was last asked for the master, and for how long it is not to be again.
@@ -66,7 +66,7 @@ class Server:
     def key(self, name: str) -> bytes:
         return (self._prefix + name).encode("utf-8", "surrogatepass")
 
-    def greet(self, connection: Any) -> None:
+    def read_epoch(self, connection: Any) -> None:
         """Learns the epoch through this connection, starting a new one if Redis has forgotten."""
         self.info = info_of(connection)
         policy = self.info.get("maxmemory_policy", "")
@@ -110,7 +110,7 @@ class Server:
 
     def failed(self, error: Exception, spent: float) -> Unavailable:
         # A refused connection is cheap to try again. A timeout is not.
-        self.resting_until = monotonic() + min(_REST_TIMES * spent, _LONGEST_REST)
+        self.retry_at = monotonic() + min(_REST_TIMES * spent, _LONGEST_REST)
         self.failure = f"{type(error).__name__}: {error}"
         if self._is_news("unavailable"):
             self._warn(

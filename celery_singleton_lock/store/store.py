@@ -18,7 +18,7 @@ from .holder import Holder, Restorable
 from .message import Message, Outcome
 from .pool import Pool
 from .server import BadKey, Server
-from .verdicts import Granted, Joined, Send, Standing, Verdict, Wait, verdict_of
+from .verdicts import Granted, Joined, Send, TicketRenewal, Verdict, Wait, verdict_of
 from .wakeups import Wakeups
 
 T = TypeVar("T")
@@ -55,7 +55,7 @@ class Store:
         self.pool = pool or Pool(Server(settings))
         self.server = self.pool.server
 
-    def apart(self) -> Store:
+    def for_background(self) -> Store:
         """The same store on a connection of its own, for one background thread."""
         return Store(self.settings, Pool(self.server, background=True))
 
@@ -81,9 +81,9 @@ class Store:
             raise self.server.bad_key(list(bad) or ["unknown"]) from reply
         return reply and encoding.decode(reply)
 
-    def look_out(self) -> None:
+    def check_epoch(self) -> None:
         """Notices whether Redis has forgotten its locks, and if so, tells it that it has."""
-        self.pool.use(Connection.look_out)
+        self.pool.use(Connection.check_epoch)
 
     # Locks
 
@@ -91,10 +91,10 @@ class Store:
         return _USUAL_WAIT * holder.ttl
 
     def acquire(
-        self, holder: Holder, *, patience: float = 0, nested: bool = False
+        self, holder: Holder, *, ticket_ttl: float = 0, nested: bool = False
     ) -> Granted | Wait:
-        """Takes the locks. With ``patience``, the holder lines up for that long if it must."""
-        fields = {"bid": _bid(holder, patience=ms(patience), nested=nested)}
+        """Takes the locks. With ``ticket_ttl``, the holder lines up for that long if it must."""
+        fields = {"bid": _bid(holder, ticket_ttl=ms(ticket_ttl), nested=nested)}
         names, encoded = holder.keys(), holder.encoded(self.settings)
         verdict: Granted | Wait = verdict_of(self.run("acquire", names, fields, holder=encoded))
         holder.ticket = verdict.ticket
@@ -141,27 +141,27 @@ class Store:
 
     # Lines
 
-    def tend(
+    def renew_tickets(
         self,
         waiter: str,
         records: Mapping[str, bool],
-        patience: float,
+        ticket_ttl: float,
         unwanted: Collection[str] = (),
-    ) -> Standing:
-        """Keeps a waiter's places for ``patience`` seconds; with none, it leaves them all.
+    ) -> TicketRenewal:
+        """Keeps a waiter's places for ``ticket_ttl`` seconds; with none, it leaves them all.
 
         ``records`` says of each whether the waiter has a ticket there.
         """
-        standing = Standing("", [], set())
+        standing = TicketRenewal("", [], set())
         fields = {
             "waiter": waiter,
-            "patience": ms(patience),
+            "ticket_ttl": ms(ticket_ttl),
             "unwanted": dict.fromkeys(unwanted, 1),
         }
 
-        def tend_some(some: Sequence[str]) -> None:
+        def renew_some(some: Sequence[str]) -> None:
             awaited = [records[record] for record in some]
-            reply = self.run("tend", keys.with_lines(some), fields | {"awaited": awaited})
+            reply = self.run("renew_tickets", keys.with_lines(some), fields | {"awaited": awaited})
             standing.epoch = reply["epoch"]
             standing.reserved += [
                 (token, some[i - 1], kept) for i, token, kept in reply["reserved"]
@@ -169,12 +169,12 @@ class Store:
             standing.absent.update(some[i - 1] for i in reply["absent"])
 
         for batch in list(_batches(list(records), _RECORDS)) or [()]:
-            standing.absent.update(_around_bad_keys(batch, tend_some))
+            standing.absent.update(_around_bad_keys(batch, renew_some))
         return standing
 
     def leave_lines(self, waiter: str, records: Collection[str]) -> None:
         """Gives up all of a waiter's tickets and reservations at these records."""
-        self.tend(waiter, dict.fromkeys(records, False), patience=0)
+        self.renew_tickets(waiter, dict.fromkeys(records, False), ticket_ttl=0)
 
     def give_back(self, waiter: str, waiting: Sequence[tuple[Holder, Message]]) -> None:
         """Takes messages out of their lines, and keeps each one's place for when it returns."""
@@ -219,21 +219,23 @@ class Store:
         wait, encoded = message.policy.replaces, message.encoded(self.settings)
         self.run("confirm", message.job_keys(), {"due": due}, wait=wait, message=encoded)
 
-    def draw(self, message: Message) -> str:
+    def draw_ticket(self, message: Message) -> str:
         """The message's number in its job's line."""
         names = keys.with_lines([message.record])
         fields, encoded = {"app_lease": ms(self.settings.ttl)}, message.encoded(self.settings)
-        return str(self.run("draw", names, fields, message=encoded)["ticket"])
+        return str(self.run("draw_ticket", names, fields, message=encoded)["ticket"])
 
     def revoke(self, names: Sequence[str]) -> None:
         """Notes task ids, or the names of stamps."""
         for batch in _batches(names, _SMALL_THINGS):
             self.run("revoke", [keys.REVOKED], {"names": batch, "memory": ms(_REVOKED_FOR)})
 
-    def is_lent(self, message: Message) -> bool:
+    def is_result_shared(self, message: Message) -> bool:
         """Whether other callers may rely on the result that is stored under the message's id."""
         names = (keys.run_marker(message.gen or message.call), message.record)
-        return bool(self.run("lent", names, {}, message=message.encoded(self.settings))["lent"])
+        return bool(
+            self.run("result_is_shared", names, {}, message=message.encoded(self.settings))["lent"]
+        )
 
     # Runs: the worker's side
 
@@ -242,13 +244,13 @@ class Store:
         holder: Holder,
         message: Message,
         *,
-        patience: float = 0,
+        ticket_ttl: float = 0,
         reserve: bool = False,
         alone: bool = False,
     ) -> Verdict:
         """Decides what becomes of a message. It keeps the run, and its holder the ticket, that
         they are given."""
-        fields: dict[str, Any] = {"bid": _bid(holder, patience=ms(patience), reserve=reserve)}
+        fields: dict[str, Any] = {"bid": _bid(holder, ticket_ttl=ms(ticket_ttl), reserve=reserve)}
         if alone:
             fields["alone"] = True
         if message.policy.keeps_order:
@@ -272,14 +274,16 @@ class Store:
             found += [start + position - 1 for position in reply["outranked"]]
         return found
 
-    def span(self, holder: Holder) -> bool:
-        """Keeps a run's seats for its workflow. False if it has lost any."""
+    def hold_for_workflow(self, holder: Holder) -> bool:
+        """Keeps a run's permits for its workflow. False if it has lost any."""
         names, encoded = keys.with_lines(holder.records), holder.encoded(self.settings)
-        return bool(self.run("span", names, {}, holder=encoded)["held"])
+        return bool(self.run("hold_for_workflow", names, {}, holder=encoded)["held"])
 
-    def seal(self, holder: Holder, interval: float = 0) -> None:
-        self.server.resting_until = 0  # It cannot be made up for later, so it is worth a wait.
-        self.run("seal", holder.records[:1], present(token=holder.token, interval=ms(interval)))
+    def mark_closing(self, holder: Holder, interval: float = 0) -> None:
+        self.server.retry_at = 0  # It cannot be made up for later, so it is worth a wait.
+        self.run(
+            "mark_closing", holder.records[:1], present(token=holder.token, interval=ms(interval))
+        )
 
     def finish(
         self,
@@ -290,7 +294,7 @@ class Store:
         followable: bool = False,
         readable: bool = False,
     ) -> None:
-        """Ends a message's part in its run. Without a holder, no seat is freed."""
+        """Ends a message's part in its run. Without a holder, no permit is freed."""
         fields = present(outcome=outcome, followable=followable, readable=readable)
         try:
             self._about(holder, message, "finish", fields | {"bid": _bid(holder) if holder else {}})
@@ -299,23 +303,25 @@ class Store:
                 self.release(holder)
             raise
 
-    def mind(self, running: Mapping[str, str], lasts: float) -> None:
+    def block_copies(self, running: Mapping[str, str], lasts: float) -> None:
         """Keeps copies of running messages waiting. ``running`` has their names, by token."""
         fields = {"lasts": ms(lasts), "memory": ms(self.settings.memory)}
         for tokens in _batches(list(running), _SMALL_THINGS):
             names = [keys.message_marker(running[token]) for token in tokens]
-            self.run("mind", names, fields | {"tokens": tokens})
+            self.run("block_copies", names, fields | {"tokens": tokens})
 
-    def conclude(self, holder: Holder, message: Message) -> bool:
+    def keep_outcome(self, holder: Holder, message: Message) -> bool:
         """Whether the outcome of a body that has lost its locks is still its message's."""
         names = (keys.message_marker(message.call), message.record)
         encoded = message.encoded(self.settings)
-        return bool(self.run("conclude", names, {"token": holder.token}, message=encoded)["counts"])
+        return bool(
+            self.run("keep_outcome", names, {"token": holder.token}, message=encoded)["counts"]
+        )
 
-    def forget(self, calls: Sequence[str]) -> None:
+    def delete_markers(self, calls: Sequence[str]) -> None:
         """These messages were acknowledged, and no copy of them can come."""
         for batch in _batches(calls, _SMALL_THINGS):
-            self.run("forget", [keys.message_marker(call) for call in batch], {})
+            self.run("delete_markers", [keys.message_marker(call) for call in batch], {})
 
     def _about(
         self, holder: Holder | None, message: Message, script: str, fields: dict[str, Any]

@@ -48,7 +48,7 @@ class Granted:
 
 @dataclass(slots=True)
 class Reserved:
-    """Its seats are kept for it, and it may ask for them as soon as it can start."""
+    """Its permits are kept for it, and it may ask for them as soon as it can start."""
 
     ticket: str | None = None
 
@@ -58,7 +58,7 @@ class Wait:
     #: Which of its locks is closed, counted from 1; 0 if none is.
     lock: int = 0
     ticket: str | None = None
-    #: Whether it keeps seats at the locks before that one.
+    #: Whether it keeps permits at the locks before that one.
     keeps: bool = False
     #: Whether a ticket that keeps that lock may be waiting for one of those. The wake-up that
     #: settles this can be lost, so it should ask again now and then.
@@ -107,11 +107,11 @@ class Lost:
 
 
 @dataclass(slots=True)
-class Standing:
+class TicketRenewal:
     """A waiter's, by record."""
 
     epoch: str
-    #: Each of its reserved seats: the token, the record, and whether it is only kept.
+    #: Each of its reserved permits: the token, the record, and whether it is only kept.
     reserved: list[tuple[str, str, bool]]
     #: Where none of its tickets counts.
     absent: set[str]

@@ -1,4 +1,4 @@
-"""The channels that a waiter listens on: its own, where it hears that a seat is reserved for it,
+"""The channels that a waiter listens on: its own, where it hears that a permit is reserved for it,
 and those by which others can tell that it is idle."""
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ class Wakeups:
         server, node = self._server, self._server.node
         if self._connection or self._is_refused or self._is_closed:
             return
-        if not node or time.monotonic() < server.resting_until:
+        if not node or time.monotonic() < server.retry_at:
             return
         connection = server.address.connection(node)
         with self._dropping_on_error(connection):

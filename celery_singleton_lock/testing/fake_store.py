@@ -40,7 +40,7 @@ class FakeStore(Store):
         options = {"connection_pool": self._client.connection_pool}
         super().__init__(Settings("redis://fakeredis", "", options, "{test}:1:", DEFAULT_TTL))
         self._client.hset(self.server.key(keys.EPOCH), "id", _OLD_EPOCH)
-        self.pool.greet()
+        self.pool.read_epoch()
         self.pretended: list[Holder] = []
 
     def run(
@@ -58,10 +58,10 @@ class FakeStore(Store):
         reply: Any = self._client.eval(_on_our_clock(script), len(used), *used, *arguments)
         return reply and encoding.decode(reply)
 
-    def apart(self) -> Store:
+    def for_background(self) -> Store:
         return self
 
-    def look_out(self) -> None:
+    def check_epoch(self) -> None:
         """It never forgets."""
 
     def usual_wait(self, holder: Holder) -> float:

@@ -27,10 +27,10 @@ from ..runtime import report
 from ..store import random_name, waiter_name
 from ..store.verdicts import Joined, Replaced, Wait
 from ..task import SingletonTask
-from ..worker import merged
-from ..worker.attempt import Dropped, MustWait
 from ..worker.delivery import RECEIPT, Delivery, Receipt
-from ..worker.pipeline import context_of
+from ..worker.main import merged
+from ..worker.main.pipeline import context_of
+from ..worker.pool.attempt import Dropped, MustWait
 from .fake_store import FakeStore
 from .wiring import rewired
 
@@ -111,7 +111,7 @@ class FakeWorker:
             if into := delivery.header.get("joined"):  # The caller found that out as it sent it.
                 _end_as_joined(request, into)
                 return True
-            verdict = delivery.ask(patience=LONGEST, reserve=True)
+            verdict = delivery.ask(ticket_ttl=LONGEST, reserve=True)
             request.request_dict[HEADER] = delivery.header_now()
             if isinstance(verdict, Joined):
                 report.merged(request.task, request.id, verdict.id)

@@ -9,7 +9,7 @@ the worker, and ``patches`` what is replaced in Celery.
 """
 
 from . import startup
-from .hooks import begin
-from .request import watch_requests
+from .main.request import watch_requests
+from .pool.hooks import begin
 
 __all__ = ["begin", "startup", "watch_requests"]

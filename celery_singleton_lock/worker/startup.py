@@ -18,11 +18,12 @@ from ..locking.lease_table import SharedLeaseTable
 from ..merging.header import text_of
 from ..runtime import report, threads
 from ..store import Store, Unavailable, store_of
-from . import inspection, sweeper, workflows
-from .cover import Cover
+from .main import inspection, sweeper
+from .main.child_leases import ChildLeaseRenewer
+from .main.request import WatchedRequest
+from .main.step import SingletonStep, guarded_tasks
 from .patches import Patches, control, patches_of, pool, requests, shutdown, tasks
-from .request import WatchedRequest
-from .step import SingletonStep, guarded_tasks
+from .pool import workflows
 
 if TYPE_CHECKING:
     from celery import Celery
@@ -55,7 +56,7 @@ class SingletonWorkerStep(bootsteps.StartStopStep):
         super().__init__(worker, **kwargs)
         worker.singleton_step = self
         self.has_ended = False
-        self._cover: Cover | None = None
+        self._renewer: ChildLeaseRenewer | None = None
         self._store: Store | None = None
         with suppress(ConfigurationError):  # Any task may call hold(), if the app has a Redis.
             self._store = store_of(worker.app)
@@ -68,12 +69,14 @@ class SingletonWorkerStep(bootsteps.StartStopStep):
         patches.apply(tasks.keep_stamps_across_replace, workflows.keep_guests_across_replace)
         patches.apply(shutdown.after_worker_stops, worker, self.end)
         if self._store and pool.kind_of(worker.pool) == "prefork":
-            self._cover = worker.singleton_cover = Cover(self._store, lambda: self.has_ended)
-            patches.apply(pool.see_new_children, worker.pool, partial(_endow, app, self._cover))
+            self._renewer = worker.singleton_renewer = ChildLeaseRenewer(
+                self._store, lambda: self.has_ended
+            )
+            patches.apply(pool.see_new_children, worker.pool, partial(_endow, app, self._renewer))
 
     def _prepare_for_singletons(self, worker: Any, patches: Patches, store: Store) -> None:
         app = worker.app
-        if threads.survive(partial(tasks.runs_bodies_apart_from_requests, app)):
+        if threads.log_errors(partial(tasks.runs_bodies_apart_from_requests, app)):
             raise _refusal(
                 "this worker runs each task's body in another thread than its request, as "
                 "celery-aio-pool does, so a SingletonTask cannot take its locks here. Use one of "
@@ -101,12 +104,12 @@ class SingletonWorkerStep(bootsteps.StartStopStep):
         """The pool and the consumer have stopped."""
         if self.has_ended:
             return
-        if self._cover:
-            threads.survive(self._cover.release_dead)
+        if self._renewer:
+            threads.log_errors(self._renewer.release_dead)
         self.has_ended = True
         threads.wind_down()
         if self._store:
-            threads.survive(self._store.close)
+            threads.log_errors(self._store.close)
 
 
 @signals.worker_shutdown.connect  # type: ignore[untyped-decorator]
@@ -130,7 +133,7 @@ class _Inheritance(NamedTuple):
     epoch: bytes
 
 
-def _endow(app: Celery, cover: Cover, child: Any) -> None:
+def _endow(app: Celery, cover: ChildLeaseRenewer, child: Any) -> None:
     epoch = store_of(app).server.epoch
     child.singleton_inheritance = _Inheritance(app, cover.add_child(child), epoch)
 
@@ -148,7 +151,7 @@ def _start_child(**_: Any) -> None:
 def _check_server(store: Store) -> None:
     """Also reads the epoch, which children inherit. A server that is down is no reason to stop."""
     with suppress(Unavailable):
-        store.pool.greet()
+        store.pool.read_epoch()
         if not store.server.info:
             message = (
                 "Redis bars INFO, so a failover or an eviction policy goes unseen. Allow +info."
@@ -168,6 +171,6 @@ def _hear_revoke(consumer: Any, task_ids: list[Any], stamps: dict[str, Any]) -> 
         if step := getattr(consumer, "singleton_watcher", None):
             step.hear_revoke(names)
         elif guarded_tasks(consumer.app):  # An essential patch has not taken hold.
-            heartbeat.owe(store_of(consumer.app), partial(Store.revoke, names=names))
+            heartbeat.retry_later(store_of(consumer.app), partial(Store.revoke, names=names))
 
-    threads.survive(hear)
+    threads.log_errors(hear)

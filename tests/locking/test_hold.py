@@ -192,7 +192,7 @@ def test_one_hold_object_can_serve_several_threads(app):
         first.result()
         journal.open("second")
 
-        assert second.result(), "the first thread released the second thread's seat"
+        assert second.result(), "the first thread released the second thread's permit"
 
 
 @pytest.mark.worker(concurrency=2)

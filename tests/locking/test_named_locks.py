@@ -160,7 +160,7 @@ def test_several_flooded_tenants_take_turns_at_a_global_limit(celery_setup, redi
     journal.open("go")
     finish(results)
 
-    # Ahead of it: three that ran, and three that had their tenant's seat. Two start beside it.
+    # Ahead of it: three that ran, and three that had their tenant's permit. Two start beside it.
     assert labels().index("small") <= 8
     assert all(Counter(labels()[:24])[tenant] >= 4 for tenant in "abc"), labels()
     assert max(journal.max_overlap(tenant) for tenant in "abc") == 2

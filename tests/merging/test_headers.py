@@ -411,17 +411,17 @@ def test_a_setting_that_is_no_list_of_names_is_refused(app, wrong):
 
 @pytest.mark.leaves_keys
 def test_each_header_that_keeps_calls_apart_is_named_once_and_without_its_value(app, caplog):
-    report.apply_async(headers={"x-shop": "secret-0", "x-seat": "secret-0", "x-same": "secret"})
+    report.apply_async(headers={"x-shop": "secret-0", "x-permit": "secret-0", "x-same": "secret"})
     assert logged(caplog, "header") == []
 
-    for shop, seat in [(1, 0), (2, 0), (0, 1), (3, 3)]:
-        headers = {"x-shop": f"secret-{shop}", "x-seat": f"secret-{seat}", "x-same": "secret"}
+    for shop, permit in [(1, 0), (2, 0), (0, 1), (3, 3)]:
+        headers = {"x-shop": f"secret-{shop}", "x-permit": f"secret-{permit}", "x-same": "secret"}
         report.apply_async(headers=headers)
         report.apply_async(["another job"], headers=headers)
 
     warnings = logged(caplog, "header")
-    named = [[n for n in ("x-shop", "x-seat", "x-same") if n in w.message] for w in warnings]
-    assert named == [["x-shop"], ["x-seat"]]
+    named = [[n for n in ("x-shop", "x-permit", "x-same") if n in w.message] for w in warnings]
+    assert named == [["x-shop"], ["x-permit"]]
     assert {warning.levelno for warning in warnings} == {logging.WARNING}
     assert all("singleton_lock_headers" in warning.message for warning in warnings)
     assert "secret" not in str(warnings)

@@ -4,7 +4,7 @@ import pytest
 from celery import chain, chord, group, shared_task
 
 from celery_singleton_lock import ConfigurationError, Lock, SingletonTask, hold
-from celery_singleton_lock.worker import workflows
+from celery_singleton_lock.worker.pool import workflows
 from tests.support import TIMEOUT, journal, short_lease, wait_until
 from tests.support.command_line import cli
 from tests.support.deliveries import wait_in_line, wait_until_settled

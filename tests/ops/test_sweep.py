@@ -9,7 +9,7 @@ from celery_singleton_lock import SingletonTask, hold
 from celery_singleton_lock.config.locks import Need
 from celery_singleton_lock.store import Holder, admin, store_of
 from celery_singleton_lock.store.verdicts import Wait
-from celery_singleton_lock.worker import sweeper
+from celery_singleton_lock.worker.main import sweeper
 from tests.support import TIMEOUT, wait_until
 from tests.support.command_line import PREFIX, abandon, cli, data
 from tests.support.epochs import write_old_epoch
@@ -66,10 +66,10 @@ def test_a_lock_that_is_taken_again_after_the_scan_is_kept(volatile, app, monkey
 @pytest.mark.leaves_keys
 def test_a_line_is_deleted_only_once_its_waiters_are_dead(volatile, app):
     store = store_of(app)
-    for name, patience in (("deserted", 0.01), ("awaited", 600)):
+    for name, ticket_ttl in (("deserted", 0.01), ("awaited", 600)):
         abandon(app, name)
         holder = Holder("ticket", [Need(name)], 600, waiter="host/1/x")
-        assert isinstance(store.acquire(holder, patience=patience), Wait)
+        assert isinstance(store.acquire(holder, ticket_ttl=ticket_ttl), Wait)
     volatile.zadd(f"{PREFIX}line:lock:orphan", {"ticket": 1})
     wait_until(lambda: len(admin.look(store, ["lock:deserted"]).entries) == 1)
     assert sorted(data(app, "sweep")["deleted"]) == ["line:lock:deserted", "line:lock:orphan"]
@@ -88,7 +88,7 @@ def test_ttls_are_repaired_to_suit_the_eviction_policy(app, redis_server):
     assert data(app, "sweep")["repaired"] == []
 
     client.config_set("maxmemory-policy", "volatile-lru")
-    store_of(app).pool.greet()
+    store_of(app).pool.read_epoch()
     assert data(app, "sweep")["repaired"] == ["lock:a"]
     assert client.ttl(key) == -1
 
@@ -132,15 +132,15 @@ def test_a_large_keyspace_is_scanned_in_steps_with_progress(volatile, app, monke
 def test_a_full_server_can_still_be_swept(volatile, app):
     leave_lapsed(app, "dead")
     volatile.config_set("maxmemory", 1)
-    assert admin.take_turn(store_of(app), 3600)[0]
+    assert admin.claim_sweep(store_of(app), 3600)[0]
     assert data(app, "sweep")["deleted"] == ["lock:dead"]
 
 
 def test_one_asker_in_each_period_gets_the_turn(app):
     store = store_of(app)
-    assert admin.take_turn(store, 0.01)[0]
-    wait_until(lambda: admin.take_turn(store, 3600)[0])
-    mine, left = admin.take_turn(store, 3600)
+    assert admin.claim_sweep(store, 0.01)[0]
+    wait_until(lambda: admin.claim_sweep(store, 3600)[0])
+    mine, left = admin.claim_sweep(store, 3600)
     assert not mine
     assert 3500 < left <= 3600
 
@@ -158,7 +158,7 @@ def test_a_worker_sweeps_by_itself_and_logs_no_lock_name(volatile, celery_setup,
 @pytest.mark.worker(count=0, pool="threads")
 def test_a_worker_leaves_the_sweep_to_whoever_has_the_turn(volatile, celery_setup):
     leave_lapsed(celery_setup.app, "dead")
-    assert admin.take_turn(store_of(celery_setup.app), 3600)[0]
+    assert admin.claim_sweep(store_of(celery_setup.app), 3600)[0]
     celery_setup.start_worker(env={"SWEEP_EVERY": "0.1"})
 
     def greetings():

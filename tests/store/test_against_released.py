@@ -35,12 +35,12 @@ class Story:
         stage.reset()
         for store in stores[1:]:
             store.server.epoch = b""
-            store.pool.greet()
+            store.pool.read_epoch()
 
     def tell(self):
         """After each step, its name and what it was told."""
         usual = [self.call, self.confirm, self.deliver, self.ask_again, self.finish]
-        others = [self.call, self.hold, self.tend, self.renew, self.seal, self.pass_time]
+        others = [self.call, self.hold, self.renew_tickets, self.renew, self.seal, self.pass_time]
         rare = [self.retry, self.copy, self.revoke, self.withdraw, self.die, self.forget_all]
         for _ in range(STEPS):
             step = self.pick(usual * 6 + others * 2 + rare)
@@ -125,11 +125,11 @@ class Story:
                 del self.leases[delivery]
         return verdict
 
-    def tend(self):
+    def renew_tickets(self):
         waiter = WAITERS[self.stores.index(self.stage.store)]
         mine = [each.holder for each in self.deliveries if each.holder.waiter == waiter]
         records = sorted({record for holder in mine for record in holder.records})
-        return sorted(self.stage.tend(*records, waiter=waiter))
+        return sorted(self.stage.renew_tickets(*records, waiter=waiter))
 
     def renew(self):
         delivery = self.one_that("granted")
@@ -139,7 +139,7 @@ class Story:
 
     def seal(self):
         if (delivery := self.one_that("granted")) and delivery.message.policy.merges:
-            self.stage.store.seal(delivery.holder, self.interval)
+            self.stage.store.mark_closing(delivery.holder, self.interval)
 
     def retry(self):
         if delivery := self.one_that("granted"):
@@ -160,7 +160,7 @@ class Story:
     def end(self, delivery, outcome):
         self.stage.finish(delivery, outcome, followable=outcome != "ignored")
         if not delivery.message.is_redelivered:
-            self.stage.store.forget([delivery.message.call])
+            self.stage.store.delete_markers([delivery.message.call])
         self.deliveries.remove(delivery)
         self.leases.pop(delivery, None)
 

@@ -156,7 +156,7 @@ def test_where_no_worker_can_be_woken_only_latest_keeps_the_order(stage, policy,
     assert is_held_back(stage, later)
 
     later.holder.waiter = None
-    assert (stage.ask(later, patience=0) == "wait") == waits
+    assert (stage.ask(later, ticket_ttl=0) == "wait") == waits
 
 
 def test_a_delivery_that_dies_before_it_has_its_locks_leaves_no_place(stage):

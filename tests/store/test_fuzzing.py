@@ -100,21 +100,21 @@ def test_a_header_that_is_accepted_is_safe_in_every_script(app, stage, monkeypat
         if is_blocked:
             store.acquire(blocker)
         first = receive(sent, task_id)
-        first.ask(patience=LEASE, reserve=True)
+        first.ask(ticket_ttl=LEASE, reserve=True)
         store.release(blocker)
         store.give_back(WAITER, [(first.holder, first.message)])
 
         second = receive(sent, task_id)
-        assert kind(second.ask(patience=LEASE)) == "granted"
+        assert kind(second.ask(ticket_ttl=LEASE)) == "granted"
         assert store.renew([(second.holder, None)])[1:] == (set(), set())
-        store.is_lent(second.message)
-        store.seal(second.holder, second.message.min_interval)
+        store.is_result_shared(second.message)
+        store.mark_closing(second.holder, second.message.min_interval)
         if second.message.policy.merges:
             retry = stage.publish(stage.retry_of(second.message))
             store.finish(None, retry, "withdrawn")
         assert admin.look_at_all(store).unreadable == []
         second.end(store, "succeeded")
-        store.forget([second.message.call])
+        store.delete_markers([second.message.call])
 
         assert store.renew([(bystander, None)])[1:] == (set(), set())
         assert kind(store.acquire(stage.holder(Lock("a", 2)))) == "granted"
@@ -174,7 +174,7 @@ class Scene:
         def call(policy, **fields):
             message = stage.message(policy, min_interval=600, **fields)
             if not message.policy.merges:
-                store.draw(message)
+                store.draw_ticket(message)
             elif kind(verdict := stage.claim(message)) == "send":
                 stage.confirm(message, verdict.due)
 
@@ -193,14 +193,14 @@ class Scene:
             *(partial(stage.ask, each) for each in (self.keeping, self.reader, self.waiting)),
             *(partial(stage.finish, running, outcome) for outcome in ("succeeded", "died")),
             partial(stage.claim, stage.retry_of(running.message)),
-            partial(store.acquire, stage.holder("a"), patience=LEASE, nested=True),
+            partial(store.acquire, stage.holder("a"), ticket_ttl=LEASE, nested=True),
             partial(store.renew, [(running.holder, None), (self.bystander, None)]),
-            partial(store.seal, running.holder, 600),
+            partial(store.mark_closing, running.holder, 600),
             partial(store.release, running.holder),
             partial(stage.give_back, self.keeping, self.waiting),
-            partial(stage.tend, JOB, LOCK, OTHER_LOCK),
-            partial(store.is_lent, self.over),
-            partial(store.forget, [self.over.call]),
+            partial(stage.renew_tickets, JOB, LOCK, OTHER_LOCK),
+            partial(store.is_result_shared, self.over),
+            partial(store.delete_markers, [self.over.call]),
             partial(store.revoke, ["another"]),
             partial(stage.wait, 4),
             lambda: list(admin.sweep(store)),

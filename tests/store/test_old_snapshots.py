@@ -19,7 +19,7 @@ def restart_from(stage, saved):
         stage.client.restore(key, 0, value)
     epoch = stage.store.server.key(keys.EPOCH)
     stage.client.hset(epoch, "id", stage.client.hget(epoch, "id") + "-before-the-restart")
-    stage.store.pool.greet()
+    stage.store.pool.read_epoch()
 
 
 def run_in_turn(stage, deliveries):
@@ -39,10 +39,10 @@ def test_jobs_that_finished_after_the_snapshot_cost_a_line_one_grace_period_in_a
         assert stage.ask(waiting) == "wait"
     for _ in range(int(LEASE)):
         stage.wait(1)
-        assert line[5].holder.token not in stage.tend()
+        assert line[5].holder.token not in stage.renew_tickets()
     stage.wait(1)
 
-    assert stage.tend() == [line[5].holder.token]
+    assert stage.renew_tickets() == [line[5].holder.token]
     run_in_turn(stage, line[5:])
 
 

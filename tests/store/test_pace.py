@@ -54,7 +54,7 @@ def test_only_the_front_of_a_line_is_told_when_to_ask(stage, woken):
     stage.wait(0.25)
     first, second, third = (arrive(stage) for _ in range(3))
     assert list(map(why, (first, second, third))) == [("rate", 750), ("rate", 0), ("rate", 0)]
-    assert stage.tend(API) == woken() == []
+    assert stage.renew_tickets(API) == woken() == []
 
     stage.wait(0.75)
     assert stage.ask(first, reserve=True) == "reserved"
@@ -65,16 +65,16 @@ def test_only_the_front_of_a_line_is_told_when_to_ask(stage, woken):
     assert woken() == tokens(third)
 
 
-def test_seats_that_waited_for_a_slot_do_not_start_in_a_bunch(stage):
+def test_permits_that_waited_for_a_slot_do_not_start_in_a_bunch(stage):
     jobs = [arrive(stage) for _ in range(4)]
     for _ in range(2):
         stage.wait(1)
-        called = stage.tend(API)
+        called = stage.renew_tickets(API)
     assert sorted(called) == tokens(*jobs[:3])
 
     assert [stage.ask(job) for job in jobs[:3]] == ["granted", "wait", "wait"]
     stage.wait(1)
-    assert stage.tend(API) == tokens(jobs[1])
+    assert stage.renew_tickets(API) == tokens(jobs[1])
 
 
 def test_a_job_that_came_too_soon_keeps_its_place_whatever_else_it_holds(stage):
@@ -82,7 +82,7 @@ def test_a_job_that_came_too_soon_keeps_its_place_whatever_else_it_holds(stage):
     for job in jobs:
         stage.ask(job, reserve=True)
     stage.wait(1)
-    stage.tend(API)
+    stage.renew_tickets(API)
 
     assert [stage.ask(job) for job in jobs[:2]] == ["granted", "wait"]
     assert jobs[1].verdict.lasts  # Only the front of the line is told.
@@ -136,7 +136,7 @@ def test_a_grant_whose_reply_was_lost_is_one_start(stage):
 
     stage.wait(1)
     assert stage.ask(second) == "granted"
-    assert stage.ask(first, patience=0) == "wait"  # Its body has still not begun.
+    assert stage.ask(first, ticket_ttl=0) == "wait"  # Its body has still not begun.
     stage.wait(1)
     assert stage.ask(first) == "granted"
 
@@ -166,7 +166,7 @@ def test_a_replaced_call_does_not_use_up_the_interval(stage):
     older = of_job(stage, stage.send("latest"))
     newer = stage.send("latest")
     stage.wait(5)
-    assert stage.tend() == tokens(older)
+    assert stage.renew_tickets() == tokens(older)
     assert stage.ask(older) == "replaced"
     assert kind(of_job(stage, newer).verdict) == "granted"
 
@@ -178,7 +178,7 @@ def test_an_exempt_call_passes_the_waiters_and_never_overlaps(stage, policy):
     exempt = of_job(stage, stage.send("wait"), EXEMPT)
     assert kind(exempt.verdict) == "wait"
     stage.finish(running)
-    assert stage.tend() == tokens(exempt)
+    assert stage.renew_tickets() == tokens(exempt)
     assert stage.ask(exempt) == "granted"
     stage.finish(exempt)
 
@@ -195,12 +195,12 @@ def test_a_follower_learns_the_outcome_through_an_interval_and_a_pause(stage):
     admin.pause(stage.store, TASK, None)
     following = of_job(stage, follower)
     stage.finish(running)
-    assert stage.tend() == tokens(following)
+    assert stage.renew_tickets() == tokens(following)
     assert stage.ask(following) == "follow"
 
 
 @pytest.mark.parametrize("record", [API, TASK])
-def test_a_pause_holds_back_even_a_reserved_seat_and_leaves_nothing(stage, woken, record):
+def test_a_pause_holds_back_even_a_reserved_permit_and_leaves_nothing(stage, woken, record):
     lock = Lock("api", shared=True)
     running, reserved = stage.start(stage.message("allow"), lock), arrive(stage, lock)
     admin.pause(stage.store, record, None)
@@ -209,7 +209,7 @@ def test_a_pause_holds_back_even_a_reserved_seat_and_leaves_nothing(stage, woken
     revoked, given_back = arrive(stage, lock), arrive(stage, lock)
     stage.finish(revoked, "void")
     stage.give_back(given_back)
-    assert stage.tend(record) == woken() == []
+    assert stage.renew_tickets(record) == woken() == []
 
     assert admin.resume(stage.store, record)
     assert woken() == tokens(reserved)
@@ -222,12 +222,12 @@ def test_a_pause_for_a_time_ends_by_itself(stage):
     admin.pause(stage.store, TASK, 3)
     waiting = stage.deliver(stage.send())
     stage.wait(2)
-    assert stage.tend(TASK) == []
+    assert stage.renew_tickets(TASK) == []
     stage.wait(2)
-    assert stage.tend(TASK) == tokens(waiting)
+    assert stage.renew_tickets(TASK) == tokens(waiting)
 
 
-def test_a_holder_restores_its_seat_beside_a_pause(stage):
+def test_a_holder_restores_its_permit_beside_a_pause(stage):
     running = stage.start(stage.send(), "api")
     stage.flush()
     admin.pause(stage.store, API, None)
@@ -265,7 +265,7 @@ def start_times(stage, woken, calls):
     while timers:
         job = min(timers, key=timers.get)
         stage.wait(max(timers.pop(job) - stage.now, 0))
-        if all(stage.ask(job, reserve=each, patience=600) != "wait" for each in (True, False)):
+        if all(stage.ask(job, reserve=each, ticket_ttl=600) != "wait" for each in (True, False)):
             started[job] = stage.now - began
             stage.finish(job)
         elif job.verdict.lasts:

@@ -40,9 +40,9 @@ def assert_locks_work(celery_setup):
         celery_setup.wait_for_log("waits for")
 
         (lock,) = (key for key in client.keys("*ledger*") if client.type(key) == "hash")
-        (seat,) = set(client.hkeys(lock)) - {"state"}
-        granted = client.hget(lock, seat)
-        wait_until(lambda: client.hget(lock, seat) != granted, "a heartbeat")
+        (permit,) = set(client.hkeys(lock)) - {"state"}
+        granted = client.hget(lock, permit)
+        wait_until(lambda: client.hget(lock, permit) != granted, "a heartbeat")
         assert bool(client.pubsub_channels("*wake:*")) == wakes
         journal.open("go")
 

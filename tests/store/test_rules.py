@@ -91,7 +91,7 @@ def test_the_newer_call_takes_over_the_place_in_line(stage):
 
     assert stage.ask(older) == "replaced"
     stage.store.release(holder)
-    assert stage.tend(LOCK) == [token(newer)]
+    assert stage.renew_tickets(LOCK) == [token(newer)]
 
 
 def test_the_copy_of_a_running_job_waits_when_no_rank_is_left(stage):
@@ -120,11 +120,11 @@ def test_a_message_without_a_claim_replaces_nothing_when_it_comes_again(stage, h
 def test_messages_take_turns_in_the_order_of_their_calls(stage):
     first, second, third = (stage.send("wait") for _ in range(3))
     last, middle = stage.deliver(third), stage.deliver(second)
-    assert stage.tend() == []
+    assert stage.renew_tickets() == []
 
     stage.finish(stage.start(first))
     for delivery in (middle, last):
-        assert stage.tend() == [token(delivery)]
+        assert stage.renew_tickets() == [token(delivery)]
         assert stage.ask(delivery) == "granted"
         stage.finish(delivery)
     assert stage.client.exists(*map(stage.store.server.key, keys.with_lines([JOB]))) == 0
@@ -132,7 +132,7 @@ def test_messages_take_turns_in_the_order_of_their_calls(stage):
 
 def seconds_until_called(stage):
     for seconds in range(60):
-        if stage.tend():
+        if stage.renew_tickets():
             return seconds
         stage.wait(1)
     return None
@@ -161,7 +161,7 @@ def test_a_message_that_could_not_be_published_holds_up_nobody(stage):
     waiting = stage.deliver(stage.send("wait"))
     stage.store.finish(None, unsent, "withdrawn")
 
-    assert stage.tend() == [token(waiting)]
+    assert stage.renew_tickets() == [token(waiting)]
 
 
 @pytest.mark.parametrize("how", ["given back", "released"])
@@ -176,12 +176,12 @@ def test_a_ticket_that_leaves_after_its_worker_was_silent_is_not_called(stage, h
         stage.store.release(silent.holder)
 
     stage.deliver(silent.message, is_redelivered=True)
-    assert token(silent) not in stage.tend()
+    assert token(silent) not in stage.renew_tickets()
 
 
 def test_a_placeholder_that_has_lapsed_holds_up_nobody(stage):
     stage.client.config_set("maxmemory-policy", "volatile-lru")  # So that no key expires.
-    stage.store.pool.greet()
+    stage.store.pool.read_epoch()
     stage.send("wait")
     stage.wait(2 * 3600)
 
@@ -199,11 +199,11 @@ def test_a_message_that_is_given_back_keeps_its_place(stage):
 
     again = stage.deliver(first.message, "a", waiter=OTHER, is_redelivered=True)
     stage.store.release(holder)
-    assert stage.tend(LOCK, waiter=OTHER) == [token(again)]
+    assert stage.renew_tickets(LOCK, waiter=OTHER) == [token(again)]
 
 
 @pytest.mark.parametrize(("travel", "verdict"), [(1, "granted"), (3, "wait")])
-def test_its_reserved_seat_is_kept_for_a_moment(stage, travel, verdict):
+def test_its_reserved_permit_is_kept_for_a_moment(stage, travel, verdict):
     stage.store.acquire(holder := stage.holder("a"))
     first, _ = (stage.deliver(stage.message("allow"), "a") for _ in range(2))
     stage.store.release(holder)
@@ -222,7 +222,7 @@ def test_giving_back_a_copy_does_not_revive_a_message_that_is_over(stage):
     assert outcome(stage, running.message, is_redelivered=True) == "copy"
 
 
-def test_a_copy_that_takes_up_the_kept_seat_leaves_the_line(stage):
+def test_a_copy_that_takes_up_the_kept_permit_leaves_the_line(stage):
     first = stage.receive(stage.send())
     stage.ask(first, reserve=True)
     copy = stage.deliver(first.message, is_redelivered=True)
@@ -255,14 +255,14 @@ def test_readers_are_called_a_hundred_at_a_time(stage):
     stage.store.acquire(writer := stage.holder("a"))
     readers = [stage.holder(Lock("a", shared=True)) for _ in range(130)]
     for reader in readers:
-        stage.store.acquire(reader, patience=LEASE)
+        stage.store.acquire(reader, ticket_ttl=LEASE)
     tokens = [reader.token for reader in readers]
 
     stage.store.release(writer)
-    assert sorted(stage.tend(LOCK)) == tokens[:100]
+    assert sorted(stage.renew_tickets(LOCK)) == tokens[:100]
     for reader in readers[:20]:
         assert kind(stage.store.acquire(reader)) == "granted"
-    assert sorted(stage.tend(LOCK)) == tokens[20:120]
+    assert sorted(stage.renew_tickets(LOCK)) == tokens[20:120]
 
 
 @pytest.mark.parametrize(
@@ -274,10 +274,10 @@ def test_an_empty_server_grants_nothing_at_first(stage, is_new, cause, pause):
     stage.flush()
     first, second = stage.holder("a"), stage.holder("a")
 
-    verdict = stage.store.acquire(first, patience=2 * LEASE)
+    verdict = stage.store.acquire(first, ticket_ttl=2 * LEASE)
     assert (kind(verdict), verdict.cause, verdict.lasts) == ("wait", cause, pause * 1000)
     stage.wait(pause - 0.5)
-    assert stage.tend(LOCK) == []
+    assert stage.renew_tickets(LOCK) == []
     stage.wait(1)
     assert kind(stage.store.acquire(second)) == "wait"
     assert kind(stage.store.acquire(first)) == "granted"
@@ -293,7 +293,7 @@ def test_of_two_tickets_that_keep_each_others_lock_the_heartbeat_calls_the_older
     assert [stage.ask(older), stage.ask(younger)] == ["wait", "wait"]
 
     def called():
-        standing = stage.store.tend(WAITER, {LOCK: True, keys.lock("b"): True}, LEASE)
+        standing = stage.store.renew_tickets(WAITER, {LOCK: True, keys.lock("b"): True}, LEASE)
         return [token for token, _, is_kept in standing.reserved if not is_kept]
 
     assert called() == [token(older)]
@@ -424,8 +424,8 @@ def test_a_message_is_forgotten_once_acknowledged_unless_it_has_a_copy(stage, co
     stage.finish(running)
     assert kind(stage.deliver(message).verdict) == "copy"
 
-    stage.store.tend(OTHER, {JOB: False}, patience=0)
-    stage.store.forget([message.call])
+    stage.store.renew_tickets(OTHER, {JOB: False}, ticket_ttl=0)
+    stage.store.delete_markers([message.call])
     assert outcome(stage, message) == verdict
 
 

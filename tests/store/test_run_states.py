@@ -148,10 +148,10 @@ class Run:
         self.stage.ask(self.delivery, alone=True)
 
     def span(self):
-        self.store.span(self.delivery.holder)
+        self.store.hold_for_workflow(self.delivery.holder)
 
     def seal(self):
-        self.store.seal(self.delivery.holder)
+        self.store.mark_closing(self.delivery.holder)
 
     def finish(self):
         self.stage.finish(self.delivery)
@@ -192,7 +192,7 @@ class Run:
         return f"{kind(verdict)} {getattr(verdict, 'cause', None) or ''}".strip()
 
 
-class Seat:
+class Permit:
     """Brings a holder into a state at the lock "a"."""
 
     def __init__(self, stage, state):
@@ -231,12 +231,12 @@ class Seat:
         for _ in range(4):
             self.stage.wait(LEASE // 2 + 1)
             self.store.renew([(self.other, None), (self.delivery.holder, None)])
-            self.stage.tend(*self.delivery.holder.records)
+            self.stage.renew_tickets(*self.delivery.holder.records)
 
 
 @pytest.mark.parametrize(
     ("table", "actor"),
-    [(RUNS, Run), (ANSWERS, Run), (LOCKS, Seat)],
+    [(RUNS, Run), (ANSWERS, Run), (LOCKS, Permit)],
     ids=["runs", "answers", "locks"],
 )
 def test_each_event_in_each_state(stage, table, actor):
@@ -244,7 +244,9 @@ def test_each_event_in_each_state(stage, table, actor):
 
 
 def test_the_table_has_every_transition_of_the_scripts():
-    source = re.search(r"local TRANSITIONS = {\n(.*?)\n}", scripts.text_of("look"), re.DOTALL)[1]
+    source = re.search(
+        r"local TRANSITIONS = {\n(.*?)\n}", scripts.text_of("read_records"), re.DOTALL
+    )[1]
     rows = dict(re.findall(r"(\w+) *= *{(.*?)}", re.sub("--.*", "", source), re.DOTALL))
     transitions = {
         (state, event): after

@@ -33,12 +33,12 @@ from tests.support.stage import LEASE, Delivery, kind
 
 INTERVAL, MAX_WAIT, MOST_TRIES = 20.5, 12.5, 3
 
-SEATS = """
-local seats = {}
+PERMITS = """
+local permits = {}
 for _, key in ipairs(redis.call('KEYS', '{*}:1:[lj]o[cb]*')) do
-  seats[key] = redis.call('HGETALL', key)
+  permits[key] = redis.call('HGETALL', key)
 end
-return cjson.encode(seats)
+return cjson.encode(permits)
 """
 
 
@@ -193,18 +193,18 @@ class Scripts(RuleBasedStateMachine):
     def ahead_of(self, sent):
         return [other for other in self.sent[: self.sent.index(sent)] if other.has_turn]
 
-    def seats(self):
-        """Each seat that has not lapsed, by record and token."""
+    def permits(self):
+        """Each permit that has not lapsed, by record and token."""
         found = {}
-        for key, flat in dict(json.loads(self.stage.client.eval(SEATS, 0))).items():
+        for key, flat in dict(json.loads(self.stage.client.eval(PERMITS, 0))).items():
             fields = dict(zip(flat[::2], map(json.loads, flat[1::2]), strict=True))
-            state, seats = fields.pop("state"), fields.values()
-            assert (state.get("taken") or {}) == Counter(str(seat["limit"]) for seat in seats)
-            assert state.get("kept", 0) == sum("kept" in seat for seat in seats)
-            assert state.get("reserved", 0) == sum(not {"kept", "fence"} & set(s) for s in seats)
-            for token, seat in fields.items():
-                if seat["ends"] > self.now * 1000:
-                    found[key.removeprefix(self.store.settings.prefix), token] = seat
+            state, permits = fields.pop("state"), fields.values()
+            assert (state.get("taken") or {}) == Counter(str(permit["limit"]) for permit in permits)
+            assert state.get("kept", 0) == sum("kept" in permit for permit in permits)
+            assert state.get("reserved", 0) == sum(not {"kept", "fence"} & set(s) for s in permits)
+            for token, permit in fields.items():
+                if permit["ends"] > self.now * 1000:
+                    found[key.removeprefix(self.store.settings.prefix), token] = permit
         return found
 
     # Callers
@@ -241,7 +241,7 @@ class Scripts(RuleBasedStateMachine):
             message.place(verdict.gen, verdict.rank)
             sent.due = verdict.due
         elif claims and message.policy.keeps_order and not message.delay:
-            assert len({self.store.draw(message) for _ in range(1 + twice)}) == 1
+            assert len({self.store.draw_ticket(message) for _ in range(1 + twice)}) == 1
             sent.has_turn = True
         self.sent.append(sent)
         if confirmed and sent.due:
@@ -336,7 +336,7 @@ class Scripts(RuleBasedStateMachine):
         if sent.message.gen is None and (gen := getattr(verdict, "gen", None) or message.gen):
             self.merged.update({gen} - {message.call})
         self.seen.update([said, getattr(verdict, "cause", None)])
-        self.seen["kept a seat"] += getattr(verdict, "keeps", False)
+        self.seen["kept a permit"] += getattr(verdict, "keeps", False)
 
         assert said == "copy" or not sent.known_over
         if said == "wait" and verdict.cause != "backoff":
@@ -394,16 +394,16 @@ class Scripts(RuleBasedStateMachine):
 
     @rule(worker=picks, twice=coins)
     def heartbeat(self, worker, twice):
-        self.tend(worker, twice)
+        self.renew_tickets(worker, twice)
 
-    def tend(self, worker, twice=False):
+    def renew_tickets(self, worker, twice=False):
         """Returns the attempts that a worker would now have ask again."""
         waiter = pick(self.waiters, worker)
         mine = [attempt for attempt in self.waiting() if attempt.holder.waiter == waiter]
         awaited = {attempt.awaited for attempt in mine}
         records = {r: r in awaited for r in sorted({r for a in mine for r in a.records})}
         for _ in range(1 + twice):
-            standing = self.store.tend(waiter, records, LEASE)
+            standing = self.store.renew_tickets(waiter, records, LEASE)
         for attempt in mine:
             if attempt.counts_until > self.now:
                 attempt.counts_until = self.now + LEASE
@@ -437,7 +437,7 @@ class Scripts(RuleBasedStateMachine):
         if attempt.message.policy.merges and not attempt.retried:
             attempt.sealed = True
             for _ in range(1 + twice):
-                self.store.seal(attempt.holder, attempt.message.min_interval)
+                self.store.mark_closing(attempt.holder, attempt.message.min_interval)
 
     @precondition(running)
     @rule(which=picks, delay=st.sampled_from([0, 5]), ends=mostly, twice=coins)
@@ -546,10 +546,10 @@ class Scripts(RuleBasedStateMachine):
             assert len(self.limits(record)) <= min(self.limits(record))
 
     @invariant()
-    def seats_are_as_the_model_says(self):
-        seats = self.seats()
+    def permits_are_as_the_model_says(self):
+        permits = self.permits()
         # A lease ends only by its owner's release, or by lapsing.
-        leases = {place for place, seat in seats.items() if "fence" in seat}
+        leases = {place for place, permit in permits.items() if "fence" in permit}
         known = (each for each in self.holders() if each.epoch == self.store.server.born)
         assert leases == {(record, h.holder.token) for h in known for record in h.records}
 
@@ -560,10 +560,10 @@ class Scripts(RuleBasedStateMachine):
                 first.counts_until > self.now
                 and first.counts_from < second.holder.token
                 and not second.message.is_redelivered
-                and (first.awaited, second.holder.token) in seats
+                and (first.awaited, second.holder.token) in permits
                 and int(first.holder.ticket) < int(second.holder.ticket or 2**60)
             ):
-                assert (first.awaited, first.holder.token) in seats
+                assert (first.awaited, first.holder.token) in permits
 
     def teardown(self):
         if sys.exc_info()[0] is None:
@@ -579,14 +579,14 @@ class Scripts(RuleBasedStateMachine):
         if self.dead or self.now < max(self.grace_until, self.travels_until):
             for _ in range(3):
                 self.pass_time(4)
-                self.tend(0)
-                self.tend(1)
+                self.renew_tickets(0)
+                self.renew_tickets(1)
         while self.undelivered():
             self.deliver(0, len(self.attempts), reserve=True, twice=False)
         for _ in range(4 * len(self.attempts) + 1):
             for attempt in self.running():
                 self.end(attempt, "void" if attempt.retried else "succeeded")
-            called = self.tend(0) + self.tend(1)
+            called = self.renew_tickets(0) + self.renew_tickets(1)
             for attempt in self.waiting():
                 lapsed = attempt.counts_until < self.now
                 if lapsed or attempt in called or not attempt.awaited:
@@ -595,7 +595,7 @@ class Scripts(RuleBasedStateMachine):
             if not self.attempts:
                 return
         stuck = [f"{a.holder.token} waits for {a.awaited}: {a.verdict}" for a in self.attempts]
-        pytest.fail("\n".join(["deadlock:", *stuck, f"seats: {sorted(self.seats())}"]))
+        pytest.fail("\n".join(["deadlock:", *stuck, f"permits: {sorted(self.permits())}"]))
 
 
 @pytest.mark.leaves_keys  # Each example makes this check itself.
@@ -615,5 +615,5 @@ def test_the_scripts_keep_their_promises_in_any_order_of_events(stage):
     )
 
     verdicts = {"granted", "reserved", "wait", "joined", "follow", "copy", "replaced", "lost"}
-    cases = {"a call joined", "kept a seat", "took its turn", "ran again", "backoff", "restored"}
+    cases = {"a call joined", "kept a permit", "took its turn", "ran again", "backoff", "restored"}
     assert verdicts | cases | {"renewed: True", "renewed: False"} <= set(+seen)

@@ -16,6 +16,6 @@ def test_a_dead_workers_message_keeps_its_turn_until_the_broker_has_brought_it_b
 
     for _ in range(int(LEASE) + 5):
         stage.wait(1)
-        assert stage.tend() == []
+        assert stage.renew_tickets() == []
     stage.wait(2)
-    assert stage.tend() == [waiting.holder.token]
+    assert stage.renew_tickets() == [waiting.holder.token]

@@ -50,10 +50,10 @@ def test_the_header_is_read_whole():
 def store_record(app, redis_server):
     client = redis_server.client
     client.hset("{singleton}:1:epoch", mapping={"id": "1000 fresh ttl ", "stamp": f"{FAR}000"})
-    store_of(app).pool.greet()
+    store_of(app).pool.read_epoch()
 
-    def store_record(name, state, **seats):
-        fields = {"state": state | {"ends": FAR}, **seats}
+    def store_record(name, state, **permits):
+        fields = {"state": state | {"ends": FAR}, **permits}
         client.hset(
             f"{{singleton}}:1:{name}", mapping={k: json.dumps(v) for k, v in fields.items()}
         )
@@ -62,8 +62,16 @@ def store_record(app, redis_server):
 
 
 TAKEN = {"taken": {"1": 1}, "soonest": FAR, "longest": FAR}
-SEAT = {"limit": 1, "ends": FAR, "fence": "5", "epoch": "1000", "since": 1, "beat": 1, "doubt": FAR}
-SEAT |= {
+PERMIT = {
+    "limit": 1,
+    "ends": FAR,
+    "fence": "5",
+    "epoch": "1000",
+    "since": 1,
+    "beat": 1,
+    "doubt": FAR,
+}
+PERMIT |= {
     "worker": "w",
     "pid": 1,
     "task": "stored",
@@ -86,23 +94,23 @@ RECENT = {"id": "it", "gen": "g", "stored": True, "finished": True, "ends": FAR}
 
 @pytest.mark.leaves_keys
 @pytest.mark.parametrize(
-    ("state", "seats"),
+    ("state", "permits"),
     [
         ({"claims": {"g": CLAIM | {"doubt": FAR, "ends": FAR}}}, {}),
-        (TAKEN | {"run": "token"}, {"token": SEAT}),
+        (TAKEN | {"run": "token"}, {"token": PERMIT}),
         ({"recent": RECENT}, {}),
     ],
     ids=["queued", "running", "recent"],
 )
-def test_a_stored_job_is_joined(store_record, state, seats):
-    store_record(f"job:stored:{SEVEN}", state, **seats)
+def test_a_stored_job_is_joined(store_record, state, permits):
+    store_record(f"job:stored:{SEVEN}", state, **permits)
 
     assert sync.delay(7).id == "it"
 
 
 @pytest.mark.leaves_keys
 def test_a_stored_lock_excludes_and_the_stored_fence_is_passed(app, store_record):
-    store_record("lock:a", TAKEN, token=SEAT)
+    store_record("lock:a", TAKEN, token=PERMIT)
 
     with pytest.raises(LockUnavailable), hold("a", wait=0, app=app):
         pass

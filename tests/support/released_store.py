@@ -12,6 +12,20 @@ from tests.support.clock import use_the_tests_clock
 
 _PACKAGE = "released_singleton_lock"
 
+#: What the released store calls the methods and the arguments that have other names here.
+_ITS_NAMES = {
+    "block_copies": "mind",
+    "delete_markers": "forget",
+    "draw_ticket": "draw",
+    "hold_for_workflow": "span",
+    "is_result_shared": "is_lent",
+    "keep_outcome": "conclude",
+    "mark_closing": "seal",
+    "renew_tickets": "tend",
+    "ticket_ttl": "patience",
+}
+_OUR_NAMES = {"Standing": "TicketRenewal"}
+
 
 @functools.cache
 def released(name):
@@ -52,18 +66,20 @@ class ReleasedStore:
         own_settings = _converted(settings, released("config.settings").Settings)
         self._store = store = released("store").Store(own_settings)
         self.settings, self.server, self.pool = settings, store.server, store.pool
+        self.pool.read_epoch = self.pool.greet
 
     def __getattr__(self, method):
-        return functools.partial(self._call, getattr(self._store, method))
+        return functools.partial(self._call, getattr(self._store, _ITS_NAMES.get(method, method)))
 
     def _call(self, method, *args, **options):
         given = _as_released(args)
-        answer = method(*given, **options)
+        answer = method(*given, **{_ITS_NAMES.get(name, name): v for name, v in options.items()})
         for ours, theirs in zip(args, given, strict=True):  # The store writes to its arguments.
             if isinstance(ours, Holder):
                 ours.ticket = theirs.ticket
             elif isinstance(ours, Message) and (ours.gen, ours.rank) != (theirs.gen, theirs.rank):
                 ours.place(theirs.gen, theirs.rank)
         if dataclasses.is_dataclass(answer):
-            return _converted(answer, getattr(verdicts, type(answer).__name__))
+            name = type(answer).__name__
+            return _converted(answer, getattr(verdicts, _OUR_NAMES.get(name, name)))
         return answer

@@ -46,7 +46,7 @@ class Stage:
     def flush(self):
         self.client.flushall()
         set_clock(self.client, self.now)
-        self.store.pool.greet()
+        self.store.pool.read_epoch()
 
     def wait(self, seconds):
         self.now += seconds
@@ -88,7 +88,7 @@ class Stage:
         if message.policy.merges:
             self.confirm(message, self.claim(message).due)
         elif message.policy.keeps_order:
-            self.store.draw(message)
+            self.store.draw_ticket(message)
         return message
 
     def send(self, policy="join", **fields):
@@ -109,7 +109,7 @@ class Stage:
         return Delivery(holder, message)
 
     def ask(self, delivery, **how):
-        how = {"patience": LEASE} | how
+        how = {"ticket_ttl": LEASE} | how
         delivery.verdict = self.store.deliver(delivery.holder, delivery.message, **how)
         return kind(delivery.verdict)
 
@@ -124,7 +124,7 @@ class Stage:
         return delivery
 
     def renew(self, delivery):
-        """As the holder itself does, which can restore its seats. Returns whether it has them."""
+        """As the holder itself does, which can restore its permits. Returns whether it has them."""
         granted, message = delivery.verdict, delivery.message
         run = {"call": message.call, "gen": message.gen, "stored": message.stores}
         own = Restorable(granted.epoch, int(granted.fence), 0, run)
@@ -134,9 +134,9 @@ class Stage:
         facts = {"followable": True, "readable": delivery.message.stores} | facts
         self.store.finish(delivery.holder, delivery.message, outcome, **facts)
 
-    def tend(self, *records, waiter=WAITER):
-        """A waiter's heartbeat. Returns the tokens for which a seat is reserved."""
-        standing = self.store.tend(waiter, dict.fromkeys(records or [JOB], True), LEASE)
+    def renew_tickets(self, *records, waiter=WAITER):
+        """A waiter's heartbeat. Returns the tokens for which a permit is reserved."""
+        standing = self.store.renew_tickets(waiter, dict.fromkeys(records or [JOB], True), LEASE)
         return [token for token, *_ in standing.reserved]
 
     def give_back(self, *deliveries):

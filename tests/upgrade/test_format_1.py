@@ -101,8 +101,8 @@ def test_a_line_at_a_job_moves_up(app, restore):
     assert sorted(at_job("wait")) == MOVED_UP
 
 
-@pytest.mark.parametrize("sample", ["reservation", "kept seat"])
-def test_a_reserved_seat_is_given_to_nobody_else(app, restore, sample):
+@pytest.mark.parametrize("sample", ["reservation", "kept permit"])
+def test_a_reserved_permit_is_given_to_nobody_else(app, restore, sample):
     restore(sample)
 
     assert (is_free(app, "k"), is_free(app, "another")) == (False, True)

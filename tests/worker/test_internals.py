@@ -17,9 +17,9 @@ from kombu.asynchronous.semaphore import LaxBoundedSemaphore
 
 from celery_singleton_lock.runtime import internals
 from celery_singleton_lock.worker import patches
-from celery_singleton_lock.worker import pipeline as pipeline_module
+from celery_singleton_lock.worker.main import pipeline as pipeline_module
+from celery_singleton_lock.worker.main.pipeline import Pipeline
 from celery_singleton_lock.worker.patches import control as control_patches
-from celery_singleton_lock.worker.pipeline import Pipeline
 from tests.support import TIMEOUT, journal, wait_until
 
 pytestmark = [pytest.mark.core, pytest.mark.worker(count=0)]

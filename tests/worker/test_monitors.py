@@ -8,7 +8,7 @@ from celery import shared_task, signals, states
 from celery.events.state import State
 
 from celery_singleton_lock import SingletonTask, hold
-from celery_singleton_lock.worker import budget, inspection
+from celery_singleton_lock.worker.main import budget, inspection
 from tests.support import POOLS, TIMEOUT, journal, wait_until
 from tests.support.deliveries import deliver_again
 from tests.support.lines import in_line, wait_for_tickets

@@ -16,11 +16,11 @@ from celery.worker.control import Panel, control_command
 from celery.worker.request import Request
 
 from celery_singleton_lock import SingletonTask, hold
+from celery_singleton_lock.worker.main.request import WatchedRequest
 from celery_singleton_lock.worker.patches import Patches, checks
 from celery_singleton_lock.worker.patches import consumer as consumer_patches
 from celery_singleton_lock.worker.patches import pool as pool_patches
 from celery_singleton_lock.worker.patches import requests as request_patches
-from celery_singleton_lock.worker.request import WatchedRequest
 from tests.support import POOLS, TIMEOUT, journal, wait_until
 from tests.support.brokers import on_brokers
 from tests.support.deliveries import wait_in_line

@@ -14,8 +14,8 @@ from celery.signals import worker_init
 from kombu import Queue
 
 from celery_singleton_lock import SingletonTask, hold
-from celery_singleton_lock.worker import budget
 from celery_singleton_lock.worker.brokers import publisher, rabbitmq
+from celery_singleton_lock.worker.main import budget
 from tests.support import LONG_TTL, TIMEOUT, journal, need, wait_until
 from tests.support.brokers import on_brokers
 from tests.support.rabbitmq import SharedRabbitMQ

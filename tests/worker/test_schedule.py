@@ -3,7 +3,7 @@
 import math
 from types import SimpleNamespace
 
-from celery_singleton_lock.worker.schedule import Alarms
+from celery_singleton_lock.worker.main.schedule import Alarms
 
 
 def test_the_alarms_of_waiters_that_have_left_are_dropped():

@@ -11,7 +11,7 @@ from kombu import Queue
 from kombu.common import Broadcast
 
 from celery_singleton_lock import SingletonTask, hold
-from celery_singleton_lock.worker import budget
+from celery_singleton_lock.worker.main import budget
 from tests.support import TIMEOUT, journal, wait_until
 from tests.support.brokers import on_brokers
 from tests.support.deliveries import wait_in_line

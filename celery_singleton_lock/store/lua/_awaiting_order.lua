@@ -23,7 +23,7 @@ end
 -- Until when a call that has waited since then goes on waiting for this earlier place.
 local function awaited_until(job, place, number, since)
   if place.call == message.call or now < (place.counts_from or 0) or is_revoked(job, place) then return 0 end
-  if place.token and seat_of(job.scope, place.token) then -- It is running, or about to, and so does not ask.
+  if place.token and permit_of(job.scope, place.token) then -- It is running, or about to, and so does not ask.
     place.expected = now + message.ttl
     put_place(job, number, place)
   end

@@ -2,16 +2,16 @@
 -- A type that ends in ! is required. '*' stands for any name. 'digits' is a number as text.
 
 -- A token's place in a record.
-local SEAT = {
-  limit = 'number!',  -- how many seats its holder allows in all; 0 for a pause
+local PERMIT = {
+  limit = 'number!',  -- how many permits its holder allows in all; 0 for a pause
   since = 'number!',  -- when it was reserved or granted
   ends = 'number!',   -- when it lapses
   task = 'string', id = 'string',
-  -- A reserved seat:
+  -- A reserved permit:
   waiter = 'string',  -- the process that holds its ticket, as worker/pid/name
   kept = 'digits',    -- its ticket's number, while that ticket waits at a later lock
-  in_the_way = 'boolean', -- a younger ticket that keeps other seats waits for this one
-  -- A held seat:
+  in_the_way = 'boolean', -- a younger ticket that keeps other permits waits for this one
+  -- A held permit:
   fence = 'digits',
   worker = 'string', pid = 'number',
   epoch = 'digits',   -- in which it was last renewed
@@ -19,7 +19,7 @@ local SEAT = {
   doubt = 'number',   -- when it will have missed a heartbeat
   cap = 'number',     -- when max_hold ends it
   workflow = 'boolean', -- it lasts until `cap` without a heartbeat, for its holder's workflow
-  -- A held seat that is a run also has the fields of RUN, and:
+  -- A held permit that is a run also has the fields of RUN, and:
   sealed = 'boolean', -- the run is closing
   copied = 'boolean', -- a second delivery of its message has been seen
 }
@@ -60,7 +60,7 @@ local DONE = {
   succeeded = 'boolean', -- a follower that needs no value can go on without reading it
 }
 
--- What outlasts a run's seat, should its holder die. It also has:
+-- What outlasts a run's permit, should its holder die. It also has:
 local STARTED = {
   call = 'string!', ends = 'number!', token = 'string', worker = 'string!',
   fails = 'boolean',  -- a worker is about to store JobLost for it
@@ -68,7 +68,7 @@ local STARTED = {
   rank = 'digits',    -- under "latest"
 }
 
-for _, shape in ipairs({SEAT, CLAIM, DONE, STARTED}) do
+for _, shape in ipairs({PERMIT, CLAIM, DONE, STARTED}) do
   for name, kind in pairs(RUN) do shape[name] = shape[name] or kind end
 end
 
@@ -80,13 +80,13 @@ local RATE = {
   of_last_start = 'boolean', -- the holder that started last has named it
 }
 
--- The field 'state' of a record. Every other field is a token, with its SEAT.
+-- The field 'state' of a record. Every other field is a token, with its PERMIT.
 local STATE = {
   ends = 'number!',   -- when all of the record has lapsed
-  taken = {['*'] = 'number'}, -- for each limit, how many seats were taken under it
-  kept = 'number',    -- how many seats are kept by tickets that wait at a later lock
-  reserved = 'number', -- how many other seats are reserved
-  soonest = 'number', longest = 'number', -- no seat lapses before the first, or after the second
+  taken = {['*'] = 'number'}, -- for each limit, how many permits were taken under it
+  kept = 'number',    -- how many permits are kept by tickets that wait at a later lock
+  reserved = 'number', -- how many other permits are reserved
+  soonest = 'number', longest = 'number', -- no permit lapses before the first, or after the second
   waiters = {['*'] = 'number'}, -- for each waiter, when its tickets stop counting
   closed = 'number',  -- until then the line does not move, as Redis has forgotten its locks
   expected = {        -- the line has placeholders
@@ -105,7 +105,7 @@ local STATE = {
   },
   -- A job's record also has:
   claims = {['*'] = CLAIM}, -- by run
-  run = 'string',     -- the token whose seat is a run
+  run = 'string',     -- the token whose permit is a run
   started = STARTED,  -- of that run
   lost = {['*'] = STARTED}, -- by message
   recent = DONE,      -- the last good run, during min_interval
@@ -164,16 +164,16 @@ local function decoded(text, shape)
   return value
 end
 
--- A record's state and seats. It raises an error unless they are in this format.
+-- A record's state and permits. It raises an error unless they are in this format.
 local function read_whole(key)
-  local fields, state, seats = redis.call('HGETALL', key), nil, {}
+  local fields, state, permits = redis.call('HGETALL', key), nil, {}
   for i = 1, #fields, 2 do
     if fields[i] == 'state' then
       state = decoded(fields[i + 1], STATE)
     else
-      local seat = decoded(fields[i + 1], SEAT)
-      assert(seat.fence and seat.worker and seat.pid and seat.doubt or not seat.fence and seat.waiter)
-      seats[fields[i]] = seat
+      local permit = decoded(fields[i + 1], PERMIT)
+      assert(permit.fence and permit.worker and permit.pid and permit.doubt or not permit.fence and permit.waiter)
+      permits[fields[i]] = permit
     end
   end
   assert(not (state and state.taken) or state.soonest and state.longest)
@@ -181,5 +181,5 @@ local function read_whole(key)
     assert(not (type(shape) == 'table' and state[name] and state[name][1]))
   end
   for limit in pairs(state and state.taken or {}) do assert(tonumber(limit)) end
-  return state, seats
+  return state, permits
 end

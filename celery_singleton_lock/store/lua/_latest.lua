@@ -62,7 +62,7 @@ local function is_replaced(job)
   -- Under "restart", an outranked run would be stopped as soon as it had started.
   if not newest.overdue or message.policy.restarts or is_below(message.rank, newest.served) then return true end
   if is_ordered(job) then return not is_spared(newest) end
-  return is_below(message.rank, newest.waiting) and not seat_of(job, holder.token)
+  return is_below(message.rank, newest.waiting) and not permit_of(job, holder.token)
 end
 
 -- The message is to take over the place of the one that it replaces, or steady calls would keep

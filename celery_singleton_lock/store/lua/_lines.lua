@@ -8,8 +8,8 @@
 
 -- One script takes at most this many tickets off a line, so that it never holds up the server.
 local MOST_STEPS = 500
--- A line stands still while this many reserved seats have not been taken up. Without that, a writer's
--- release would reserve a seat for each of thousands of readers, and every heartbeat would read them all.
+-- A line stands still while this many reserved permits have not been taken up. Without that, a writer's
+-- release would reserve a permit for each of thousands of readers, and every heartbeat would read them all.
 local MOST_RESERVED = 100
 -- What a placeholder has in place of a waiter: its message has not reached a worker yet, or it has.
 local SENT, SEEN = '', '~'
@@ -31,7 +31,7 @@ local function leave_task(task, waiter, who)
   if waiter then redis.call('ZREM', task.line, paused_ticket(waiter, who)) end
 end
 
--- The token under which a seat is kept for a message that was given back.
+-- The token under which a permit is kept for a message that was given back.
 local function traveller(name)
   return 'back:' .. name
 end
@@ -51,7 +51,7 @@ local function front_of(record)
   local found = redis.call('ZRANGE', record.line, 0, 0, 'WITHSCORES')
   if not found[1] then return nil end
   local fields = cjson.decode(found[1])
-  for i = 1, 5 do -- A damaged ticket must not become a seat.
+  for i = 1, 5 do -- A damaged ticket must not become a permit.
     assert(i == 2 and is_number(fields[i]) or i ~= 2 and type(fields[i]) == 'string')
   end
   return {token = fields[1], limit = fields[2], waiter = fields[3], task = fields[4], id = fields[5],
@@ -77,7 +77,7 @@ local function close_line(record)
   if not state.expected then redis.call('UNLINK', record.line) end
 end
 
--- Reserves each free seat for the next ticket. Nobody passes a ticket that has no room yet, which
+-- Reserves each free permit for the next ticket. Nobody passes a ticket that has no room yet, which
 -- is what keeps readers from starving a writer.
 local function move_line(record)
   local state = record.state
@@ -101,7 +101,7 @@ local function move_line(record)
       end
     end
     redis.call('ZREM', record.line, first.text)
-    if ends and not seat_of(record, first.token) then
+    if ends and not permit_of(record, first.token) then
       put(record, first.token, {limit = first.limit, since = now, ends = ends, waiter = first.waiter,
         task = first.task, id = first.id})
       wake(record, first.token, first.waiter)

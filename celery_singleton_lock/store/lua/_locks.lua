@@ -1,24 +1,24 @@
 -- The lock's state machine. It knows the holder's token, and nothing of messages.
 --
 --   waiting --> reserved --> held --> released, or lapsed
---   (a ticket)  (a seat)     (a seat with a fence)
+--   (a ticket)  (a permit)     (a permit with a fence)
 --
 -- A holder takes all its locks or none. `locks` are their records, narrowest first. A record with
--- `passing` set is one whose seat a ticket does not keep while it waits at a later lock, unless it had
--- to wait for that seat too: each kept seat costs a heartbeat. `locks.task` is from open_task.
+-- `passing` set is one whose permit a ticket does not keep while it waits at a later lock, unless it had
+-- to wait for that permit too: each kept permit costs a heartbeat. `locks.task` is from open_task.
 --
 -- A `bid` is how the holder asks this time:
 --   waiter    the process that it is in, if it can be woken
 --   ticket    its number in line, once it has one
---   patience  for how long to count on it in line. Without, it does not line up
+--   ticket_ttl  for how long to count on it in line. Without, it does not line up
 --   reserve   stop short of a lease, as its body cannot start yet
 --   nested    it comes from a running task, or from the holder of another lock
---   rides     it waits only to learn how the run in its job's seat ends, so no pause or pace applies
+--   rides     it waits only to learn how the run in its job's permit ends, so no pause or pace applies
 
 -- An empty server may be one that has just lost its keys. Holders that are running notice that
 -- within this time, and say so. Until then it grants nothing.
 local FIRST_PAUSE = 3000
--- A reserved seat that has not been taken up for this long has stalled: a hand-off takes milliseconds.
+-- A reserved permit that has not been taken up for this long has stalled: a hand-off takes milliseconds.
 local STALLED = 500
 -- Nobody wakes a workflow's step when it could pass its host, so it asks this often.
 local GUEST_PAUSE = 1000
@@ -48,9 +48,9 @@ local function goes_ahead(i, bid)
 end
 
 local function reserve(locks, i, bid, kept)
-  if rates_at(i) and not seat_of(locks[i], holder.token) then count_reservation(locks[i]) end
-  local since = (seat_of(locks[i], holder.token) or {}).since or now
-  put(locks[i], holder.token, {limit = holder.limits[i], since = since, ends = now + (bid.patience or holder.ttl),
+  if rates_at(i) and not permit_of(locks[i], holder.token) then count_reservation(locks[i]) end
+  local since = (permit_of(locks[i], holder.token) or {}).since or now
+  put(locks[i], holder.token, {limit = holder.limits[i], since = since, ends = now + (bid.ticket_ttl or holder.ttl),
     waiter = bid.waiter, task = holder.task, id = holder.id, kept = kept})
 end
 
@@ -58,10 +58,10 @@ local function leave_line(lock, i, bid)
   if bid.waiter and has_line(lock) then redis.call('ZREM', lock.line, own_ticket(i, bid)) end
 end
 
--- Frees what the holder has, and only that: its seats and its ticket.
+-- Frees what the holder has, and only that: its permits and its ticket.
 local function release(locks, bid)
   for i, lock in ipairs(locks) do
-    if not seat_of(lock, holder.token) then leave_line(lock, i, bid) end
+    if not permit_of(lock, holder.token) then leave_line(lock, i, bid) end
     put(lock, holder.token, false)
   end
   leave_task(locks.task, bid.waiter, holder)
@@ -71,10 +71,10 @@ end
 -- that a reservation is waiting for. So it takes a reservation that has stalled.
 local function take_stalled(locks, i, bid)
   local lock, taken = locks[i], false
-  for other, seat in pairs(all_seats(lock)) do
-    if seat and not seat.fence and now - seat.since >= STALLED then
+  for other, permit in pairs(all_permits(lock)) do
+    if permit and not permit.fence and now - permit.since >= STALLED then
       put(lock, other, false)
-      wake(lock, other, seat.waiter)
+      wake(lock, other, permit.waiter)
       taken = true
     end
   end
@@ -86,24 +86,24 @@ end
 
 -- A step of a workflow passes the line of a lock that its host holds, if there is room but for that
 -- host. A pause lets the host finish, so it passes that too. Returns whether a host holds the lock.
-local function borrow_seat(locks, i, bid)
+local function borrow_permit(locks, i, bid)
   local lock, lent = locks[i], {}
   for _, token in ipairs(holder.hosts) do
-    local seat = seat_of(lock, token)
-    if seat and seat.workflow then
-      lent[token] = seat
+    local permit = permit_of(lock, token)
+    if permit and permit.workflow then
+      lent[token] = permit
       put(lock, token, false)
     end
   end
   if not next(lent) then return false end
-  lent[PAUSE] = seat_of(lock, PAUSE)
+  lent[PAUSE] = permit_of(lock, PAUSE)
   put(lock, PAUSE, false)
   local may_go = not (rates_at(i) and time_until(lock, next_reservation))
-  if may_go and not seat_of(lock, holder.token) and has_room(lock, holder.limits[i]) then
+  if may_go and not permit_of(lock, holder.token) and has_room(lock, holder.limits[i]) then
     leave_line(lock, i, bid)
     reserve(locks, i, bid)
   end
-  for token, seat in pairs(lent) do put(lock, token, seat) end
+  for token, permit in pairs(lent) do put(lock, token, permit) end
   return true
 end
 
@@ -127,12 +127,12 @@ end
 
 -- Whether it was granted that lock, and asks again because the reply was lost.
 local function has_started(lock)
-  return (seat_of(lock, holder.token) or {}).fence
+  return (permit_of(lock, holder.token) or {}).fence
 end
 
 -- Whether nobody in the lock's line comes before the holder.
 local function is_next(lock)
-  if seat_of(lock, holder.token) or not lock.state.waiters then return true end
+  if permit_of(lock, holder.token) or not lock.state.waiters then return true end
   local first = front_of(lock)
   return not first or first.token == holder.token
 end
@@ -150,42 +150,42 @@ end
 local function first_closed(locks, bid)
   for i, lock in ipairs(locks) do
     catch_up(lock, rates_at(i))
-    local lent = holder.hosts and borrow_seat(locks, i, bid)
+    local lent = holder.hosts and borrow_permit(locks, i, bid)
     if is_paused(lock) and not (has_started(lock) or lent) then return i end
-    if (bid.nested or is_guest_at(i)) and bid.patience and not seat_of(lock, holder.token) then take_stalled(locks, i, bid) end
-    if not (seat_of(lock, holder.token) or can_sit(lock, i, bid)) then return i end
+    if (bid.nested or is_guest_at(i)) and bid.ticket_ttl and not permit_of(lock, holder.token) then take_stalled(locks, i, bid) end
+    if not (permit_of(lock, holder.token) or can_sit(lock, i, bid)) then return i end
   end
-  -- Seats that were reserved at a steady pace may all find a pool slot at once.
+  -- Permits that were reserved at a steady pace may all find a pool slot at once.
   for i, lock in ipairs(holder.rates and locks or {}) do
     if rates_at(i) and not may_start(lock, rates_at(i), holder) then return i end
   end
 end
 
--- Two tickets can each keep a seat that the other waits for, if they rank their locks differently.
+-- Two tickets can each keep a permit that the other waits for, if they rank their locks differently.
 -- The older one wins: it sends the younger back to the line, and is woken by a younger to do so.
 local function settle_crossing(lock, mine, bid)
-  for other, seat in pairs(all_seats(lock)) do
-    if seat and seat.kept then
-      if tonumber(seat.kept) > tonumber(bid.ticket) then
+  for other, permit in pairs(all_permits(lock)) do
+    if permit and permit.kept then
+      if tonumber(permit.kept) > tonumber(bid.ticket) then
         put(lock, other, false)
-        count_on(lock, seat.waiter, seat.ends)
-        redis.call('ZADD', lock.line, digits(seat.kept - TO_THE_FRONT), ticket_of(other, seat.limit, seat.waiter, seat),
+        count_on(lock, permit.waiter, permit.ends)
+        redis.call('ZADD', lock.line, digits(permit.kept - TO_THE_FRONT), ticket_of(other, permit.limit, permit.waiter, permit),
           digits(bid.ticket - TO_THE_FRONT), mine)
       else -- A wake-up can be lost, so its heartbeat tells it too.
-        seat.in_the_way, lock.changed[other] = true, true
+        permit.in_the_way, lock.changed[other] = true, true
       end
-      wake(lock, other, seat.waiter)
+      wake(lock, other, permit.waiter)
     end
   end
 end
 
--- Keeps the seats before the closed lock and lines up for that one only, so a job that waits for
+-- Keeps the permits before the closed lock and lines up for that one only, so a job that waits for
 -- a narrow lock is in no wide lock's way.
 local function line_up(locks, bid, verdict)
   local closed, moved_on = verdict.lock, false
-  local had_its_turn = seat_of(locks[closed], holder.token)
+  local had_its_turn = permit_of(locks[closed], holder.token)
   for i, lock in ipairs(locks) do
-    local seated = seat_of(lock, holder.token)
+    local seated = permit_of(lock, holder.token)
     if i < closed and (seated or not lock.passing) then
       reserve(locks, i, bid, bid.ticket)
       verdict.keeps = true
@@ -199,7 +199,7 @@ local function line_up(locks, bid, verdict)
   local lock, mine = locks[closed], own_ticket(closed, bid)
   local number = moved_on and not had_its_turn and next_number() or bid.ticket
   redis.call('ZADD', lock.line, 'NX', goes_ahead(closed, bid) and digits(number - TO_THE_FRONT) or number, mine)
-  count_on(lock, bid.waiter, now + bid.patience)
+  count_on(lock, bid.waiter, now + bid.ticket_ttl)
   mind_the_gap(lock)
   if verdict.keeps and (lock.state.kept or 0) > 0 then
     settle_crossing(lock, mine, bid)
@@ -213,7 +213,7 @@ local function explain(lock, bid, verdict)
   if rates and pace.others and is_next(lock) then pace_for(lock, rates, holder) end
   local left = pace and has_room(lock, holder.limits[verdict.lock]) and time_until(lock, next_reservation)
   verdict.cause = is_paused(lock) and 'paused' or left and 'rate' or nil
-  if left and not bid.patience then
+  if left and not bid.ticket_ttl then
     verdict.lasts = left
   elseif left and front_of(lock).token == holder.token then
     verdict.lasts = left
@@ -227,9 +227,9 @@ end
 local function sit_out_pause(locks, bid)
   release(locks, bid)
   bid.ticket = bid.ticket or next_number()
-  if bid.patience then
+  if bid.ticket_ttl then
     redis.call('ZADD', locks.task.line, bid.ticket, paused_ticket(bid.waiter, holder))
-    count_on(locks.task, bid.waiter, now + bid.patience)
+    count_on(locks.task, bid.waiter, now + bid.ticket_ttl)
   end
   return {kind = 'wait', cause = 'paused', ticket = bid.ticket}
 end
@@ -238,7 +238,7 @@ local function grant(locks, bid)
   local fence, cap = next_number(), holder.max_hold and now + holder.max_hold
   for i, lock in ipairs(locks) do
     if rates_at(i) then
-      if not seat_of(lock, holder.token) then count_reservation(lock) end
+      if not permit_of(lock, holder.token) then count_reservation(lock) end
       count_start(lock, rates_at(i), holder)
     end
     put(lock, holder.token, {limit = holder.limits[i], since = now, ends = math.min(now + holder.ttl, cap or math.huge),
@@ -274,7 +274,7 @@ local function acquire(locks, bid)
   verdict.ticket = bid.ticket
   if verdict.kind == 'reserved' then
     for i = 1, #locks do reserve(locks, i, bid) end
-  elseif bid.patience then
+  elseif bid.ticket_ttl then
     line_up(locks, bid, verdict)
   else
     for _, lock in ipairs(locks) do put(lock, holder.token, false) end

@@ -38,7 +38,7 @@ local function one_later(record, rate, due)
   return math.max(due, micros - (record.state.waiters and rate.slack or 0)) + rate.gap
 end
 
--- Call this before the seat is taken.
+-- Call this before the permit is taken.
 local function count_reservation(record)
   local pace = record.state.pace
   if pace then pace.reservation = digits(one_later(record, pace, next_reservation(record))) end

@@ -1,28 +1,28 @@
--- A record is the hash behind one lock or one job: a state, and a seat for each token that has one.
+-- A record is the hash behind one lock or one job: a state, and a permit for each token that has one.
 -- _format.lua defines their fields. A script opens records, changes them in memory, and saves them.
 
 local opened = {}
 -- The token of an operator's pause.
 local PAUSE = 'pause'
 
--- False if the token has no seat.
-local function seat_of(record, token)
-  if record.seats[token] == nil then
+-- False if the token has no permit.
+local function permit_of(record, token)
+  if record.permits[token] == nil then
     local stored = record.state.taken and redis.call('HGET', record.key, token)
-    record.seats[token] = stored and cjson.decode(stored) or false
+    record.permits[token] = stored and cjson.decode(stored) or false
   end
-  return record.seats[token]
+  return record.permits[token]
 end
 
--- Reads every seat, so it is kept off the paths that each job takes. A freed seat is false.
-local function all_seats(record)
+-- Reads every permit, so it is kept off the paths that each job takes. A freed permit is false.
+local function all_permits(record)
   local fields = redis.call('HGETALL', record.key)
   for i = 1, #fields, 2 do
-    if fields[i] ~= 'state' and record.seats[fields[i]] == nil then
-      record.seats[fields[i]] = cjson.decode(fields[i + 1])
+    if fields[i] ~= 'state' and record.permits[fields[i]] == nil then
+      record.permits[fields[i]] = cjson.decode(fields[i + 1])
     end
   end
-  return record.seats
+  return record.permits
 end
 
 local function added(count, change)
@@ -30,32 +30,32 @@ local function added(count, change)
   return count > 0 and count or nil
 end
 
-local function tally(state, seat, change)
-  local taken, limit = state.taken or {}, tostring(seat.limit)
+local function tally(state, permit, change)
+  local taken, limit = state.taken or {}, tostring(permit.limit)
   taken[limit] = added(taken[limit], change)
   state.taken = next(taken) and taken
-  if seat.kept then
+  if permit.kept then
     state.kept = added(state.kept, change)
-  elseif not seat.fence then
+  elseif not permit.fence then
     state.reserved = added(state.reserved, change)
   end
 end
 
--- Gives the token this seat in place of the one it has; false frees it.
-local function put(record, token, seat)
-  local state, old = record.state, seat_of(record, token)
-  if not (old or seat) then return end
+-- Gives the token this permit in place of the one it has; false frees it.
+local function put(record, token, permit)
+  local state, old = record.state, permit_of(record, token)
+  if not (old or permit) then return end
   if old then tally(state, old, -1) end
   if not state.taken then state.soonest, state.longest, state.kept, state.reserved = nil, nil, nil, nil end
-  if seat then
-    tally(state, seat, 1)
-    state.soonest = math.min(state.soonest or seat.ends, seat.ends)
-    state.longest = math.max(state.longest or seat.ends, seat.ends)
+  if permit then
+    tally(state, permit, 1)
+    state.soonest = math.min(state.soonest or permit.ends, permit.ends)
+    state.longest = math.max(state.longest or permit.ends, permit.ends)
   end
-  record.seats[token], record.changed[token] = seat, true
+  record.permits[token], record.changed[token] = permit, true
 end
 
--- Where limits differ the smallest applies. That also makes a reader a seat with a huge limit.
+-- Where limits differ the smallest applies. That also makes a reader a permit with a huge limit.
 local function has_room(record, limit)
   local count = 0
   for other, n in pairs(record.state.taken or {}) do
@@ -68,11 +68,11 @@ local function is_paused(record)
   return (record.state.taken or {})['0'] ~= nil
 end
 
-local function drop_lapsed_seats(record)
+local function drop_lapsed_permits(record)
   local state = record.state
   state.soonest = state.longest
-  for token, seat in pairs(all_seats(record)) do
-    if seat.ends <= now then put(record, token, false) else state.soonest = math.min(state.soonest, seat.ends) end
+  for token, permit in pairs(all_permits(record)) do
+    if permit.ends <= now then put(record, token, false) else state.soonest = math.min(state.soonest, permit.ends) end
   end
 end
 
@@ -90,9 +90,9 @@ local function open(key, line)
   if opened[key] then return opened[key] end
   local stored = redis.call('HGET', key, 'state')
   local state = stored and cjson.decode(stored) or {}
-  local record = {key = key, line = line, state = state, seats = {}, changed = {}}
+  local record = {key = key, line = line, state = state, permits = {}, changed = {}}
   opened[key], opened[#opened + 1] = record, record
-  if state.taken and state.soonest <= now then drop_lapsed_seats(record) end
+  if state.taken and state.soonest <= now then drop_lapsed_permits(record) end
   if state.expected and state.expected.ends <= now then state.expected = nil end
   if state.expected then drop_line_of_past_epoch(record) end
   if state.pace and state.pace.ends <= now then state.pace = nil end
@@ -144,8 +144,8 @@ local function save(record)
   state.ends = ends
   redis.call('HSET', record.key, 'state', cjson.encode(state))
   for token in pairs(record.changed) do
-    if record.seats[token] then
-      redis.call('HSET', record.key, token, cjson.encode(record.seats[token]))
+    if record.permits[token] then
+      redis.call('HSET', record.key, token, cjson.encode(record.permits[token]))
     else
       redis.call('HDEL', record.key, token)
     end

@@ -10,11 +10,11 @@ local TRANSITIONS = {
   queued  = {confirm = 'queued', retry = 'backoff', start = 'running', disown = 'unsure', drop = 'none'},
   -- a claim for a retry
   backoff = {confirm = 'backoff', retry = 'backoff', start = 'running', disown = 'unsure', drop = 'none'},
-  -- the job's seat
+  -- the job's permit
   running = {span = 'spanning', seal = 'closing', retry = 'backoff', finish = 'done', drop = 'none', die = 'lost'},
-  -- that seat, once the body has replaced itself with a workflow
+  -- that permit, once the body has replaced itself with a workflow
   spanning = {seal = 'closing', retry = 'backoff', finish = 'done', drop = 'none'},
-  -- that seat, once the outcome is about to show
+  -- that permit, once the outcome is about to show
   closing = {seal = 'closing', retry = 'backoff', finish = 'done', drop = 'none', die = 'lost'},
   -- the state's `recent`, and a marker
   done    = {retry = 'backoff', start = 'running'},
@@ -22,9 +22,9 @@ local TRANSITIONS = {
   lost    = {retry = 'backoff', start = 'running', drop = 'none'},
 }
 local IS_CLAIM = {unsure = true, queued = true, backoff = true}
-local IS_SEAT = {running = true, spanning = true, closing = true}
+local IS_PERMIT = {running = true, spanning = true, closing = true}
 
--- Whether a claim or a seat can be relied on. One from before a failover may have ended long ago.
+-- Whether a claim or a permit can be relied on. One from before a failover may have ended long ago.
 local function is_certain(facts)
   return facts.id and facts.epoch == born and now < facts.doubt
 end
@@ -34,11 +34,11 @@ local function claimed_run(gen, claim)
   return {state = state, gen = gen, facts = claim}
 end
 
--- The run in the job's seat, if any. It has no `gen` under a policy that does not merge.
+-- The run in the job's permit, if any. It has no `gen` under a policy that does not merge.
 local function seated_run(job)
-  local seat = job.state.run and seat_of(job, job.state.run)
-  if not seat then return nil end
-  return {state = seat.sealed and 'closing' or seat.workflow and 'spanning' or 'running', gen = seat.gen, facts = seat}
+  local permit = job.state.run and permit_of(job, job.state.run)
+  if not permit then return nil end
+  return {state = permit.sealed and 'closing' or permit.workflow and 'spanning' or 'running', gen = permit.gen, facts = permit}
 end
 
 local function lost_run(job, name)
@@ -59,7 +59,7 @@ local function leave_marker(key, marker)
   keep_until(key, marker.ends)
 end
 
--- The run of that name. A retry's claim comes before the seat of the attempt that made it.
+-- The run of that name. A retry's claim comes before the permit of the attempt that made it.
 local function find_run(job, gen)
   local claim, seated = job.state.claims[gen], seated_run(job)
   if claim then return claimed_run(gen, claim) end
@@ -71,7 +71,7 @@ end
 
 -- Call this after changing a run's facts.
 local function touch(job, run)
-  if not IS_SEAT[run.state] then return end
+  if not IS_PERMIT[run.state] then return end
   job.changed[job.state.run] = true
   local started = job.state.started
   if started then started.merged = run.facts.merged or started.merged end
@@ -108,7 +108,7 @@ local function move(job, run, event, facts)
     redis.call('DEL', job.marker)
   elseif to == 'spanning' then
     run.facts.workflow = true
-  elseif IS_SEAT[from] then -- The seat itself is the lock's to free. No call may join it meanwhile.
+  elseif IS_PERMIT[from] then -- The permit itself is the lock's to free. No call may join it meanwhile.
     run.facts.sealed = true
     touch(job, run)
     if to == 'lost' and state.started then note_loss(job) end
@@ -122,9 +122,9 @@ local function move(job, run, event, facts)
   return true
 end
 
--- For `interval` from its start, calls join the run in this seat although it has ended.
-local function keep_recent(job, seat, interval)
-  job.state.recent = {id = seat.id, gen = seat.gen, stored = seat.stored, trace = seat.trace, ends = seat.since + interval}
+-- For `interval` from its start, calls join the run in this permit although it has ended.
+local function keep_recent(job, permit, interval)
+  job.state.recent = {id = permit.id, gen = permit.gen, stored = permit.stored, trace = permit.trace, ends = permit.since + interval}
   return job.state.recent
 end
 
@@ -140,7 +140,7 @@ local function as_job(job)
     end
   end
   local seated = seated_run(job)
-  -- Its lease has lapsed. That is 'die', but there is no seat left to move.
+  -- Its lease has lapsed. That is 'die', but there is no permit left to move.
   if state.started and not (seated and seated.facts.call == state.started.call) then note_loss(job) end
   if not seated then state.run = nil end
   for name, lost in pairs(state.lost or {}) do

@@ -5,7 +5,7 @@
 --   reply  'granted', 'reserved' or 'wait', as for any holder; 'follow', 'joined', 'copy', 'replaced'
 --          or 'lost' if it is not to run; 'moved' if it must ask again, as a message of another run.
 --          `placed` has the run and the rank of a message that has just been given them.
---include records lines order locks runs call_order awaiting_order latest calls
+--include records lines placeholders locks runs call_order awaiting_order latest calls
 
 -- A job that has lost its worker this often is likely the cause.
 local MOST_TRIES = 3
@@ -18,15 +18,15 @@ local locks = open_own_locks(job)
 job.marker, job.passing = run_marker, not message.policy.keeps_order
 local bid, placed, hung = args.bid, nil, nil
 
--- A message that was given back finds its number, and the seats that were reserved for it.
+-- A message that was given back finds its number, and the permits that were reserved for it.
 local function take_up_place(marker)
   bid.ticket = bid.ticket or type(marker.ticket) == 'string' and string.match(marker.ticket, '^%d+$') or nil
   for i, lock in ipairs(locks) do
-    local seat = seat_of(lock, traveller(message.call))
-    if seat then
+    local permit = permit_of(lock, traveller(message.call))
+    if permit then
       put(lock, traveller(message.call), false)
-      seat.waiter = bid.waiter or seat.waiter
-      put(lock, holder.token, seat)
+      permit.waiter = bid.waiter or permit.waiter
+      put(lock, holder.token, permit)
       leave_line(lock, i, bid)
     end
   end
@@ -48,7 +48,7 @@ end
 local function follow(run)
   local facts = run.facts
   heed_revoke(job, run)
-  if IS_SEAT[run.state] or run.state == 'backoff' then
+  if IS_PERMIT[run.state] or run.state == 'backoff' then
     local joins = not message.wants and run.state ~= 'closing' and is_certain(facts)
     if joins then facts.merged = facts.merged or 1 else facts.shared = true end
     touch(job, run)
@@ -109,7 +109,7 @@ local function screen()
     touch(job, seated)
     return
   end
-  -- The first delivery has lost its seat, but its worker is alive, and will give the outcome.
+  -- The first delivery has lost its permit, but its worker is alive, and will give the outcome.
   if marker and marker.minder ~= holder.token and is_number(marker.minded_until) and now < marker.minded_until then
     return {kind = 'wait', cause = 'copy', lasts = math.min(marker.minded_until - now, COPY_PAUSE)}
   end
@@ -124,24 +124,24 @@ local function screen()
   return verdict or fail_if_lost()
 end
 
--- The holder has the job's seat. That seat becomes the run.
+-- The holder has the job's permit. That permit becomes the run.
 local function start(verdict, earlier)
-  local seat, lost = seat_of(job, holder.token), lost_run(job, message.call)
+  local permit, lost = permit_of(job, holder.token), lost_run(job, message.call)
   local run = earlier or find_run(job, message.gen or message.call)
-  seat.call, seat.gen, seat.stored, seat.stamps = message.call, message.gen, message.stores, message.stamps
-  seat.trace = message.trace
-  if earlier then run.state, seat.copied = 'none', earlier.facts.copied end
-  move(job, run, 'start', seat)
+  permit.call, permit.gen, permit.stored, permit.stamps = message.call, message.gen, message.stores, message.stamps
+  permit.trace = message.trace
+  if earlier then run.state, permit.copied = 'none', earlier.facts.copied end
+  move(job, run, 'start', permit)
   -- If this message is not the run's first, that one is a follower now.
-  seat.shared = seat.shared or message.gen ~= nil and message.gen ~= message.call and not message.is_retry or nil
-  if lost then -- What the run knew of its followers went with its seat.
-    seat.shared, seat.lent, seat.merged = true, true, seat.merged or lost.facts.merged
+  permit.shared = permit.shared or message.gen ~= nil and message.gen ~= message.call and not message.is_retry or nil
+  if lost then -- What the run knew of its followers went with its permit.
+    permit.shared, permit.lent, permit.merged = true, true, permit.merged or lost.facts.merged
     verdict.dead_worker = lost.facts.worker
     forget_loss(job, message.call)
   end
   job.state.started = earlier and job.state.started or {call = message.call, gen = message.gen, id = message.id,
-    merged = seat.merged, token = holder.token, worker = holder.worker, tries = lost and lost.facts.tries + 1 or 1,
-    rank = message.rank, ends = seat.ends + message.memory}
+    merged = permit.merged, token = holder.token, worker = holder.worker, tries = lost and lost.facts.tries + 1 or 1,
+    rank = message.rank, ends = permit.ends + message.memory}
   if message.rank then note_served(job) end
 end
 
@@ -168,7 +168,7 @@ local function acquire_in_order(number)
   verdict = acquire(locks, bid)
   if verdict.kind == 'granted' and not message.rank then
     remove_place(job, number)
-  elseif verdict.kind == 'wait' and bid.patience and verdict.cause ~= past then
+  elseif verdict.kind == 'wait' and bid.ticket_ttl and verdict.cause ~= past then
     -- The calls behind it can tell that it is alive only if it keeps asking.
     verdict.lasts = math.min(verdict.lasts or message.ttl, message.ttl)
   end
@@ -178,7 +178,7 @@ end
 local function decide()
   local verdict = screen()
   if verdict then
-    -- A follower keeps its seats until it has read the result, as it may have to run after all.
+    -- A follower keeps its permits until it has read the result, as it may have to run after all.
     if verdict.kind ~= 'follow' and verdict.kind ~= 'moved' and verdict.kind ~= 'reserved' then release(locks, bid) end
     if verdict.kind == 'joined' and lost_run(job, message.call) then -- No finish.lua need follow.
       forget_loss(job, message.call)
@@ -194,7 +194,7 @@ local function decide()
   if verdict.kind == 'granted' then
     start(verdict, job.state.run == holder.token and seated or nil)
   elseif verdict.kind == 'wait' then
-    if message.rank and bid.patience then note_waiting(job, bid) end
+    if message.rank and bid.ticket_ttl then note_waiting(job, bid) end
     if seated and not verdict.cause then
       verdict.cause = seated.facts.call == message.call and 'copy' or seated.state == 'closing' and 'closing' or nil
     end

@@ -10,12 +10,12 @@ local function free_claim()
   return withdraw(as_job(locks[1]), args.gen, args.call, args.ttl) and 'released' or 'gone'
 end
 
-local function free_seats()
+local function free_permits()
   local kind = 'gone'
   for _, lock in ipairs(locks) do
-    local seat = seat_of(lock, args.token)
-    if seat and seat.fence then
-      if now < seat.doubt and not args.force then return 'refused' end
+    local permit = permit_of(lock, args.token)
+    if permit and permit.fence then
+      if now < permit.doubt and not args.force then return 'refused' end
       kind = 'released'
     end
   end
@@ -24,6 +24,6 @@ local function free_seats()
 end
 
 write_even_if_full()
-local kind = args.gen and free_claim() or free_seats()
+local kind = args.gen and free_claim() or free_permits()
 save_all()
 return cjson.encode({kind = kind})

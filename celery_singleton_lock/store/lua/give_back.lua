@@ -1,5 +1,5 @@
 -- Waiting messages are about to go back to the broker. Each keeps its number, and for a moment the
--- seats that were reserved for it, whichever worker gets it next.
+-- permits that were reserved for it, whichever worker gets it next.
 --   KEYS  for each message: its marker, then record and line of each lock, and of its task
 --   args  waiter, memory; messages: each with call, ticket and its holder
 --include records lines runs
@@ -13,11 +13,11 @@ for _, each in ipairs(args.messages) do
   local marker = read_marker(key)
   if not marker or marker.pending then leave_marker(key, {pending = true, ticket = each.ticket, ends = now + args.memory}) end
   for i, lock in ipairs(open_locks(#each.holder.limits)) do
-    local seat = seat_of(lock, token)
-    if seat and not seat.fence then
+    local permit = permit_of(lock, token)
+    if permit and not permit.fence then
       put(lock, token, false)
-      put(lock, traveller(each.call), {limit = seat.limit, since = now, ends = now + TRAVEL, waiter = 'the broker/0/',
-        task = seat.task, id = seat.id})
+      put(lock, traveller(each.call), {limit = permit.limit, since = now, ends = now + TRAVEL, waiter = 'the broker/0/',
+        task = permit.task, id = permit.id})
     elseif has_line(lock) then
       redis.call('ZREM', lock.line, ticket_of(token, each.holder.limits[i], args.waiter, each.holder))
     end

@@ -1,4 +1,4 @@
--- Frees a holder's seats and its ticket, and wakes who is next.
+-- Frees a holder's permits and its ticket, and wakes who is next.
 --   KEYS  record and line of each lock, and of its task (see open_task)
 --   args  holder, bid
 --include records lines locks

@@ -5,12 +5,12 @@
 --   reply  the epoch, and the tokens that are lost
 --include records lines
 
--- A failover can bring back the seat of an earlier holder. A live one restores its own.
+-- A failover can bring back the permit of an earlier holder. A live one restores its own.
 local function make_room(lock, limit)
   if has_room(lock, limit) then return true end
-  local pause = seat_of(lock, PAUSE) -- It stays, and lets a running holder finish.
-  for token, seat in pairs(all_seats(lock)) do
-    if seat and seat.epoch ~= born then put(lock, token, false) end
+  local pause = permit_of(lock, PAUSE) -- It stays, and lets a running holder finish.
+  for token, permit in pairs(all_permits(lock)) do
+    if permit and permit.epoch ~= born then put(lock, token, false) end
   end
   local found = has_room(lock, limit)
   put(lock, PAUSE, pause)
@@ -23,30 +23,30 @@ local function restored(lease, lock, i)
   if not restore or restore.epoch == born or now >= born + restore.within then return end
   if not make_room(lock, who.limits[i]) then return end
   local since = now - restore.age
-  local seat = {limit = who.limits[i], since = since, cap = who.max_hold and since + who.max_hold,
+  local permit = {limit = who.limits[i], since = since, cap = who.max_hold and since + who.max_hold,
     fence = restore.fence, worker = who.worker, pid = who.pid, task = who.task, id = who.id}
   if i == 1 and restore.run then -- Who follows it, and whether it has copies, was forgotten too.
-    for name, value in pairs(restore.run) do seat[name] = value end
-    lock.state.run, seat.shared, seat.copied = who.token, true, true
+    for name, value in pairs(restore.run) do permit[name] = value end
+    lock.state.run, permit.shared, permit.copied = who.token, true, true
     -- In doubt, a call has joined it.
-    lock.state.started = {call = seat.call, gen = seat.gen, id = who.id, worker = who.worker, tries = 1,
-      merged = seat.gen and 1}
+    lock.state.started = {call = permit.call, gen = permit.gen, id = who.id, worker = who.worker, tries = 1,
+      merged = permit.gen and 1}
   end
-  return seat
+  return permit
 end
 
 local function renew(lease, locks)
   local who = lease.holder
   for i, lock in ipairs(locks) do
-    local seat = seat_of(lock, who.token)
-    if not (seat and seat.fence) then seat = restored(lease, lock, i) end
-    if not seat then return false end
-    seat.epoch, seat.beat, seat.doubt = born, now, now + who.beat
-    seat.ends = math.min(now + who.ttl, seat.cap or math.huge)
-    if seat.workflow then seat.ends, seat.doubt = seat.cap, seat.cap end
-    put(lock, who.token, seat)
+    local permit = permit_of(lock, who.token)
+    if not (permit and permit.fence) then permit = restored(lease, lock, i) end
+    if not permit then return false end
+    permit.epoch, permit.beat, permit.doubt = born, now, now + who.beat
+    permit.ends = math.min(now + who.ttl, permit.cap or math.huge)
+    if permit.workflow then permit.ends, permit.doubt = permit.cap, permit.cap end
+    put(lock, who.token, permit)
     local started = lock.state.run == who.token and lock.state.started
-    if started then started.ends, started.merged = seat.ends + args.memory, seat.merged or started.merged end
+    if started then started.ends, started.merged = permit.ends + args.memory, permit.merged or started.merged end
   end
   return true
 end

@@ -77,7 +77,7 @@ class Publisher:
                 batch = [self._unsent.popleft() for _ in range(min(len(self._unsent), _BATCH))]
             confirmed = self._send([copy for copy, _ in batch]) if self.is_working else set()
             for position, (_, then) in enumerate(batch):
-                threads.survive(partial(then, position in confirmed))
+                threads.log_errors(partial(then, position in confirmed))
             with self._changed:
                 self._unfinished, self._progress_at = self._unfinished - len(batch), monotonic()
                 self._changed.notify_all()

@@ -162,7 +162,7 @@ class Registry:
         """Calls ``then``, from any thread, once Redis has every acknowledgement so far."""
         if self._started:
             self._submit_acknowledged()
-            self._writer.submit("acknowledge messages", lambda _: threads.survive(then))
+            self._writer.submit("acknowledge messages", lambda _: threads.log_errors(then))
         else:
             then()
 

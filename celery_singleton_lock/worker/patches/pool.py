@@ -47,7 +47,7 @@ def see_new_children(pool: Any, prepare: Callable[[Any], None]) -> None:
     def preparing(base: Any) -> type:
         def make_process(self: Any, *args: Any, **kwargs: Any) -> Any:
             process = base.WorkerProcess(self, *args, **kwargs)
-            threads.survive(partial(prepare, process))
+            threads.log_errors(partial(prepare, process))
             return process
 
         expect_attributes(base, "WorkerProcess")
@@ -86,9 +86,9 @@ def remember_sent_jobs(pool: Any, is_wanted: Callable[[Any], bool]) -> None:
 
     def remembering(base: Any) -> type:
         def flush(self: Any) -> None:
-            jobs = threads.survive(partial(wanted_jobs, self)) or {}
+            jobs = threads.log_errors(partial(wanted_jobs, self)) or {}
             base.flush(self)
-            threads.survive(partial(put_back, self, jobs))
+            threads.log_errors(partial(put_back, self, jobs))
 
         expect_attributes(base, "flush")
         return _extend(base, flush=flush)

@@ -2,7 +2,7 @@
 --   KEYS   the job's record and line
 --   args   message, app_lease
 --   reply  the number
---include records lines order
+--include records lines placeholders
 
 local job = open_locks(1)[1]
 local ticket = keep_turn(job, SENT)

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from ..runtime import threads
+from ...runtime import threads
 
 #: A ``celery.events.EventDispatcher``.
 Dispatcher = Any
@@ -67,7 +67,7 @@ class Withheld:
             when = {"timestamp": self.started_at or time.time()}
             events, self._events = self._events, {}
             for kind, fields in events.items():
-                threads.survive(partial(self._dispatcher.send, kind, **when | fields))
+                threads.log_errors(partial(self._dispatcher.send, kind, **when | fields))
 
     def forget_start(self) -> None:
         with self._mutex:

@@ -9,12 +9,12 @@ import zlib
 from time import monotonic, time
 from typing import TYPE_CHECKING, Any
 
-from ..runtime import report
-from ..store import Holder, Message, keys
-from ..store.verdicts import Verdict, Wait
+from ...runtime import report
+from ...store import Holder, Message, keys
+from ...store.verdicts import Verdict, Wait
 
 if TYPE_CHECKING:
-    from .delivery import Delivery
+    from ..delivery import Delivery
     from .request import WatchedRequest
 
 
@@ -38,7 +38,7 @@ class Ticket:
         self.number = math.inf
         #: For monitors. A copy of a running job waits for nothing that they should show.
         self.task, self.waits_for = sys.intern(request.name), ""
-        #: The record in whose line it stands, and those where it may have a seat.
+        #: The record in whose line it stands, and those where it may have a permit.
         self.awaited: str | None = None
         self.keeps: tuple[str, ...] = ()
         #: When to ask again without being woken.

@@ -12,20 +12,21 @@ from typing import Any, TypeVar, cast
 
 from celery import bootsteps
 
-from ..locking import heartbeat, lease
-from ..merging import variants
-from ..runtime import report, threads
-from ..store import BadKey, Holder, Message, Store, Unavailable, store_of
-from ..store.loop_store import LoopStore
-from ..store.verdicts import Joined, Wait
-from . import fanout, workflows
-from .brokers import Broker, broker_of
-from .cover import Cover
+from ...locking import heartbeat, lease
+from ...merging import variants
+from ...runtime import report, threads
+from ...store import BadKey, Holder, Message, Store, Unavailable, store_of
+from ...store.loop_store import LoopStore
+from ...store.verdicts import Joined, Wait
+from ..brokers import Broker, broker_of
+from ..pool import workflows
+from . import fanout
+from .child_leases import ChildLeaseRenewer
 from .custody import Custody
 from .line import Line
 from .pipeline import Pipeline
 from .request import WatchedRequest
-from .stand_in import StandIn
+from .solo_pool import StandIn
 from .ticket import Ticket
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -41,7 +42,7 @@ def _contained(method: Method) -> Method:
 
     @wraps(method)
     def contained(*args: Any, **kwargs: Any) -> Any:
-        return threads.survive(partial(method, *args, **kwargs))
+        return threads.log_errors(partial(method, *args, **kwargs))
 
     return cast("Method", contained)
 
@@ -62,7 +63,9 @@ class SingletonStep(bootsteps.StartStopStep):
         #: applies only to the locks of its running jobs.
         self._lease = self._store.settings.ttl
         self._consumer = consumer
-        self._cover: Cover | None = getattr(consumer.controller, "singleton_cover", None)
+        self._renewer: ChildLeaseRenewer | None = getattr(
+            consumer.controller, "singleton_renewer", None
+        )
         self._pipeline = Pipeline(consumer)
         self._pipeline.divert(self._admit)
         self.enabled = self._pipeline.patches.can_watch_requests
@@ -107,7 +110,7 @@ class SingletonStep(bootsteps.StartStopStep):
     @_contained
     def _close_line(self) -> list[Ticket]:
         line, self.line = self.line, None
-        threads.survive(self._announce_starts)
+        threads.log_errors(self._announce_starts)
         tickets = line.close() if line else []
         if tickets and self._pipeline.is_stopping():
             self._store.settle()  # Redis must have their places before other workers get them.
@@ -124,8 +127,8 @@ class SingletonStep(bootsteps.StartStopStep):
     @_contained
     def shutdown(self, consumer: Any) -> None:
         self.stop(consumer)
-        if self._cover:
-            self._cover.release_dead()
+        if self._renewer:
+            self._renewer.release_dead()
         self._custody.request_confirmation()
         self._broker.close()
         self._custody.close()
@@ -145,8 +148,8 @@ class SingletonStep(bootsteps.StartStopStep):
         if self._pipeline.is_stopping() and threads.green():
             self._leave_early()
             return
-        threads.survive(self._custody.tick)
-        threads.survive(self._announce_starts)
+        threads.log_errors(self._custody.tick)
+        threads.log_errors(self._announce_starts)
         line.tick()
         line.starts.update_offer()
 
@@ -159,7 +162,7 @@ class SingletonStep(bootsteps.StartStopStep):
         ]
         here = {each.holder.token for each in heartbeat.leases()} if unannounced else set()
         for request, withheld, started_at in unannounced:
-            in_child = self._cover.entries_of(request.worker_pid) if self._cover else ()
+            in_child = self._renewer.entries_of(request.worker_pid) if self._renewer else ()
             is_seen = request.token in here or any(h.token == request.token for h, _ in in_child)
             if is_seen or time.time() - started_at > _SURELY_STARTED:
                 withheld.release()
@@ -225,8 +228,8 @@ class SingletonStep(bootsteps.StartStopStep):
     def has_locks(self, request: WatchedRequest) -> bool:
         """Whether the pool holds this request's locks at this moment."""
         holders = [each.holder for each in heartbeat.leases()]
-        if self._cover:
-            holders += [holder for holder, _ in self._cover.entries_of(request.worker_pid)]
+        if self._renewer:
+            holders += [holder for holder, _ in self._renewer.entries_of(request.worker_pid)]
         return any(holder.token == request.token for holder in holders)
 
     @_contained
@@ -270,14 +273,14 @@ class SingletonStep(bootsteps.StartStopStep):
         if parts := self._parts_of(request):
             request.parts = parts
             with suppress(BadKey):
-                self._store.seal(parts[0])
-        if is_dead and self._cover:  # Free a dead child's locks before its job is requeued.
-            self._cover.release_dead(self._store)
+                self._store.mark_closing(parts[0])
+        if is_dead and self._renewer:  # Free a dead child's locks before its job is requeued.
+            self._renewer.release_dead(self._store)
 
     @_contained
     def ended(self, request: WatchedRequest, acknowledge: bool) -> None:
         if not request.has_reported:
-            threads.survive(partial(self._close_for, request))
+            threads.log_errors(partial(self._close_for, request))
         self._custody.stop(request)
         if acknowledge:
             self._custody.acknowledge(request)
@@ -288,7 +291,7 @@ class SingletonStep(bootsteps.StartStopStep):
     def _parts_of(self, request: WatchedRequest) -> tuple[Holder, Message] | None:
         """As the pool has read it, if that can be seen."""
         entries = [(each.holder, each.note) for each in heartbeat.leases()]
-        entries += self._cover.entries_of(request.worker_pid) if self._cover else ()
+        entries += self._renewer.entries_of(request.worker_pid) if self._renewer else ()
         for holder, message in entries:
             if holder.token == request.token and isinstance(message, Message):
                 return holder, message
@@ -297,7 +300,7 @@ class SingletonStep(bootsteps.StartStopStep):
 
     def _close_for(self, request: WatchedRequest) -> None:
         """Tells Redis that a message is over which never ran, or whose body was cut off."""
-        if request.parts:  # Its seats stay until the body has really stopped.
+        if request.parts:  # Its permits stay until the body has really stopped.
             finish = partial(Store.finish, holder=None, message=request.parts[1], outcome="void")
             lease.release(self._store, finish)
         elif delivery := request.delivery():

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .delivery import name_from
+from ..delivery import name_from
 from .request import WatchedRequest
 
 

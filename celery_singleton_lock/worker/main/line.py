@@ -11,16 +11,16 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from ..config.headers import HEADER, stamp_names
-from ..merging.header import Header
-from ..runtime import report, threads
-from ..store import BadKey, Holder, Message, Unavailable, keys, waiter_name
-from ..store.loop_store import LoopStore
-from ..store.verdicts import Copy, Joined, Reserved, Verdict, Wait
-from .brokers import Broker
-from .brokers.moved import was_moved
+from ...config.headers import HEADER, stamp_names
+from ...merging.header import Header
+from ...runtime import report, threads
+from ...store import BadKey, Holder, Message, Unavailable, keys, waiter_name
+from ...store.loop_store import LoopStore
+from ...store.verdicts import Copy, Joined, Reserved, Verdict, Wait
+from ..brokers import Broker
+from ..brokers.moved import was_moved
+from ..delivery import Delivery
 from .budget import Budget
-from .delivery import Delivery
 from .keeper import Keeper
 from .loop import Loop, Woken
 from .pipeline import Pipeline
@@ -51,10 +51,10 @@ class Line:
     """
 
     def __init__(
-        self, store: LoopStore, consumer: Any, pipeline: Pipeline, broker: Broker, patience: float
+        self, store: LoopStore, consumer: Any, pipeline: Pipeline, broker: Broker, ticket_ttl: float
     ) -> None:
         self._store, self._pipeline, self._broker = store, pipeline, broker
-        self._patience = patience
+        self._ticket_ttl = ticket_ttl
         self._waiter = waiter_name(consumer.hostname)
         self._most_waiters = consumer.app.conf.get("worker_eta_task_limit") or MOST_WAITERS
         self._waiting: dict[str, Ticket] = {}
@@ -74,7 +74,7 @@ class Line:
         self._is_catching_up = False
         self._mutex = threading.RLock()
         self.loop = Loop(consumer, store.wakeups(self._waiter))
-        self._keeper = Keeper(store, self._waiter, patience, self._is_fetching)
+        self._keeper = Keeper(store, self._waiter, ticket_ttl, self._is_fetching)
         self.starts = Starts(
             store, pipeline, self.loop, self._mutex, self._give_back, broker_namespace(consumer)
         )
@@ -166,15 +166,15 @@ class Line:
                 elif not self._keeper.has(token):
                     unknown[token] = record
             if unknown:
-                self._free_seats(unknown)
+                self._free_permits(unknown)
         self._ask_due()
 
-    def _free_seats(self, records: dict[str, str]) -> None:
-        """Frees the seats that Redis has reserved for tokens which have left this worker. An old
+    def _free_permits(self, records: dict[str, str]) -> None:
+        """Frees the permits that Redis has reserved for tokens which have left this worker. An old
         snapshot can bring back a whole line of those, and the keeper takes seconds for each."""
         with suppress(Unavailable):
             asked = dict.fromkeys(records.values(), False)
-            self._store.tend(self._waiter, asked, self._patience, unwanted=records)
+            self._store.renew_tickets(self._waiter, asked, self._ticket_ttl, unwanted=records)
 
     def _ask_again(self, token: str) -> None:
         with self._mutex:
@@ -198,7 +198,7 @@ class Line:
                 while self._due and monotonic() < until and not self._is_redis_down():
                     token, woken_at = self._due.pop()
                     if ticket := self._waiting.get(token):
-                        threads.survive(partial(self._advance, ticket, woken_at))
+                        threads.log_errors(partial(self._advance, ticket, woken_at))
                 if not self._due:
                     self._is_catching_up = self._is_overflowing = False
                 self._send_overflow()
@@ -320,8 +320,8 @@ class Line:
             return Wait(cause="outage")
         try:
             if ticket.delivery:
-                return ticket.delivery.ask(patience=self._patience, reserve=True)
-            return self._store.deliver(holder, message, patience=self._patience, reserve=True)
+                return ticket.delivery.ask(ticket_ttl=self._ticket_ttl, reserve=True)
+            return self._store.deliver(holder, message, ticket_ttl=self._ticket_ttl, reserve=True)
         except BadKey:
             return Wait(cause="bad key")
         except Unavailable:

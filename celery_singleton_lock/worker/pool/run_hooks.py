@@ -25,7 +25,7 @@ from typing import TYPE_CHECKING, Any
 
 from celery import states
 
-from ..runtime import report
+from ...runtime import report
 
 if TYPE_CHECKING:
     from celery import Task

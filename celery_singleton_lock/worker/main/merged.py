@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from celery import signals
 
-from ..runtime import threads
-from .delivery import ignores_result
+from ...runtime import threads
+from ..delivery import ignores_result
 
 if TYPE_CHECKING:
     from celery import Task
@@ -54,7 +54,7 @@ def announce(task: Task, request: Context, into: str | None) -> dict[str, Any]:
 
 def _store_all() -> float:
     while unstored := _unstored():
-        threads.survive(unstored.popleft())
+        threads.log_errors(unstored.popleft())
     return _LOOK_EVERY
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import monotonic
 
-from ..runtime import threads
+from ...runtime import threads
 
 #: Seconds of a job after which the thread steps in, and between its steps.
 _PAUSE = 0.25
@@ -26,14 +26,14 @@ class StandIn:
     def during_a_job(self) -> Iterator[None]:
         self._busy_since = monotonic()
         try:
-            threads.survive(self._thread.ensure_running)
+            threads.log_errors(self._thread.ensure_running)
             yield
         finally:
             with self._mutex:
                 self._busy_since = None
                 if self._has_stepped_in:
                     self._has_stepped_in = False
-                    threads.survive(self._step_down)
+                    threads.log_errors(self._step_down)
 
     def _run(self, until: Callable[[], bool]) -> None:
         threads.repeat(self._watch, until, name="solo", may_be_green=True)
@@ -42,5 +42,5 @@ class StandIn:
         with self._mutex:
             if self._busy_since and monotonic() - self._busy_since > _PAUSE:
                 self._has_stepped_in = True
-                threads.survive(self._step)
+                threads.log_errors(self._step)
         return _PAUSE

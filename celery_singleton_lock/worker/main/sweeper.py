@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
-from ..runtime import report, threads
-from ..store import Store, Unavailable, admin, keys
+from ...runtime import report, threads
+from ...store import Store, Unavailable, admin, keys
 
 EVERY = 3600.0
 #: Soon enough for workers that never live an hour, and late enough to stay out of a deploy's way.
@@ -17,7 +17,7 @@ FIRST_AFTER = 60.0
 
 
 def start(store: Store, until: Callable[[], bool]) -> None:
-    own, first = store.apart(), [FIRST_AFTER]
+    own, first = store.for_background(), [FIRST_AFTER]
 
     def step() -> float:
         return (first.pop() if first else _turn(own)) + random.random() * FIRST_AFTER
@@ -28,11 +28,11 @@ def start(store: Store, until: Callable[[], bool]) -> None:
 def _turn(store: Store) -> float:
     """Returns the seconds until it is worth asking again."""
     try:
-        store.pool.greet()  # The eviction policy may have changed, and with it how keys end.
+        store.pool.read_epoch()  # The eviction policy may have changed, and with it how keys end.
         if (policy := store.server.evicts_locks()) and not store.settings.allow_eviction:
             message = "Redis now has maxmemory-policy %s, and may evict a lock while its job runs."
             _log(logging.ERROR, "eviction", message, policy)
-        mine, left = admin.take_turn(store, EVERY)
+        mine, left = admin.claim_sweep(store, EVERY)
         if mine:
             _sweep(store)
     except Unavailable:

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 from celery.utils.functional import maybe_list
 from celery.worker.control import inspect_command
 
-from ..runtime import threads
+from ...runtime import threads
+from ..patches.control import amend_replies
 from . import pipeline
-from .patches.control import amend_replies
 
 if TYPE_CHECKING:
     from .ticket import Ticket
@@ -47,7 +47,7 @@ def extend_celerys_commands() -> None:
 
 
 def _amended(amend: Callable[..., Any], state: Any, reply: Any, arguments: dict[str, Any]) -> Any:
-    return threads.survive(partial(amend, state, reply, arguments)) or reply
+    return threads.log_errors(partial(amend, state, reply, arguments)) or reply
 
 
 def _reserved(state: Any, reply: list[dict[str, Any]], _: object) -> list[dict[str, Any]]:

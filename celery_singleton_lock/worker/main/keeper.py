@@ -7,16 +7,16 @@ from collections.abc import Callable
 from time import monotonic
 from typing import NamedTuple
 
-from ..runtime import threads
-from ..store import Store, Unavailable
+from ...runtime import threads
+from ...store import Store, Unavailable
 from .ticket import Ticket
 
 #: Seconds between rounds. A line whose holder has died moves on at the next round.
 _ROUND = 1.0
 #: If this part of a lease has passed between two rounds, its tickets may have stopped counting.
 _NEARLY = 0.9
-#: This many kept seats cost next to nothing, and are tended at each round. More are tended only as
-#: often as they must be.
+#: This many kept permits cost next to nothing, and are renewed at each round. More are renewed only
+#: as often as they must be.
 _FEW = 100
 
 
@@ -31,12 +31,12 @@ class News(NamedTuple):
 
 class Keeper:
     def __init__(
-        self, store: Store, waiter: str, patience: float, is_fetching: Callable[[], bool]
+        self, store: Store, waiter: str, ticket_ttl: float, is_fetching: Callable[[], bool]
     ) -> None:
-        self._store, self._waiter, self._patience = store.apart(), waiter, patience
+        self._store, self._waiter, self._ticket_ttl = store.for_background(), waiter, ticket_ttl
         self._is_fetching, self._was_fetching = is_fetching, False
         self._tickets: dict[str, Ticket] = {}
-        #: For each record, how many tickets stand in its line, and how many may have a seat there.
+        #: For each record, how many tickets are in its line, and how many may have its permits.
         self._awaited, self._kept = Counter[str](), Counter[str]()
         self._unwanted: list[str] = []
         self._epoch, self._tended_at, self._kept_at = store.server.born, monotonic(), monotonic()
@@ -78,11 +78,11 @@ class Keeper:
             self.redis_down = False
         except Unavailable:
             self.redis_down = True
-        return min(_ROUND, self._patience / 3)
+        return min(_ROUND, self._ticket_ttl / 3)
 
     def _tend(self) -> None:
         started = monotonic()
-        is_due = started - self._kept_at >= self._patience / 3
+        is_due = started - self._kept_at >= self._ticket_ttl / 3
         with_kept = is_due or len(self._kept) <= _FEW or bool(self._unwanted)
         records = self.records(with_kept)
         # A message that holds up a line may only be in the queue, unless this worker has been
@@ -90,12 +90,12 @@ class Keeper:
         overdue, self._was_fetching = self._was_fetching, self._is_fetching()
         asked = records if overdue else dict.fromkeys(records, False)
         unwanted = [token for token in self._unwanted if token not in self._tickets]
-        standing = self._store.tend(self._waiter, asked, self._patience, unwanted)
+        standing = self._store.renew_tickets(self._waiter, asked, self._ticket_ttl, unwanted)
 
         self._unwanted = [token for token, *_ in standing.reserved if token not in self._tickets]
         called = {token for token, _, is_kept in standing.reserved if not is_kept}
         new_epoch = self._epoch not in ("", standing.epoch) and standing.epoch
-        if new_epoch or monotonic() - self._tended_at > self._patience * _NEARLY:
+        if new_epoch or monotonic() - self._tended_at > self._ticket_ttl * _NEARLY:
             self.news.append(News(called, None))
         elif called or any(records[record] for record in standing.absent):
             self.news.append(News(called, {each for each in standing.absent if records[each]}))

@@ -11,15 +11,15 @@ from celery import Task, shared_task, signals, states
 from celery.app.task import Context
 from celery.canvas import StampingVisitor
 
-from ..config.locks import Need
-from ..config.policies import POLICIES
-from ..errors import LockLost, LockUnavailable
-from ..locking import guests, heartbeat, lease
-from ..locking.lease import Grant
-from ..merging.call_options import route_of
-from ..merging.wants import shares_results
-from ..runtime import internals, threads
-from ..store import Holder, Message, Outcome, Store, Unavailable, store_of
+from ...config.locks import Need
+from ...config.policies import POLICIES
+from ...errors import LockLost, LockUnavailable
+from ...locking import guests, heartbeat, lease
+from ...locking.lease import Grant
+from ...merging.call_options import route_of
+from ...merging.wants import shares_results
+from ...runtime import internals, threads
+from ...store import Holder, Message, Outcome, Store, Unavailable, store_of
 
 #: Celery keeps names that start so out of its lists of tasks.
 _CALLBACK, _ERRBACK = "celery.singleton_workflow_succeeded", "celery.singleton_workflow_failed"
@@ -32,13 +32,13 @@ def replace(
     """``send`` is Celery's ``replace``, which links the request's errbacks to the workflow."""
     holder, request = grant.holder, task.request
     try:
-        if not grant.store.span(holder):
+        if not grant.store.hold_for_workflow(holder):
             raise LockLost("the lease had ended, so the workflow was not started")
     except Unavailable as error:
         raise LockUnavailable(
             f"the workflow was not started: Redis cannot be used ({error})"
         ) from None
-    heartbeat.drop(holder.token)  # Its seats now last without.
+    heartbeat.drop(holder.token)  # Its permits now last without.
     heartbeat.show()
 
     run = {"run": _described(holder, message) | {"readable": shares_results(task)}}
@@ -132,7 +132,7 @@ shared_task(name=_ERRBACK, base=Task, ignore_result=True)(_failed)
 def _end_those_in(links: Any, name: str, outcome: Outcome) -> None:
     for link in links:
         if link.get("task") == name:
-            threads.survive(partial(_end, link["kwargs"]["run"], outcome))
+            threads.log_errors(partial(_end, link["kwargs"]["run"], outcome))
 
 
 @signals.task_postrun.connect  # type: ignore[untyped-decorator]

@@ -1,11 +1,11 @@
 -- Reads records as they are at one moment, and changes nothing.
 --   KEYS   the records
---   reply  the time; when Redis last forgot; and for each record its state, its seats and its runs,
+--   reply  the time; when Redis last forgot; and for each record its state, its permits and its runs,
 --          or false if it is not in the stored format
 --include format records runs
 
 local function look(key)
-  local stored, seats = read_whole(key)
+  local stored, permits = read_whole(key)
   if not stored then return {} end
   local job, runs = as_job(open(key)), {}
   local state = job.state
@@ -13,8 +13,8 @@ local function look(key)
   for name in pairs(state.lost or {}) do runs[#runs + 1] = lost_run(job, name) end
   if state.recent then runs[#runs + 1] = {state = 'done', gen = state.recent.gen, facts = state.recent} end
   local seated = seated_run(job)
-  if seated then seats[state.run].run = seated.state end
-  return {state = state, seats = seats, runs = runs}
+  if seated then permits[state.run].run = seated.state end
+  return {state = state, permits = permits, runs = runs}
 end
 
 local records = {}

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, suppress
 from time import monotonic
 from typing import Any
 
-from ..store import Store, Unavailable
+from ...store import Store, Unavailable
 from .loop import Loop
 from .pipeline import Pipeline
 from .ticket import Ticket
@@ -18,7 +18,7 @@ _GRACE = 0.02
 #: Seconds between looks for an idle worker, while none is found.
 _LOOK_EVERY = 0.1
 #: A worker keeps at least this many jobs whose turn has come. That is more than one line reserves
-#: seats for at a time (MOST_RESERVED in _lines.lua), so the jobs of one lock start from here.
+#: permits for at a time (MOST_RESERVED in _lines.lua), so the jobs of one lock start from here.
 _LEAST_KEPT = 128
 
 

@@ -13,10 +13,10 @@ from functools import partial
 from time import monotonic
 from weakref import WeakSet
 
-from ..config.headers import HEADER
-from ..runtime import report, threads
-from ..store import Store, Unavailable
-from .brokers import Broker
+from ...config.headers import HEADER
+from ...runtime import report, threads
+from ...store import Store, Unavailable
+from ..brokers import Broker
 from .request import WatchedRequest
 
 #: Where a broker holds nothing, a job's message is kept for this many seconds. By then the job has
@@ -59,7 +59,7 @@ class Custody:
         self._copy_at.pop(request.token, None)
         if call := self._copied.pop(request.token, None):
             with suppress(Unavailable):
-                self._store.mind({request.token: call}, lasts=0)
+                self._store.block_copies({request.token: call}, lasts=0)
 
     def running(self) -> list[WatchedRequest]:
         """Those that the pool has accepted. They may not have their locks."""
@@ -111,7 +111,7 @@ class Custody:
 
         def tick_until_closed() -> None:
             while not self._closed:
-                threads.survive(self.tick)
+                threads.log_errors(self.tick)
                 time.sleep(_TICK)
 
         if self._running and not self._ticks_itself:
@@ -126,7 +126,7 @@ class Custody:
     def _delete_markers(self) -> None:
         if calls := _take_all(self._confirmed):
             with suppress(Unavailable):
-                self._store.forget(calls)
+                self._store.delete_markers(calls)
 
     def _make_room(self, request: WatchedRequest) -> None:
         if not request.task.acks_late:
@@ -150,15 +150,15 @@ class Custody:
         new = {delivery.holder.token: delivery.message.call for delivery in deliveries}
         self._copied.update(new)
         with suppress(Unavailable):
-            self._store.mind(new, self._lease)
+            self._store.block_copies(new, self._lease)
         if new and not self._is_blocking_copies:
-            self._is_blocking_copies, store = True, self._store.apart()
+            self._is_blocking_copies, store = True, self._store.for_background()
             step = partial(self._keep_blocking_copies, store)
             threads.repeat(step, lambda: self._closed, name="copies", then=store.close)
 
     def _keep_blocking_copies(self, store: Store) -> float:
         with suppress(Unavailable):
-            store.mind(self._copied.copy(), self._lease)
+            store.block_copies(self._copied.copy(), self._lease)
         return self._lease / 3
 
     def _replace_with_copy(

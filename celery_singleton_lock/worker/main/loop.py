@@ -13,8 +13,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from ..runtime import threads
-from ..store import Wakeups
+from ...runtime import threads
+from ...store import Wakeups
 
 _TICK = 0.2
 
@@ -67,7 +67,7 @@ class Loop:
             self._bell.ring()
 
     def after(self, seconds: float, step: Callable[[], object]) -> None:
-        self._timer.call_after(seconds, lambda: self.closed or threads.survive(step))
+        self._timer.call_after(seconds, lambda: self.closed or threads.log_errors(step))
 
     def _answer_bell(self) -> None:
         self._bell.clear()
@@ -75,7 +75,7 @@ class Loop:
     def _run_errands(self) -> None:
         with suppress(IndexError):  # Another thread took the last.
             while self._errands:
-                threads.survive(self._errands.popleft())
+                threads.log_errors(self._errands.popleft())
 
     def _tick(self) -> None:
         self.after(_TICK, self._tick)
@@ -83,10 +83,10 @@ class Loop:
         self._on_tick()
 
     def _hear(self) -> None:
-        woken = threads.survive(partial(self.wakeups.receive, 0))
+        woken = threads.log_errors(partial(self.wakeups.receive, 0))
         self._watch(self.wakeups.socket)
         if woken:
-            threads.survive(partial(self._on_wake, woken))
+            threads.log_errors(partial(self._on_wake, woken))
 
     def _watch(self, socket: Any) -> None:
         if socket is not self._socket:
@@ -102,7 +102,7 @@ class Loop:
     def _relay(self) -> None:
         """Without an event loop, Celery starts a due countdown from its timer too."""
         while not self.closed:
-            if woken := threads.survive(partial(self.wakeups.receive, _TICK)):
+            if woken := threads.log_errors(partial(self.wakeups.receive, _TICK)):
                 self.after(0, partial(self._on_wake, woken))
             self.after(0, self._on_tick)
         self.wakeups.close()

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 from celery import signals, states
 from celery.exceptions import TaskRevokedError, TimeLimitExceeded
 
-from ..locking import lease
-from ..runtime import threads
-from ..store import Outcome
-from ..store.verdicts import Replaced
+from ...locking import lease
+from ...runtime import threads
+from ...store import Outcome
+from ...store.verdicts import Replaced
+from ..delivery import Delivery
+from ..main.merged import REPLACED
 from . import run_hooks
 from .attempt import Attempt, Dropped, MustWait, track_started
-from .delivery import Delivery
-from .merged import REPLACED
 from .run_hooks import Trace, trace_of
 
 if TYPE_CHECKING:

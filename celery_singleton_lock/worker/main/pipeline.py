@@ -13,9 +13,9 @@ from typing import Any
 
 from celery.app.task import Context
 
-from .patches import patches_of, shutdown
-from .patches.consumer import check_pool_queue, check_worker_state, divert_requests
-from .patches.pool import kind_of
+from ..patches import patches_of, shutdown
+from ..patches.consumer import check_pool_queue, check_worker_state, divert_requests
+from ..patches.pool import kind_of
 
 #: A ``celery.worker.request.Request``.
 Request = Any

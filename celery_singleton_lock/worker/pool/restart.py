@@ -6,12 +6,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from ..errors import JobReplaced
-from ..locking import heartbeat
-from ..locking.heartbeat import OwnStores
-from ..locking.lease import Grant
-from ..runtime import threads
-from ..store import Message, Unavailable
+from ...errors import JobReplaced
+from ...locking import heartbeat
+from ...locking.heartbeat import OwnStores
+from ...locking.lease import Grant
+from ...runtime import threads
+from ...store import Message, Unavailable
 
 #: Seconds between looks. One request serves all of a process's jobs on one Redis.
 _EVERY = 0.4

@@ -12,19 +12,19 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from kombu.utils.imports import symbol_by_name
 
-from ..config.headers import HEADER
-from ..locking.holding import without_waiting
-from ..merging import header, variants
-from ..merging.header import Header
-from ..runtime import threads, tracing
-from ..store import Holder, Message, Store, Unavailable, random_name, store_of
-from ..store.started import had_started
-from ..store.verdicts import Joined, Replaced, Verdict, Wait
+from ...config.headers import HEADER
+from ...locking.holding import without_waiting
+from ...merging import header, variants
+from ...merging.header import Header
+from ...runtime import threads, tracing
+from ...store import Holder, Message, Store, Unavailable, random_name, store_of
+from ...store.started import had_started
+from ...store.verdicts import Joined, Replaced, Verdict, Wait
+from ..delivery import RECEIPT, Delivery, Receipt
+from ..pool.attempt import Dropped, MustWait
+from ..pool.run_hooks import skipping_after_return
 from . import events, merged
-from .attempt import Dropped, MustWait
-from .delivery import RECEIPT, Delivery, Receipt
 from .pipeline import context_of, request_by_id
-from .run_hooks import skipping_after_return
 
 if TYPE_CHECKING:
     from celery import Task
@@ -87,7 +87,7 @@ class WatchedRequest(Request):
         self.token, self.received_at = random_name(), monotonic()
         self.header: Header = {}
         self.counted_headers: dict[str, str] = {}
-        threads.survive(self._read_headers)
+        threads.log_errors(self._read_headers)
         #: Whether another delivery of the message may have started. Its revoke or expiry would then
         #: be stored over that one's outcome, so neither is heeded until Redis has said.
         self.may_be_a_copy = bool(self.delivery_info["redelivered"] or self.header.get("put_offs"))
@@ -97,7 +97,7 @@ class WatchedRequest(Request):
         self.has_waited = "put_offs" in self.header
         self.write_receipt(None)
         if self.may_be_a_copy:
-            threads.survive(self._arrive_quietly)
+            threads.log_errors(self._arrive_quietly)
         if self.may_be_a_copy and self.expires:
             # The line sets its alarm by ``expires``. If Redis cannot say, maybe_expire asks again.
             with suppress(Unavailable):
@@ -177,7 +177,7 @@ class WatchedRequest(Request):
                 fields = merged.announce(self.task, context, into)
             self.send_event("task-revoked", **fields)
 
-        threads.survive(announce)
+        threads.log_errors(announce)
 
     # Its acknowledgement
 

@@ -13,17 +13,18 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from celery import states
 from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded
 
-from ..config.headers import HEADER
-from ..errors import ConfigurationError, JobLost
-from ..locking import heartbeat, interrupt, lease
-from ..locking.lease import Grant
-from ..merging import parent
-from ..merging.wants import shares_results
-from ..runtime import report, tracing
-from ..store import BadKey, Outcome, Unavailable
-from ..store.verdicts import Copy, Follow, Granted, Joined, Lost, Replaced, Verdict, Wait
-from . import merged, restart, workflows
-from .delivery import Delivery, ignores_result
+from ...config.headers import HEADER
+from ...errors import ConfigurationError, JobLost
+from ...locking import heartbeat, interrupt, lease
+from ...locking.lease import Grant
+from ...merging import parent
+from ...merging.wants import shares_results
+from ...runtime import report, tracing
+from ...store import BadKey, Outcome, Unavailable
+from ...store.verdicts import Copy, Follow, Granted, Joined, Lost, Replaced, Verdict, Wait
+from ..delivery import Delivery, ignores_result
+from ..main import merged
+from . import restart, workflows
 
 if TYPE_CHECKING:
     from celery import Task
@@ -131,7 +132,9 @@ class Attempt:
         delivery = self._delivery
         with suppress(Unavailable, SoftTimeLimitExceeded):
             if not grant.held and grant.ended:
-                self._is_superseded = not delivery.store.conclude(delivery.holder, delivery.message)
+                self._is_superseded = not delivery.store.keep_outcome(
+                    delivery.holder, delivery.message
+                )
         if self._is_superseded:
             report.dropped_copy(self._task, self._request.id)
             raise Dropped(Copy(), False)
@@ -268,4 +271,6 @@ class Attempt:
         delivery = self._delivery
         # Failing that, the release will do it. A time limit is for the body, which has ended.
         with suppress(Unavailable, SoftTimeLimitExceeded):
-            delivery.store.seal(delivery.holder, delivery.message.min_interval if succeeded else 0)
+            delivery.store.mark_closing(
+                delivery.holder, delivery.message.min_interval if succeeded else 0
+            )

@@ -12,10 +12,10 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from ..locking import heartbeat, lease
-from ..locking.lease_table import Entry, SharedLeaseTable
-from ..runtime import threads
-from ..store import Store, Unavailable
+from ...locking import heartbeat, lease
+from ...locking.lease_table import Entry, SharedLeaseTable
+from ...runtime import threads
+from ...store import Store, Unavailable
 
 _TICK = 0.1
 
@@ -32,11 +32,11 @@ def _is_dead(pid: int) -> bool:
     return False
 
 
-class Cover:
+class ChildLeaseRenewer:
     """Renews the leases of live children, and releases those of dead ones."""
 
     def __init__(self, store: Store, until: Callable[[], bool]) -> None:
-        self._store, self._background = store, store.apart()
+        self._store, self._background = store, store.for_background()
         #: By billiard process. Its ``pid`` is None until it has been started.
         self._tables: dict[Any, SharedLeaseTable] = {}
         #: By token, when each lease was first seen or last renewed from here.
@@ -73,8 +73,8 @@ class Cover:
         due = [h for h in holders if now - seen[h.token] >= store.settings.beat_every(h.ttl)]
         with suppress(Unavailable):
             if holders and now >= self._look_at:
-                self._look_at = now + heartbeat.LOOK_OUT_EVERY
-                store.look_out()
+                self._look_at = now + heartbeat.CHECK_EPOCH_EVERY
+                store.check_epoch()
             if due:
                 # It restores nothing: only the child knows whether its body has ended.
                 store.renew([(holder, None) for holder in due])

@@ -1,0 +1,1 @@
+"""A delivery in the worker's main process, from its arrival to its acknowledgement."""

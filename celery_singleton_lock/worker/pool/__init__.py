@@ -1,0 +1,1 @@
+"""A delivery in the pool: its attempt at the locks, its hooks, restarts and workflows."""
