@@ -202,6 +202,30 @@ def test_a_message_that_is_given_back_keeps_its_place(stage):
     assert stage.renew_tickets(LOCK, waiter=OTHER) == [token(again)]
 
 
+@pytest.mark.parametrize("has_waited_for_a", [False, True])
+def test_a_message_that_keeps_one_lock_comes_back_to_its_place_at_the_next(stage, has_waited_for_a):
+    def waiting_for(*names):
+        return stage.deliver(stage.message("allow"), *names)
+
+    stage.store.acquire(stage.holder("b"))
+    if has_waited_for_a:
+        stage.store.acquire(holder_of_a := stage.holder("a"))
+        ours, before = waiting_for("a", "b"), waiting_for("b")
+        stage.store.release(holder_of_a)
+        stage.ask(ours)  # It joins the back of the second line, though its number is the older.
+    else:
+        before, ours = waiting_for("b"), waiting_for("a", "b")
+    behind = waiting_for("b")
+    assert (ours.verdict.lock, ours.verdict.keeps) == (3, True)
+
+    for _ in range(2):
+        stage.give_back(ours)
+        stage.give_back(ours)  # The first reply was lost.
+        ours = stage.deliver(ours.message, "a", "b", waiter=OTHER, is_redelivered=True)
+        line = [entry.task_id for entry in stage.look(keys.lock("b")) if entry.state == "waiting"]
+        assert line == [each.message.id for each in (before, ours, behind)]
+
+
 @pytest.mark.parametrize(("travel", "verdict"), [(1, "granted"), (3, "wait")])
 def test_its_reserved_permit_is_kept_for_a_moment(stage, travel, verdict):
     stage.store.acquire(holder := stage.holder("a"))

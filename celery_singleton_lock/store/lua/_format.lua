@@ -11,6 +11,7 @@ local PERMIT = {
   waiter = 'string',  -- the process that holds its ticket, as worker/pid/name
   kept = 'digits',    -- its ticket's number, while that ticket waits at a later lock
   in_the_way = 'boolean', -- a younger ticket that keeps other permits waits for this one
+  ticket_left = {lock = 'number!', score = 'string!'}, -- its message was given back, and had stood in that later line
   -- A held permit:
   fence = 'digits',
   worker = 'string', pid = 'number',

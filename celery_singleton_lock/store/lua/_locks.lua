@@ -198,7 +198,10 @@ local function line_up(locks, bid, verdict)
   -- A ticket that moves on joins the back of the next line, so a flooded tenant takes turns.
   local lock, mine = locks[closed], own_ticket(closed, bid)
   local number = moved_on and not had_its_turn and next_number() or bid.ticket
-  redis.call('ZADD', lock.line, 'NX', goes_ahead(closed, bid) and digits(number - TO_THE_FRONT) or number, mine)
+  local score = goes_ahead(closed, bid) and digits(number - TO_THE_FRONT) or number
+  -- A message that was given back while it stood in this line returns to the same position.
+  if bid.ticket_left and bid.ticket_left.lock == closed then score = bid.ticket_left.score end
+  redis.call('ZADD', lock.line, 'NX', score, mine)
   count_on(lock, bid.waiter, now + bid.ticket_ttl)
   mind_the_gap(lock)
   if verdict.keeps and (lock.state.kept or 0) > 0 then

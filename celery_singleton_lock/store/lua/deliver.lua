@@ -26,6 +26,7 @@ local function take_up_place(marker)
     if permit then
       put(lock, traveller(message.call), false)
       permit.waiter = bid.waiter or permit.waiter
+      bid.ticket_left, permit.ticket_left = permit.ticket_left or bid.ticket_left, nil
       put(lock, holder.token, permit)
       leave_line(lock, i, bid)
     end

@@ -12,14 +12,19 @@ for _, each in ipairs(args.messages) do
   local key, token = next_key(), each.holder.token
   local marker = read_marker(key)
   if not marker or marker.pending then leave_marker(key, {pending = true, ticket = each.ticket, ends = now + args.memory}) end
+  local last_permit
   for i, lock in ipairs(open_locks(#each.holder.limits)) do
     local permit = permit_of(lock, token)
     if permit and not permit.fence then
+      last_permit = {limit = permit.limit, since = now, ends = now + TRAVEL, waiter = 'the broker/0/',
+        task = permit.task, id = permit.id}
       put(lock, token, false)
-      put(lock, traveller(each.call), {limit = permit.limit, since = now, ends = now + TRAVEL, waiter = 'the broker/0/',
-        task = permit.task, id = permit.id})
+      put(lock, traveller(each.call), last_permit)
     elseif has_line(lock) then
-      redis.call('ZREM', lock.line, ticket_of(token, each.holder.limits[i], args.waiter, each.holder))
+      local ticket = ticket_of(token, each.holder.limits[i], args.waiter, each.holder)
+      local score = last_permit and redis.call('ZSCORE', lock.line, ticket)
+      if score then last_permit.ticket_left = {lock = i, score = digits(tonumber(score))} end
+      redis.call('ZREM', lock.line, ticket)
     end
   end
   leave_task(open_task(each.holder), args.waiter, each.holder)
