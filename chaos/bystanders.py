@@ -71,12 +71,14 @@ class Bystanders:
         if loss := self._losses.get(call["id"]):
             return loss.fault
         seen = [*self._history.receipts[call["id"]], *self._starts[call["id"]]]
-        if call["acks_late"] or not seen:
+        if not seen:
             return None
         last = max(seen, key=lambda event: event["at"])
         until = last["at"] + last.get("seconds", 0) + MARGIN
         faults = self._history.faults_between(last["at"], until)
         kinds = (*ENDS_WORKER, "kill_child")
+        if call["acks_late"]:  # A cold shutdown ends a solo worker's task as if that had failed.
+            kinds = ("soft_shutdown",) if last["node"] == "solo" else ()
         return next((f for f in faults if f["node"] == last["node"] and f["kind"] in kinds), None)
 
     def _why_repeated(self, call: Event) -> Event | None:

@@ -10,6 +10,8 @@ import signal
 import time
 from collections.abc import Callable
 
+import psutil
+
 from chaos import log
 from chaos.scenario import SOFT_SHUTDOWN, STALL, TTL
 from chaos.servers import Servers
@@ -24,7 +26,7 @@ def strike(fault: SideFault, side: Side, node: str, seconds: float) -> None:
     with side.handling[node] if is_of_worker else contextlib.nullcontext():
         began = time.monotonic()
         # A worker that has crashed cannot be struck. The checker is told of that crash.
-        with contextlib.suppress(ProcessLookupError):
+        with contextlib.suppress(ProcessLookupError, psutil.NoSuchProcess):
             fault(side, node, seconds)
         side.record("fault", kind=fault.__name__, node=node, at=began, end=time.monotonic())
 

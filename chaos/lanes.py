@@ -90,7 +90,7 @@ def _all_lanes(setup: Setup) -> Iterator[Lane]:
     yield Lane("redis", 10, dict.fromkeys(of_redis, ("redis",)))
     if not setup.shared:
         yield Lane("broker's network", 5, dict.fromkeys(_OF_BROKER_LINKS, clients))
-        yield Lane("broker", 40 if setup.rabbitmq else 20, dict.fromkeys(of_broker, ("broker",)))
+        yield Lane("broker", 60 if setup.rabbitmq else 20, dict.fromkeys(of_broker, ("broker",)))
 
 
 def _strike(fault: Callable, sides: Sequence[Side], node: str, seconds: float) -> None:

@@ -51,6 +51,8 @@ class RedisService:
 
     def start(self) -> None:
         self.master.start()
+        if self.kind == "tls":
+            _certificate()  # Now, or the threads that start the two sides would each make one.
         if self.kind == "sentinel":
             self._start_replica()
             self._sentinel.start()

@@ -11,7 +11,7 @@ STEP = 0.05
 #: Celery's ``worker_soft_shutdown_timeout``, and the length of a stall. Both are several leases.
 SOFT_SHUTDOWN = STALL = 4 * TTL
 #: The limits of a RabbitMQ queue that has any. Jobs often wait for a lock for longer than this TTL.
-MESSAGE_TTL, MAX_LENGTH = 5 * TTL, 40
+MESSAGE_TTL, MAX_LENGTH = 5 * TTL, 100
 #: The two sides of a run. They get the same calls and faults, but the control is plain Celery.
 LIBRARY, CONTROL = "library", "control"
 
