@@ -1,4 +1,5 @@
-"""Imports run one way, and only ``store/`` knows how a key is named."""
+"""Imports run one way, only ``store/`` knows how a key is named, and only the two ``patches/``
+folders use or replace what other libraries keep to themselves."""
 
 import ast
 import re
@@ -7,6 +8,7 @@ from importlib.util import resolve_name
 import pytest
 
 from harness.binaries import ROOT
+from tests.support.foreign_names import Finder
 
 PACKAGE = "celery_singleton_lock"
 #: A module may import from its own layer and from those after it. "" is the package's top level.
@@ -19,6 +21,7 @@ LAYERS = [
     "locking",
     "store",
     "config",
+    "patches",
     "runtime",
     "free",
 ]
@@ -56,9 +59,12 @@ def faults(path, source):
             yield f"{path} has part of a key's name in line {node.lineno}"
 
 
-def test_the_package_keeps_to_its_layers():
-    sources = {str(p.relative_to(ROOT)): p.read_text() for p in (ROOT / PACKAGE).rglob("*.py")}
+@pytest.fixture(scope="module")
+def sources():
+    return {str(p.relative_to(ROOT)): p.read_text() for p in (ROOT / PACKAGE).rglob("*.py")}
 
+
+def test_the_package_keeps_to_its_layers(sources):
     assert {layer_of(path.removesuffix(".py").replace("/", ".")) for path in sources} == set(
         range(len(LAYERS))
     )
@@ -80,3 +86,100 @@ def test_the_package_keeps_to_its_layers():
 )
 def test_the_check_finds_each_kind_of_fault(path, source):
     assert len(list(faults(f"{PACKAGE}/{path}", source))) == 1
+
+
+PATCHES = (f"{PACKAGE}/patches/", f"{PACKAGE}/worker/patches/")
+#: By file, the assignments that the finder takes for patches, and why each is none.
+NOT_PATCHES = {
+    "base.py": {
+        "vars(__call__).update(takes_locks=__call__": "the function is this library's",
+        "vars(task)[name]": "the task is an instance of this library's class",
+    },
+    "pickles.py": {"setattr(module": "the module is this library's"},
+    "locking/lease_table.py": {"self._close.atexit": "weakref documents that it can be set"},
+    "merging/publish.py": {"result.ignored": "the result is an instance of this library's class"},
+}
+#: Files whose patches have yet to be moved.
+TO_MOVE = ("merging/", "runtime/", "store/wakeups.py", "testing/wiring.py", "worker/")
+
+
+@pytest.fixture(scope="module")
+def outside_patches(sources):
+    return {
+        path.removeprefix(f"{PACKAGE}/"): text
+        for path, text in sources.items()
+        if not path.startswith(PATCHES)
+    }
+
+
+@pytest.fixture(scope="module")
+def finder(outside_patches):
+    return Finder(outside_patches.values())
+
+
+def test_only_patches_use_the_private_names_of_other_libraries(finder, outside_patches):
+    assert [
+        f"{path}:{line} uses {name}"
+        for path, text in outside_patches.items()
+        if not path.startswith(TO_MOVE)
+        for line, name in finder.private_names(text)
+    ] == []
+
+
+def test_only_patches_assign_to_the_objects_of_other_libraries(finder, outside_patches):
+    assert [
+        f"{path}:{line} assigns to {target}"
+        for path, text in outside_patches.items()
+        if not path.startswith(TO_MOVE)
+        for line, target in finder.assignments(text)
+        if target not in NOT_PATCHES.get(path, ())
+    ] == []
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("request._payload[2]", "_payload"),
+        ("self._consumer.controller.semaphore._waiting.clear()", "_waiting"),
+        ("class Mine(Request):\n    def workflow(self): return self._payload", "_payload"),
+        ("getattr(producer, '_batch_local', None)", "_batch_local"),
+        ("'_decorated' in vars(cls)", "_decorated"),
+        ("vars(pool)['_cache']", "_cache"),
+        ("from celery import _state", "_state"),
+        ("import redis._parsers.base", "_parsers"),
+        ("signals.task_postrun.receivers.reverse()", "receivers"),
+    ],
+)
+def test_the_finder_sees_each_way_to_use_a_private_name(finder, source, name):
+    assert [found for _, found in finder.private_names(source)] == [name]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "channel.basic_ack = acknowledge",
+        "first, self._channel.basic_consume = 1, consume",
+        "del consumer.on_task_request",
+        "from celery import Task\nTask.name = 'also a field of this library'",
+        "from celery.worker.control import Panel\nPanel.data['revoke'] = revoke",
+        "setattr(channel, name, wrapper)",
+        "vars(channel)['basic_ack'] = acknowledge",
+        "vars(client).update(socket_timeout=1)",
+        "mock.patch.object(type(app), 'backend', backend)",
+    ],
+)
+def test_the_finder_sees_each_way_to_assign(finder, source):
+    assert len(list(finder.assignments(source))) == 1
+
+
+def test_the_finder_passes_what_is_the_librarys_own(finder):
+    source = """
+class Counter:
+    def __init__(self, request, other):
+        self._count = other._count + self._first()
+        request.singleton_counter = self
+        other.count = point._replace(x=1)
+    def _first(self):
+        self.count = getattr(self, "_count", 0)
+"""
+    assert [*finder.private_names(source), *finder.assignments(source)] == []

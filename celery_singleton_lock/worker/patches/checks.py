@@ -1,59 +1,19 @@
-"""What a patch's check is made of. Each raises ``Changed``, with a text for the warning."""
+"""The checks are in the package's top-level ``patches/``."""
 
-from __future__ import annotations
+from ...patches.checks import (
+    Changed,
+    expect_attributes,
+    expect_module_to_use,
+    expect_parameters,
+    expect_settable,
+    replace,
+)
 
-import importlib
-import inspect
-import re
-from collections.abc import Callable
-from typing import Any
-
-
-class Changed(Exception):
-    """Celery is not as a patch expects."""
-
-
-def _name_of(owner: Any) -> str:
-    return str(getattr(owner, "__name__", type(owner).__name__))
-
-
-def expect_attributes(owner: Any, *names: str) -> None:
-    for name in names:
-        try:
-            inspect.getattr_static(owner, name)  # A property may not work before the start.
-        except AttributeError:
-            raise Changed(f"{_name_of(owner)} has no {name}") from None
-
-
-def expect_settable(cls: type, name: str) -> None:
-    expect_attributes(cls, name)
-    if isinstance(found := getattr(cls, name), property) and not found.fset:
-        raise Changed(f"{name} of {cls.__name__} cannot be set")
-
-
-def expect_parameters(function: Callable[..., Any], *names: str) -> None:
-    parameters = inspect.signature(function).parameters
-    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-        for name in names:
-            if name not in parameters:
-                raise Changed(f"{_name_of(function)} takes no {name}")
-
-
-def expect_module_to_use(module: str, *names: str) -> None:
-    """For attributes of objects that do not exist yet, and to know that Celery still reads what
-    a patch replaces. It passes where Celery is installed without its source."""
-    try:
-        source = inspect.getsource(importlib.import_module(module))
-    except OSError:
-        return
-    for name in names:
-        if not re.search(rf"\.{name}\b", source):
-            raise Changed(f"{module} does not use {name}")
-
-
-def replace(owner: Any, name: str, make: Callable[[Any], Any]) -> None:
-    """Replaces an attribute with what ``make`` makes of it, and sees that this has taken hold."""
-    expect_attributes(owner, name)
-    setattr(owner, name, new := make(getattr(owner, name)))
-    if getattr(owner, name) is not new:
-        raise Changed(f"{name} of {_name_of(owner)} cannot be replaced")
+__all__ = [
+    "Changed",
+    "expect_attributes",
+    "expect_module_to_use",
+    "expect_parameters",
+    "expect_settable",
+    "replace",
+]
