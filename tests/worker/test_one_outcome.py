@@ -101,6 +101,7 @@ def test_a_worker_that_was_taken_for_dead_keeps_its_outcome_to_itself(celery_set
 
 @pytest.mark.worker(concurrency=1)
 @pytest.mark.settings(singleton_lock_ttl=6)  # After half a lease, a marker stays anyway.
+@pytest.mark.settings(worker_enable_remote_control=False)  # Kombu would block the loop for it.
 @on_brokers("redis", "classic")
 def test_a_job_whose_acknowledgement_a_silent_link_has_swallowed_runs_once(
     celery_setup, broker, lock_server
