@@ -124,6 +124,11 @@ def is_mine(lease: Lease) -> bool:
     return lease.owner.thread == (os.getpid(), get_ident())
 
 
+def grants() -> list[Grant]:
+    """Every lease that this process's heartbeat is renewing."""
+    return [each for each in heartbeat.leases() if isinstance(each, Grant)]
+
+
 def held_by_this_thread(record: str) -> bool:
     """In any of its contexts."""
     return any(record in each.holder.records for each in heartbeat.leases() if is_mine(each))

@@ -1,8 +1,9 @@
-"""Background work: how its threads start, how they end, and how they survive an error.
+"""Background work: how its threads start and end, and the queues that hold work for them.
 
-``repeat`` uses a real thread, also where gevent or eventlet has patched threads into greenlets,
-because a greenlet that never yields would stop a green heartbeat. A real thread may not touch
-green locks, which logging and signals use: it hands such work back with ``in_foreground``.
+Every thread of the package starts here. ``repeat`` uses a real thread even where gevent or eventlet
+has patched threads into greenlets, because one greenlet that never yields would stop all others,
+and with them the renewal of leases. A real thread must not touch green locks, which logging and
+Celery's signals use, so it passes such calls to ``in_foreground``.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from kombu.utils.compat import detect_environment
 
@@ -24,18 +25,18 @@ from . import report
 
 T = TypeVar("T")
 
-#: Seconds between the times that a pausing thread looks whether it should end. It sleeps rather
-#: than wait for a lock, whose timeout follows the wall clock on some platforms.
-_LOOK_EVERY = 0.1
-#: Seconds for which a worker's end waits for its threads. One may be stuck on a silent server.
+#: Seconds between a pausing thread's checks of whether it should end. The thread sleeps rather than
+#: wait on a lock, because a lock's timeout follows the wall clock on some platforms.
+_CHECK_EVERY = 0.1
+#: Seconds for which ``wind_down`` waits for threads to end. One may be stuck on a silent server.
 _END_WITHIN = 1.0
 
 
 def per_process(make: Callable[[], T]) -> Callable[[], T]:
     """Returns a function that gives each process its own result of ``make``.
 
-    A forked process has none of its parent's threads, so it must not use what belongs to them.
-    The process id tells, since uWSGI forks without Python's hooks.
+    A forked process has none of its parent's threads, so it must not use their queues, locks or
+    sockets. A fork is recognised by the process id, because uWSGI forks without Python's hooks.
     """
     made: dict[int, T] = {}
 
@@ -46,36 +47,98 @@ def per_process(make: Callable[[], T]) -> Callable[[], T]:
     return of_this_process
 
 
+class CallQueue:
+    """Calls that one thread leaves for another to make, each once and in order.
+
+    It takes no lock, so any thread or signal handler may use it. With ``limit``, a full queue
+    drops its oldest call to make room for a new one.
+    """
+
+    def __init__(self, limit: int | None = None) -> None:
+        self._calls: deque[Callable[[], object]] = deque(maxlen=limit)
+
+    def __len__(self) -> int:
+        return len(self._calls)
+
+    def add(self, call: Callable[[], object]) -> None:
+        self._calls.append(call)
+
+    def run_all(self) -> None:
+        """Makes calls until none is left. An error is logged, and does not stop later calls."""
+        with suppress(IndexError):  # Another thread, which is also in here, took the last call.
+            while self._calls:
+                log_errors(self._calls.popleft())
+
+
+class WriteQueue(Generic[T]):
+    """Writes that must reach a server in order, and are tried again until they do.
+
+    Any thread or signal handler may ``add``, and one thread sends. A write stays in the queue while
+    it is being sent, so an empty queue means that the server has confirmed every write. A reply can
+    be lost, so each write must be safe to make twice.
+    """
+
+    def __init__(self) -> None:
+        self._writes: deque[T] = deque()
+
+    def __len__(self) -> int:
+        return len(self._writes)
+
+    def add(self, write: T) -> None:
+        self._writes.append(write)
+
+    def pending(self) -> list[T]:
+        return list(self._writes.copy())
+
+    def send_all(self, send: Callable[[T], object], retry_on: type[Exception]) -> None:
+        """Passes each write to ``send``, oldest first.
+
+        If ``send`` raises ``retry_on``, so does this method, and that write stays first for the
+        next try. Any other error is a bug: it is logged, and its write is dropped.
+        """
+        while self._writes:
+            try:
+                send(self._writes[0])
+            except retry_on:
+                raise
+            except Exception as error:
+                in_foreground(partial(report.bug, error))
+            self._writes.popleft()
+
+
 class _Background:
     """The background work of one process."""
 
     def __init__(self) -> None:
-        #: For each thread of ``repeat`` that is alive, the test of whether it should end.
+        #: For each live thread that ``repeat`` started, its ``until`` function.
         self.untils: dict[object, Callable[[], bool]] = {}
-        #: Those that have been started since the last ``wind_down``.
+        #: The on-demand threads that have been started since the last ``wind_down``.
         self.on_demand: deque[OnDemandThread] = deque()
-        #: Under gevent and eventlet: what real threads have left for a greenlet to do.
-        self.errands: deque[Callable[[], object]] = deque()
-        self.runs_errands = False
+        #: Under gevent and eventlet: the calls that real threads have left for a greenlet to make,
+        #: and whether that greenlet is running.
+        self.foreground_calls = CallQueue()
+        self.has_foreground_greenlet = False
 
-    def run_errands(self) -> None:
-        while self.untils or self.errands:
-            for _ in range(len(self.errands)):
-                log_errors(self.errands.popleft())
+    def run_foreground_calls(self) -> None:
+        """The body of that greenlet. It ends when no thread is left that could add a call."""
+        while self.untils or self.foreground_calls:
+            self.foreground_calls.run_all()
             time.sleep(0.05)
-        self.runs_errands = False
+        self.has_foreground_greenlet = False
 
 
 _background = per_process(_Background)
+_wind_down_hooks: list[Callable[[], None]] = []
 
 
 def green() -> str | None:
-    """The library that has patched this process, if any."""
+    """The library that has patched this process ("gevent" or "eventlet"), or None."""
     environment: str = detect_environment()
     return None if environment == "default" else environment
 
 
 def _original(module: str, name: str) -> Any:
+    """An attribute of the standard library, as it was before gevent or eventlet patched it."""
     if green() == "gevent":
         return importlib.import_module("gevent.monkey").get_original(module, name)
     if green() == "eventlet":
@@ -83,10 +146,15 @@ def _original(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
-def start(function: Callable[[], object], name: str) -> threading.Thread:
-    """Calls ``function`` once in a daemon thread, which is a greenlet under gevent and eventlet."""
+def start(
+    function: Callable[[], object], name: str, *, daemon: bool | None = True
+) -> threading.Thread:
+    """Calls ``function`` once in a new thread, which is a greenlet under gevent and eventlet.
+
+    With ``daemon=None``, the new thread is a daemon only if the calling thread is one.
+    """
     thread = threading.Thread(
-        target=log_errors, args=[function], name=f"singleton-{name}", daemon=True
+        target=log_errors, args=[function], name=f"singleton-{name}", daemon=daemon
     )
     thread.start()
     return thread
@@ -102,57 +170,60 @@ def repeat(
 ) -> None:
     """Calls ``step`` again and again in a real thread, pausing for the seconds that it returns.
 
-    Once ``until`` is true, also in the middle of a pause, the thread calls ``then`` and ends.
-    Any thread may call ``until``, so it must be cheap and change nothing. With ``may_be_green``
-    it is a greenlet under gevent and eventlet, and so can use green locks and sockets.
+    If ``step`` raises, the error is logged and the thread goes on after a short pause. Once
+    ``until`` is true, even in the middle of a pause, the thread calls ``then`` and ends. Any thread
+    may call ``until``, so it must be cheap and change nothing. With ``may_be_green``, the thread is
+    a greenlet under gevent and eventlet, and so can use green locks and sockets.
     """
-    background, key, is_usual = _background(), object(), may_be_green or not green()
-    sleep = time.sleep if is_usual else _original("time", "sleep")
+    background, key, uses_threading = _background(), object(), may_be_green or not green()
+    sleep = time.sleep if uses_threading else _original("time", "sleep")
 
     def loop() -> None:
         try:
             step_at = 0.0
             while not until():
                 if (pause := step_at - monotonic()) > 0:
-                    sleep(min(pause, _LOOK_EVERY))
+                    sleep(min(pause, _CHECK_EVERY))
                 else:
-                    pause = log_errors(step) or _LOOK_EVERY
-                    step_at = monotonic() + pause
+                    pause = log_errors(step)
+                    step_at = monotonic() + (_CHECK_EVERY if pause is None else pause)
             log_errors(then)
         finally:
             background.untils.pop(key, None)
 
     background.untils[key] = until
-    if is_usual:
+    if uses_threading:
         start(loop, name)
         return
-    if not background.runs_errands:
-        background.runs_errands = True
-        start(background.run_errands, "errands")
+    if not background.has_foreground_greenlet:
+        background.has_foreground_greenlet = True
+        start(background.run_foreground_calls, "foreground")
     _original("_thread", "start_new_thread")(loop, ())
 
 
 class OnDemandThread:
-    """A thread that starts when it is first needed, and may serve more than one worker or none.
+    """A thread that starts when it is first needed, and belongs to the process, not to a worker.
 
-    After ``wind_down`` it ends as soon as it has no work, and starts again if more comes.
-    ``run`` gets an ``until``, and must start the thread by ``repeat``.
+    After ``wind_down`` it ends as soon as ``has_work`` is false, and starts again if more work
+    comes. ``run`` must start the thread with ``repeat``, passing on the ``until`` that it is given.
     """
 
     def __init__(
         self, run: Callable[[Callable[[], bool]], None], has_work: Callable[[], bool]
     ) -> None:
         self._run, self._has_work = run, has_work
-        #: Stands for the thread that is to stay. Any other ends.
+        #: Identifies the newest thread, or is None once that has been told to end when idle. An
+        #: older thread that is still finishing its work sees that it has been replaced, and ends.
         self._current: object | None = None
 
     @property
     def is_wanted(self) -> bool:
-        """Whether it has been started, and not been told to end since."""
+        """Whether the thread has been started, and has not been told to end since."""
         return self._current is not None
 
     def ensure_running(self) -> None:
-        """Call it after adding the work. It takes no lock, so an interruption strands none."""
+        """Call this after adding the work. It takes no lock, because an exception from a signal
+        handler, such as a soft time limit, could leave one locked."""
         if self._current is None:
             try:
                 self._current = new = object()
@@ -170,28 +241,37 @@ class OnDemandThread:
         return not self._has_work() if current is None else current is not thread
 
 
+def at_wind_down(hook: Callable[[], None]) -> None:
+    """Has every ``wind_down`` call ``hook``, which tells idle threads of its own to end."""
+    _wind_down_hooks.append(hook)
+
+
 def wind_down() -> None:
-    """Call it at a worker's end, after its own threads have been told to end. It ends the
-    on-demand threads that have no work, and waits briefly for all that are ending."""
+    """A worker calls this at its end, after it has told its own threads to end. This tells the
+    process's shared threads to end once they are idle, and waits briefly for all that can end."""
     background, deadline = _background(), monotonic() + _END_WITHIN
-    with suppress(IndexError):  # Another worker, which ends too, has taken the last.
+    for hook in _wind_down_hooks:
+        log_errors(hook)
+    with suppress(IndexError):  # Another worker in this process, also ending, took the last one.
         for _ in range(len(background.on_demand)):
             background.on_demand.popleft().end_when_idle()
     while monotonic() < deadline and any(until() for until in background.untils.copy().values()):
         time.sleep(0.01)
 
 
-def in_foreground(errand: Callable[[], object]) -> None:
-    """Has a greenlet do it if this process is green, and else does it at once."""
+def in_foreground(call: Callable[[], object]) -> None:
+    """Makes a call that may use green locks, such as one that logs. Under gevent and eventlet a
+    greenlet makes it shortly, since the caller may be a real thread. Elsewhere it is made now."""
     background = _background()
-    if background.runs_errands:
-        background.errands.append(errand)
+    if background.has_foreground_greenlet:
+        background.foreground_calls.add(call)
     else:
-        errand()
+        call()
 
 
 def log_errors(step: Callable[[], Any]) -> Any:
-    """Calls it, and logs what it raises. One message must not stop a thread or a worker."""
+    """Returns the result of ``step``, or logs its exception as a bug and returns None. An error
+    in the handling of one message must not end a background thread or a worker."""
     try:
         return step()
     except Exception as error:
