@@ -45,6 +45,8 @@ class Publisher:
         #: False from a failure until the broker is seen to take messages again. Meanwhile every
         #: copy fails at once, and none is left in a socket to arrive when it is no longer wanted.
         self.is_working = True
+        #: While it is not working, when to find out next whether the broker has recovered.
+        self._try_at = 0.0
 
     def publish(self, copy: Copy, then: OnOutcome) -> None:
         """``then`` is called in the publisher's thread. Copies are sent in the order given."""
@@ -73,7 +75,7 @@ class Publisher:
         while not self._closed:
             with self._changed:
                 if not (self._unsent or self._closed):
-                    self._changed.wait(None if self.is_working else _TRY_AGAIN)
+                    self._changed.wait(None if self.is_working else self._try_at - monotonic())
                 batch = [self._unsent.popleft() for _ in range(min(len(self._unsent), _BATCH))]
             confirmed = self._send([copy for copy, _ in batch]) if self.is_working else set()
             for position, (_, then) in enumerate(batch):
@@ -81,8 +83,9 @@ class Publisher:
             with self._changed:
                 self._unfinished, self._progress_at = self._unfinished - len(batch), monotonic()
                 self._changed.notify_all()
-            if not (self.is_working or batch or self._closed):
+            if not (self.is_working or self._closed) and monotonic() >= self._try_at:
                 self.is_working = self._has_recovered()
+                self._try_at = monotonic() + _TRY_AGAIN
         self._disconnect()
 
     def _send(self, copies: Sequence[Copy]) -> set[int]:
@@ -99,6 +102,7 @@ class Publisher:
                 if was_connected and not isinstance(error, TimeoutError):
                     continue  # The connection may have died unnoticed while it was idle.
                 self.is_working, cause = False, type(error).__name__
+                self._try_at = monotonic() + _TRY_AGAIN
             break
         if failures := len(copies) - len(confirmed):
             text = "The broker has not taken %d copies of messages (%s). The originals are kept."
