@@ -1,4 +1,5 @@
-"""One connection, which runs scripts in the current epoch."""
+"""One connection to the locks' Redis. It sends the server's epoch with each script, and reads the
+epoch again when a script finds that it has changed."""
 
 from __future__ import annotations
 
@@ -9,25 +10,30 @@ from typing import Any
 
 import redis
 
-from .scripts import script
+from .scripts import ScriptRunner, script
 from .server import Server, info_of
 
+#: One word of a request in Redis's protocol: its length, and its bytes.
 _WORD = b"$%d\r\n%b\r\n"
-#: Each new epoch costs a try. More than a few in a row is no restart, but servers that take turns.
+#: How often a script is sent before giving up, if it finds another epoch each time. One restart
+#: changes the epoch once. More changes in a row mean that one address leads to several servers.
 _MOST_EPOCHS = 4
+#: Matches the text of an error that was raised inside a script.
 _IN_A_SCRIPT = re.compile(r"user_script|WRONGTYPE")
-#: What a server says when it will not serve anyone, which can also come from inside a script.
+#: Matches the text of an error by which the server refuses a command, whatever the keys hold. That
+#: is an outage and no ``ScriptError``, even if the command was a script's.
 _REFUSAL = re.compile(r"OOM|READONLY|NOPERM|ACL|MISCONF|NOREPLICAS|MASTERDOWN|BUSY|can't|allowed")
 
 
 class ScriptError(Exception):
-    """The server works, but a script failed on what it found."""
+    """The server works, but a script failed on what it found in its keys."""
 
 
 @lru_cache(maxsize=64)
-def _template(name: str, loaded: bool, keys: int, epoch_key: bytes, epoch: bytes) -> bytes:
-    """A script's request, with a gap for each of its keys and one for its arguments."""
-    call = (b"EVALSHA", script(name).sha) if loaded else (b"EVAL", script(name).source)
+def _template(name: str, by_hash: bool, keys: int, epoch_key: bytes, epoch: bytes) -> bytes:
+    """A script's request, packed in advance as a ``%`` format. The caller fills in the length and
+    the bytes of each of the ``keys`` keys, and then those of the encoded arguments."""
+    call = script(name).command(by_hash)
     words = (*call, b"%d" % (keys + 1), epoch_key, *[None] * keys, epoch, None)
     packed = (_WORD % (len(w), w.replace(b"%", b"%%")) if w is not None else _WORD for w in words)
     return b"*%d\r\n%b" % (len(words), b"".join(packed))
@@ -38,8 +44,11 @@ class Connection:
         self._server = server
         self.node = server.node = server.address.locate()
         self._redis = server.address.connection(self.node)
-        self._loaded: set[str] = set()  # The scripts that the server has.
-        self._unread = 0  # Replies that nobody has waited for.
+        # NOSCRIPT can be the only sign that a proxy has switched to another server. So it is raised
+        # to the pool, which then opens a new connection and reads the epoch again.
+        self._scripts = ScriptRunner(resend=False)
+        #: How many replies are still to be read, to scripts that were sent without ``wait``.
+        self._unread = 0
         #: Seconds to wait for a reply, if that is to be less than the socket's timeout.
         self.reply_within: float | None = None
 
@@ -55,8 +64,9 @@ class Connection:
         self._server.read_epoch(self._redis)
 
     def check_epoch(self) -> None:
-        """Greets the server again if it is another, or has lost the epoch. Behind a proxy, a
-        failover leaves this connection open, and the new master has a copy of the old epoch."""
+        """Reads the epoch again if the stored one has changed, or another server answers. Behind
+        a proxy, a failover leaves this connection open and the new master has a copy of the old
+        epoch, so that only its ``run_id`` shows the change."""
         server = self._server
         changed = self.command("HGET", server.epoch_key, "id") != server.epoch
         run_id = server.info.get("run_id")
@@ -71,30 +81,36 @@ class Connection:
     def run(
         self, name: str, keys: Sequence[str], arguments: bytes, wait: bool
     ) -> bytes | ScriptError:
-        """A script's reply. Without ``wait`` it is only sent, and may be lost."""
-        server = self._server
-        gaps: list[int | bytes] = []
-        for key in map(server.key, keys):
-            gaps += (len(key), key)
+        """Runs a script and returns its reply. Without ``wait`` it may return ``b""`` as soon as
+        the script is sent, and the caller never learns whether the script ran."""
+        fields: list[int | bytes] = []
+        for key in map(self._server.key, keys):
+            fields += (len(key), key)
+        fields += (len(arguments), arguments)
         for _ in range(_MOST_EPOCHS):
-            loaded = name in self._loaded
-            template = _template(name, loaded, len(keys), server.epoch_key, server.epoch)
-            self._redis.send_packed_command([template % (*gaps, len(arguments), arguments)], False)
-            if loaded and not wait:
-                self._unread += 1
-                return b""
-            self._skip_unread()
             try:
-                reply: bytes | None = self._read()
+                reply = self._scripts.run(name, self._send, len(keys), tuple(fields), wait)
             except redis.ResponseError as error:
                 if type(error) is not redis.ResponseError or not _is_scripts_fault(str(error)):
                     raise
                 return ScriptError(error)
-            self._loaded.add(name)
-            if reply is not None:
+            if reply is not None:  # A script returns nil if it was sent with an old epoch.
                 return reply
             self.read_epoch()
         raise redis.ResponseError("the epoch keeps changing")
+
+    def _send(
+        self, name: str, by_hash: bool, keys: int, fields: tuple[int | bytes, ...], wait: bool
+    ) -> bytes | None:
+        """A script that is sent by source is always waited for, to know that the server has it."""
+        template = _template(name, by_hash, keys, self._server.epoch_key, self._server.epoch)
+        self._redis.send_packed_command([template % fields], False)
+        if by_hash and not wait:
+            self._unread += 1
+            return b""
+        self._skip_unread()
+        reply: bytes | None = self._read()
+        return reply
 
     def _read(self) -> Any:
         if self.reply_within and not self._redis.can_read(self.reply_within):
@@ -106,8 +122,8 @@ class Connection:
             self._unread -= 1
             try:
                 self._redis.read_response()
-            except redis.ResponseError:
-                self._loaded.clear()
+            except redis.ResponseError:  # It may be NOSCRIPT.
+                self._scripts.forget_cache()
 
 
 def _is_scripts_fault(message: str) -> bool:

@@ -7,16 +7,14 @@ import json
 import logging
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from time import monotonic
 from typing import Any, Literal
 
 from redis import Redis
-from redis.exceptions import NoScriptError
 
 from ...runtime import report, threads
-from ...store.scripts import script
+from ...store.scripts import ScriptRunner, script
 
 #: Messages in one script, which blocks Redis for some 10 µs each.
 BATCH = 5000
@@ -42,7 +40,7 @@ class RegistryClient:
             f"{self._unacked}.latest",
         ]
         self.visibility_timeout = float(channel.visibility_timeout)
-        self._loaded: set[str] = set()
+        self._scripts = ScriptRunner(resend=True)
 
     @classmethod
     def with_own_pool(cls, channel: Any, timeout: float) -> RegistryClient:
@@ -67,13 +65,11 @@ class RegistryClient:
     def run(self, name: str, holder: str, *args: Any, lists: Sequence[str] = ()) -> Any:
         """Runs a script of ``lua/``. ``lists`` are the keys of the lists that it may push to."""
         keys = [*self._shared_keys, self._held_by(holder), *lists]
-        source, sha = script(name, __package__)
-        if name in self._loaded:
-            with suppress(NoScriptError):
-                return self._redis.evalsha(sha, len(keys), *keys, holder, *args)
-        reply = self._redis.eval(source, len(keys), *keys, holder, *args)
-        self._loaded.add(name)
-        return reply
+        return self._scripts.run(name, self._send, len(keys), *keys, holder, *args)
+
+    def _send(self, name: str, by_hash: bool, *words: Any) -> Any:
+        command, source_or_hash = script(name, __package__).command(by_hash)
+        return self._redis.execute_command(command.decode(), source_or_hash, *words)
 
     def entries_of(self, holder: str) -> list[str]:
         """In the order of their arrival."""

@@ -120,6 +120,16 @@ def test_a_full_server_takes_every_write(connect, client, caplog):
     assert logged(caplog) == []
 
 
+def test_a_server_that_has_lost_the_scripts_is_sent_them_again(connect, client, caplog):
+    registry = connect()
+    registry.add(message("before"), "celery")
+    client.script_flush()
+
+    registry.add(message("after"), "celery")
+
+    assert (sorted(client.hkeys("unacked")), logged(caplog)) == (["after", "before"], [])
+
+
 def test_a_message_is_filed_at_once_while_other_writes_are_pending(connect, client):
     registry, go_on = connect(), threading.Event()
     registry.confirm(lambda: go_on.wait(TIMEOUT))  # This holds up the writer.
