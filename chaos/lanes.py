@@ -80,7 +80,8 @@ def _all_lanes(setup: Setup) -> Iterator[Lane]:
     yield Lane("network", 2, dict.fromkeys(_OF_LOCK_LINKS, clients))
 
     of_redis = [faults.restart_redis, faults.flush_redis, faults.freeze_redis, faults.fill_redis]
-    of_broker = [faults.restart_broker]
+    # RabbitMQ's dead letters are the evidence of what limits drop, and a restart loses some.
+    of_broker = [] if setup.limits else [faults.restart_broker]
     of_broker += [faults.memory_alarm] if setup.rabbitmq else [faults.fill_broker]
     if not setup.shared:  # An old snapshot of a broker would lose messages, whatever workers do.
         of_redis += [faults.restore_snapshot]
