@@ -19,7 +19,7 @@ _DEFAULTS = {"seconds": 60, "rate": 4, "ordinary_rate": 2, "calm": 1}
 #: The released version is known to fail under these, so a run beside it leaves them out.
 _TOO_HARD_FOR_THE_RELEASE = (
     *("stall_main", "soft_shutdown", "silence_broker", "memory_alarm"),
-    *("fill_redis", "fill_broker", "restore_snapshot"),
+    *("fill_redis", "fill_broker", "restore_snapshot", "drop_broker_reply"),
 )
 
 

@@ -152,10 +152,11 @@ def silence(side: Side, node: str, seconds: float) -> None:
 
 
 def drop_replies(side: Side, node: str, seconds: float) -> None:
+    """Every second reply to a script of the locks is lost, and its connection with it."""
     deadline = time.monotonic() + seconds
 
     def is_script(request: bytes) -> bool:
-        return b"EVALSHA" in request and time.monotonic() < deadline
+        return b"EVALSHA" in request and b"{singleton}" in request and time.monotonic() < deadline
 
     while (left := deadline - time.monotonic()) > 0:
         side.lock_links[node].drop_reply(is_script, side.servers.locks.master.port).wait(left)
@@ -178,6 +179,17 @@ def refuse_broker(side: Side, node: str, seconds: float) -> None:
     side.broker_links[node].refuse()
     time.sleep(seconds)
     side.broker_links[node].heal()
+
+
+def drop_broker_reply(side: Side, node: str, seconds: float) -> None:
+    """A Redis broker notes a delivery or an acknowledgement, and the worker does not hear so."""
+    deadline = time.monotonic() + seconds
+
+    def is_of_unacked(request: bytes) -> bool:
+        return b"unacked" in request and time.monotonic() < deadline
+
+    link = side.broker_links[node]
+    link.drop_reply(is_of_unacked, side.servers.broker.master.port).wait(seconds)
 
 
 def silence_broker(side: Side, node: str, seconds: float) -> None:

@@ -20,7 +20,7 @@ FORGETS = ("restart_redis", "flush_redis", *GOES_BACK)
 ENDS_WORKER = ("kill_worker", "stop_worker", "shut_down", "soft_shutdown", "crash")
 #: After these, Celery connects to the broker again. It does so when a write is refused, too.
 BREAKS_BROKER_CONNECTION = (
-    *("cut_broker", "refuse_broker"),
+    *("cut_broker", "refuse_broker", "drop_broker_reply"),
     *("restart_broker", "fail_over_broker", "fill_broker"),
 )
 #: While these last, nothing passes between the broker and a worker, but the connection stays.

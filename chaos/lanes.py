@@ -77,7 +77,9 @@ def _all_lanes(setup: Setup) -> Iterator[Lane]:
         | {faults.rolling_deploy: ["workers"]},
     )
     yield Lane("added workers", 15, {faults.add_worker: list(ADDED)})
-    yield Lane("network", 2, dict.fromkeys(_OF_LOCK_LINKS, clients))
+    of_replies = {} if setup.rabbitmq else {faults.drop_broker_reply: workers}
+    of_lock_links = dict.fromkeys(_OF_LOCK_LINKS, clients)
+    yield Lane("network", 2, of_lock_links | (of_replies if setup.shared else {}))
 
     of_redis = [faults.restart_redis, faults.flush_redis, faults.freeze_redis, faults.fill_redis]
     # RabbitMQ's dead letters are the evidence of what limits drop, and a restart loses some.
@@ -90,7 +92,7 @@ def _all_lanes(setup: Setup) -> Iterator[Lane]:
         of_broker += [faults.fail_over_broker]
     yield Lane("redis", 10, dict.fromkeys(of_redis, ("redis",)))
     if not setup.shared:
-        yield Lane("broker's network", 5, dict.fromkeys(_OF_BROKER_LINKS, clients))
+        yield Lane("broker's network", 5, dict.fromkeys(_OF_BROKER_LINKS, clients) | of_replies)
         yield Lane("broker", 60 if setup.rabbitmq else 20, dict.fromkeys(of_broker, ("broker",)))
 
 
