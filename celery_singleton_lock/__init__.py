@@ -1,6 +1,6 @@
 """Mutual exclusion for Celery tasks, through Redis."""
 
-from . import pickles, signals
+from . import installation, pickles, signals
 from .config.locks import Lock
 from .errors import (
     ConfigurationError,
@@ -19,7 +19,8 @@ from .locking.lease import Lease
 from .ops.status import LockStatus
 from .task import SingletonTask
 
-pickles.keep_names()
+installation.install()
+pickles.register_module_names()
 
 __all__ = [
     "ConfigurationError",

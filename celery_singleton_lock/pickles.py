@@ -17,7 +17,7 @@ from .store.admin import Entry
 
 _ERRORS = [each for each in vars(errors).values() if isinstance(each, type)]
 
-#: The names that this release writes. They are those of 0.2.0, which can therefore read them.
+#: The module names that this release writes into pickles. 0.2.0 has the same, and so can read them.
 _WRITTEN: dict[str, list[Any]] = {
     "config.locks": [Lock, Rate],
     "errors": _ERRORS,
@@ -25,15 +25,15 @@ _WRITTEN: dict[str, list[Any]] = {
     "ops.status": [LockStatus],
     "store.admin": [Entry],
 }
-#: The other names that 0.1 wrote.
+#: The names that only 0.1 wrote. This release reads them, and never writes them.
 _ONLY_READ: dict[str, list[Any]] = {
     "locks": [Lock],
     "result": [OwnResult, JoinedResult],
 }
 
 
-def keep_names() -> None:
-    """Makes each name above importable, which is how pickle finds a class."""
+def register_module_names() -> None:
+    """Makes each class importable under its module names above, which is how pickle finds it."""
     for path, classes in (_ONLY_READ | _WRITTEN).items():
         name = f"{__package__}.{path}"
         module = sys.modules.setdefault(name, ModuleType(name))

@@ -1,7 +1,8 @@
-"""The countdowns that this library gives a call: its debounce, and what ``max_wait`` leaves of one.
+"""Rounds the countdowns that this library gives a call: a debounce, or one that ``max_wait`` cut.
 
-With quorum queues, Celery has RabbitMQ hold a delayed message. It cuts the countdown to whole
-seconds for that, and kombu refuses 0. So there, no countdown may be between 0 and 1.
+With quorum queues, Celery has RabbitMQ delay a message. For that it rounds the countdown down to
+whole seconds, and kombu raises an error for 0. So with those queues, a countdown between 0 and 1 s
+cannot be sent.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ def at_most(seconds: float, app: Celery) -> float | None:
 
 
 def _is_too_short(seconds: float, app: Celery) -> bool:
+    """Whether the countdown is under a second, and the app uses quorum queues."""
     if seconds >= 1:
         return False
     transport = app.producer_pool.connections.connection.transport  # This does not connect.

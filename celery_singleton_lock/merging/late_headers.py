@@ -1,13 +1,13 @@
-"""Headers that are added after ``apply_async`` has been passed: by a base class beneath ours, by
-the app's ``send_task`` or ``amqp`` class, or by a ``before_task_publish`` receiver.
+"""Headers that other code adds to a message after ``SingletonTask.apply_async`` has passed it on.
 
-Where there is such code, a call's identity is known only in the last of those receivers. That is
-too late to save the message, but not to merge the call.
+That code can be a later base class of the task, the app's ``send_task`` or ``amqp`` class, or a
+``before_task_publish`` receiver. Headers can decide which job a call is, so where such code exists,
+the call claims its job in the last of those receivers. By then the message will be sent even if it
+is a duplicate, but the call can still be merged.
 """
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,25 +15,27 @@ from typing import Any
 from celery import signals
 
 from ..config.headers import HEADER
+from ..patches import receivers
 
-#: Packages whose headers never count, and Celery itself.
-_KNOWN = frozenset((
+#: Packages that add no header that could make two calls different jobs: Celery, this library, and
+#: tracers and loggers.
+_HARMLESS_PACKAGES = frozenset((
     "celery", __name__.partition(".")[0],
     "asgi_correlation_id", "ddtrace", "django_guid", "django_structlog", "elasticapm",
     "newrelic", "opentelemetry", "scout_apm", "sentry_sdk",
 ))  # fmt: skip
 
-#: Is given a message's headers and body.
-Look = Callable[[dict[str, Any], Any], None]
+#: It is given a message's headers, which it may change, and the message's body.
+Inspector = Callable[[dict[str, Any], Any], None]
 
-#: By the name of the message that is being published.
-_looks: dict[str, Look] = {}
+#: The inspector of each message that is being published, by the "call" in this library's header.
+_inspectors: dict[str, Inspector] = {}
 
 
 def _is_from(packages: Collection[str], function: Any) -> bool:
-    """Whether it, and each function that it wraps, is from one of these packages."""
+    """Whether the function, and each function that it wraps, is from one of these packages."""
     while function is not None:
-        code = getattr(function, "_self_wrapper", function)  # wrapt's proxies look like the inner.
+        code = receivers.wrapper_behind_proxy(function)
         module = getattr(code, "__globals__", {}).get("__name__") or type(code).__module__
         if module.partition(".")[0] not in packages:
             return False
@@ -42,33 +44,41 @@ def _is_from(packages: Collection[str], function: Any) -> bool:
 
 
 def may_come(apply_async: Callable[..., Any], app: Any) -> bool:
-    for _, receiver in signals.before_task_publish.receivers:
-        if not _is_from(_KNOWN, receiver() if isinstance(receiver, weakref.ref) else receiver):
+    """Whether any code that might add a counted header stands between here and the broker.
+
+    ``apply_async`` is that of the task's next class after ``SingletonTask``.
+    """
+    for receiver in receivers.receivers_of(signals.before_task_publish):
+        if not _is_from(_HARMLESS_PACKAGES, receiver):
             return True
     steps = apply_async, app.send_task, app.amqp.create_task_message, app.amqp.send_task_message
-    return not all(_is_from(_KNOWN, step) for step in steps)
+    return not all(_is_from(_HARMLESS_PACKAGES, step) for step in steps)
 
 
 def only_celery_publishes(apply_async: Callable[..., Any], app: Any) -> bool:
-    """Whether no other code, not even a tracer, would see an exception that a router raises."""
+    """Whether only Celery's own code runs between here and the router.
+
+    A duplicate call can then be stopped by an exception from the router. Any other code on the way,
+    even a tracer, would see that exception and might report it.
+    """
     return all(_is_from(("celery",), step) for step in (apply_async, app.send_task))
 
 
-def _last_receiver(headers: dict[str, Any] | None = None, body: Any = None, **_: Any) -> None:
-    header = headers.get(HEADER) if _looks and headers else None
-    if headers and isinstance(header, dict) and (look := _looks.pop(str(header.get("call")), None)):
-        look(headers, body)
+def _run_inspector(headers: dict[str, Any] | None = None, body: Any = None, **_: Any) -> None:
+    """The last receiver of ``before_task_publish``. Messages without an inspector pass through."""
+    header = headers.get(HEADER) if _inspectors and headers else None
+    call = str(header.get("call")) if isinstance(header, dict) else ""
+    if headers and (inspector := _inspectors.pop(call, None)):
+        inspector(headers, body)
 
 
 @contextmanager
-def last_look(call: str, look: Look) -> Iterator[None]:
-    """Shows ``look`` the message of that name, once nothing else will change it."""
-    signal = signals.before_task_publish
-    if not signal.receivers or signal.receivers[-1][1] is not _last_receiver:
-        signal.disconnect(_last_receiver)
-        signal.connect(_last_receiver, weak=False)
-    _looks[call] = look
+def last_look(call: str, inspector: Inspector) -> Iterator[None]:
+    """Calls ``inspector`` when the block publishes the message of ``call``, after all other code
+    has changed that message."""
+    receivers.connect_last(signals.before_task_publish, _run_inspector)
+    _inspectors[call] = inspector
     try:
         yield
     finally:
-        _looks.pop(call, None)
+        _inspectors.pop(call, None)

@@ -1,4 +1,7 @@
-"""What a call returns. Several callers can hold one id, and none may spoil it for the others."""
+"""The result objects that ``apply_async`` returns.
+
+Merged calls share one task id, so no caller may delete that result or end a subscription to it.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +17,10 @@ from celery.exceptions import TimeoutError as ResultTimeout
 from celery.result import AsyncResult, assert_will_not_block
 
 from ..errors import ResultUnavailable
+from ..patches.results import adopt_result
 from ..store import Message, Unavailable, locking_store, store_of
 from .header import text_of
-from .result_sets import mend_join, poll_pause
-
-mend_join()
+from .result_sets import poll_pause
 
 
 class OwnResult(AsyncResult):
@@ -29,13 +31,14 @@ class OwnResult(AsyncResult):
     message: Message | None = None
 
     def forget(self) -> None:
-        """Leaves a result that other calls share to expire by itself."""
+        """Deletes the result, unless other calls share it or Redis cannot say. Then it expires."""
         with suppress(Unavailable):
             if not (self.message and store_of(self.app).is_result_shared(self.message)):
                 super().forget()
 
     def revoke(self, *args: Any, **kwargs: Any) -> None:
-        # Workers hear of it a moment later. The very next call must not join this job.
+        # Workers hear of a revoke only a moment later. It is noted in Redis first, so that this
+        # caller's very next call cannot join the revoked job.
         with suppress(Unavailable):
             if store := locking_store(self.app):
                 store.revoke([text_of(self.id)])
@@ -45,12 +48,12 @@ class OwnResult(AsyncResult):
 class JoinedResult(OwnResult):
     """The result of the job that a call was merged into.
 
-    It polls. A backend's subscription serves one result object for each id, and that is the
-    first caller's.
+    It polls the backend. A backend's subscription serves only one result object for each id in a
+    process, and the call that sent the message may need it.
     """
 
     joined = True
-    #: Whether the job had already ended.
+    #: Whether the job had already ended when the call joined it, as ``min_interval`` allows.
     finished = False
 
     @property
@@ -82,6 +85,7 @@ class JoinedResult(OwnResult):
         on_message: Callable[[dict[str, Any]], object] | None,
         on_interval: Callable[[], object] | None,
     ) -> None:
+        """Returns once the job has ended. It raises if the result cannot come, or comes late."""
         if self.app.conf.task_always_eager:
             raise ResultUnavailable(f"this call joined {self.id}, which only pretends to run")
         if isinstance(self.backend, RPCBackend):
@@ -111,16 +115,19 @@ class JoinedResult(OwnResult):
             time.sleep(poll_pause(waited, interval))
 
     def forget(self) -> None:
-        """Leaves the shared result alone."""
+        """Does nothing, because other callers share the result."""
 
     def __del__(self) -> None:
-        """Celery would end the subscription to this id, which is the first caller's."""
+        """Does nothing. Celery's would end the subscription of the call that sent the message."""
 
 
 def own_result(task: Any, make: Callable[[], Any]) -> Any:
-    """This is ``task.AsyncResult()``. ``make`` calls the method that the task's class has."""
+    """Intercepts ``task.AsyncResult()``, and makes what it returns an ``OwnResult``.
+
+    ``make`` calls the ``AsyncResult`` method of the task's class.
+    """
     if isinstance(result := make(), AsyncResult):
-        result.app = task.app  # AbortableTask, for one, leaves it the current app.
+        result.app = task.app  # AbortableTask, for example, gives its result the current app.
         _add_class(OwnResult, result)
     return result
 
@@ -139,23 +146,28 @@ def load_joined_result(make: Callable[..., Any], args: tuple[Any, ...]) -> Joine
 
 
 def _add_class(kind: Any, result: Any) -> None:
-    """Adds ``kind`` to the result's class in place, since only the task knows how to make one."""
-    cls = vars(type(result)).get("_task_result_class", type(result))
-    # Each app derives a class from AsyncResult that adds nothing but the app.
+    """Makes the result an instance of ``kind``, which is ``OwnResult`` or ``JoinedResult``.
+
+    If the task has a result class of its own, the result stays an instance of that too.
+    """
+    # If the result has been here before, its class is a combined one. Start from the task's again.
+    cls = vars(type(result)).get("singleton_base", type(result))
+    # Each app has a subclass of AsyncResult, with the same name, which adds nothing but the app.
     is_celerys = (cls.__module__, cls.__name__) == (AsyncResult.__module__, AsyncResult.__name__)
     if not isinstance(result, kind):
-        result.__class__ = kind if is_celerys or cls is OwnResult else _combined(cls, kind)
+        adopt_result(result, kind if is_celerys or cls is OwnResult else _combined(cls, kind))
 
 
 @lru_cache
 def _combined(cls: Any, kind: Any) -> type:
-    """The task's result class comes first, so its methods reach ours through ``super()``."""
+    """Returns a subclass of both. ``cls``, the task's result class, comes first, so that its
+    methods reach those of ``kind`` through ``super()``."""
 
     def reduce(result: OwnResult) -> tuple[Any, ...]:
-        """The combined class has no name that pickle could find, so the task's stands for it."""
+        """Pickle cannot import the combined class, so a pickle names ``cls`` in its place."""
         make, args, *rest = cls.__reduce__(result)
         make = cls if make is type(result) else make
         return (load_joined_result, (make, args), *rest) if result.joined else (make, args, *rest)
 
-    attributes = {"__module__": cls.__module__, "__reduce__": reduce, "_task_result_class": cls}
+    attributes = {"__module__": cls.__module__, "__reduce__": reduce, "singleton_base": cls}
     return type(cls.__name__, (cls, kind), attributes)

@@ -1,14 +1,10 @@
-"""Makes Celery's ``ResultSet`` give every value when results share an id.
+"""Waits for a set of results of which some share a task id, as the results of merged calls do.
 
-Its native join keeps one place for each id, and leaves ``None`` in the others. The method is
-replaced on Celery's own class, because a set that starts with another task's result, or that was
-restored from the backend, never asks this library.
+``patches/results.py`` has Celery's ``ResultSet.join_native`` come here for such sets, and says why.
 """
 
 from __future__ import annotations
 
-import functools
-import inspect
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -20,33 +16,20 @@ from celery.backends.rpc import RPCBackend
 from celery.exceptions import TimeoutError as ResultTimeout
 from celery.result import ResultSet, assert_will_not_block
 
-_join_native = ResultSet.join_native
-
 OnMessage = Callable[[dict[str, Any]], object]
 
 
-def mend_join() -> None:
-    ResultSet.join_native = _join
-
-
 def poll_pause(waited: float, interval: float | None) -> float:
-    """Seconds until the next look at the backend: short at first, and ``interval`` at most."""
+    """Seconds until the next poll of the backend. It grows with ``waited``, up to ``interval``."""
     return min(interval or 0.5, 0.002 + waited / 10)
 
 
-@functools.wraps(_join_native)
-def _join(results: ResultSet, /, *args: Any, **kwargs: Any) -> Any:
-    if not _may_share_an_id(results):
-        return _join_native(results, *args, **kwargs)
-    _, *options = inspect.signature(_join_native).bind(results, *args, **kwargs).arguments.items()
-    return _join_as_they_end(results, **dict(options))
+def may_share_an_id(results: ResultSet) -> bool:
+    """Whether two results in the set have one id, or one may share its id with another caller.
 
-
-def _may_share_an_id(results: ResultSet) -> bool:
-    """Within the set, or perhaps with a caller outside it.
-
-    Celery 5.5 keeps one subscription for each id, which either of them could end for both. With
-    ``rpc://`` only the first caller ever subscribes.
+    The second case matters because Celery 5.5 keeps one subscription for each id in a process, and
+    whichever caller finishes first ends it for both. That cannot happen with ``rpc://``, where only
+    the caller that sent the message subscribes.
     """
     leaves = _leaves(results)
     return len({leaf.id for leaf in leaves}) < len(leaves) or any(
@@ -66,7 +49,7 @@ def _leaves(result: Any) -> list[Any]:
     return [leaf for member in result.results or () for leaf in _leaves(member)]
 
 
-def _join_as_they_end(
+def join_by_polling(
     results: ResultSet,
     timeout: float | None = None,
     propagate: bool = True,
@@ -76,52 +59,58 @@ def _join_as_they_end(
     on_interval: Callable[[], object] | None = None,
     **options: Any,
 ) -> list[Any] | None:
-    """Like Celery's native join, it raises at the first failure and calls back as results end."""
+    """Returns each member's value. Like Celery's native join, it raises at the first failure, and
+    with ``callback`` it reports each member as that ends, and returns None."""
     if options.get("disable_sync_subtasks", True):
         assert_will_not_block()
     members = list(results.results)
     values: list[Any] = [None] * len(members)
-    leaf_count = [len(_leaves(member)) for member in members]
+    unfinished_leaves = [len(_leaves(member)) for member in members]
     on_message = on_message and _without_repeats(on_message)
-    get = {"propagate": propagate, "interval": interval, **options}
+    get_options = {"propagate": propagate, "interval": interval, **options}
 
-    def take(place: int) -> None:
-        values[place] = members[place].get(**get)
+    def collect(position: int) -> None:
+        values[position] = members[position].get(**get_options)
         if callback:
-            callback(members[place].id, values[place])
+            callback(members[position].id, values[position])
 
-    places = [(place, leaf) for place, member in enumerate(members) for leaf in _leaves(member)]
-    for place, leaf in _as_they_end(places, timeout, interval, on_message, on_interval):
+    leaves = [
+        (position, leaf) for position, member in enumerate(members) for leaf in _leaves(member)
+    ]
+    for position, leaf in _as_they_end(leaves, timeout, interval, on_message, on_interval):
         if on_message and leaf.backend and not leaf.ignored and not _is_rpc(leaf):
             on_message(leaf.backend.get_task_meta(leaf.id))
-        leaf_count[place] -= 1
-        if leaf_count[place]:
-            leaf.get(**get)  # A failure in a nested set does not wait for the rest of that set.
+        unfinished_leaves[position] -= 1
+        if unfinished_leaves[position]:
+            leaf.get(
+                **get_options
+            )  # A failure in a nested set does not wait for the rest of that set.
         else:
-            take(place)
-    for place, member in enumerate(members):
-        if not _leaves(member):
-            take(place)
+            collect(position)
+    for position, member in enumerate(members):
+        if not _leaves(member):  # An empty nested set.
+            collect(position)
     return None if callback else values
 
 
 def _as_they_end(
-    places: list[tuple[int, Any]],
+    leaves: list[tuple[int, Any]],
     timeout: float | None,
     interval: float | None,
     on_message: OnMessage | None,
     on_interval: Callable[[], object] | None,
 ) -> Iterator[tuple[int, Any]]:
-    """Yields each result, with its place, once its ``get()`` would not wait."""
-    started, waiting = time.monotonic(), places
-    changed = {leaf.id for _, leaf in places}  # A result object may know what the backend forgot.
+    """Yields each of ``leaves``, a position and a result, once its ``get()`` would not wait."""
+    started, waiting = time.monotonic(), leaves
+    # The first round checks all, since a result object may have cached what the backend has lost.
+    ids_to_check = {leaf.id for _, leaf in leaves}
     while True:
-        looked_at, waiting = waiting, []
-        for place, leaf in looked_at:
-            if leaf.id in changed and _has_ended(leaf):
-                yield place, leaf
+        candidates, waiting = waiting, []
+        for position, leaf in candidates:
+            if leaf.id in ids_to_check and _has_ended(leaf):
+                yield position, leaf
             else:
-                waiting.append((place, leaf))
+                waiting.append((position, leaf))
         if not waiting:
             return
         waited = time.monotonic() - started
@@ -130,15 +119,17 @@ def _as_they_end(
         if on_interval:
             on_interval()
         _pause(waiting[0][1], poll_pause(waited, interval), on_message)
-        changed = set(_ids_that_may_have_ended(leaf for _, leaf in waiting))
+        ids_to_check = set(_ids_that_may_have_ended(leaf for _, leaf in waiting))
 
 
 def _has_ended(result: Any) -> bool:
+    """Whether ``get()`` would return or raise at once."""
     return bool(result.ignored or not getattr(result, "can_be_awaited", True) or result.ready())
 
 
 def _ids_that_may_have_ended(results: Iterable[Any]) -> Iterator[str]:
-    """It takes one request for all the results of a backend that can read many at once."""
+    """Yields the ids that have ended, for a backend that can tell that in one request. For any
+    other backend it yields every id."""
     by_backend = defaultdict(set)
     for result in results:
         by_backend[result.backend].add(result.id)
@@ -150,7 +141,8 @@ def _ids_that_may_have_ended(results: Iterable[Any]) -> Iterator[str]:
 
 
 def _pause(first: Any, seconds: float, on_message: OnMessage | None) -> None:
-    """Progress messages, and all of ``rpc://``'s, arrive only while a ``get()`` listens."""
+    """Sleeps between two polls. Progress messages, and all messages of ``rpc://``, arrive only
+    during a ``get()``, so for those it spends the time in ``get()`` of the first pending result."""
     if not (on_message or _is_rpc(first)):
         time.sleep(seconds)
         return
@@ -159,13 +151,14 @@ def _pause(first: Any, seconds: float, on_message: OnMessage | None) -> None:
 
 
 def _without_repeats(on_message: OnMessage) -> OnMessage:
-    """Each ``get()`` begins by reporting the state that the last one ended with."""
+    """Wraps ``on_message`` so that it hears each state of a task once. ``_pause`` calls ``get()``
+    again and again, and each of those calls begins by reporting the present state."""
     last: dict[Any, dict[str, Any]] = {}
 
-    def report_news(meta: dict[str, Any]) -> None:
+    def report_if_new(meta: dict[str, Any]) -> None:
         before = last.get(meta.get("task_id"))
         if not before or (before["status"] not in states.READY_STATES and before != meta):
             last[meta.get("task_id")] = meta
             on_message(meta)
 
-    return report_news
+    return report_if_new

@@ -11,28 +11,28 @@ from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
-from celery.app.routes import MapRoute, Router
-
 from ..config.headers import HEADER
+from ..patches.routes import routes_in, tables_of
 
 
 def may_add_headers(router: Any) -> bool:
-    """Only a table of routes can be told apart from one that does. A function can do anything."""
-    return type(router) is not Router or any(
-        type(route) is not MapRoute or _has_headers(route) for route in router.routes
-    )
+    """False only if the router consists of tables, and no route in them has ``headers``.
+
+    A routing function could return anything, so it is assumed to add headers.
+    """
+    tables = tables_of(router)
+    return tables is None or any(map(_has_headers, tables))
 
 
 @lru_cache(maxsize=64)
-def _has_headers(table: MapRoute) -> bool:
-    routes = (*table.map.values(), *table.patterns.values())
-    return any(isinstance(route, Mapping) and "headers" in route for route in routes)
+def _has_headers(table: Any) -> bool:
+    return any(isinstance(route, Mapping) and "headers" in route for route in routes_in(table))
 
 
 class HeaderAddingRouter:
     """Asks the real router as plain Celery would, and then adds this library's header.
 
-    ``header_for`` is given the message's other headers, and returns that one.
+    ``header_for`` is given the message's other headers, and returns the value of this library's.
     """
 
     def __init__(self, router: Any, header_for: Callable[[Mapping[str, Any]], object]) -> None:

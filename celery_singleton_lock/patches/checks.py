@@ -57,6 +57,16 @@ def expect_module_to_use(module: str, *names: str) -> None:
             raise Changed(f"{module} does not use {name}")
 
 
+def expect_function_to_use(function: Callable[..., Any], *names: str) -> None:
+    """Expects each name in the function's compiled code, as an attribute or as a string."""
+    code = inspect.unwrap(function).__code__
+    # Python compiles the keys of a dict literal into one tuple.
+    constants = [c for each in code.co_consts for c in (each if type(each) is tuple else [each])]
+    for name in names:
+        if name not in (*code.co_names, *constants):
+            raise Changed(f"{_name_of(function)} does not use {name}")
+
+
 def replace(owner: Any, name: str, make: Callable[[Any], Any]) -> None:
     """Sets an attribute to ``make(its present value)``, and checks that the new value stays."""
     expect_attributes(owner, name)

@@ -23,14 +23,19 @@ from .main.child_leases import ChildLeaseRenewer
 from .main.request import WatchedRequest
 from .main.step import SingletonStep, guarded_tasks
 from .patches import Patches, control, patches_of, pool, requests, shutdown, tasks
-from .pool import workflows
+from .pool import hooks, workflows
 
 if TYPE_CHECKING:
     from celery import Celery
 
+_WORKFLOW_TASKS = f"{__package__}.pool.workflow_tasks"
 
-@signals.worker_init.connect  # type: ignore[untyped-decorator]
-def _add_steps(sender: Any, **_: Any) -> None:
+
+def prepare_worker(sender: Any, **_: Any) -> None:
+    """The receiver of ``worker_init``. It checks the app, and installs the worker's side.
+
+    ``sender`` is Celery's ``WorkController``, which has not yet made its bootsteps.
+    """
     app = sender.app
     try:
         if guarded_tasks(app):
@@ -38,17 +43,27 @@ def _add_steps(sender: Any, **_: Any) -> None:
             app.steps["consumer"].add(SingletonStep)
         review.warn_of_ignored_input(app)
     except ConfigurationError as error:
-        raise _refusal(error) from None
+        raise _refusal_to_start(error) from None
     app.steps["worker"].add(SingletonWorkerStep)
+    signals.worker_shutdown.connect(_end_after_a_failed_start)
+    hooks.install_for_deliveries()
+    # A spawned child must register the workflow tasks before it builds its tracers, and Celery
+    # imports these modules there. That also imports this package, whose receiver prepares the child.
+    if _WORKFLOW_TASKS not in (modules := tuple(app.conf.include)):
+        app.conf.update(include=(*modules, _WORKFLOW_TASKS))
 
 
-def _refusal(cause: object) -> SystemExit:
-    """In a signal's receiver, Celery would log any ``Exception`` and start anyway."""
+def _refusal_to_start(cause: object) -> SystemExit:
+    """Returns the exception that stops the worker with this message. It is a ``SystemExit``,
+    because Celery only logs an ``Exception`` from a signal's receiver, and starts anyway."""
     return SystemExit(f"celery-singleton-lock: {cause}")
 
 
 class SingletonWorkerStep(bootsteps.StartStopStep):
-    """What lasts as long as the worker. ``SingletonStep`` has what lasts for one connection."""
+    """The bootstep for what lasts as long as the worker: patches, threads and Redis connections.
+
+    ``SingletonStep`` is the consumer's bootstep, for what lasts for one connection to the broker.
+    """
 
     requires = ("celery.worker.components:Pool",)
 
@@ -62,22 +77,27 @@ class SingletonWorkerStep(bootsteps.StartStopStep):
             self._store = store_of(worker.app)
 
     def create(self, worker: Any) -> None:
-        """The pool has been made but not started, and the consumer is made next."""
+        """Celery calls this when the pool is made but not started, before it makes the consumer."""
         patches, app = patches_of(worker), worker.app
         if self._store and guarded_tasks(app):
             self._prepare_for_singletons(worker, patches, self._store)
-        patches.apply(tasks.keep_stamps_across_replace, workflows.keep_guests_across_replace)
+        patches.apply(tasks.before_task_is_replaced, workflows.pass_on_stamps)
         patches.apply(shutdown.after_worker_stops, worker, self.end)
         if self._store and pool.kind_of(worker.pool) == "prefork":
             self._renewer = worker.singleton_renewer = ChildLeaseRenewer(
                 self._store, lambda: self.has_ended
             )
-            patches.apply(pool.see_new_children, worker.pool, partial(_endow, app, self._renewer))
+            patches.apply(
+                pool.see_new_children,
+                worker.pool,
+                partial(_give_child_its_setup, app, self._renewer),
+            )
 
     def _prepare_for_singletons(self, worker: Any, patches: Patches, store: Store) -> None:
+        """Does what is needed only if the app has tasks that take locks."""
         app = worker.app
         if threads.log_errors(partial(tasks.runs_bodies_apart_from_requests, app)):
-            raise _refusal(
+            raise _refusal_to_start(
                 "this worker runs each task's body in another thread than its request, as "
                 "celery-aio-pool does, so a SingletonTask cannot take its locks here. Use one of "
                 "Celery's own pools, or make these ordinary tasks that call hold(): "
@@ -87,7 +107,7 @@ class SingletonWorkerStep(bootsteps.StartStopStep):
         patches.apply(pool.check_pool_class, worker.pool)
         patches.apply(requests.check_request_class, singletons, WatchedRequest)
         patches.apply(requests.check_events)
-        patches.apply(control.hear_revokes, _hear_revoke)
+        patches.apply(control.hear_revokes, _note_revoke)
         patches.apply(control.show_waiting_jobs, inspection.extend_celerys_commands)
         if pool.kind_of(worker.pool) == "prefork":
             patches.apply(pool.remember_sent_jobs, worker.pool, _is_watched)
@@ -95,13 +115,17 @@ class SingletonWorkerStep(bootsteps.StartStopStep):
 
     def start(self, worker: Any) -> None:
         patches_of(worker).warn_of_failures()
-        # Elsewhere the first lease starts the heartbeat, so that a process which runs only ordinary
-        # tasks has no thread of it. Here it needs a greenlet in the worker's own thread.
+        # Usually the first lease starts the heartbeat, so a process that runs only ordinary tasks
+        # has no such thread. Under gevent and eventlet the heartbeat also starts a greenlet, which
+        # has to live in the worker's own thread, and the first lease might be taken in another.
         if self._store and threads.green():
             heartbeat.start()
 
     def end(self) -> None:
-        """The pool and the consumer have stopped."""
+        """Releases the locks of dead children, ends the threads, and closes the connections.
+
+        It is called once the pool and the consumer have stopped.
+        """
         if self.has_ended:
             return
         if self._renewer:
@@ -112,9 +136,9 @@ class SingletonWorkerStep(bootsteps.StartStopStep):
             threads.log_errors(self._store.close)
 
 
-@signals.worker_shutdown.connect  # type: ignore[untyped-decorator]
 def _end_after_a_failed_start(sender: Any, **_: Any) -> None:
-    """Celery stops no step of a worker that has not fully started."""
+    """A ``worker_shutdown`` receiver. If a worker stops before it has fully started, Celery skips
+    ``Blueprint.on_stopped``, which ends the step in every other case."""
     step = getattr(sender, "singleton_step", None)
     if step and sender.blueprint.state == bootsteps.TERMINATE:
         step.end()
@@ -124,32 +148,41 @@ def _is_watched(request: object) -> bool:
     return isinstance(request, WatchedRequest)
 
 
-class _Inheritance(NamedTuple):
+class _ChildSetup(NamedTuple):
     """What a prefork child gets from its parent. For a spawned child it is pickled."""
 
     app: Celery
     table: SharedLeaseTable
-    #: By this, a new child knows an empty Redis for one that has forgotten its locks.
+    #: The epoch that the parent last saw. With it, a new child that finds Redis empty knows that
+    #: Redis has lost its data, and is not simply new.
     epoch: bytes
 
 
-def _endow(app: Celery, cover: ChildLeaseRenewer, child: Any) -> None:
+def _give_child_its_setup(app: Celery, renewer: ChildLeaseRenewer, child: Any) -> None:
+    """Runs in the parent before each child starts. ``child`` is billiard's process object."""
     epoch = store_of(app).server.epoch
-    child.singleton_inheritance = _Inheritance(app, cover.add_child(child), epoch)
+    child.singleton_setup = _ChildSetup(app, renewer.add_child(child), epoch)
 
 
-@signals.worker_process_init.connect  # type: ignore[untyped-decorator]
-def _start_child(**_: Any) -> None:
-    """A spawned child has none of what its parent set up. The solo pool sends this signal too."""
-    Patches().apply(tasks.keep_stamps_across_replace, workflows.keep_guests_across_replace)
-    if inherited := vars(current_process()).pop("singleton_inheritance", None):
-        heartbeat.show_in(inherited.table.open_for_writing())
-        server = store_of(inherited.app).server
-        server.epoch = server.epoch or inherited.epoch
+def prepare_child(**_: Any) -> None:
+    """The receiver of ``worker_process_init``, which a prefork child sends as it starts.
+
+    A spawned child has none of what its parent installed, so that is done again. The solo pool
+    sends this signal too, in the main process, where there is no ``_ChildSetup``.
+    """
+    hooks.install_for_deliveries()
+    Patches().apply(tasks.before_task_is_replaced, workflows.pass_on_stamps)
+    if setup := vars(current_process()).pop("singleton_setup", None):
+        heartbeat.show_in(setup.table.open_for_writing())
+        server = store_of(setup.app).server
+        server.epoch = server.epoch or setup.epoch
 
 
 def _check_server(store: Store) -> None:
-    """Also reads the epoch, which children inherit. A server that is down is no reason to stop."""
+    """Raises ``ConfigurationError`` if Redis may evict locks, and warns if it cannot be asked that.
+
+    It also reads the epoch, which children inherit. The worker starts even if Redis is down.
+    """
     with suppress(Unavailable):
         store.pool.read_epoch()
         if not store.server.info:
@@ -165,12 +198,15 @@ def _check_server(store: Store) -> None:
         )
 
 
-def _hear_revoke(consumer: Any, task_ids: list[Any], stamps: dict[str, Any]) -> None:
-    def hear() -> None:
+def _note_revoke(consumer: Any, task_ids: list[Any], stamps: dict[str, Any]) -> None:
+    """Notes revoked ids and stamps in Redis, so that no call joins those jobs, and tells the
+    worker's waiting jobs. It runs on Celery's loop, and does not wait for Redis."""
+
+    def note() -> None:
         names = [*map(text_of, task_ids), *stamp_names(stamps)]
         if step := getattr(consumer, "singleton_watcher", None):
             step.hear_revoke(names)
-        elif guarded_tasks(consumer.app):  # An essential patch has not taken hold.
+        elif guarded_tasks(consumer.app):  # An essential patch failed, so the step is off.
             heartbeat.retry_later(store_of(consumer.app), partial(Store.revoke, names=names))
 
-    threads.log_errors(hear)
+    threads.log_errors(note)

@@ -18,6 +18,8 @@ __all__ = ["Patch", "Patches", "patch", "patches_of"]
 class Patches(PatchInstaller):
     """Installs one worker's patches, and tells what the worker can do without those that failed."""
 
+    _has_warned = False
+
     @property
     def can_hold_messages(self) -> bool:
         """False if any patch has failed. The worker then takes the plain path."""
@@ -29,8 +31,10 @@ class Patches(PatchInstaller):
         return not self.lacks_essential_patch
 
     def warn_of_failures(self) -> None:
-        if not self.failures:
+        """Logs one warning for the worker, however often it is called."""
+        if not self.failures or self._has_warned:
             return
+        self._has_warned = True
         waits = "is published again" if self.can_watch_requests else "waits in its pool slot"
         message = (
             "celery-singleton-lock cannot use this part of the worker: %s. Locks still keep jobs "

@@ -1,38 +1,69 @@
-"""How a task runs in the pool."""
+"""How a task runs in the pool: ``Task.replace``, a request's errbacks, and Celery's tracer."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 from celery import Task
 from celery.app import trace
+from celery.app.task import Context
 from celery.utils.threads import get_ident
 from kombu import uuid
 
-from . import patch
-from .checks import expect_attributes, expect_parameters
+from ...patches import patch
+from ...patches.checks import expect_attributes, expect_parameters, replace
 
 
 @patch("Task.replace")
-def keep_stamps_across_replace(install: Callable[[], None]) -> None:
+@cache
+def before_task_is_replaced(prepare: Callable[[Task, Any], None]) -> None:
     """A step of a workflow has a stamp that lets it past the locks of the job that spans it. Any
-    task can be such a step and replace itself, and Celery would not pass that stamp on.
+    task can be such a step and replace itself, and Celery would not pass that stamp on. So
+    ``prepare`` first gets the task and its replacement. It is installed once for a process.
 
     If Celery changes it: the replacement waits for those locks like any other job, until
     ``max_hold``. The worker takes the plain path.
     """
+
+    def wrap(celerys_replace: Callable[[Task, Any], Any]) -> Callable[[Task, Any], Any]:
+        def prepare_and_replace(self: Task, sig: Any) -> Any:
+            prepare(self, sig)
+            return celerys_replace(self, sig)
+
+        return prepare_and_replace
+
     expect_attributes(Task, "replace")
     expect_parameters(Task.replace, "sig")
-    install()
+    expect_attributes(Context, "errbacks")  # For extra_errback.
+    replace(Task, "replace", wrap)
+
+
+@contextmanager
+def extra_errback(request: Context, errback: Any) -> Iterator[None]:
+    """Puts an errback ahead of the request's own, for the block.
+
+    ``Task.replace`` links the request's errbacks to the replacement, and it alone knows how to do
+    that for every kind of workflow. If Celery stops doing so: a job that spans a failed workflow
+    keeps its locks until ``max_hold``.
+    """
+    own_errbacks = request.errbacks
+    request.errbacks = [errback, *(own_errbacks or ())]
+    try:
+        yield
+    finally:
+        request.errbacks = own_errbacks
 
 
 def runs_bodies_apart_from_requests(app: Any) -> bool:
-    """Whether a task's body runs in another thread than the one that has its request.
+    """Whether a task's body runs in a different thread from the one that has ``task.request``.
 
     celery-aio-pool replaces Celery's tracer with one that does so. The body then cannot tell which
-    delivery it serves. Only a replaced tracer is tried, as signal receivers see the trial.
+    delivery it serves. To find out, a trial task is run. Signal receivers see that run, so it is
+    skipped if the tracer is Celery's own.
     """
     if inspect.unwrap(trace.build_tracer).__module__ == trace.__name__:
         return False

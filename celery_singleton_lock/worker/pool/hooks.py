@@ -1,4 +1,8 @@
-"""Where an attempt begins and ends: Celery calls different hooks for each way that a job can go."""
+"""Begins an attempt when Celery calls a task, and releases its locks when the task has ended.
+
+The release follows ``after_return``. Celery skips that hook after a retry, ``Ignore``, ``Reject``
+or an exit, and then a ``task_postrun`` receiver releases.
+"""
 
 from __future__ import annotations
 
@@ -6,19 +10,20 @@ import importlib
 import logging
 import sys
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from celery import signals, states
 from celery.exceptions import TaskRevokedError, TimeLimitExceeded
 
 from ...locking import lease
+from ...patches.receivers import connect_first
 from ...runtime import threads
 from ...store import Outcome
 from ...store.verdicts import Replaced
 from ..delivery import Delivery
 from ..main.merged import REPLACED
-from . import run_hooks
+from . import run_hooks, workflows
 from .attempt import Attempt, Dropped, MustWait, track_started
 from .run_hooks import Trace, trace_of
 
@@ -27,11 +32,35 @@ if TYPE_CHECKING:
     from celery.app.task import Context
 
 
+@cache
+def install_for_deliveries() -> None:
+    """Installs what a process needs in order to run delivered messages, once for the process."""
+    from . import workflow_tasks  # noqa: F401  Importing it registers the tasks.
+
+    # A user's receiver must find a job's locks released, so these go ahead of all others.
+    connect_first(signals.task_revoked, workflows.end_after_revoked_step)
+    connect_first(signals.task_postrun, workflows.end_after_last_step)
+    connect_first(signals.task_postrun, _release_before_postrun)
+    logging.getLogger("celery.app.trace").addFilter(_is_not_about_a_wait)
+
+
+@cache
+def _install_for_apply() -> None:
+    """Installs the only receiver that ``apply()`` and eager mode need, once for the process."""
+    connect_first(signals.task_postrun, _release_before_postrun)
+
+
 def begin(task: Task, trace: Trace) -> Attempt | None:
-    """Celery's tracer has called the task. None for ``apply()``, and if it takes no lock."""
+    """Returns the attempt of the delivery for which Celery's tracer has just called the task.
+
+    It returns None for ``apply()``, which has no message, and for a task that takes no lock.
+    """
     request, trace.is_called = task.request, True
     if request.is_eager:
+        _install_for_apply()
         return None
+    # A worker has done this at its start. The test helpers run deliveries without a worker.
+    install_for_deliveries()
     request.headers, request.singleton_attempt = request.headers or {}, None
     if not task.singleton_options.guarded:
         track_started(task, request)
@@ -45,11 +74,16 @@ def begin(task: Task, trace: Trace) -> Attempt | None:
 
 
 def release(task: Task, trace: Trace, state: str | None, value: object) -> None:
+    """Releases what this pass through the tracer has taken. A second call releases nothing more.
+
+    ``state`` is the state that Celery gave the task, and ``value`` its result or exception.
+    """
     request = task.request
     if request.is_eager:
         trace.eager_locks.close()
     elif attempt := getattr(request, "singleton_attempt", None):
-        # If a soft time limit interrupts this after after_return, task_postrun does it again.
+        # The attempt is cleared only afterwards. So if a soft time limit interrupts the release
+        # that follows after_return, the task_postrun receiver repeats it.
         attempt.release(state, value)
         request.singleton_attempt = None
     elif not trace.is_called and task.singleton_options.guarded:
@@ -59,13 +93,17 @@ def release(task: Task, trace: Trace, state: str | None, value: object) -> None:
 
 
 def _abandon(task: Task, request: Context, outcome: Outcome) -> None:
-    """Frees whatever a delivery has that will not run."""
-    with suppress(Exception):  # Its arguments make no job, so it has nothing.
+    """Frees the claim, the ticket and the reserved permits of a delivery that has no attempt."""
+    with suppress(Exception):  # If its arguments identify no job, there is nothing to free.
         delivery = Delivery(task, request, in_pool=False)
         lease.release(delivery.store, partial(delivery.end, outcome=outcome))
 
 
 def after_return_then_release(task: Task, hook: partial[Any]) -> Any:
+    """Intercepts ``task.after_return``, and releases the locks once the task's own hook has run.
+
+    It does not release if the user's code calls the hook while the body still runs.
+    """
     try:
         return run_hooks.after_return(task, hook)
     finally:
@@ -75,7 +113,11 @@ def after_return_then_release(task: Task, hook: partial[Any]) -> Any:
 
 
 def _outcome_without_after_return(value: object) -> tuple[str, Exception] | None:
-    """The state and error of a stopped run, if only here can ``after_return`` have its locks."""
+    """Returns the state and error for ``after_return`` of a body that was stopped from outside.
+
+    Celery does not call that hook before the release if a newer call has replaced the run, or at a
+    hard time limit under gevent. In every other case this returns None.
+    """
     if isinstance(value, Dropped) and isinstance(value.args[0], Replaced):
         return states.REVOKED, TaskRevokedError(REPLACED)
     # Under gevent, Celery learns of a hard time limit only after task_postrun.
@@ -88,11 +130,15 @@ def _outcome_without_after_return(value: object) -> tuple[str, Exception] | None
 def _release_before_postrun(
     task: Any, state: str | None = None, retval: object = None, **_: Any
 ) -> None:
-    """Celery calls no ``after_return`` after a retry, ``Ignore``, ``Reject`` or an exit."""
+    """The first receiver of ``task_postrun``. It releases the locks if ``after_return`` has not.
+
+    Celery skips that hook after a retry, ``Ignore``, ``Reject`` or an exit.
+    """
     if not (hasattr(task, "singleton_options") and (trace := trace_of(task))):
         return
     request = task.request
-    trace.releases_after_return = False  # The state that counts for the release is Celery's.
+    # The after_return below must not release: the release needs Celery's state, not the hook's.
+    trace.releases_after_return = False
     try:
         is_running = trace.has_started and getattr(request, "singleton_attempt", None)
         if is_running and (outcome := _outcome_without_after_return(retval)):
@@ -101,14 +147,9 @@ def _release_before_postrun(
         release(task, trace, state, retval)
 
 
-# Receivers are called in the order of this list. The user's must all find the locks released.
-signals.task_postrun.connect(_release_before_postrun)
-signals.task_postrun.receivers.insert(0, signals.task_postrun.receivers.pop())
-
-
 def _is_not_about_a_wait(record: logging.LogRecord) -> bool:
-    """Celery logs "ignored" while it handles the exception that takes a job back to wait."""
+    """A log filter that drops Celery's "Task ... ignored" line for a job that goes back to wait.
+
+    Celery logs that line while it handles ``MustWait``, which is a kind of ``Ignore``.
+    """
     return record.levelno != logging.INFO or not isinstance(sys.exc_info()[1], MustWait)
-
-
-logging.getLogger("celery.app.trace").addFilter(_is_not_about_a_wait)

@@ -1,13 +1,17 @@
-"""With ``spans_workflow``, a job outlives its body: it keeps its run and its locks until the
-workflow that it has replaced itself with ends. A callback and an errback see to that."""
+"""A job with ``spans_workflow`` keeps its run and its locks after its body has called
+``self.replace(workflow)``, until that workflow ends.
+
+The workflow gets a callback and an errback (``workflow_tasks.py``), and either one ends the job.
+Each step of the workflow gets a stamp, with which it does not wait for the spanning job's locks.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
-from celery import Task, shared_task, signals, states
+from celery import Task, states
 from celery.app.task import Context
 from celery.canvas import StampingVisitor
 
@@ -18,19 +22,27 @@ from ...locking import guests, heartbeat, lease
 from ...locking.lease import Grant
 from ...merging.call_options import route_of
 from ...merging.wants import shares_results
-from ...runtime import internals, threads
+from ...patches import internals
+from ...runtime import threads
 from ...store import Holder, Message, Outcome, Store, Unavailable, store_of
+from ..patches.tasks import extra_errback
 
-#: Celery keeps names that start so out of its lists of tasks.
-_CALLBACK, _ERRBACK = "celery.singleton_workflow_succeeded", "celery.singleton_workflow_failed"
-TASKS = _CALLBACK, _ERRBACK
+#: The names of the two tasks. Celery leaves names that start with "celery." out of its task lists.
+CALLBACK, ERRBACK = "celery.singleton_workflow_succeeded", "celery.singleton_workflow_failed"
+TASKS = CALLBACK, ERRBACK
+
+#: The fields of the job's ``Message`` that the callback and the errback carry.
+_MESSAGE_FIELDS = ("task", "ttl", "call", "id", "identity", "variant", "gen", "min_interval")
 
 
 def replace(
     task: Task, grant: Grant, message: Message, workflow: Any, send: Callable[[Any], Any]
 ) -> Any:
-    """``send`` is Celery's ``replace``, which links the request's errbacks to the workflow."""
-    holder, request = grant.holder, task.request
+    """Does ``task.replace(workflow)`` for a job that is to span that workflow.
+
+    ``send`` is Celery's own ``replace``, which also links the request's errbacks to the workflow.
+    """
+    holder = grant.holder
     try:
         if not grant.store.hold_for_workflow(holder):
             raise LockLost("the lease had ended, so the workflow was not started")
@@ -38,32 +50,40 @@ def replace(
         raise LockUnavailable(
             f"the workflow was not started: Redis cannot be used ({error})"
         ) from None
-    heartbeat.drop(holder.token)  # Its permits now last without.
+    heartbeat.drop(holder.token)  # Stop renewing: the locks now last until max_hold.
     heartbeat.show()
 
-    run = {"run": _described(holder, message) | {"readable": shares_results(task)}}
-    # The route is for a worker that does not know these two tasks, and sends them on. A lock's name
-    # can hold a task's arguments, so monitors are not shown them.
-    options = route_of(request) | {"kwargsrepr": "{...}"}
-    callback = task.app.signature(_CALLBACK, kwargs=run, options=options, immutable=True)
-    errback = task.app.signature(_ERRBACK, kwargs=run, options=options)
-    if _last_step(workflow).subtask_type == "group":  # A callback would follow its first member.
+    callback, errback = _callback_and_errback(task, holder, message)
+    # A callback on a group would run when the first member ends, so one more step collects them.
+    if _last_step(workflow).subtask_type == "group":
         workflow |= task.app.tasks["celery.accumulate"].s(index=0)
-    workflow.stamp(_Invitation({holder.token: message.record}))
-    _last_step(workflow).link(callback)  # Linked to the whole, it comes early in some shapes.
-    own_errbacks = request.errbacks
-    request.errbacks = [errback, *(own_errbacks or ())]
-    try:
+    workflow.stamp(_StepStamper({holder.token: message.record}))
+    # Linked to the whole workflow, the callback would run too early in some nestings of chords.
+    _last_step(workflow).link(callback)
+    with extra_errback(task.request, errback):
         return send(workflow)
-    finally:
-        request.errbacks = own_errbacks
 
 
-class _Invitation(StampingVisitor):
-    """Stamps every step as a guest. Only a visitor reaches the body of a chord."""
+def _callback_and_errback(task: Task, holder: Holder, message: Message) -> tuple[Any, Any]:
+    kwargs = {"run": _describe_run(holder, message) | {"readable": shares_results(task)}}
+    # They take the job's own route. A step's worker may not have this library, and then sends them
+    # as messages. kwargsrepr hides the kwargs from monitors: a lock's name can contain arguments.
+    options = route_of(task.request) | {"kwargsrepr": "{...}"}
+    return (
+        task.app.signature(CALLBACK, kwargs=kwargs, options=options, immutable=True),
+        task.app.signature(ERRBACK, kwargs=kwargs, options=options),
+    )
 
-    def __init__(self, hosts: dict[str, Any]) -> None:
-        self._stamps = {guests.STAMP + token: job for token, job in hosts.items()}
+
+class _StepStamper(StampingVisitor):
+    """Stamps each step of a workflow with the jobs that span it.
+
+    It is a visitor because stamps that are given as keywords do not reach the body of a chord.
+    """
+
+    def __init__(self, spanning_jobs: dict[str, Any]) -> None:
+        """``spanning_jobs`` has the record of each job, by its holder's token."""
+        self._stamps = {guests.STAMP + token: job for token, job in spanning_jobs.items()}
 
     def on_signature(self, sig: Any, **headers: Any) -> dict[str, Any]:
         return dict(self._stamps)
@@ -77,21 +97,14 @@ def _last_step(workflow: Any) -> Any:
     return workflow
 
 
-@cache
-def keep_guests_across_replace() -> None:
-    """Any task can be a step, and replace itself. Celery would not pass its stamps on."""
-    plain_replace = Task.replace
-
-    def replace_with_stamps(self: Task, sig: Any) -> Any:
-        if hosts := guests.hosts_of(self.request):
-            sig.stamp(_Invitation(hosts))
-        return plain_replace(self, sig)
-
-    Task.replace = replace_with_stamps
+def pass_on_stamps(task: Task, replacement: Any) -> None:
+    """If a step of a spanned workflow replaces itself, stamps the replacement as a step too."""
+    if spanning_jobs := guests.hosts_of(task.request):
+        replacement.stamp(_StepStamper(spanning_jobs))
 
 
-def _described(holder: Holder, message: Message) -> dict[str, Any]:
-    """What it takes to end the run. It travels in messages, and so is part of the stored format."""
+def _describe_run(holder: Holder, message: Message) -> dict[str, Any]:
+    """Returns what ``end_spanning_job`` needs. It is sent in messages, so its keys are stored."""
     return {
         "token": holder.token,
         "record": message.record,
@@ -101,11 +114,11 @@ def _described(holder: Holder, message: Message) -> dict[str, Any]:
     }
 
 
-_MESSAGE_FIELDS = ("task", "ttl", "call", "id", "identity", "variant", "gen", "min_interval")
+def end_spanning_job(run: dict[str, Any], outcome: Outcome) -> None:
+    """Ends the run that ``_describe_run`` described, and releases its locks.
 
-
-def _end(run: dict[str, Any], outcome: Outcome) -> None:
-    """Safe to repeat, as it frees only what that token has."""
+    It is safe to repeat, because it releases only what that run's token still has.
+    """
     message = Message(policy=POLICIES[run["policy"]], **{n: run[n] for n in _MESSAGE_FIELDS})
     needs = [Need(name, limit, task=owner) for name, limit, owner in run["needs"]]
     holder = Holder(run["token"], needs, message.ttl)
@@ -116,33 +129,23 @@ def _end(run: dict[str, Any], outcome: Outcome) -> None:
     lease.release(store_of(internals.current_app()), finish)
 
 
-def _succeeded(*, run: dict[str, Any]) -> None:
-    _end(run, "succeeded")
+def end_after_last_step(task: Task, state: str | None = None, **_: Any) -> None:
+    """A ``task_postrun`` receiver, which ends a spanning job as soon as its last step succeeds.
+
+    The callback would do the same, but its message may have a long queue ahead of it.
+    """
+    if state == states.SUCCESS and (callbacks := task.request.callbacks):
+        _end_linked_jobs(callbacks, CALLBACK, "succeeded")
 
 
-def _failed(request: Any = None, exc: Any = None, traceback: Any = None, *, run: Any) -> None:
-    """With these parameters, and unbound, Celery calls it on the spot."""
-    _end(run, "failed")
+def end_after_revoked_step(request: Context, **_: Any) -> None:
+    """A ``task_revoked`` receiver. A revoked step stops its workflow, but Celery calls no errback
+    for it, so the spanning job is ended here."""
+    _end_linked_jobs(request.errbacks or (), ERRBACK, "void")
 
 
-shared_task(name=_CALLBACK, base=Task, ignore_result=True)(_succeeded)
-shared_task(name=_ERRBACK, base=Task, ignore_result=True)(_failed)
-
-
-def _end_those_in(links: Any, name: str, outcome: Outcome) -> None:
+def _end_linked_jobs(links: Any, name: str, outcome: Outcome) -> None:
+    """Ends the job of each signature in ``links`` whose task is ``name``."""
     for link in links:
         if link.get("task") == name:
-            threads.log_errors(partial(_end, link["kwargs"]["run"], outcome))
-
-
-@signals.task_postrun.connect  # type: ignore[untyped-decorator]
-def _end_at_once(task: Task, state: str | None = None, **_: Any) -> None:
-    """The callback may have a long queue ahead of it."""
-    if state == states.SUCCESS and (callbacks := task.request.callbacks):
-        _end_those_in(callbacks, _CALLBACK, "succeeded")
-
-
-@signals.task_revoked.connect  # type: ignore[untyped-decorator]
-def _end_if_revoked(request: Context, **_: Any) -> None:
-    """Celery calls no errback for a revoked step, though its workflow stops there."""
-    _end_those_in(request.errbacks or (), _ERRBACK, "void")
+            threads.log_errors(partial(end_spanning_job, link["kwargs"]["run"], outcome))
