@@ -14,6 +14,7 @@ pytestmark = pytest.mark.core
 #: Each change, and why a process that is not a worker has it.
 AT_IMPORT = {
     "celery.result.ResultSet.join_native": "a caller's group may have results that share an id",
+    "signal task_postrun": "it releases what hold() has left behind in a task",
     "signal beat_init": "beat is a caller, and Celery 5.5 does not mark its calls",
     "signal worker_init": "it installs the worker's side when a worker starts",
     "signal worker_process_init": "it does the same in a spawned child, which gets no worker_init",
@@ -34,7 +35,11 @@ import celery_singleton_lock.testing
 from celery_singleton_lock import SingletonTask
 
 app = celery.Celery(set_as_current=False)
-app.task(name="job", base=SingletonTask, shared=False)(lambda: None)
+
+@app.task(base=SingletonTask, shared=False, name="job")
+def job():
+    pass
+
 assert not [name for name in app.tasks if "singleton" in name]
 """
     assert changes_after(code) == sorted(AT_IMPORT)

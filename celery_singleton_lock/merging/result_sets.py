@@ -82,9 +82,8 @@ def join_by_polling(
             on_message(leaf.backend.get_task_meta(leaf.id))
         unfinished_leaves[position] -= 1
         if unfinished_leaves[position]:
-            leaf.get(
-                **get_options
-            )  # A failure in a nested set does not wait for the rest of that set.
+            # If it failed, this raises now, and not when the rest of its nested set has ended.
+            leaf.get(**get_options)
         else:
             collect(position)
     for position, member in enumerate(members):

@@ -48,7 +48,7 @@ def prepare_worker(sender: Any, **_: Any) -> None:
     signals.worker_shutdown.connect(_end_after_a_failed_start)
     hooks.install_for_deliveries()
     # A spawned child must register the workflow tasks before it builds its tracers, and Celery
-    # imports these modules there. That also imports this package, whose receiver prepares the child.
+    # imports these modules there. That also imports this package, which connects prepare_child.
     if _WORKFLOW_TASKS not in (modules := tuple(app.conf.include)):
         app.conf.update(include=(*modules, _WORKFLOW_TASKS))
 
@@ -87,11 +87,8 @@ class SingletonWorkerStep(bootsteps.StartStopStep):
             self._renewer = worker.singleton_renewer = ChildLeaseRenewer(
                 self._store, lambda: self.has_ended
             )
-            patches.apply(
-                pool.see_new_children,
-                worker.pool,
-                partial(_give_child_its_setup, app, self._renewer),
-            )
+            prepare = partial(_give_child_its_setup, app, self._renewer)
+            patches.apply(pool.see_new_children, worker.pool, prepare)
 
     def _prepare_for_singletons(self, worker: Any, patches: Patches, store: Store) -> None:
         """Does what is needed only if the app has tasks that take locks."""

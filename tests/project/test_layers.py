@@ -95,6 +95,7 @@ NOT_PATCHES = {
         "vars(__call__).update(takes_locks=__call__": "the function is this library's",
         "vars(task)[name]": "the task is an instance of this library's class",
     },
+    "worker/pool/attempt.py": {"setattr(self._request": "the attribute is this library's header"},
     "pickles.py": {"setattr(module": "the module is this library's"},
     "locking/lease_table.py": {"self._close.atexit": "weakref documents that it can be set"},
     "merging/publish.py": {"result.ignored": "the result is an instance of this library's class"},

@@ -35,7 +35,7 @@ def snapshot():
             continue
         for name, value in list(vars(module).items()):
             found[f"{path}.{name}"] = contents(value)
-            if issubclass(type(value), type) and value.__module__ == path:
+            if issubclass(type(value), type) and (value.__module__, value.__name__) == (path, name):
                 found |= {f"{path}.{name}.{k}": contents(v) for k, v in vars(value).items()}
     for name in celery.signals.__all__:
         found[f"signal {name}"] = list(getattr(celery.signals, name).receivers)

@@ -73,7 +73,7 @@ def test_a_class_that_moves_to_another_file_keeps_its_name_in_pickles(monkeypatc
     monkeypatch.setattr(Lock, "__module__", "celery_singleton_lock.elsewhere")
     monkeypatch.delitem(sys.modules, "celery_singleton_lock.config.locks")
 
-    pickles.keep_names()
+    pickles.register_module_names()
 
     assert pickle.dumps(Lock("a")) == before
     assert pickle.loads(before) == Lock("a")

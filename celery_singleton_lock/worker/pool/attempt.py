@@ -100,7 +100,7 @@ class Attempt:
         try:
             track_started(self._task, self._request)
             if restarts := restart.can_restart(self._delivery.message):
-                restart.watch()
+                restart.ensure_polling()
             interrupts = self._options.interrupts
             value = interrupt.call(grant, body, interrupts=interrupts, restarts=restarts)
             self._heed_successor(grant)

@@ -58,7 +58,7 @@ def replace(
     if _last_step(workflow).subtask_type == "group":
         workflow |= task.app.tasks["celery.accumulate"].s(index=0)
     workflow.stamp(_StepStamper({holder.token: message.record}))
-    # Linked to the whole workflow, the callback would run too early in some nestings of chords.
+    # Linked to the whole workflow, the callback would run too early for some shapes of workflow.
     _last_step(workflow).link(callback)
     with extra_errback(task.request, errback):
         return send(workflow)
