@@ -8,7 +8,7 @@ as a warm restart or a reconnect, is no reason unless it takes that long.
 import math
 from collections.abc import Iterator
 
-from chaos.history import BREAKS_BROKER_CONNECTION, FORGETS, MARGIN, Event, History
+from chaos.history import BREAKS_BROKER_CONNECTION, FORGETS, MARGIN, SILENCES_BROKER, Event, History
 from chaos.scenario import TTL
 
 #: A lease from the last heartbeat, which can be a third of a lease before a fault.
@@ -55,6 +55,8 @@ def _absences(history: History, call: Event) -> Iterator[tuple[float, float, flo
                 continue
             if fault["kind"] in _CUTS_OFF and receipt["at"] < fault["end"] + _WAKING:
                 yield fault["at"], fault["end"] + _WAKING, SILENCE
+            if fault["kind"] == "delay":  # A worker asks for one message after another.
+                yield max(fault["at"], call["at"]), fault["end"] + _WAKING, TTL
             went_back = receipt["at"] < fault["end"] and next_arrival < math.inf
-            if fault["kind"] in BREAKS_BROKER_CONNECTION and went_back:
+            if fault["kind"] in (*BREAKS_BROKER_CONNECTION, *SILENCES_BROKER) and went_back:
                 yield fault["at"], next_arrival, SILENCE

@@ -457,6 +457,7 @@ RIGHT = {
     "a call passed that got no place": passed(10.1) + fault("refuse", "caller", 9.5),
     "a waiter passed after Redis forgot": passed(10.1) + fault("flush_redis", "redis", 12),
     "a waiter passed a lease after its worker died": passed(10.1, 16) + DEATH,
+    "a waiter passed behind a slow link": passed(10.1) + fault("delay", "w", 9, 3),
     "a waiter passed in a long freeze": passed(10.1) + fault("freeze_worker", "w", 12, 3),
     "a waiter passed while the broker was away": (
         passed(10.1, 18) + fault("restart_broker", "broker", 12, 5)
