@@ -1,12 +1,15 @@
 """The code in the README and the docs runs, and their links lead somewhere."""
 
+import ast
 import inspect
+import itertools
 import os
 import re
 import subprocess
 import sys
 
 import pytest
+from celery import Celery
 
 import celery_singleton_lock as library
 from celery_singleton_lock.config import option_names, policies, setting_names
@@ -15,7 +18,7 @@ from harness.binaries import ROOT
 from tests.support import TIMEOUT
 from tests.support.leaks import check_for_leaks
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def save_files(page, directory):
@@ -124,6 +127,60 @@ def test_the_reference_has_every_policy_option_setting_and_exception():
     for function in (library.Lock, library.hold):
         written = re.search(rf"`{function.__name__}\(([^)]+)\)`", page)[1]
         assert set(inspect.signature(function).parameters) <= set(re.findall(r"\w+", written))
+
+
+def table_after(page, heading):
+    """The cells of each row of the first table after that heading, with its header first."""
+    text = (ROOT / "docs" / page).read_text().partition(f"# {heading}\n")[2]
+    header, _, *rows = re.search(r"(?m)(^\|.*\n)+", text)[0].splitlines()
+    return [line.strip("| ").split(" | ") for line in (header, *rows)]
+
+
+def test_the_reference_says_which_options_each_policy_refuses():
+    values = {"unique_on": "x", "min_interval": 5, "debounce": 1, "max_wait": 20}
+    header, *rows = table_after("reference.md", "Which option goes with which policy")
+
+    def is_refused(**options):
+        def body(x): ...
+
+        app = Celery(set_as_current=False)
+        try:
+            app.task(base=library.SingletonTask, max_hold=5, lazy=False, **options)(body)
+        except library.ConfigurationError:
+            return True
+        return False
+
+    listed = set()
+    for title, *cells in rows:
+        locks = ["a"] if "with `locks`" in title else []
+        listed.update(names := re.findall(r'"(\w+)"', title))
+        for policy, (column, cell) in itertools.product(names, zip(header[1:], cells, strict=True)):
+            option = {column.strip("`"): values.get(column.strip("`"), True)}
+            refused = is_refused(on_duplicate=policy, locks=locks, **option)
+            assert refused == (cell == "error"), (title, option)
+    assert listed == set(policies.POLICIES)
+
+
+def test_the_monitoring_page_has_each_log_action_with_its_level():
+    documented = {
+        action: level
+        for actions, level, _ in table_after("monitoring.md", "Logs")[1:]
+        for action in re.findall(r"`(\w+)`", actions)
+    }
+    source = [path.read_text() for path in (ROOT / "celery_singleton_lock").rglob("*.py")]
+    calls = (node for text in source for node in ast.walk(ast.parse(text)))
+    # An action follows its level, as in log(logging.INFO, "merged", ...).
+    logged = {
+        (action.value, level.attr)
+        for call in calls
+        if isinstance(call, ast.Call)
+        for level, action in itertools.pairwise(call.args)
+        if ast.unparse(level).startswith("logging.") and isinstance(action, ast.Constant)
+    }
+
+    assert ("merged", "INFO") in logged
+    assert logged - documented.items() == set()
+    assert [name for name in documented if f'"{name}"' not in "".join(source)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,4 +1,5 @@
-"""Each row of the README's table does what its words say, with its code as it is printed.
+"""Each row of the tables of needs, in the README and the recipes, does what its words say, with its
+code as it is printed.
 
 Every story includes equal calls, since those are what a task merges by default.
 """
@@ -21,8 +22,13 @@ from tests.support.command_line import cli
 from tests.support.deliveries import wait_in_line
 from tests.support.stories import values
 
-_TABLE = (ROOT / "README.md").read_text().partition("| you want | add |\n|---|---|\n")[2]
-_CELLS = [line.strip("| ").split(" | ") for line in _TABLE.partition("\n\n")[0].splitlines()]
+
+def rows_of(page):
+    table = (ROOT / page).read_text().partition("| you want | add |\n|---|---|\n")[2]
+    return [line.strip("| ").split(" | ") for line in table.partition("\n\n")[0].splitlines()]
+
+
+_CELLS = [*rows_of("README.md"), *rows_of("docs/recipes.md")]
 #: Each row's words, without their links, and the pieces of code in it.
 ROWS = {
     re.sub(r"\[(.*?)\]\(.*?\)", r"\1", want): re.findall(r"`(.*?)`", add) for want, add in _CELLS
@@ -77,7 +83,7 @@ def seconds(task):
 
 
 email = task_of("one email for three webhooks")
-(AGAIN,) = code_of("to send it again anyway")
+(AGAIN,) = code_of("to run a job again within its interval")
 
 
 def test_three_webhooks_give_one_email_which_can_be_sent_again(clock):
@@ -105,7 +111,7 @@ def test_a_duplicate_is_an_error(clock):
 
 
 rerun = task_of("one more run after a change")
-paced = task_of("the same, at most once a minute")
+paced = task_of("a run after each change, but at most one a minute")
 
 
 def test_changes_give_one_more_run_and_at_most_one_a_minute(clock):
