@@ -5,6 +5,7 @@ import logging
 import sys
 import time
 
+from celery_singleton_lock import hold
 from examples.demo import scenes, tasks
 from examples.own_redis import own_redis
 from harness import Beat, Worker
@@ -25,6 +26,10 @@ def main() -> None:
         workers = [Worker(APP, concurrency=3, args=["--prefetch-multiplier=1"]) for _ in range(2)]
         for worker in workers:
             stack.callback(worker.start(wait=False).close)
+        # An empty Redis grants no lock for its first seconds. That passes while the workers start,
+        # so that no scene shows it as a job that is slow to start.
+        with hold("warm-up", app=tasks.app):
+            pass
         for worker in workers:
             worker.wait_ready()
         print(f"Redis is on port {redis.port}. Two Celery workers have three slots each.")
