@@ -105,6 +105,8 @@ def _fault_in_outcome(history: History, call: Event, lost: set[str]) -> str | No
             return None
     if result["error"] and _could_not_go_on(history, call, result["error"]):
         return None
+    if result["error"] == "NotImplementedError" and _was_cancelled_on_solo(history, call):
+        return None
     if call["kind"] in REPLACING and result["state"] == "REVOKED":
         return None  # See stale_arguments.
     if call["kind"] in HOLDING and result["error"] == "LockUnavailable":
@@ -123,6 +125,18 @@ def _could_not_go_on(history: History, call: Event, error: str) -> bool:
         each["id"] in own and each["error"].startswith(f"{error}(")
         for each in history.events["refused"]
         if losses.cause_of_refusal(history, each)
+    )
+
+
+def _was_cancelled_on_solo(history: History, call: Event) -> bool:
+    """A cold shutdown asks the solo pool to end its task. It cannot, and says so in that task."""
+    runs = (run for run in history.runs.values() if run.node == "solo" and run.job == call["job"])
+    receipts = (each for task_id in history.messages_of(call) for each in history.receipts[task_id])
+    times = [*(run.at for run in runs), *(r["at"] for r in receipts if r["node"] == "solo")]
+    return any(
+        (fault["kind"], fault["node"]) == ("soft_shutdown", "solo")
+        for at in times
+        for fault in history.faults_between(at, at + MARGIN)
     )
 
 

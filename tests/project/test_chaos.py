@@ -399,6 +399,11 @@ RIGHT = {
         run("a", 1, 2, ends=False) + run("b", 3, 4) + event("fenced", 5, run="a")
     ),
     "a message that the broker lost to a killed worker": NEVER_RAN + popped() + KILL + CLAIM,
+    "a job that a solo worker's cold shutdown ended": (
+        call(1, 0, state="FAILURE", error="NotImplementedError")
+        + received("id1", 1, node="solo")
+        + fault("soft_shutdown", "solo", 2)
+    ),
     "a retry that a full broker refused": NEVER_RAN + refused(10) + FULL,
     "a chain whose next step a full broker refused": (
         call(1, 0, "chain", state="FAILURE", error="OperationalError") + refused(10) + FULL
