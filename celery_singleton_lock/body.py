@@ -1,4 +1,7 @@
-"""A body must end inside the call that holds its locks. This refuses those that would not."""
+"""Rejects a task whose work would happen after its call has returned and released its locks.
+
+That is so for an async function, a generator, and a task of celery-batches.
+"""
 
 from __future__ import annotations
 
@@ -20,9 +23,12 @@ _BATCHES = (
 )
 
 
-def refuse_deferred(task: Any, outermost: Callable[..., Any]) -> None:
-    """Raises if ``outermost``, the first code that a call runs, leaves its work for later."""
-    if callable(task.Strategy) and hasattr(task, "flush_every"):
+def reject_deferred_body(task: Any, outermost: Callable[..., Any]) -> None:
+    """Raises ``ConfigurationError`` for such a task, when it is bound to its app.
+
+    ``outermost`` is the first of the user's code that a call runs: a ``__call__``, or the body.
+    """
+    if callable(task.Strategy) and hasattr(task, "flush_every"):  # It is a celery-batches task.
         problem = _BATCHES
     elif inspect.iscoroutinefunction(outermost) or inspect.isasyncgenfunction(outermost):
         problem = _ASYNC
@@ -34,22 +40,27 @@ def refuse_deferred(task: Any, outermost: Callable[..., Any]) -> None:
 
 
 class Body:
-    """What runs under the locks. It fails where a wrapper has hidden that the work is yet to do."""
+    """The user's code, as it is called under the locks.
+
+    A decorator can hide an async function or a generator from ``reject_deferred_body``. So this
+    also checks what the call returns, and raises if that is work which has yet to run.
+    """
 
     def __init__(self, task: Any, call: Callable[..., Any]) -> None:
         self._task, self._call = task, call
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         value = self._call(*args, **kwargs)
-        if (problem := self._unfinished(value)) and self._task.singleton_options.guarded:
+        if (problem := self._problem_with(value)) and self._task.singleton_options.guarded:
             if asyncio.isfuture(value):
                 value.cancel()
-            elif not inspect.isasyncgen(value):  # Closing one of those needs an event loop.
+            elif not inspect.isasyncgen(value):  # Closing an async generator needs an event loop.
                 value.close()
             raise ConfigurationError(f"{self._task.name}: {problem}")
         return value
 
-    def _unfinished(self, value: Any) -> str | None:
+    def _problem_with(self, value: Any) -> str | None:
+        """Returns the error's text if the body's return value is unfinished work, or else None."""
         if asyncio.isfuture(value):
             return None if value.done() else _ASYNC
         if inspect.iscoroutine(value) or inspect.isasyncgen(value):

@@ -1,4 +1,4 @@
-"""The library's exceptions. Each is rebuilt from its ``args``, as pickle and result backends do."""
+"""The library's exceptions. Pickle and result backends rebuild each one from its ``args``."""
 
 
 class SingletonError(Exception):
@@ -38,12 +38,12 @@ class JobLost(SingletonError):
 
 
 class JobReplaced(BaseException):
-    """Stops a body under ``on_duplicate="restart"``. Like ``KeyboardInterrupt`` it is no
+    """Stops a body under ``on_duplicate="restart"``. Like ``KeyboardInterrupt``, it is not an
     ``Exception``, so neither ``except Exception`` nor ``autoretry_for`` catches it."""
 
 
 class LockUnavailable(SingletonError):
-    """A lock could not be had within the time allowed."""
+    """A lock could not be taken within the time allowed."""
 
 
 class ResultUnavailable(SingletonError):

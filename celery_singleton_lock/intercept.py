@@ -1,4 +1,4 @@
-"""Takes over a method on a task object, and not on its class.
+"""Intercepts a method by an attribute on the task object, which hides the class's method.
 
 So it does not matter which of the task's classes defines the method, whether that one calls
 ``super()``, or whether the decorator or an annotation gave it.
@@ -10,7 +10,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-#: Is given the task, and the call of the task's own method, which it may make, keep or skip.
+#: It is given the task, and the task's own method with the arguments already bound. It may call
+#: that now, keep it for later, or skip it.
 Interceptor = Callable[[Any, "partial[Any]"], Any]
 
 
@@ -30,13 +31,14 @@ class InterceptedMethod:
         return self._interceptor(self._task, partial(self._method(), *args, **kwargs))
 
     def __getattr__(self, name: str) -> Any:
-        """So that ``task.on_failure.assert_called()`` reaches a test's mock."""
-        if name in ("_task", "_name", "_assigned"):  # A copy is asked before it has these.
+        """Passes attributes on to the method, so ``task.on_failure.assert_called()`` works."""
+        # copy and pickle look up attributes before these are set, which would recurse for ever.
+        if name in ("_task", "_name", "_assigned"):
             raise AttributeError(name)
         return getattr(self._method(), name)
 
     def _method(self) -> Any:
-        """It is looked up at each call, since annotations and tests change classes later."""
+        """Returns the task's own method. It is not cached: annotations and tests change classes."""
         if self._assigned:
             return self._assigned
         cls = type(self._task)

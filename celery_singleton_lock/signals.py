@@ -8,7 +8,7 @@ from celery.utils.dispatch import Signal
 #: A body is about to start. ``waited`` is the seconds since it first found a lock taken.
 lock_acquired = Signal(name="lock_acquired", providing_args={"task_id", "locks", "waited"})
 
-#: A holder is done. ``held`` is the seconds since it took its locks.
+#: A holder has released its locks. ``held`` is the seconds since it took its locks.
 lock_released = Signal(name="lock_released", providing_args={"task_id", "locks", "held"})
 
 #: A holder has lost its locks while it ran. Sent from a background thread.

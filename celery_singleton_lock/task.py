@@ -1,4 +1,4 @@
-"""The task base class: one call's way from ``delay()`` to release.
+"""The task base class. A call goes this way from ``delay()`` to the release of its locks:
 
 caller   apply_async  -- claim ---> Redis     a duplicate ends here, in one round trip
          publish      ------------> broker    then confirm the claim
@@ -30,6 +30,7 @@ from .worker.pool.run_hooks import trace_of
 if TYPE_CHECKING:
     from celery import Celery
 
+#: The parameters of Celery's ``apply_async`` that follow ``args`` and ``kwargs``, in their order.
 _POSITIONAL = ("task_id", "producer", "link", "link_error", "shadow")
 
 
@@ -48,8 +49,8 @@ class SingletonTask(TypedTask[P, R]):
     #: it, and ``min_interval`` with it: ``apply_async(on_duplicate="wait")``.
     on_duplicate: str = "join"
 
-    #: For this long from a run's start, calls still join it, unless it failed. Under a policy whose
-    #: calls do not join a running job, runs start at least this far apart.
+    #: For this long after a run has started, new calls still join it, unless it failed. Under a
+    #: policy whose calls do not join a running job, runs start at least this far apart instead.
     min_interval: float | timedelta = 0
 
     #: The countdown of a call that gives none.
@@ -63,15 +64,15 @@ class SingletonTask(TypedTask[P, R]):
     #: Or a function that returns them, given as keywords the arguments that it asks for.
     locks: Sequence[str | Lock] | Callable[..., Any] = ()
 
-    #: How long a dead machine's lock survives; ``singleton_lock_ttl`` by default. A job that
-    #: runs longer keeps its lock.
+    #: How long a lock survives the death of its holder's machine; ``singleton_lock_ttl`` by
+    #: default. It does not limit a job: a live worker renews its locks for as long as the job runs.
     lock_ttl: float | timedelta | None = None
 
     #: After this long, a hung body loses its locks.
     max_hold: float | timedelta | None = None
 
-    #: Whether the job keeps its identity and its locks until a workflow that its body has
-    #: replaced itself with has ended. It needs ``max_hold``.
+    #: If the body calls ``self.replace(workflow)``: whether the job counts as running, and keeps
+    #: its locks, until that workflow has ended. It needs ``max_hold``.
     spans_workflow: bool = False
 
     #: ``"interrupt"`` raises ``LockLost`` in a body that loses its lock; ``"continue"`` only logs
@@ -96,24 +97,27 @@ class SingletonTask(TypedTask[P, R]):
         )
 
     def start_strategy(self, app: Celery, consumer: Any, **kwargs: Any) -> Any:
-        with worker.watch_requests(self, consumer):  # In the main process, they may wait in line.
+        """Celery's main process calls this for each task, to learn how to make its requests."""
+        with worker.watch_requests(self, consumer):
             return super().start_strategy(app, consumer, **kwargs)
 
     def _call_with_locks(
         self, body: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
-        """This is ``__call__``. A subclass's own is part of ``body``."""
+        """Takes the locks and calls ``body``. ``base.py`` sends every call of the task here.
+
+        ``body`` includes any ``__call__`` that a subclass defines.
+        """
         trace = trace_of(self)
-        if not trace or trace.is_called:
+        if not trace or trace.is_called:  # The user's code has called the task as a function.
             return self._call_in_place(partial(body, *args, **kwargs), args, kwargs)
         try:
-            if not (attempt := worker.begin(self, trace)):
+            if not (attempt := worker.begin(self, trace)):  # apply(), or a task with no locks.
                 run = partial(trace, body, args, kwargs)
                 return self._call_in_place(run, args, kwargs, trace.eager_locks)
             if attempt.is_errback:
                 args = errbacks.unpack(self, args)
-            if grant := attempt.acquire():  # To wait or to drop a copy, it raises Ignore.
-                # Meanwhile the heartbeat renews the grant.
+            if grant := attempt.acquire():  # It raises Ignore if the delivery waits or is dropped.
                 return attempt.run(grant, partial(trace, body, args, kwargs))
             trace.followed_state = attempt.followed_state
             return attempt.follow()
@@ -127,8 +131,13 @@ class SingletonTask(TypedTask[P, R]):
         kwargs: Mapping[str, Any],
         release_with: ExitStack | None = None,
     ) -> Any:
-        """For a call that has no message that could wait in line, or needs no lock."""
+        """Runs a call that has no message, or that needs no lock, in the calling thread.
+
+        With ``release_with``, the locks are held until that stack is closed.
+        """
         own, if_taken = self.singleton_options, None
+        # Celery calls an errback directly, perhaps in the main process, which must not wait for a
+        # lock. So if a lock is taken, the call is sent as a message.
         if errbacks.is_errback_call(args) and not self.app.conf.task_always_eager:
             if_taken = partial(errbacks.send_later, self, own, args, kwargs)
         return call_directly(self, own, body, args, kwargs, if_taken, release_with)
@@ -136,7 +145,7 @@ class SingletonTask(TypedTask[P, R]):
     def after_return(
         self, status: str, retval: Any, task_id: str, args: Any, kwargs: Any, einfo: Any
     ) -> None:
-        """Celery calls only a hook that a class overrides, and the release follows this one."""
+        """Celery calls this hook only if a class overrides it, and the release depends on that."""
         super().after_return(status, retval, task_id, args, kwargs, einfo)
 
     def replace(self, sig: Any) -> Any:
@@ -150,7 +159,7 @@ class SingletonTask(TypedTask[P, R]):
 
     @property
     def lease(self) -> Lease:
-        """In a body: its ``fence``, ``held`` and ``check()``."""
+        """The lease of the running body, with its ``fence``, ``held`` and ``check()``."""
         if found := lease_of(self):
             return found
         if self.app.conf.task_always_eager:
@@ -161,7 +170,7 @@ class SingletonTask(TypedTask[P, R]):
         )
 
     def lock_status(self, /, *args: Any, **kwargs: Any) -> LockStatus:
-        """What the job of these arguments is doing or waiting for. It changes nothing."""
+        """Tells what the job of these arguments is doing or waiting for. It changes nothing."""
         return of_call(self, args, kwargs)
 
     @cached_property

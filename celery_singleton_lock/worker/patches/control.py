@@ -6,15 +6,15 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from . import patch
-from .checks import Changed
+from ...patches import patch
+from ...patches.checks import Changed
 
 #: It gets the worker's consumer, and the task ids and the stamps that are being revoked.
 RevokeListener = Callable[[Any, list[Any], dict[str, Any]], None]
 
 
 def _commands(*names: str) -> dict[str, Callable[..., Any]]:
-    """Celery's table of commands, which must have these."""
+    """Returns Celery's table of commands, or raises ``Changed`` if one of these is not in it."""
     from celery.worker.control import Panel
 
     for name in names:
@@ -27,17 +27,18 @@ def _commands(*names: str) -> dict[str, Callable[..., Any]]:
 @patch("the revoke commands")
 @cache
 def hear_revokes(listener: RevokeListener) -> None:
-    """A revoke shows as ``REVOKED`` at once, so from then on no call may join that job. Celery
-    sends no signal until it meets the message, so ``listener`` hears each command first.
+    """A worker stores ``REVOKED`` as soon as it gets the command, and from then on no call may join
+    that job. But Celery sends no signal until it receives the job's message. So each revoke command
+    is wrapped, and calls ``listener`` first.
 
-    If Celery changes them: calls can join a revoked job until a worker has met its message. The
-    worker takes the plain path.
+    If Celery changes them: calls can join a revoked job until a worker has received its message.
+    The worker takes the plain path.
     """
 
-    def heard(command: Callable[..., Any]) -> Callable[..., Any]:
+    def with_listener(command: Callable[..., Any]) -> Callable[..., Any]:
         def handle(state: Any, **arguments: Any) -> Any:
             ids, stamps = arguments.get("task_id") or [], arguments.get("headers") or {}
-            if isinstance(stamps, list):  # From the command line.
+            if isinstance(stamps, list):  # The command line sends ["name=value", ...].
                 stamps = {name: value for name, _, value in (s.partition("=") for s in stamps)}
             listener(
                 state.consumer, list(ids) if isinstance(ids, (list, tuple, set)) else [ids], stamps
@@ -49,7 +50,7 @@ def hear_revokes(listener: RevokeListener) -> None:
     names = ("revoke", "terminate", "revoke_by_stamped_headers")
     commands = _commands(*names)
     for name in names:
-        commands[name] = heard(commands[name])
+        commands[name] = with_listener(commands[name])
 
 
 @patch("the inspect commands")
@@ -64,7 +65,10 @@ def show_waiting_jobs(amend_all: Callable[[], None]) -> None:
 
 
 def amend_replies(name: str, amend: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
-    """``amend`` gets the worker's state, and the reply and the arguments of a remote command."""
+    """Wraps a remote command, so that its reply is what ``amend`` returns.
+
+    ``amend`` is given the worker's state, Celery's own reply, and the command's arguments.
+    """
     commands = _commands(name)
     command = commands[name]
     commands[name] = lambda state, **given: amend(state, command(state, **given), given)

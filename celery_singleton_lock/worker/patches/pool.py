@@ -1,4 +1,4 @@
-"""The pool. These are applied after it is made, and before it starts."""
+"""Patches of the worker's pool. They are applied after Celery has made it, before it starts."""
 
 from __future__ import annotations
 
@@ -6,23 +6,26 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from ...patches import patch
+from ...patches.checks import Changed, expect_attributes, expect_module_to_use, replace
 from ...runtime import threads
-from . import patch
-from .checks import Changed, expect_attributes, expect_module_to_use, replace
 
 _KINDS = ("prefork", "solo", "thread", "gevent", "eventlet")
 
 
 def kind_of(pool: Any) -> str | None:
-    """Which of Celery's own pools it is, or is derived from. None is imported to find out."""
+    """Returns which of Celery's own pools this is or derives from, or None for any other pool.
+
+    It compares module names, because importing the gevent or eventlet pool needs that library.
+    """
     modules = {cls.__module__ for cls in type(pool).__mro__}
     return next((kind for kind in _KINDS if f"celery.concurrency.{kind}" in modules), None)
 
 
 @patch("the pool")
 def check_pool_class(pool: Any) -> None:
-    """To hold messages, the worker must know whether a job blocks its loop, and in which thread it
-    hears of a job's end. It knows that of Celery's own pools.
+    """To hold messages, the worker must know whether a running job blocks Celery's loop, and in
+    which thread the pool reports a job's end. The library knows that only for Celery's own pools.
 
     With any other pool: the worker takes the plain path.
     """
@@ -31,20 +34,21 @@ def check_pool_class(pool: Any) -> None:
 
 
 def _extend(base: type, **methods: Any) -> type:
+    """Returns a subclass with these methods. It has the base's name, so logs look the same."""
     return type(base.__name__, (base,), {"__module__": base.__module__, **methods})
 
 
 @patch("Pool.WorkerProcess")
 def see_new_children(pool: Any, prepare: Callable[[Any], None]) -> None:
-    """A prefork child needs memory that it shares with its parent, and a spawned one inherits
-    none. ``prepare`` gets each child's process object before it starts. What it sets there, the
-    child finds on ``current_process()``, whether it was forked or spawned.
+    """A prefork child lists its leases in memory that it shares with its parent, and Celery has no
+    hook in the parent for a new child. So ``prepare`` is given each child's process object before
+    that starts. The child finds what was set there on ``current_process()``, even if it is spawned.
 
-    If billiard changes it: children renew and release only by themselves, as the other pools do.
-    The worker takes the plain path.
+    If billiard changes it: the parent cannot renew a busy child's leases or release a dead child's
+    locks, which then last until their leases end. The worker takes the plain path.
     """
 
-    def preparing(base: Any) -> type:
+    def with_prepared_children(base: Any) -> type:
         def make_process(self: Any, *args: Any, **kwargs: Any) -> Any:
             process = base.WorkerProcess(self, *args, **kwargs)
             threads.log_errors(partial(prepare, process))
@@ -55,38 +59,41 @@ def see_new_children(pool: Any, prepare: Callable[[Any], None]) -> None:
 
     expect_module_to_use("billiard.pool", "WorkerProcess")
     expect_module_to_use("celery.concurrency.prefork", "Pool", "BlockingPool")
-    for name in ("Pool", "BlockingPool"):  # With an event loop, and without.
-        replace(pool, name, preparing)
+    for name in ("Pool", "BlockingPool"):  # Celery uses the first if it has an event loop.
+        replace(pool, name, with_prepared_children)
 
 
 @patch("AsynPool.flush")
 def remember_sent_jobs(pool: Any, is_wanted: Callable[[Any], bool]) -> None:
-    """At a lost connection, prefork forgets jobs that it has sent to a child: on Celery 5.5 all,
-    and later those not yet accepted. Their requests would never hear of their end, and the next job
-    would queue behind them in that child. So the jobs of wanted requests are put back.
+    """When the broker connection is lost, the prefork pool forgets jobs that it has sent to a
+    child: all of them on Celery 5.5, and later those that the child has not yet accepted. Their
+    requests would never learn that they have ended, and the pool would send the next job to a child
+    that is busy. So after ``flush``, each job whose request ``is_wanted`` is put back.
 
     If Celery changes it: the worker takes the plain path, where no message waits for a job's end.
     """
     from billiard.pool import ApplyResult
     from billiard.process import BaseProcess
 
-    def wanted_jobs(children: Any) -> dict[int, Any]:
+    def sent_jobs(billiard_pool: Any) -> dict[int, Any]:
+        """``_write_to`` is the child that has the job, and ``_accept_callback`` is a method of the
+        job's request."""
         return {
             number: job
-            for number, job in children._cache.copy().items()
+            for number, job in billiard_pool._cache.copy().items()
             if job._write_to and is_wanted(getattr(job._accept_callback, "__self__", None))
         }
 
-    def put_back(children: Any, jobs: dict[int, Any]) -> None:
+    def put_back(billiard_pool: Any, jobs: dict[int, Any]) -> None:
         for number, job in jobs.items():
             if not job.ready():
-                children._cache[number] = job
+                billiard_pool._cache[number] = job
                 if job._write_to._is_alive():
-                    children._busy_workers.add(job._write_to.inqW_fd)
+                    billiard_pool._busy_workers.add(job._write_to.inqW_fd)
 
-    def remembering(base: Any) -> type:
+    def with_restoring_flush(base: Any) -> type:
         def flush(self: Any) -> None:
-            jobs = threads.log_errors(partial(wanted_jobs, self)) or {}
+            jobs = threads.log_errors(partial(sent_jobs, self)) or {}
             base.flush(self)
             threads.log_errors(partial(put_back, self, jobs))
 
@@ -97,4 +104,4 @@ def remember_sent_jobs(pool: Any, is_wanted: Callable[[Any], bool]) -> None:
     expect_attributes(BaseProcess, "_is_alive")
     expect_module_to_use("billiard.pool", "_accept_callback")
     expect_module_to_use("celery.concurrency.asynpool", "_cache", "_busy_workers", "inqW_fd")
-    replace(pool, "Pool", remembering)
+    replace(pool, "Pool", with_restoring_flush)

@@ -1,20 +1,21 @@
-"""The end of a worker."""
+"""Patches that tell the library of a worker's shutdown where no signal or bootstep does."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
+from ...patches import patch
+from ...patches.checks import expect_module_to_use, replace
 from ...runtime import threads
-from . import patch
-from .checks import expect_module_to_use, replace
 
 
 @patch("WorkController.wait_for_soft_shutdown")
 def before_soft_shutdown(worker: Any, step: Callable[[], None]) -> None:
     """Celery tells no bootstep of a soft shutdown until its pause is over, and waiting jobs would
-    be held for all that time. ``step`` runs first, in a signal handler, as the pause does.
-    Under gevent and eventlet that can be in the hub, which must do no I/O, so a greenlet runs it.
+    be held for all that time. So ``step`` runs before the pause. Both run in a signal handler.
+    Under gevent and eventlet that can be in the hub, which must do no I/O, so there a greenlet runs
+    ``step``.
 
     If Celery changes it: the worker takes the plain path, where it holds no waiting job.
     """

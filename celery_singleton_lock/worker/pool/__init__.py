@@ -1,1 +1,1 @@
-"""A delivery in the pool: its attempt at the locks, its hooks, restarts and workflows."""
+"""A delivery in the pool: asking for its locks, running its body and hooks, and releasing."""

@@ -24,7 +24,8 @@ from ...store.verdicts import Replaced
 from ..delivery import Delivery
 from ..main.merged import REPLACED
 from . import run_hooks, workflows
-from .attempt import Attempt, Dropped, MustWait, track_started
+from .acquisition import Dropped, MustWait
+from .attempt import Attempt, track_started
 from .run_hooks import Trace, trace_of
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ Celery calls both around ``__call__``, for every delivery. But the locks are tak
       release the locks
     task_postrun                                                             every delivery
 
-``base.py`` routes each call of those hooks through the function of that name here.
+``base.py`` has the functions here intercept each call of those hooks on a task.
 """
 
 from __future__ import annotations
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from celery import Task
     from celery.app.task import Context
 
+#: True while ``skipping_after_return`` suppresses the task's ``after_return``.
 _skips_after_return: ContextVar[bool] = ContextVar("singleton_skips_after_return", default=False)
 
 
@@ -39,11 +40,13 @@ class Trace:
 
     #: Celery's call of ``before_start``, which is kept until the locks are taken.
     before_start: Callable[[], object] | None = None
-    #: Whether Celery has called the task. A further call in the same request is a direct one.
+    #: Whether Celery has called the task. A later call of the task during the same request comes
+    #: from the user's code, and is treated as a direct call.
     is_called = False
-    #: Whether the release is to follow ``after_return``. A body may call that hook itself.
+    #: Whether ``after_return`` is to release the locks. It is set only when the task's ``__call__``
+    #: has ended, so that a body which calls that hook itself keeps its locks.
     releases_after_return = False
-    #: Whether it is a run: it got its locks, and went on to ``before_start`` and the body.
+    #: Whether the task got its locks, and went on to ``before_start`` and the body.
     has_started = False
     #: The state of the run whose outcome this delivery takes, if it is a follower.
     followed_state: str | None = None
@@ -58,29 +61,33 @@ class Trace:
     ) -> Any:
         """Runs ``before_start`` and the body, once the locks are taken.
 
-        ``locking/interrupt.py`` raises through no frame of this library but a ``__call__``.
+        This method must be named ``__call__``: ``locking/interrupt.py`` interrupts a body only if
+        each of this library's frames between itself and the body has that name.
         """
         self.has_started = True
         if self.before_start:
-            if self._are_the_requests(args, kwargs):  # The body sees what the hook changes in them.
+            # before_start gets the request's own args and kwargs, and may change them in place.
+            # In plain Celery the body sees such changes, so it is given those same objects.
+            if self._are_unchanged(args, kwargs):
                 args, kwargs = self._args, self._kwargs
             self.before_start()
         return body(*args, **kwargs)
 
-    def _are_the_requests(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-        """False if a wrapper around ``__call__`` has passed other arguments."""
+    def _are_unchanged(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """Whether these are the request's arguments. A wrapper of ``__call__`` may pass others."""
         given, own = [*args, *kwargs.values()], [*self._args, *self._kwargs.values()]
         is_alike = len(given) == len(own) and list(kwargs) == list(self._kwargs)
         return is_alike and all(map(is_, given, own))
 
 
 def trace_of(task: Task) -> Trace | None:
-    """None outside Celery's tracer."""
+    """Returns the ``Trace`` of the task's current request, or None outside Celery's tracer."""
     request = task.request
     fields = vars(request)
     if trace := fields.get("singleton_trace"):
         return trace  # type: ignore[no-any-return]
-    # Tests set called_directly to False so that retry() works. Their requests have no message.
+    # Users' tests push a request with called_directly=False so that retry() works. Such a request
+    # has no delivery_info or no kwargs, which tells it from one that the tracer has pushed.
     has_message = request.delivery_info is not None and request.kwargs is not None
     if fields.get("called_directly") is not False or not has_message:
         return None
@@ -90,7 +97,11 @@ def trace_of(task: Task) -> Trace | None:
 
 @contextmanager
 def skipping_after_return(skip: bool) -> Iterator[None]:
-    """For a hard time limit, at which Celery 5.7 calls ``after_return`` outside its tracer."""
+    """With ``skip``, a task's ``after_return`` does nothing during the block.
+
+    At a hard time limit, Celery 5.7 calls that hook in the main process, where no ``Trace`` tells
+    whether the body had started. The main process skips it for a delivery that had no locks.
+    """
     token = _skips_after_return.set(skip)
     try:
         yield
@@ -99,24 +110,26 @@ def skipping_after_return(skip: bool) -> Iterator[None]:
 
 
 def before_start(task: Task, hook: Callable[[], Any]) -> Any:
+    """Intercepts ``task.before_start``, and keeps Celery's call until the locks are taken."""
     trace = trace_of(task)
-    if not trace or trace.is_called:  # The user's own code has called it.
+    if not trace or trace.is_called:  # This call comes from the user's code, not from Celery.
         return hook()
     trace.before_start = hook
     return None
 
 
 def after_return(task: Task, hook: Callable[[], Any]) -> Any:
+    """Calls the task's own ``after_return``, unless the delivery never reached its body."""
     trace = trace_of(task)
     is_due = trace.has_started if trace else not _skips_after_return.get()
     return hook() if is_due else None
 
 
 def outcome_hook(task: Task, hook: Callable[[], Any]) -> Any:
-    """``on_success`` or ``on_failure``. These tell how a task id ended, so a follower has them too.
+    """Intercepts ``on_success`` and ``on_failure``, which Celery also calls for a follower.
 
-    There the hook may fail for lack of what ``before_start`` sets up. Celery would then record
-    that error in place of the outcome, so it is only logged.
+    A follower's ``before_start`` has not run, so the hook may fail for lack of what that sets up.
+    Celery would then store the hook's error in place of the outcome, so the error is only logged.
     """
     trace = trace_of(task)
     if not (trace and trace.followed_state):
@@ -134,10 +147,10 @@ def outcome_hook(task: Task, hook: Callable[[], Any]) -> Any:
 
 
 class Throws:
-    """A task's ``throws``, by which a follower's failure counts as expected.
+    """A descriptor for a task's ``throws``, which makes any error of a follower count as expected.
 
-    The run has reported that error already. Celery, Sentry, OpenTelemetry and django-structlog all
-    read ``throws`` to decide whether a failure gets a traceback or an event.
+    The followed run has reported it already. Celery, Sentry, OpenTelemetry and django-structlog
+    all read ``throws`` to decide whether a failure gets a traceback or an event.
     """
 
     def __init__(self, declared: Any) -> None:

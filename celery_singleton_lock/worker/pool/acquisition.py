@@ -1,0 +1,167 @@
+"""The first half of an attempt: ask Redis for a delivery's locks, and act on the verdict."""
+
+from __future__ import annotations
+
+import time
+from contextlib import suppress
+from time import monotonic
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from celery import states
+from celery.exceptions import Ignore, SoftTimeLimitExceeded
+
+from ...errors import ConfigurationError, JobLost
+from ...locking import heartbeat
+from ...locking.lease import Grant
+from ...merging.wants import shares_results
+from ...runtime import report, tracing
+from ...store import BadKey, Unavailable
+from ...store.verdicts import Copy, Follow, Granted, Joined, Lost, Replaced, Verdict, Wait
+from ..main import merged
+
+if TYPE_CHECKING:
+    from celery.app.task import Context
+
+    from ..delivery import Delivery
+
+#: Seconds to pause before each new request, while the lock's holder has only to store its result
+#: and release. That is over sooner than a return to the main process would be.
+_PAUSES_FOR_CLOSING_RUN = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.064)
+#: Seconds between requests, if the main process cannot take the delivery back to wait there.
+_PAUSE_IN_POOL_SLOT = 0.5
+
+
+class MustWait(Ignore):
+    """Ends an attempt whose lock is taken, and sends its request back to the main process to wait.
+
+    Its ``args`` are this library's header, brought up to date, and the ``Wait`` verdict.
+    """
+
+
+class Dropped(Ignore):
+    """Ends an attempt whose message is a copy, has joined another run, or has been replaced.
+
+    Its ``args`` tell the main process the verdict, and whether the body had begun.
+    """
+
+
+class Acquisition:
+    """One delivery's requests for its locks, from the pool."""
+
+    #: The locks, once Redis has granted them.
+    grant: Grant | None = None
+    #: Whether ``MustWait`` was raised. The main process then keeps the delivery's ticket.
+    has_gone_back = False
+    #: If the delivery is a follower: the followed run's "status" and "result", as Celery has them.
+    followed: dict[str, Any]
+
+    def __init__(self, delivery: Delivery, request: Context) -> None:
+        self._delivery, self._task, self._request = delivery, delivery.task, request
+
+    def acquire(self) -> Grant | None:
+        """Returns the grant, or None if the delivery is to take the outcome in ``followed``.
+
+        It raises ``MustWait``, ``Dropped`` or ``JobLost`` if the delivery is to do neither.
+        """
+        if self._delivery.waits_for_itself:
+            raise ConfigurationError(
+                f"{self._task.name} is a step of its own workflow, and would wait for itself: "
+                "give the step other arguments, or use retry()"
+            )
+        while True:
+            try:
+                return self._ask_until_decided()
+            # A soft time limit is meant for the body, so one that falls here must not fail the job.
+            except (Unavailable, SoftTimeLimitExceeded) as error:
+                self.grant = None
+                heartbeat.drop(self._delivery.holder.token)
+                self._wait(Wait(cause="bad key" if isinstance(error, BadKey) else "outage"))
+
+    def drop(self, verdict: Verdict) -> NoReturn:
+        """Reports that the message gets no outcome from a body, and raises ``Dropped``.
+
+        If its run was cut off by a worker's death and may not run again, it raises ``JobLost``.
+        """
+        task, request = self._task, self._request
+        if isinstance(verdict, Lost):
+            self._fail_unless_outcome_is_stored(verdict)
+            verdict = Copy()
+        if isinstance(verdict, Copy):
+            report.dropped_copy(task, request.id)
+        elif isinstance(verdict, Joined):
+            report.merged(task, request.id, verdict.id, verdict.trace)
+        elif isinstance(verdict, Replaced):
+            report.merged(task, request.id, None)
+            merged.store(task, request, None)
+        raise Dropped(verdict, self.grant is not None)
+
+    def _ask_until_decided(self) -> Grant | None:
+        delivery, pauses, must_run_itself = self._delivery, iter(_PAUSES_FOR_CLOSING_RUN), False
+        while True:
+            asked_at, verdict = monotonic(), delivery.ask(alone=must_run_itself)
+            if isinstance(verdict, Granted):
+                return self._accept(verdict, asked_at)
+            if isinstance(verdict, Follow):
+                if self._read_followed_outcome(verdict):
+                    report.merged(self._task, self._request.id, verdict.id, verdict.trace)
+                    return None
+                must_run_itself = True
+            elif not isinstance(verdict, Wait):
+                self.drop(verdict)
+            elif verdict.cause == "closing" and (pause := next(pauses, 0)):
+                time.sleep(pause)
+            else:
+                self._wait(verdict)
+
+    def _accept(self, granted: Granted, asked_at: float) -> Grant:
+        """Makes the ``Grant``, which the heartbeat renews from then on."""
+        delivery, task = self._delivery, self._task
+        message = delivery.message
+        # If Redis loses its data, the heartbeat restores the run from these fields of its permit.
+        run = {"call": message.call, "gen": message.gen, "stored": message.stores}
+        self.grant = Grant(
+            delivery.store, delivery.holder, granted, asked_at, task=task, run=run, note=message
+        )
+        if granted.dead_worker:
+            report.recovered(task, self._request.id, granted.dead_worker, runs_again=True)
+        return self.grant
+
+    def _wait(self, verdict: Wait) -> None:
+        """Raises ``MustWait``. If the main process cannot take the delivery back, sleeps here."""
+        delivery = self._delivery
+        if delivery.receipt.can_return:
+            self.has_gone_back = True
+            tracing.goes_back(report.awaited(delivery.holder, verdict))
+            raise MustWait(delivery.header_now(), verdict)
+        with suppress(SoftTimeLimitExceeded):
+            time.sleep(_PAUSE_IN_POOL_SLOT)
+
+    def _read_followed_outcome(self, verdict: Follow) -> bool:
+        """Sets ``followed``. It returns False if the result backend has no outcome of that run."""
+        success_without_value = {"status": states.SUCCESS, "result": None}
+        self.followed = (
+            self._read_result(verdict.id) if verdict.must_read else success_without_value
+        )
+        return self.followed["status"] in (states.SUCCESS, states.FAILURE)
+
+    def _fail_unless_outcome_is_stored(self, lost: Lost) -> None:
+        """Raises ``JobLost``, unless the dead worker had stored the job's outcome and died only
+        before it could release. That outcome must not be overwritten."""
+        task, task_id = self._task, self._request.id
+        if shares_results(task) and self._read_result(task_id)["status"] in states.READY_STATES:
+            return
+        report.recovered(task, task_id, lost.worker, runs_again=False)
+        times = f" That was try number {lost.tries}." if lost.tries > 1 else ""
+        raise JobLost(f"The job was cut off on the worker {lost.worker}.{times}")
+
+    def _read_result(self, task_id: str) -> dict[str, Any]:
+        """Returns what the result backend has for the id, or ``PENDING`` if the backend fails.
+
+        Both callers can go on without the result: one runs the body, the other raises ``JobLost``.
+        """
+        try:
+            return dict(self._task.backend.get_task_meta(task_id, cache=False))
+        except SoftTimeLimitExceeded:
+            raise
+        except Exception:
+            return {"status": states.PENDING}
