@@ -8,6 +8,9 @@ is tied to a fault that explains it, if there is one. The library is worse than 
 - it has *clearly more* cases, counting either all, or those with no such fault. That is half as
   many again in all, and more in so many stretches of the run that two equal sides would differ so
   in under one run of a thousand. The test counts stretches and not tasks, as one fault harms many.
+
+The library's side has more to do than the control, so it falls behind first when the machine starves
+its workers. A delay at such a time is reported, and is left out of the comparison.
 """
 
 import functools
@@ -56,8 +59,11 @@ class Bystanders:
         self.repeated = [
             Case(call, self._why_repeated(call)) for call in started if self._starts[call["id"]][1:]
         ]
+        starved = {at // STRETCH for event in events["starved"] for at in event["times"]}
+        late = [call for call in started if self._wait_of(call) > DELAYED_AFTER]
+        self.starved = [call for call in late if call["at"] // STRETCH in starved]
         self.delayed = [
-            Case(c, self._why_delayed(c)) for c in started if self._wait_of(c) > DELAYED_AFTER
+            Case(c, self._why_delayed(c)) for c in late if c["at"] // STRETCH not in starved
         ]
 
     def has_ended(self, call: Event) -> bool:

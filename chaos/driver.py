@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +24,8 @@ RECOVERY = TTL + 5
 #: The machine counts as overloaded while a sleeping thread wakes up this many seconds late. The
 #: library gives up on a request to Redis after a quarter of a lease.
 OVERLOAD = TTL / 8
+#: Workers count as starved while this many processes for each core want to run.
+STARVED = 8
 
 
 def run(directory: Path, scenario: Scenario) -> None:
@@ -52,12 +55,14 @@ def _on_each(sides: Sequence[Side], step: Callable[[Side], None]) -> None:
 @contextlib.contextmanager
 def _supervised(sides: Sequence[Side]) -> Iterator[None]:
     """Revives crashed workers, and notes when the machine is too busy to keep time."""
-    over, overloads = threading.Event(), []
+    over, overloads, starved = threading.Event(), [], []
 
     def revive() -> None:
         while not over.wait(1):
             for side in sides:
                 side.revive()
+            if os.getloadavg()[0] > STARVED * os.cpu_count():
+                starved.append(time.monotonic())
 
     def keep_time() -> None:
         before = time.monotonic()
@@ -77,6 +82,7 @@ def _supervised(sides: Sequence[Side]) -> Iterator[None]:
     for side in sides:
         for overload in overloads:
             side.record("overload", **overload)
+        side.record("starved", times=starved)
 
 
 def _call_under_faults(sides: Sequence[Side], scenario: Scenario) -> None:

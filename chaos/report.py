@@ -56,6 +56,7 @@ def _counts(history: History) -> dict[str, Any]:
         "merges": Counter(map(_kind_of_merge, events["merged"])),
         "faults": Counter(fault["kind"] for fault in events["fault"]),
         "seconds of overload": round(sum(e["end"] - e["at"] for e in events["overload"]), 1),
+        "seconds starved": sum(len(event["times"]) for event in events["starved"]),
         "leases lost": len(events["lost"]),
         "writes": sum(len(counter["writes"]) for counter in events["counter"]),
         "fenced-off writes": len(events["fenced"]),
@@ -75,6 +76,7 @@ def _ordinary(history: History) -> dict[str, Any]:
     for harm in _HARMS:
         cases = getattr(side, harm)
         figures[harm] = Counter(case.cause["kind"] if case.cause else "no fault" for case in cases)
+    figures["delayed, starved"] = len(side.starved)
     figures["median wait, ms"] = round(statistics.median(side.waits or [0]) * 1000)
     figures["left to time out"] = len(history.events["stranded"])
     figures["workers that crashed"] = len(history.events["crashed"])

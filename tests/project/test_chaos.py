@@ -415,6 +415,9 @@ RIGHT = {
     "a worker that a full broker ended in kombu": crashed("kombu/transport/redis.py ack") + FULL,
     "an ordinary task lost with its worker": bystander(9, 9.5, ends=False) + KILL,
     "many ordinary tasks lost to a few kills": lost_to_kills([0, 20, 40], each=30),
+    "ordinary tasks delayed on a starved machine": (
+        delayed(range(0, 30, 3)) + event("starved", times=[5, 15])
+    ),
     "an ordinary task repeated after a cut": bystander(9, 9, 12) + fault("cut_broker", "w", 9.5),
     "the same, where the locks are on the broker": (
         event("began", 0, shared=True) + bystander(9, 9, 12) + fault("cut", "w", 9.5)
