@@ -1,4 +1,4 @@
-"""Taking locks where there is no message to put off: in ``hold()``, and in a direct call."""
+"""Taking locks where there is no message that could wait: in ``hold()``, and in a direct call."""
 
 from __future__ import annotations
 
@@ -15,17 +15,18 @@ from ..config import locks, values
 from ..config.locks import UNLIMITED, Lock, Need
 from ..errors import ConfigurationError, LockUnavailable
 from ..runtime import internals, threads
-from ..store import Holder, Store, Wakeups, locking_store, random_name, waiter_name
-from . import awaiting, heartbeat, interrupt, lease
-from .asking import Asking, may_wait
+from ..store import Holder, Store, locking_store, random_name, waiter_name
+from . import async_hold, heartbeat, interrupt, lease
 from .lease import Grant, Lease, Owner
+from .lock_request import RENEW_EVERY, LockRequest, may_wait
+from .waiter import Waiter
 
 if TYPE_CHECKING:
     from celery import Celery, Task
 
     from ..config.options import Options
 
-#: Seconds until a thread asks again, when Redis did not answer.
+#: Seconds until a blocked thread asks again, if Redis did not answer its first request.
 _TRY_AGAIN = 0.2
 
 
@@ -58,22 +59,24 @@ class hold:  # noqa: N801 - it reads as a function, like contextlib.suppress
         self._leases: list[Lease] = []
 
     def __enter__(self) -> Lease:
-        step = self._begin(Owner.here())
-        return self._enter(_wait_for(step) if isinstance(step, Asking) else step)
+        begun = self._begin(Owner.here())
+        return self._enter(_wait_for(begun) if isinstance(begun, LockRequest) else begun)
 
     def __exit__(self, *_: object) -> None:
-        _let_go(self._ending(Owner.here()))
+        _leave_and_release(self._pop_lease(Owner.here()))
 
     async def __aenter__(self) -> Lease:
-        step = self._begin(Owner.here(awaits=True))
-        return self._enter(await awaiting.wait_for(step) if isinstance(step, Asking) else step)
+        begun = self._begin(Owner.here(awaits=True))
+        return self._enter(
+            await async_hold.wait_for(begun) if isinstance(begun, LockRequest) else begun
+        )
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
-        lease.leave(taken := self._ending(Owner.here(awaits=True)))
+        lease.leave(taken := self._pop_lease(Owner.here(awaits=True)))
         if isinstance(taken, Grant):
-            await awaiting.see_through(taken.release, error)
+            await async_hold.clean_up(taken.release, error)
 
-    def _begin(self, owner: Owner) -> Lease | Asking:
+    def _begin(self, owner: Owner) -> Lease | LockRequest:
         if not (store := locking_store(self._app or internals.current_app())):
             return Lease(owner=owner)
         holder = Holder(random_name(), self._needs, self._ttl or store.settings.ttl)
@@ -84,9 +87,13 @@ class hold:  # noqa: N801 - it reads as a function, like contextlib.suppress
         lease.enter(taken)
         return taken
 
-    def _ending(self, owner: Owner) -> Lease:
-        """Threads and coroutines can share this object, and a web framework may leave it in
-        another than the one that entered it."""
+    def _pop_lease(self, owner: Owner) -> Lease:
+        """Takes the lease of the block that is ending off this object's list.
+
+        Several threads or coroutines can be inside one ``hold`` object, so that is the caller's
+        newest lease. A web framework may exit the block in another thread than it entered it in.
+        The caller then has no lease, and the newest of all is taken.
+        """
         leases = self._leases.copy()
         taken = ([each for each in leases if each.owner == owner] or leases)[-1]
         self._leases.remove(taken)
@@ -104,8 +111,8 @@ def call_directly(
 ) -> Any:
     """``task(...)`` and ``task.apply()``: they take the locks and never merge.
 
-    With ``if_taken`` it does not wait for them, and calls that instead. With ``release_with``,
-    the locks outlast the body, until that stack is closed.
+    With ``if_taken``, a call that finds a lock taken does not wait, and returns ``if_taken()``.
+    With ``release_with``, the locks are held past the end of the body, until that stack is closed.
     """
     job = options.job_of_call(args, kwargs) if options.guarded else None
     if not (job and (store := locking_store(task.app))):
@@ -128,9 +135,9 @@ def call_directly(
         return interrupt.call(taken, body, interrupts=options.interrupts)
     finally:
         if release_with is None:
-            _let_go(taken)
+            _leave_and_release(taken)
         else:
-            release_with.callback(_let_go, taken)
+            release_with.callback(_leave_and_release, taken)
 
 
 @contextmanager
@@ -144,15 +151,20 @@ def without_waiting() -> Iterator[None]:
 
 
 def _take(store: Store, holder: Holder, wait: float | None, task: Task) -> Lease:
-    step = _begin(store, holder, Owner.here(), wait, task)
-    lease.enter(taken := _wait_for(step) if isinstance(step, Asking) else step)
+    """Waits for a direct call's locks, and enters their lease."""
+    begun = _begin(store, holder, Owner.here(), wait, task)
+    lease.enter(taken := _wait_for(begun) if isinstance(begun, LockRequest) else begun)
     return taken
 
 
 def _begin(
     store: Store, holder: Holder, owner: Owner, wait: float | None, task: Task | None = None
-) -> Lease | Asking:
-    """A lease, if the owner has all these locks already."""
+) -> Lease | LockRequest:
+    """Sorts the holder's locks into those that the owner re-enters and those that are new.
+
+    Returns a request for the new ones, or a lease at once if there are none. Raises
+    ``LockUnavailable`` if the owner would have to wait for a lock that it holds itself.
+    """
     held, within, new = lease.already_held(owner), list[Lease](), []
     needs = list(holder.needs)
     while needs:
@@ -161,7 +173,7 @@ def _begin(
         if not (had and outer) or (
             need.rate and need.lock and need.limit == had.limit == UNLIMITED
         ):
-            new.append(need)  # Each entry of a rated lock is a start.
+            new.append(need)  # A lock with only a rate is not re-entered: each entry is a start.
         elif need.rate and need.lock:
             raise LockUnavailable(
                 f"this holder already has {need.label}, so it cannot wait for another start there: "
@@ -176,53 +188,74 @@ def _begin(
             outer.verify(may_block=not owner.awaits)
             within.append(outer)
             if owner.awaits and not outer.owner.coroutine:
-                needs.insert(0, _turn_at(need, had, outer))
+                needs.insert(0, _lock_among_coroutines(need, had, outer))
     if not new:
         return Lease(max(outer.fence for outer in within), task, within, owner)
-    return Asking(
+    return LockRequest(
         store, replace(holder, needs=new) if within else holder, owner, wait, task, within
     )
 
 
-def _turn_at(need: Need, had: Need, outer: Grant) -> Need:
-    """The lock by which coroutines take turns at a permit that their thread holds."""
+def _lock_among_coroutines(need: Need, had: Need, outer: Grant) -> Need:
+    """An extra lock for coroutines that re-enter a lock which their thread took outside the event
+    loop. They all share the thread's one permit, so without this they would not exclude each other.
+    """
     limit = need.limit if had.limit == 1 or need.limit == UNLIMITED else 1
     return Need(f"{need.name} within {outer.holder.token}", limit, need.label)
 
 
-def _let_go(taken: Lease) -> None:
+def _leave_and_release(taken: Lease) -> None:
     lease.leave(taken)
     if isinstance(taken, Grant):
         taken.release()
 
 
 @signals.task_postrun.connect  # type: ignore[untyped-decorator]
-def _let_go_of_leftovers(task: Any, **_: Any) -> None:
-    """A soft time limit can land at the very edge of a block, where no ``finally`` sees it.
-    Greenlets, which can hold thousands of leases, are interrupted only where they wait."""
+def _release_leftover_leases(task: Any, **_: Any) -> None:
+    """Releases the locks that a task's ``hold()`` blocks and direct calls have left behind.
+
+    A soft time limit can be raised just as a block is entered or left, where no ``finally`` covers
+    it, and the heartbeat would renew that lease for ever. Green pools are skipped: a greenlet is
+    interrupted only where it waits, and there would be thousands of leases to go through.
+    """
     for grant in () if threads.green() else heartbeat.leases():
         if grant.ends_with_task and lease.is_mine(grant) and not task.request.is_eager:
-            _let_go(grant)
+            _leave_and_release(grant)
 
 
-def _wait_for(asking: Asking) -> Grant:
-    wakeups: Wakeups | None = None
+def _wait_for(request: LockRequest) -> Grant:
+    """Blocks until the locks are granted. On any error, it withdraws the request.
 
-    def listen() -> str:
-        nonlocal wakeups
-        wakeups = asking.store.wakeups(name := waiter_name())
-        return name
+    The thread has nothing else to do, so it runs a ``Waiter`` of its own. It then shares no state
+    that an exception from a signal handler, such as a soft time limit, could leave half changed.
+    """
+    waiter: Waiter[LockRequest] | None = None
+
+    def join_waiter() -> str:
+        nonlocal waiter
+        waiter = Waiter(request.store, waiter_name(), request.holder.ttl, renew_every=RENEW_EVERY)
+        waiter.add(request)
+        return waiter.name
 
     try:
-        while not (grant := asking.ask(listen)):
-            if wakeups:
-                wakeups.wait(min(asking.pause(), asking.look_every))
-            else:
-                time.sleep(min(asking.pause(), _TRY_AGAIN))
+        while not (grant := request.ask(join_waiter)):
+            if waiter:
+                _sleep_in_line(waiter, request)
+            else:  # Redis has not answered yet.
+                time.sleep(min(request.pause(), _TRY_AGAIN))
         return grant
     except BaseException:
-        asking.withdraw()
+        request.withdraw()
         raise
     finally:
-        if wakeups:
-            wakeups.close()
+        if waiter:
+            waiter.wakeups.close()
+
+
+def _sleep_in_line(waiter: Waiter[LockRequest], request: LockRequest) -> None:
+    """Returns when the request should ask again."""
+    waiter.move(request, request.blocking_record())
+    while pause := request.pause():
+        woken, has_renewed = waiter.wait(pause)
+        if woken or (has_renewed and request.must_poll()):
+            return

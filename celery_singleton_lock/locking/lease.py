@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import os
-import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -230,7 +229,7 @@ class Grant(Lease):
                 interrupt()
             # The network is likely bad, so a log handler or a receiver may block.
             tell = partial(report.lost, self._task, self.holder, monotonic() - self.started, reason)
-            threads.in_foreground(lambda: threading.Thread(target=tell).start())
+            threads.in_foreground(partial(threads.start, tell, "lock-lost", daemon=None))
 
     def trace_loss(self) -> None:
         """Call it in the holder's own thread, where its span is current and still open."""

@@ -14,7 +14,7 @@ import pytest
 from celery import shared_task
 
 from celery_singleton_lock import Lock, LockLost, LockUnavailable, SingletonTask, hold
-from celery_singleton_lock.locking import heartbeat, runners
+from celery_singleton_lock.locking import executor, heartbeat
 from celery_singleton_lock.store import Store
 from celery_singleton_lock.store.pool import Pool
 from harness import SentinelGroup
@@ -377,8 +377,8 @@ def test_a_thousand_requests_take_turns_and_a_third_are_cancelled(app, redis_ser
             before = len(asks)
             await asyncio.sleep(1.2)  # A thread that waits would ask twice.
             assert len(asks) == before
-            assert len(set(threading.enumerate()) - threads) <= 2  # The listener, and until().
-            assert client.info("clients")["connected_clients"] <= runners.THREADS + 6
+            assert len(set(threading.enumerate()) - threads) <= 2  # The waiter, and until().
+            assert client.info("clients")["connected_clients"] <= executor.THREADS + 6
             room.on_entry = on_entry
             for number in range(0, 1000, 9):
                 handlers[number].cancel()

@@ -1,7 +1,8 @@
 """A few threads that talk to Redis for all the coroutines of a process.
 
-A ``ThreadPoolExecutor`` takes a mutex to submit, so it could deadlock when the garbage collector
-closes a coroutine that holds a lock. It also refuses work once the main thread has ended.
+A ``ThreadPoolExecutor`` would not do. It takes a mutex in ``submit``, and the garbage collector can
+close a coroutine at that very moment, whose ``async with hold()`` then submits its release and
+deadlocks. It also refuses work once the main thread has ended.
 """
 
 from __future__ import annotations
@@ -21,37 +22,37 @@ from ..runtime import threads
 T = TypeVar("T")
 
 THREADS = 4
-#: Seconds for which an exiting process waits for its last releases.
-_AT_EXIT = 2.0
-#: Seconds without work after which a thread looks whether it should end, and the pause for that.
-_IDLE, _PAUSE = 0.5, 0.001
+#: The most seconds for which an exiting process waits for the releases that it has submitted.
+_WAIT_AT_EXIT = 2.0
+#: Seconds without work after which a thread checks whether it has been told to end.
+_CHECK_WHEN_IDLE_FOR = 0.5
 
 
-class _Runners:
+class _Executor:
     def __init__(self) -> None:
         self.queue: SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = SimpleQueue()
         self.threads = threads.OnDemandThread(self._start, lambda: not self.queue.empty())
 
     def _start(self, until: Callable[[], bool]) -> None:
         for _ in range(THREADS):
-            threads.repeat(self._serve, until, name="runner", may_be_green=True)
+            threads.repeat(self._run_until_idle, until, name="executor", may_be_green=True)
 
-    def _serve(self) -> float:
+    def _run_until_idle(self) -> float:
         with suppress(Empty):
             while True:
-                _run(*self.queue.get(timeout=_IDLE))
-        return _PAUSE
+                _run(*self.queue.get(timeout=_CHECK_WHEN_IDLE_FOR))
+        return 0
 
 
-_runners = threads.per_process(_Runners)
+_executor = threads.per_process(_Executor)
 
 
 def submit(step: Callable[[], T]) -> Future[T]:
     """Steps start in the order in which they come, each in a copy of its caller's context."""
     future: Future[T] = Future()
-    runners = _runners()
-    runners.queue.put((future, partial(copy_context().run, step)))
-    runners.threads.ensure_running()
+    executor = _executor()
+    executor.queue.put((future, partial(copy_context().run, step)))
+    executor.threads.ensure_running()
     return future
 
 
@@ -64,9 +65,11 @@ def _run(future: Future[T], step: Callable[[], T]) -> None:
 
 
 @atexit.register
-def _finish() -> None:
-    if _runners().threads.is_wanted:
-        all_done = threading.Barrier(THREADS + 1, timeout=_AT_EXIT)
+def _finish_submitted_steps() -> None:
+    """The threads are daemons, so an exit would cut off a release that is still queued. Once every
+    thread has reached the barrier, all earlier steps are done."""
+    if _executor().threads.is_wanted:
+        all_done = threading.Barrier(THREADS + 1, timeout=_WAIT_AT_EXIT)
         for _ in range(THREADS):
             submit(all_done.wait)
         with suppress(threading.BrokenBarrierError):
