@@ -1,1 +1,1 @@
-"""Holding locks: leases, their heartbeat, ``hold()`` and interruption. It knows no message."""
+"""Holding locks: leases, their heartbeat, ``hold()`` and interruption. It knows no messages."""

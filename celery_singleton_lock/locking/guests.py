@@ -1,5 +1,9 @@
-"""A step of a workflow is a guest of the job that spans it, and so does not wait for that job's
-locks. It takes permits of its own all the same, which outlast its host's."""
+"""The locks of a workflow step, when a job spans that workflow and holds its locks until the end.
+
+A step that names one of the spanning job's locks must not wait for that job, which is waiting for
+the step. So the job's permit does not count against the step. The step still takes a permit of its
+own, which keeps others out if the spanning job's permit ends first.
+"""
 
 from __future__ import annotations
 
@@ -11,27 +15,33 @@ from ..config.locks import Need
 from ..store import Holder
 from ..store.holder import GUESTS
 
-#: Each step has a stamp of this name, followed by its host's token. The value is the host's job.
+#: Each step's message has a Celery stamp whose name is this prefix and the spanning job's token.
+#: The stamp's value describes that job. Queued messages carry these bytes, so they cannot change.
 STAMP = "singleton_host_"
 
 
 def hosts_of(request: Any) -> dict[str, Any]:
-    """By token, the jobs whose workflow a task's request is a step of."""
+    """The jobs that span the workflow of which this request is a step, by their tokens."""
     stamps = request.stamps if isinstance(request.stamps, dict) else {}
     return {key.removeprefix(STAMP): job for key, job in stamps.items() if key.startswith(STAMP)}
 
 
 def as_guest(holder: Holder, hosts: dict[str, Any]) -> Holder:
-    """Guests stand in no line at a host's lock, so they first pass a lock of their own like it."""
+    """The holder as a step of these spanning jobs' workflows.
+
+    Steps skip the line of a lock that their spanning job holds, so that line cannot order them. For
+    each named lock, a step therefore first takes an extra lock with the same limit, which only the
+    steps of the same workflow use.
+    """
     named = [need for need in holder.needs if need.lock]
     if not (hosts and named):
         return holder
     tokens = sorted(hosts)
-    among_guests = [
+    among_steps = [
         Need(_hash(f"{tokens} {need.name}"), need.limit, need.label, GUESTS) for need in named
     ]
     jobs = [need for need in holder.needs if not need.lock]
-    return replace(holder, needs=[*jobs, *among_guests, *named], hosts=tokens)
+    return replace(holder, needs=[*jobs, *among_steps, *named], hosts=tokens)
 
 
 def _hash(text: str) -> str:

@@ -1,7 +1,8 @@
 """Raises ``LockLost`` or ``JobReplaced`` in a running body, and nowhere else.
 
-A main thread gets a signal and a greenlet a throw. Other threads cannot be interrupted safely.
-Either way the stack is looked at first; if the moment is wrong, there is another try shortly.
+A body in the main thread is interrupted by a signal, and one in a greenlet by ``throw``. Other
+threads cannot be interrupted safely. The body's stack is checked first: if an exception would do
+harm or be lost at that point, nothing is raised, and there is another try shortly.
 """
 
 from __future__ import annotations
@@ -20,16 +21,23 @@ from celery import Task
 from ..runtime import threads
 from .lease import Grant, Lease
 
-#: Ignored by default, and unused by Celery.
+#: This signal is ignored by default, so a late one does no harm, and Celery does not use it.
 _SIGNAL = signal.SIGURG
 
 _LIBRARY = __name__.partition(".")[0]
 
+#: The leases of the interruptible bodies that the main thread is running, outermost first.
 _in_main_thread: list[Grant] = []
 
 
 def call(lease: Lease, body: Callable[[], Any], *, interrupts: bool, restarts: bool = False) -> Any:
-    """Runs a body. This frame marks where it begins, also for an enclosing body's lease."""
+    """Runs a body, which is interrupted if its lock is lost (with ``interrupts``) or a newer call
+    replaces it (with ``restarts``).
+
+    Every body is run through here, even one that cannot be interrupted itself. ``_in_body`` looks
+    for this function's frame to tell where user code begins, so that an enclosing body can still be
+    interrupted during a direct call.
+    """
     if not ((interrupts or restarts) and isinstance(lease, Grant)):
         return body()
     lease.interrupts = interrupts
@@ -38,7 +46,7 @@ def call(lease: Lease, body: Callable[[], Any], *, interrupts: bool, restarts: b
         greenlet = importlib.import_module("greenlet").getcurrent()
         lease.interrupt = partial(threads.in_foreground, partial(_throw, lease, greenlet))
     elif on_main_thread := threading.get_ident() == threading.main_thread().ident:
-        _listen()
+        _install_signal_handler()
         _in_main_thread.append(lease)
         lease.interrupt = partial(_start_signalling, lease)
     try:
@@ -52,7 +60,12 @@ def call(lease: Lease, body: Callable[[], Any], *, interrupts: bool, restarts: b
 
 
 def _in_body(frame: FrameType | None) -> bool:
-    """False in this library, in a retry being published, and where an exception would be lost."""
+    """Whether an exception may be raised at this frame, which is the innermost of its stack.
+
+    It may not be in Celery's own code, or anywhere below a call from the body into this library or
+    ``Task.retry``, which would be left half done. Nor may it be below ``logging`` or a ``__del__``,
+    which swallow exceptions. The library's ``__call__`` frames only pass on to user code.
+    """
     if frame is None or _package(frame) in (_LIBRARY, "celery"):
         return False
     while frame and frame.f_code is not call.__code__:
@@ -69,17 +82,19 @@ def _package(frame: FrameType) -> str:
 
 
 @cache
-def _listen() -> None:
+def _install_signal_handler() -> None:
     signal.signal(_SIGNAL, _on_signal)
 
 
 def _start_signalling(lease: Grant) -> None:
-    def insist() -> None:
+    """Signals the main thread again and again, until the body has been interrupted or has ended."""
+
+    def signal_repeatedly() -> None:
         while lease.interrupt:
             signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
             time.sleep(0.02)
 
-    threads.start(insist, "interrupt")
+    threads.start(signal_repeatedly, "interrupt")
 
 
 def _on_signal(_: int, frame: FrameType | None) -> None:
@@ -90,6 +105,9 @@ def _on_signal(_: int, frame: FrameType | None) -> None:
 
 
 def _throw(lease: Grant, greenlet: Any) -> None:
+    """Raises the lease's error in the body's greenlet. That is done from the hub, because ``throw``
+    switches away from its caller, and nothing would switch back to an ordinary greenlet."""
+
     def from_hub() -> None:
         if lease.interrupt and _in_body(greenlet.gr_frame):
             lease.interrupt = None

@@ -21,10 +21,11 @@ from ..store import Holder
 
 #: Room for thousands of leases. Only the pages that are written take memory.
 _SIZE = 16 * 2**20
-#: The length and the checksum of what follows.
+#: A table starts with the length and the checksum of the pickled entries that follow. The child
+#: writes without a lock, so the checksum is how the parent recognises a half-written table.
 _HEAD = struct.Struct("II")
 
-#: A holder, and what its owner wants the parent to know besides.
+#: A lease's holder and its ``note``, which is the job's ``Message``, or None if it has no message.
 Entry = tuple[Holder, Any]
 
 
@@ -38,7 +39,7 @@ class SharedLeaseTable:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._close = weakref.finalize(self, os.close, descriptor)
-        self._close.atexit = False  # The parent's thread reads on while the process exits.
+        self._close.atexit = False  # The parent's thread may still read it during the exit.
 
     @classmethod
     def create(cls) -> SharedLeaseTable:
@@ -48,41 +49,44 @@ class SharedLeaseTable:
         return table
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Billiard pickles it with the process that it spawns."""
-        return _received, (DupFd(self._descriptor),)
+        """Billiard pickles the table when it spawns a child, which gets a duplicate descriptor."""
+        return _unpickle_table, (DupFd(self._descriptor),)
 
     def open_for_writing(self) -> LeaseWriter:
-        """In the child. A write to mapped memory costs a job no system call."""
+        """The child calls this once. It maps the file, so that a job's writes need no system call."""
         writer = LeaseWriter(mmap.mmap(self._descriptor, _SIZE))
         self._close()
         return writer
 
     def read(self) -> list[Entry]:
-        """Empty while the child is writing, and if it was killed in the middle of that."""
+        """The child's leases. Empty while the child is writing, or if it was killed in a write."""
         size, checksum = _HEAD.unpack(os.pread(self._descriptor, _HEAD.size, 0))
         data = size and os.pread(self._descriptor, min(size, _SIZE), _HEAD.size)
         return pickle.loads(data) if data and zlib.crc32(data) == checksum else []
 
 
 class LeaseWriter:
+    """The child's end of a ``SharedLeaseTable``."""
+
     def __init__(self, memory: mmap.mmap) -> None:
         self._memory = memory
 
     def write(self, entries: list[Entry]) -> None:
         data = pickle.dumps(entries) if entries else b""
-        if len(data) > _SIZE - _HEAD.size:  # With this many, the child gets no help.
+        if len(data) > _SIZE - _HEAD.size:  # Too many to list: only the child renews them.
             data = b""
         data = _HEAD.pack(len(data), zlib.crc32(data)) + data
         self._memory[: len(data)] = data
 
 
 def _nameless_file() -> int:
-    """In memory where the system offers that, so that no lock's name is written to a disk."""
+    """A new file's descriptor. The file is in memory where the system allows, so that no lock's
+    name is written to a disk."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create("singleton-leases")
     with tempfile.TemporaryFile() as file:  # macOS
         return os.dup(file.fileno())
 
 
-def _received(duplicate: Any) -> SharedLeaseTable:
+def _unpickle_table(duplicate: Any) -> SharedLeaseTable:
     return SharedLeaseTable(duplicate.detach())

@@ -1,4 +1,4 @@
-"""The only code that knows Redis."""
+"""The lock store: its keys, its scripts and its connections to Redis."""
 
 from __future__ import annotations
 
@@ -34,16 +34,18 @@ __all__ = [
 
 _stores: WeakKeyDictionary[Celery, Store] = WeakKeyDictionary()
 
-#: While the test helpers are on, the last of these serves every app.
+#: The test helpers put their fake store here. The last one then serves every app.
 stand_ins: list[Store] = []
 
 
 def store_of(app: Celery) -> Store:
+    """The app's one store, which is made on first use and connects only when it must."""
     if stand_ins:
         return stand_ins[-1]
     return _stores.get(app) or _stores.setdefault(app, Store(Settings.of(app)))
 
 
 def locking_store(app: Celery) -> Store | None:
-    """None where nothing locks: under ``task_always_eager``, without the test helpers."""
+    """The app's store, or None if no locks are to be taken. That is so under ``task_always_eager``,
+    unless the test helpers are on."""
     return None if app.conf.task_always_eager and not stand_ins else store_of(app)

@@ -1,15 +1,14 @@
-"""The store for Celery's loop, which all of a worker's tasks depend on.
+"""The store that Celery's loop uses. While that loop waits, none of the worker's tasks can start.
 
-The loop never connects and never retries. It uses one connection that a thread has opened for it,
-and waits only briefly for each reply. After any failure it has no connection, so its requests fail
-at once, until that thread has reached Redis again.
+So the loop never connects and never retries. It uses one connection that the connector thread has
+opened for it, and waits only briefly for each reply. After any failure it has no connection, so its
+requests fail at once, until the connector has reached Redis again.
 """
 
 from __future__ import annotations
 
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
@@ -29,20 +28,22 @@ P = ParamSpec("P")
 #: The least and the most seconds for which the loop waits for a reply. In between, the limit
 #: follows how long replies have lately taken, so that a distant or busy server can still be used.
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.1, 2.0
-#: Seconds between the thread's looks for work, and between its tries to connect.
-_LOOK_EVERY, _CONNECT_EVERY = 0.05, 0.25
-#: The most seconds for which a worker's start waits for its connection, and its end for its writes.
-_MOST_TO_SETTLE = 10.0
+#: Seconds between the connector's checks for work, and between its tries to connect.
+_CHECK_EVERY, _CONNECT_EVERY = 0.05, 0.25
+#: The most seconds for which a starting worker waits for its connection, and a stopping worker
+#: for its queued writes to be sent.
+_LONGEST_BLOCK = 10.0
 
 
 class _LoopPool(Pool):
-    """Lends out the one connection that it was given. Threads and greenlets take turns at it."""
+    """A pool of one connection, which it never opens itself. Threads and greenlets take turns."""
 
     def __init__(self, server: Server) -> None:
         super().__init__(server)
         self.connection: Connection | None = None
-        #: Writes that have yet to reach Redis, oldest first. No request may pass them.
-        self.unsent: deque[Callable[[Store], None]] = deque()
+        #: Writes that failed on the loop. Until the connector has sent them, every request is
+        #: refused, so that Redis sees all of them in the order in which they were made.
+        self.unsent = threads.WriteQueue[Callable[[Store], None]]()
         self._mutex = threading.Lock()
         self._reply_within = _SHORTEST_WAIT
 
@@ -50,7 +51,8 @@ class _LoopPool(Pool):
         return self.connection is not None and not self.unsent
 
     def use(self, action: Callable[..., Any], *arguments: Any) -> Any:
-        # A signal handler may have interrupted a request, and would wait for the mutex for ever.
+        # The mutex has a timeout because the caller may be a signal handler that has interrupted a
+        # request in this same thread, and would otherwise wait for itself for ever.
         if not (self.is_ready() and self._mutex.acquire(timeout=self._reply_within)):
             raise Unavailable(self.server.failure or "not connected")
         connection, started, has_answered = self.connection, monotonic(), False
@@ -60,16 +62,17 @@ class _LoopPool(Pool):
             connection.reply_within = self._reply_within
             result = action(connection, *arguments)
             has_answered = True
-            self._expect(max(2 * (monotonic() - started), self._reply_within / 2))
+            self._set_reply_limit(max(2 * (monotonic() - started), self._reply_within / 2))
             return result
         except (redis.RedisError, OSError) as error:
             if isinstance(error, redis.TimeoutError):
-                self._expect(2 * self._reply_within)
-            elif _is_refusal(error):  # The thread will connect without trouble, and log nothing.
+                self._set_reply_limit(2 * self._reply_within)
+            elif _is_refusal(error):
+                # The connector will connect without trouble and log nothing, so log it here.
                 raise self.server.failed(error, 0) from None
             raise Unavailable(type(error).__name__) from None
         finally:
-            if connection and not has_answered:  # It may have a reply on its way.
+            if connection and not has_answered:  # The next request must not read a late reply.
                 self.close()
             self._mutex.release()
 
@@ -78,11 +81,13 @@ class _LoopPool(Pool):
         if connection:
             connection.close()
 
-    def _expect(self, seconds: float) -> None:
+    def _set_reply_limit(self, seconds: float) -> None:
         self._reply_within = min(max(seconds, _SHORTEST_WAIT), _LONGEST_WAIT)
 
 
 def _is_refusal(error: Exception) -> bool:
+    """Whether Redis answered and refused, as when it is full or read-only. A flushed script cache
+    does not count, because a new connection mends that."""
     lost_its_scripts = isinstance(error, redis.exceptions.NoScriptError)
     return isinstance(error, redis.ResponseError) and not lost_its_scripts
 
@@ -90,7 +95,8 @@ def _is_refusal(error: Exception) -> bool:
 def _now_or_later(
     write: Callable[Concatenate[Store, P], None],
 ) -> Callable[Concatenate[LoopStore, P], None]:
-    """The same method, but the thread sends what the loop could not. Each is safe to send twice."""
+    """Wraps a write of ``Store``: if Redis is unavailable, the write is queued for the connector.
+    The failed try may have reached Redis, so the write must be safe to make twice."""
 
     def method(store: LoopStore, /, *args: P.args, **kwargs: P.kwargs) -> None:
         try:
@@ -98,14 +104,14 @@ def _now_or_later(
         except BadKey:
             raise
         except Unavailable:
-            store.pool.unsent.append(lambda other: write(other, *args, **kwargs))
+            store.pool.unsent.add(lambda other: write(other, *args, **kwargs))
 
     return method
 
 
 class LoopStore(Store):
-    """A request whose answer is needed raises ``Unavailable`` whenever it is not ``ready``. The
-    others are kept, and are sent in their order before the loop gets its next connection."""
+    """A request whose answer is needed raises ``Unavailable`` unless ``is_ready()``. The writes
+    that are listed below never do: they are queued, and sent in order once Redis is back."""
 
     pool: _LoopPool
 
@@ -125,48 +131,52 @@ class LoopStore(Store):
     delete_markers = _now_or_later(Store.delete_markers)
 
     def start(self) -> None:
-        self._thread = threads.start(self._serve, "connector")
+        """Starts the connector, and waits for its first try to connect."""
+        self._thread = threads.start(self._run_connector, "connector")
         self.settle()
 
     def close(self) -> None:
-        """Ends the thread and its connections."""
+        """Waits for the queued writes, and then ends the connector and its connections."""
         if self._thread and not self._is_closed:
             self.settle()
             self._is_closed = True
-            self._thread.join(2 * _CONNECT_EVERY)  # It may be stuck on a silent server.
+            self._thread.join(2 * _CONNECT_EVERY)  # The thread may be stuck on a silent server.
 
     def is_ready(self) -> bool:
         return self.pool.is_ready()
 
     def settle(self) -> None:
-        """Waits until it is ready, or Redis is known to be down. Not for a loop that is serving."""
-        deadline = monotonic() + _MOST_TO_SETTLE
+        """Blocks until the store is ready, or Redis is known to be down. Call it only as a worker
+        starts or stops, because it would stall a loop that is handling messages."""
+        deadline = monotonic() + _LONGEST_BLOCK
         while not (self.is_ready() or self.server.retry_at) and monotonic() < deadline:
             time.sleep(0.01)
 
     def wakeups(self, waiter: str) -> Wakeups:
-        """The thread keeps the newest subscribed, so the loop only has to ``receive``."""
+        """Returns a subscription without connecting. The connector keeps the one that was returned
+        last subscribed, so the loop only has to call ``receive``."""
         self._wakeups = Wakeups(self.server, self.settings.prefix, waiter)
         return self._wakeups
 
-    # In the thread. Under gevent and eventlet it is a greenlet, because a socket cannot be used
-    # outside the real thread that opened it.
+    # The rest runs in the connector. Under gevent and eventlet that is a greenlet, because a green
+    # socket cannot be used outside the real thread that opened it.
 
-    def _serve(self) -> None:
+    def _run_connector(self) -> None:
         while not self._is_closed:
-            threads.log_errors(self._restore)
-            time.sleep(_LOOK_EVERY)
+            threads.log_errors(self._reconnect)
+            time.sleep(_CHECK_EVERY)
         self.pool.close()
 
-    def _restore(self) -> None:
+    def _reconnect(self) -> None:
+        """Sends the queued writes, and replaces the loop's connection and subscription if lost."""
         self.server.follow_master()
         if not self.is_ready() and monotonic() >= self._connect_at:
             self._connect_at = monotonic() + _CONNECT_EVERY
             with suppress(Unavailable):
-                self._send_unsent()
+                self.pool.unsent.send_all(self._send, retry_on=Unavailable)
                 if not self.pool.connection:
                     connection = self._background.pool.take()
-                    self._subscribe()  # First, so that the loop's tickets miss no wake-up.
+                    self._subscribe()  # Before the loop can line up, so that it misses no wake-up.
                     self.pool.connection = connection
             self._background.close()
         self._subscribe()
@@ -175,14 +185,6 @@ class LoopStore(Store):
         if self._wakeups:
             self._wakeups.subscribe()
 
-    def _send_unsent(self) -> None:
-        unsent = self.pool.unsent
-        while unsent:
-            write = unsent.popleft()
-            try:
-                write(self._background)
-            except BadKey:
-                pass  # It has been logged, and must not hold up the rest.
-            except Unavailable:
-                unsent.appendleft(write)
-                raise
+    def _send(self, write: Callable[[Store], None]) -> None:
+        with suppress(BadKey):  # It has been logged, and must not hold up the later writes.
+            write(self._background)

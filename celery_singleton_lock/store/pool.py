@@ -1,8 +1,7 @@
-"""Connections that are kept at hand, which is much cheaper than redis-py's pool."""
+"""A pool of open connections. Taking one is a list's ``pop``, much cheaper than in redis-py's."""
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,10 +10,12 @@ from typing import Any
 
 import redis
 
+from ..runtime import threads
 from .connection import Connection
 from .server import Server, Unavailable
 
-#: Seconds without any connection being taken, after which those in use count as lost.
+#: If the pool is empty and no connection has been taken for this many seconds, those that are out
+#: are presumed never to come back, and a new one may be opened.
 LOST_AFTER = 10
 #: Seconds between the times that a background pool asks Sentinel for the master.
 _LOCATE_EVERY = 0.5
@@ -23,35 +24,38 @@ _LOCATE_EVERY = 0.5
 class Pool:
     """Safe to share between threads or greenlets. It takes no lock, so a fork cannot strand one.
 
-    A ``background`` pool belongs to one thread, which has the time to keep trying a server that
-    is down and to ask Sentinel often. Others learn what it finds through the ``Server``.
+    An ordinary pool fails at once for a while after Redis has failed. A ``background`` pool belongs
+    to one background thread, which has the time to try every request and to ask Sentinel often.
+    What it learns reaches the other pools through their shared ``Server``.
     """
 
     def __init__(self, server: Server, *, background: bool = False) -> None:
         self.server = server
         self._background = background
         self._taken_at = monotonic()
-        #: One entry for each connection that may be opened, with the last used on top. By process
-        #: id, because uWSGI forks without Python's hooks.
-        self._idle: dict[int, list[Connection | None]] = {}
+        #: A stack with one entry for each connection that may be taken: an open connection, or None
+        #: for one that has yet to be opened. A forked process must not use its parent's sockets.
+        self._idle: Callable[[], list[Connection | None]] = threads.per_process(
+            lambda: [None] * server.address.max_connections
+        )
 
     def command(self, *words: bytes | str | int) -> Any:
         return self.use(Connection.command, *words)
 
     def read_epoch(self) -> None:
-        """Reads the server's facts anew."""
+        """Reads the server's epoch and ``INFO`` again, into ``server``."""
         self.use(Connection.read_epoch)
 
     def take(self) -> Connection:
         """Opens a connection for the caller to keep. Only for a pool that one thread uses."""
         self.close()
         connection: Connection = self.use(lambda new: new)
-        self._idle[os.getpid()][-1] = None  # `use` has just put it on top.
+        self._idle()[-1] = None  # `use` has just put the connection back on top of the stack.
         return connection
 
     def close(self) -> None:
         """Closes this process's idle connections. The next request opens a new one."""
-        idle, taken = self._idle.get(os.getpid(), []), []
+        idle, taken = self._idle(), []
         with suppress(IndexError):  # Each is taken out first, so that no other thread uses it.
             while True:
                 taken.append(idle.pop())
@@ -60,10 +64,9 @@ class Pool:
             connection.close()
 
     def use(self, action: Callable[..., Any], *arguments: Any) -> Any:
-        """Calls a method of ``Connection`` on an idle one."""
-        server, pid = self.server, os.getpid()
-        if (idle := self._idle.get(pid)) is None:
-            idle = self._idle.setdefault(pid, [None] * server.address.max_connections)
+        """Calls ``action``, a method of ``Connection``, on an idle connection. If all are in use,
+        it waits for one. Any failure of Redis is raised as ``Unavailable``."""
+        server, idle = self.server, self._idle()
         while True:
             if self._background:
                 server.follow_master(_LOCATE_EVERY)
@@ -81,28 +84,28 @@ class Pool:
                     break
                 time.sleep(0.001)
         started = self._taken_at = monotonic()
-        sound = None
+        reusable = None
         try:
             if connection and connection.node == server.node:
                 try:
                     result = action(connection, *arguments)
-                    sound = connection
+                    reusable = connection
                 except (redis.TimeoutError, TimeoutError):
                     raise
                 except (redis.RedisError, OSError):
-                    # It may be closed, lead to a former master, or have lost its scripts. A new
-                    # one gets a try, as every script is safe to run twice.
+                    # The connection may be closed, lead to a former master, or have lost its
+                    # scripts. Try once more on a new one, as every script is safe to run twice.
                     connection.close()
-            if not sound:
+            if not reusable:
                 connection = Connection(server)
                 connection.read_epoch()
                 result = action(connection, *arguments)
-                sound = connection
+                reusable = connection
         except (redis.RedisError, OSError) as error:
             raise server.failed(error, monotonic() - started) from None
         finally:
-            if connection and not sound:  # It may have a reply on its way.
+            if connection and not reusable:  # The next request must not read a late reply.
                 connection.close()
-            idle.append(sound)
+            idle.append(reusable)
         server.retry_at = 0
         return result

@@ -17,13 +17,15 @@ from . import keys
 from .address import Address, Node
 from .scripts import script
 
-#: Redis's own eviction policies. Those of other servers may evict any key, by limits of their own.
+#: Redis's own eviction policies are built from these. A policy with any other name belongs to some
+#: other server, and is assumed to evict any key, even if no `maxmemory` is set.
 _ORDERS = ("lru", "lrm", "lfu", "random", "ttl")
 _EVICT_KEYS_WITH_TTL = {f"volatile-{order}" for order in _ORDERS}
 _EVICT_ANY_KEY = {f"allkeys-{order}" for order in _ORDERS if order != "ttl"}
-#: After a failure, callers leave the server alone for this many times what the failure took, so
-#: that an outage costs them a fifth of their time at most; but for no more than this many seconds.
-_REST_TIMES, _LONGEST_REST = 4, 10
+#: After a failure, callers back off for this many times as long as the failed request took, so
+#: that an outage costs them a fifth of their time at most. The second number caps that, in seconds.
+_BACKOFF_FACTOR, _LONGEST_BACKOFF = 4, 10
+#: The least seconds between two warnings on one subject.
 _WARN_EVERY = 10
 
 
@@ -36,7 +38,7 @@ class BadKey(Unavailable):
 
 
 def info_of(connection: Any, *section: str) -> dict[str, str]:
-    """``INFO``, or nothing where the server bars it."""
+    """The fields of ``INFO``. Empty if the server refuses that command, as an ACL may."""
     connection.send_command("INFO", *section)
     try:
         lines = connection.read_response().decode().splitlines()
@@ -46,22 +48,28 @@ def info_of(connection: Any, *section: str) -> dict[str, str]:
 
 
 class Server:
+    """Shared by all pools, threads and subscriptions of one store."""
+
     def __init__(self, settings: Settings) -> None:
         self.address = Address(settings)
         self._prefix = settings.prefix
         self.epoch_key = self.key(keys.EPOCH)
+        #: The epoch as Redis stores it. Each script gets it, and refuses to run if it has changed.
         self.epoch = b""
-        #: The part of that which names it.
+        #: The first word of ``epoch``, which identifies it: the time at which the epoch began.
         self.born = ""
+        #: The host and port of the master, as last located.
         self.node: Node | None = None
         self.info: dict[str, str] = {}
+        #: The last error, for messages.
         self.failure = ""
-        #: Until then, those who cannot afford to wait do not try.
+        #: Until this time, only background threads try Redis. It is 0 once a request has succeeded.
         self.retry_at = 0.0
         self._warned_at: dict[str, float] = {}
         self._locate_every = settings.ttl / 3
-        #: When Sentinel was last asked for the master, and for how long it is not to be again.
-        self._located_at, self._sentinel_rest = monotonic(), 0.0
+        #: When Sentinel was last asked for the master, and the seconds for which callers then back
+        #: off, which grow with the time that Sentinel took to answer.
+        self._located_at, self._sentinel_backoff = monotonic(), 0.0
 
     def key(self, name: str) -> bytes:
         return (self._prefix + name).encode("utf-8", "surrogatepass")
@@ -70,6 +78,8 @@ class Server:
         """Learns the epoch through this connection, starting a new one if Redis has forgotten."""
         self.info = info_of(connection)
         policy = self.info.get("maxmemory_policy", "")
+        # Under a volatile-* policy, a TTL would let Redis evict a lock. Keys then get no TTL, and
+        # the sweep deletes those that have lapsed.
         ttl_is_harmless = policy == "noeviction" or policy in _EVICT_ANY_KEY
         expiry = policy and ("ttl" if ttl_is_harmless else "sweep")
         known = self.epoch
@@ -78,41 +88,44 @@ class Server:
         self.epoch = connection.read_response()
         self.born = self.epoch.split()[0].decode()
         if known and known.split()[0] != self.epoch.split()[0]:
-            same = known.split(b" ")[3] == self.epoch.split(b" ")[3]
+            same_run_id = known.split(b" ")[3] == self.epoch.split(b" ")[3]
             self._warn(
                 "forgot",
                 "Redis at %s has forgotten its locks since this process last used it (%s). For one "
                 "lease from then, running holders restore theirs and no other is granted.",
-                "it was flushed" if same else "it restarted or failed over",
+                "it was flushed" if same_run_id else "it restarted or failed over",
             )
 
     def follow_master(self, every: float | None = None) -> None:
-        """Asks Sentinel for the master, unless it was asked within that many seconds.
+        """Asks Sentinel for the master, unless it was asked within the last ``every`` seconds.
 
-        After a planned failover the old master goes on taking writes for a while. The default
-        interval ends its use well within the grace period, in which the new one grants nothing.
+        After a planned failover, the old master goes on taking writes for a while. The default
+        interval makes this process leave it well within the grace period, during which the new
+        master grants nothing.
         """
         started = monotonic()
-        pause = every or max(self._locate_every, self._sentinel_rest)
+        pause = every or max(self._locate_every, self._sentinel_backoff)
         if self.address.moves and started > self._located_at + pause:
             self._located_at = started  # So that other threads do not all ask as well.
             with suppress(redis.RedisError):
                 self.node = self.address.locate()
             self._located_at = monotonic()
-            self._sentinel_rest = _REST_TIMES * (self._located_at - started)
+            self._sentinel_backoff = _BACKOFF_FACTOR * (self._located_at - started)
 
     def evicts_locks(self) -> str | None:
-        """The eviction policy, unless it is known to leave locks alone."""
+        """The server's eviction policy if that may evict a lock, or else None."""
         policy = self.info.get("maxmemory_policy", "")
         never_full = policy in _EVICT_ANY_KEY and self.info.get("maxmemory") == "0"
         safe = policy == "noeviction" or policy in _EVICT_KEYS_WITH_TTL or never_full
         return policy if policy and not safe else None
 
     def failed(self, error: Exception, spent: float) -> Unavailable:
-        # A refused connection is cheap to try again. A timeout is not.
-        self.retry_at = monotonic() + min(_REST_TIMES * spent, _LONGEST_REST)
+        """Notes a request that failed after ``spent`` seconds, and returns the error to raise. The
+        back-off follows ``spent``: a refused connection is cheap to try again, and a timeout is not.
+        """
+        self.retry_at = monotonic() + min(_BACKOFF_FACTOR * spent, _LONGEST_BACKOFF)
         self.failure = f"{type(error).__name__}: {error}"
-        if self._is_news("unavailable"):
+        if self._may_warn_of("unavailable"):
             self._warn(
                 "unavailable",
                 "Redis at %s cannot be used (%s). Calls are still published, "
@@ -122,8 +135,9 @@ class Server:
         return Unavailable(self.failure)
 
     def bad_key(self, kinds: Sequence[str]) -> BadKey:
-        """Only a key's kind is told, as its name can hold a task's arguments."""
-        for kind in filter(self._is_news, kinds):
+        """Warns of keys that a script could not read, and returns the error to raise. Both give
+        only each key's kind, because its name can contain a task's arguments."""
+        for kind in filter(self._may_warn_of, kinds):
             self._warn(
                 "bad_key",
                 "Redis at %s has a key of the kind %r that cannot be read. Only the jobs that need "
@@ -133,7 +147,7 @@ class Server:
             )
         return BadKey(f"a key of the kind {kinds[0]!r} cannot be read")
 
-    def _is_news(self, subject: str) -> bool:
+    def _may_warn_of(self, subject: str) -> bool:
         if monotonic() < self._warned_at.get(subject, -math.inf) + _WARN_EVERY:
             return False
         self._warned_at[subject] = monotonic()

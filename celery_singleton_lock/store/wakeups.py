@@ -1,5 +1,6 @@
-"""The channels that a waiter listens on: its own, where it hears that a permit is reserved for it,
-and those by which others can tell that it is idle."""
+"""A waiter's subscription. On the waiter's own channel, scripts publish a wake-up when one of its
+tickets should ask again. A worker also subscribes to the idle channel of each queue for which it
+has a free pool slot, so that other workers can count the idle ones."""
 
 from __future__ import annotations
 
@@ -15,23 +16,25 @@ from ..runtime import report
 from . import keys
 from .server import Server
 
-#: A silent connection is tried this often, in seconds, and dropped if the last try had no answer.
+#: A connection that has been silent for the first number of seconds is pinged. It is dropped if no
+#: answer comes within the second.
 _PING_EVERY = 20.0
 _PONG_WITHIN = 5.0
 
 
 class Wakeups:
-    """Never fails: a waiter also looks for itself, so a broken channel only costs time.
+    """No method raises for a failure of Redis. A waiter's renewals also tell it whose turn has
+    come, so a broken subscription only makes hand-offs slower.
 
-    Only ``subscribe`` connects. One thread may call that while another calls the rest.
+    Only ``subscribe`` connects, so one thread can call that while Celery's loop calls the rest.
     """
 
     def __init__(self, server: Server, prefix: str, waiter: str) -> None:
         self._server = server
         self._prefix = prefix
-        self._own = server.key(keys.wake_channel(waiter))
+        self._wake_channel = server.key(keys.wake_channel(waiter))
         #: The idle channels that the connection is subscribed to.
-        self._idle: set[bytes] = set()
+        self._idle_channels: set[bytes] = set()
         self._connection: Any = None
         self._node = server.node
         self._heard_at, self._pinged = 0.0, False
@@ -39,12 +42,12 @@ class Wakeups:
 
     @property
     def socket(self) -> Any:
-        """For an event loop to watch. It changes with each new connection."""
+        """The socket for an event loop to watch, or None. Each new connection has a new one."""
         connection = self._connection
         return connection and connection._sock
 
     def subscribe(self) -> None:
-        """Connects, unless it is connected or the server is known to be down."""
+        """Connects, unless it is connected or closed, or Redis is down or bars the channel."""
         server, node = self._server, self._server.node
         if self._connection or self._is_refused or self._is_closed:
             return
@@ -52,37 +55,40 @@ class Wakeups:
             return
         connection = server.address.connection(node)
         with self._dropping_on_error(connection):
-            connection.send_command("SUBSCRIBE", self._own)
+            connection.send_command("SUBSCRIBE", self._wake_channel)
             connection.read_response(push_request=True)
-            self._node, self._idle = node, set()
+            self._node, self._idle_channels = node, set()
             self._heard_at, self._pinged = time.monotonic(), False
             self._connection = connection
-        if self._is_closed:  # Another thread closed it meanwhile.
+        if self._is_closed:  # Another thread called `close` while this one was connecting.
             self._drop(connection)
 
     def offer_slots(self, queues: Collection[str]) -> None:
-        """Shows that this process could start a job of these queues at once. An offer ends with
-        its connection, so repeat it."""
+        """Shows other workers that this one could start a job of these queues, and of no others, at
+        once. A new connection starts without idle channels, so call this regularly."""
         if not (connection := self._connection):
             return
         database = int(connection.db or 0)
         channels = {self._server.key(keys.idle_channel(queue, database)) for queue in queues}
-        before, self._idle = self._idle, channels
+        before, self._idle_channels = self._idle_channels, channels
         try:
             if added := channels - before:
                 connection.send_command("SUBSCRIBE", *added)
             if removed := before - channels:
                 connection.send_command("UNSUBSCRIBE", *removed)
         except (redis.RedisError, OSError):
-            self._node = None  # Another greenlet may be reading, so `receive` drops the connection.
+            # Another greenlet may be reading the connection, so do not close it here. Without a
+            # node, the next `receive` takes it for a former master's and drops it.
+            self._node = None
 
     def wait(self, timeout: float) -> list[tuple[str, str]]:
-        """As ``receive``, for a thread that has the time to connect first."""
+        """Like ``receive``, but it connects first if it must. Not for Celery's loop."""
         self.subscribe()
         return self.receive(timeout)
 
     def receive(self, timeout: float) -> list[tuple[str, str]]:
-        """The tokens that were woken, each with the record that it has news of."""
+        """The tokens that were woken, each with the record at which that happened. It waits up to
+        ``timeout`` seconds for the first, and sleeps that long if there is no connection."""
         woken: list[tuple[str, str]] = []
         if connection := self._connection:
             with self._dropping_on_error(connection):
@@ -90,7 +96,7 @@ class Wakeups:
                 while connection.can_read(timeout):
                     kind, *rest = connection.read_response(push_request=True)
                     self._heard_at, self._pinged, timeout = time.monotonic(), False, 0
-                    if kind == b"message" and rest[0] == self._own:
+                    if kind == b"message" and rest[0] == self._wake_channel:
                         token, _, key = rest[1].decode("utf-8", "surrogatepass").partition(" ")
                         woken.append((token, key.removeprefix(self._prefix)))
                 return woken
@@ -104,7 +110,8 @@ class Wakeups:
             self._drop(connection)
 
     def _check(self, connection: Any) -> None:
-        """Raises if the connection is of no more use, and pings one that has been silent."""
+        """Raises if the connection leads to a former master or has not answered its ping. Pings it
+        if it has been silent for long."""
         silence = time.monotonic() - self._heard_at
         if self._node != self._server.node or (self._pinged and silence > _PONG_WITHIN):
             raise redis.ConnectionError

@@ -1,21 +1,23 @@
-"""Brings wake-ups, ticks and the pool's news to where the consumer handles messages.
+"""Runs the line's work where Celery's consumer handles messages: wake-ups, a regular tick, and the
+calls that other threads leave for it.
 
-That is its event loop. Under gevent and eventlet there is none, and it is any greenlet.
+That place is Celery's event loop, which Celery calls the hub. The loop reads wake-ups from the
+subscription's socket itself, so a hand-off does not wait for a switch between threads. Under gevent
+and eventlet there is no hub: a greenlet reads the socket, and Celery's timer makes the calls.
 """
 
 from __future__ import annotations
 
 import os
 import threading
-from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from ...runtime import threads
 from ...store import Wakeups
 
+#: Seconds between calls of ``on_tick``.
 _TICK = 0.2
 
 #: Tokens, each with the record at which it was woken.
@@ -23,12 +25,14 @@ Woken = list[tuple[str, str]]
 
 
 class Loop:
-    """For one connection to the broker. What it calls may raise without harm to the worker."""
+    """Serves one connection to the broker. If a function that it calls raises, the error is logged
+    and the worker goes on."""
 
     def __init__(self, consumer: Any, wakeups: Wakeups) -> None:
         self._hub, self._timer, self.wakeups = consumer.hub, consumer.timer, wakeups
-        self._thread = threading.get_ident()
-        self._errands: deque[Callable[[], object]] = deque()
+        self._loop_thread = threading.get_ident()
+        self._calls = threads.CallQueue()
+        #: The subscription's socket that the hub is watching, and the descriptor that it uses.
         self._socket: Any = None
         self._descriptor = -1
         self.closed = False
@@ -36,80 +40,89 @@ class Loop:
     def start(self, on_wake: Callable[[Woken], None], on_tick: Callable[[], None]) -> None:
         self._on_wake, self._on_tick = on_wake, on_tick
         if self._hub:
-            self._bell = _Bell()
-            self._hub.add_reader(self._bell.descriptor, self._answer_bell)
+            self._pipe = _SelfPipe()
+            self._hub.add_reader(self._pipe.descriptor, self._pipe.drain)
             self._tick()
         else:
-            threads.start(self._relay, "wakeups")
+            threads.repeat(
+                self._read_in_greenlet,
+                lambda: self.closed,
+                name="wakeups",
+                then=self.wakeups.close,
+                may_be_green=True,
+            )
 
     def close(self) -> None:
+        """Ends the ticks and the subscription, and makes the calls that ``soon`` has queued."""
         self.closed = True
         if self._hub:
-            self._hub.remove(self._bell.descriptor)
+            self._hub.remove(self._pipe.descriptor)
             self._watch(None)
             self.wakeups.close()
-        self._run_errands()
+        self._calls.run_all()
 
-    def soon(self, errand: Callable[[], object]) -> None:
-        """From any thread, and never inside the caller's own work."""
-        self._errands.append(errand)
+    def soon(self, call: Callable[[], object]) -> None:
+        """Makes the call on the loop's next turn, and so never in the middle of the caller's own
+        work. Any thread may use this. After ``close`` there is no next turn, so it calls now."""
+        self._calls.add(call)
         if self.closed:
-            self._run_errands()
+            self._calls.run_all()
         elif not self._hub:
-            self._timer.call_after(0, self._run_errands)
+            self._timer.call_after(0, self._calls.run_all)
         else:
-            self._hub.call_soon(self._run_errands)
+            self._hub.call_soon(self._calls.run_all)
             self.rouse()
 
     def rouse(self) -> None:
-        """Ends the loop's wait for its sockets, so that it sees what another thread has left."""
-        if self._hub and threading.get_ident() != self._thread:
-            self._bell.ring()
+        """Ends the hub's wait for its sockets, so that it sees at once what another thread has
+        queued for it. It does nothing in the loop's own thread, which is not waiting."""
+        if self._hub and threading.get_ident() != self._loop_thread:
+            self._pipe.notify()
 
     def after(self, seconds: float, step: Callable[[], object]) -> None:
+        """Calls ``step`` from Celery's timer, unless this loop has been closed by then."""
         self._timer.call_after(seconds, lambda: self.closed or threads.log_errors(step))
-
-    def _answer_bell(self) -> None:
-        self._bell.clear()
-
-    def _run_errands(self) -> None:
-        with suppress(IndexError):  # Another thread took the last.
-            while self._errands:
-                threads.log_errors(self._errands.popleft())
 
     def _tick(self) -> None:
         self.after(_TICK, self._tick)
-        self._hear()
+        self._read_wakeups()  # This also notices a new socket, which the hub is not watching yet.
         self._on_tick()
 
-    def _hear(self) -> None:
+    def _read_wakeups(self) -> None:
         woken = threads.log_errors(partial(self.wakeups.receive, 0))
         self._watch(self.wakeups.socket)
         if woken:
             threads.log_errors(partial(self._on_wake, woken))
 
     def _watch(self, socket: Any) -> None:
+        """Has the hub watch this socket in place of the last one. None means no socket."""
         if socket is not self._socket:
             if self._socket:
                 self._hub.remove(self._descriptor)
                 os.close(self._descriptor)
             if socket:
-                # Its own descriptor: epoll cannot drop a closed one that a child has inherited.
+                # The hub gets a duplicate, because redis-py may close the original at any time. If
+                # a forked child still had that socket open, epoll would go on reporting it, and a
+                # closed descriptor cannot be unregistered.
                 self._descriptor = os.dup(socket.fileno())
-                self._hub.add_reader(self._descriptor, self._hear)
+                self._hub.add_reader(self._descriptor, self._read_wakeups)
             self._socket = socket
 
-    def _relay(self) -> None:
-        """Without an event loop, Celery starts a due countdown from its timer too."""
-        while not self.closed:
-            if woken := threads.log_errors(partial(self.wakeups.receive, _TICK)):
-                self.after(0, partial(self._on_wake, woken))
-            self.after(0, self._on_tick)
-        self.wakeups.close()
+    def _read_in_greenlet(self) -> float:
+        """Passes wake-ups and ticks to Celery's timer. It is safe to start jobs from there, since
+        that is where Celery starts a job whose countdown is over."""
+        if woken := threads.log_errors(partial(self.wakeups.receive, _TICK)):
+            self.after(0, partial(self._on_wake, woken))
+        self.after(0, self._on_tick)
+        return 0
 
 
-class _Bell:
-    """A pipe. It is closed only when nothing can ring it any more."""
+class _SelfPipe:
+    """A pipe that the hub watches, so that another thread can end its wait by writing a byte.
+
+    It is closed only when it is garbage. A thread may still be in ``notify`` as the loop closes,
+    and must not write to a descriptor whose number has gone to another file.
+    """
 
     def __init__(self) -> None:
         self.descriptor, writing = os.pipe()
@@ -120,10 +133,10 @@ class _Bell:
             os.fdopen(writing, "wb", 0),
         )
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         self._writer.write(b".")
 
-    def clear(self) -> None:
+    def drain(self) -> None:
         self._reader.read()
 
     def __del__(self) -> None:

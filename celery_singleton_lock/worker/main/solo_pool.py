@@ -1,5 +1,6 @@
-"""The solo pool runs jobs in the consumer's loop. During a long one, a thread does the loop's most
-urgent work, so that the worker is neither taken for dead nor sits on others' turns."""
+"""The solo pool runs each job in the consumer's loop, which can do nothing else meanwhile. During a
+long job, a thread does the loop's most urgent work. Without it, the broker would take the worker
+for dead, and the worker would keep waiting messages that an idle worker could run."""
 
 from __future__ import annotations
 
@@ -10,16 +11,19 @@ from time import monotonic
 
 from ...runtime import threads
 
-#: Seconds of a job after which the thread steps in, and between its steps.
+#: Seconds for which a job runs before the thread starts acting for the loop, and between its steps.
 _PAUSE = 0.25
 
 
 class StandIn:
-    def __init__(self, step: Callable[[], None], step_down: Callable[[], None]) -> None:
-        self._step, self._step_down = step, step_down
+    """Calls ``step`` regularly from a thread while a long job runs. If it has done so, the loop
+    calls ``resume`` when that job ends. A mutex keeps the loop from going on during a step."""
+
+    def __init__(self, step: Callable[[], None], resume: Callable[[], None]) -> None:
+        self._step, self._resume = step, resume
         self._mutex = threading.Lock()
         self._busy_since: float | None = None
-        self._has_stepped_in = False
+        self._has_acted = False
         self._thread = threads.OnDemandThread(self._run, lambda: self._busy_since is not None)
 
     @contextmanager
@@ -31,16 +35,16 @@ class StandIn:
         finally:
             with self._mutex:
                 self._busy_since = None
-                if self._has_stepped_in:
-                    self._has_stepped_in = False
-                    threads.log_errors(self._step_down)
+                if self._has_acted:
+                    self._has_acted = False
+                    threads.log_errors(self._resume)
 
     def _run(self, until: Callable[[], bool]) -> None:
-        threads.repeat(self._watch, until, name="solo", may_be_green=True)
+        threads.repeat(self._step_if_busy, until, name="solo", may_be_green=True)
 
-    def _watch(self) -> float:
+    def _step_if_busy(self) -> float:
         with self._mutex:
             if self._busy_since and monotonic() - self._busy_since > _PAUSE:
-                self._has_stepped_in = True
+                self._has_acted = True
                 threads.log_errors(self._step)
         return _PAUSE

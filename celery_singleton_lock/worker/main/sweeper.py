@@ -1,4 +1,5 @@
-"""The hourly sweep. Every worker asks for the turn, and one gets it."""
+"""The hourly sweep, which deletes the keys that have lapsed and repairs damaged ones. Every worker
+asks Redis whether it may sweep, and Redis lets one of them do so in each hour."""
 
 from __future__ import annotations
 
@@ -12,7 +13,8 @@ from ...runtime import report, threads
 from ...store import Store, Unavailable, admin, keys
 
 EVERY = 3600.0
-#: Soon enough for workers that never live an hour, and late enough to stay out of a deploy's way.
+#: Seconds from a worker's start to its first try. That is soon enough for workers that never live
+#: an hour, and late enough to stay out of a deploy's way. Each pause gets up to as much as jitter.
 FIRST_AFTER = 60.0
 
 
@@ -20,20 +22,21 @@ def start(store: Store, until: Callable[[], bool]) -> None:
     own, first = store.for_background(), [FIRST_AFTER]
 
     def step() -> float:
-        return (first.pop() if first else _turn(own)) + random.random() * FIRST_AFTER
+        return (first.pop() if first else _sweep_if_due(own)) + random.random() * FIRST_AFTER
 
     threads.repeat(step, until, name="sweeper", then=own.close)
 
 
-def _turn(store: Store) -> float:
-    """Returns the seconds until it is worth asking again."""
+def _sweep_if_due(store: Store) -> float:
+    """Sweeps, unless another worker has within the hour. Returns the seconds until the next try."""
     try:
-        store.pool.read_epoch()  # The eviction policy may have changed, and with it how keys end.
+        # The eviction policy may have changed, which decides whether keys are given a TTL.
+        store.pool.read_epoch()
         if (policy := store.server.evicts_locks()) and not store.settings.allow_eviction:
             message = "Redis now has maxmemory-policy %s, and may evict a lock while its job runs."
             _log(logging.ERROR, "eviction", message, policy)
-        mine, left = admin.claim_sweep(store, EVERY)
-        if mine:
+        is_claimed, left = admin.claim_sweep(store, EVERY)
+        if is_claimed:
             _sweep(store)
     except Unavailable:
         return FIRST_AFTER
@@ -41,16 +44,16 @@ def _turn(store: Store) -> float:
 
 
 def _sweep(store: Store) -> None:
-    fates = Counter[str]()
+    outcomes = Counter[str]()
     for page in admin.sweep(store):
-        for name, fate in page:
-            fates[fate] += 1
-            if fate == "deleted":
-                # Where keys carry no TTL, markers end this way as a matter of course.
+        for name, outcome in page:
+            outcomes[outcome] += 1
+            if outcome == "deleted":
+                # Where keys get no TTL, every marker is deleted by a sweep, which is not worth INFO.
                 level = logging.DEBUG if keys.is_marker(name) else logging.INFO
                 _log(level, "swept", "Deleted %r, which had lapsed", keys.redacted(name))
     message = "Swept %d keys: %d deleted, %d repaired"
-    _log(logging.INFO, "sweep", message, fates.total(), fates["deleted"], fates["repaired"])
+    _log(logging.INFO, "sweep", message, outcomes.total(), outcomes["deleted"], outcomes["repaired"])
 
 
 def _log(level: int, action: str, message: str, *args: object) -> None:
