@@ -14,7 +14,6 @@ pytestmark = pytest.mark.core
 #: Each change, and why a process that is not a worker has it.
 AT_IMPORT = {
     "celery.result.ResultSet.join_native": "a caller's group may have results that share an id",
-    "signal task_postrun": "it releases what hold() has left behind in a task",
     "signal beat_init": "beat is a caller, and Celery 5.5 does not mark its calls",
     "signal worker_init": "it installs the worker's side when a worker starts",
     "signal worker_process_init": "it does the same in a spawned child, which gets no worker_init",

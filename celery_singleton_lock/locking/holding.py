@@ -7,16 +7,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import timedelta
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from celery import signals
+from celery import current_task, signals
 
 from ..config import locks, values
 from ..config.locks import UNLIMITED, Lock, Need
 from ..errors import ConfigurationError, LockUnavailable
-from ..runtime import internals, threads
+from ..patches import internals
+from ..patches.receivers import connect_first
+from ..runtime import threads
 from ..store import Holder, Store, locking_store, random_name, waiter_name
-from . import async_hold, heartbeat, interrupt, lease
+from . import async_hold, interrupt, lease
 from .lease import Grant, Lease, Owner
 from .lock_request import RENEW_EVERY, LockRequest, may_wait
 from .waiter import Waiter
@@ -191,6 +194,8 @@ def _begin(
                 needs.insert(0, _lock_among_coroutines(need, had, outer))
     if not new:
         return Lease(max(outer.fence for outer in within), task, within, owner)
+    if current_task:
+        _release_leftovers_after_each_task()
     return LockRequest(
         store, replace(holder, needs=new) if within else holder, owner, wait, task, within
     )
@@ -210,7 +215,12 @@ def _leave_and_release(taken: Lease) -> None:
         taken.release()
 
 
-@signals.task_postrun.connect  # type: ignore[untyped-decorator]
+@cache
+def _release_leftovers_after_each_task() -> None:
+    """Connects the receiver when a task first takes locks here, so that no other process has it."""
+    connect_first(signals.task_postrun, _release_leftover_leases)
+
+
 def _release_leftover_leases(task: Any, **_: Any) -> None:
     """Releases the locks that a task's ``hold()`` blocks and direct calls have left behind.
 
@@ -218,7 +228,7 @@ def _release_leftover_leases(task: Any, **_: Any) -> None:
     it, and the heartbeat would renew that lease for ever. Green pools are skipped: a greenlet is
     interrupted only where it waits, and there would be thousands of leases to go through.
     """
-    for grant in () if threads.green() else heartbeat.leases():
+    for grant in () if threads.green() else lease.grants():
         if grant.ends_with_task and lease.is_mine(grant) and not task.request.is_eager:
             _leave_and_release(grant)
 

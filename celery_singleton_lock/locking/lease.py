@@ -1,4 +1,4 @@
-"""Holding locks: what a body sees of it, and the life of one grant."""
+"""Leases: the ``Lease`` that a body sees, and the ``Grant`` behind it, which Redis has granted."""
 
 from __future__ import annotations
 
@@ -19,26 +19,30 @@ from ..runtime import report, threads, tracing
 from ..store import Holder, Restorable, Store, Unavailable
 from ..store.verdicts import Granted
 from . import heartbeat
+from .release_retries import Release
 
 if TYPE_CHECKING:
     from celery import Task
 
     from ..config.locks import Need
 
-#: A holder that could not renew for this part of its lease gives up, before anyone else can start.
+#: A holder gives up once this fraction of its lease has passed without a renewal. Its body then has
+#: the rest of the lease to stop, before Redis can grant the locks to anyone else.
 _GIVE_UP_AFTER = 0.8
 
+#: The leases of the bodies and ``hold()`` blocks that the running code is inside, outermost first.
 _entered: ContextVar[tuple[Lease, ...]] = ContextVar("singleton_leases", default=())
 
 
 class Owner(NamedTuple):
-    """Who has taken a lease."""
+    """The thread and the coroutine that took a lease, which decides who may re-enter its locks."""
 
     #: The process, and the thread or greenlet in it.
     thread: tuple[int, int]
-    #: The asyncio task. One that is collected while it holds a lock leaves its block by that.
+    #: The asyncio task, if any. The reference is weak so that an abandoned task can be garbage
+    #: collected, which exits its ``async with`` block and so releases the lock.
     coroutine: weakref.ref[asyncio.Task[Any]] | None
-    #: Whether by ``async with``.
+    #: Whether the lease was taken by ``async with``, and not by a plain ``with`` or a direct call.
     awaits: bool
 
     @classmethod
@@ -49,9 +53,13 @@ class Owner(NamedTuple):
             task = None
         return cls((os.getpid(), get_ident()), weakref.ref(task) if task else None, awaits)
 
-    def has(self, lease: Lease) -> bool:
-        """What a thread takes outside its event loop, all its coroutines have. Among coroutines,
-        ``async with`` neither shares a lock nor inherits one."""
+    def may_reenter(self, lease: Lease) -> bool:
+        """Whether this owner may re-enter the lease's locks.
+
+        A coroutine may re-enter a lock that its thread took outside the event loop. A lock that one
+        coroutine took is closed to the others of its thread if either of the two uses
+        ``async with``. In every other case, it is enough to be in the same thread.
+        """
         other = lease.owner
         if other.coroutine and (self.awaits or other.awaits):
             return (self.thread, self.coroutine) == (other.thread, other.coroutine)
@@ -71,7 +79,8 @@ class Lease:
         #: Grows with every grant. Write with it, and have the database refuse a lower one.
         self.fence: int = fence or time.time_ns() // 1000
         self._task = task
-        self._within = within  # The enclosing leases whose locks it enters again.
+        #: The enclosing leases whose locks this one re-enters. It is lost if any of them is.
+        self._within = within
         self.owner = owner or Owner.here()
 
     @property
@@ -89,15 +98,18 @@ class Lease:
             self.verify(may_block=not self.owner.awaits)
         except (LockLost, JobReplaced):
             if is_mine(self):
-                self.note_told()
+                self.cancel_interruption()
             raise
 
-    def note_told(self) -> None:
-        """The body has had its exception. An interruption would now land in its cleanup."""
+    def cancel_interruption(self) -> None:
+        """Called when ``check`` has raised in the body. The body is then not interrupted as well,
+        because that second exception would land in its cleanup code."""
         for lease in self._within:
-            lease.note_told()
+            lease.cancel_interruption()
 
     def verify(self, *, may_block: bool) -> None:
+        """Raises ``LockLost`` or ``JobReplaced`` if the body should stop. With ``may_block``, it
+        asks Redis about a lease whose renewal is overdue, and otherwise takes that for lost."""
         for lease in self._within:
             lease.verify(may_block=may_block)
 
@@ -120,6 +132,7 @@ def entered() -> tuple[Lease, ...]:
 
 
 def is_mine(lease: Lease) -> bool:
+    """Whether the calling thread or greenlet took the lease."""
     return lease.owner.thread == (os.getpid(), get_ident())
 
 
@@ -129,30 +142,34 @@ def grants() -> list[Grant]:
 
 
 def held_by_this_thread(record: str) -> bool:
-    """In any of its contexts."""
-    return any(record in each.holder.records for each in heartbeat.leases() if is_mine(each))
+    """Whether the calling thread, or any coroutine that runs in it, holds that lock."""
+    return any(record in each.holder.records for each in grants() if is_mine(each))
 
 
 def already_held(owner: Owner) -> dict[tuple[str | None, str], tuple[Need, Grant]]:
-    """By task and name. A context can be copied to another thread or coroutine."""
-    grants = [each for each in _entered.get() if isinstance(each, Grant) and owner.has(each)]
-    return {(n.task, n.name): (n, g) for g in grants if not g.let_go for n in g.holder.needs}
+    """The locks that the owner may re-enter, keyed by their task and name, each with its lease.
+
+    Being in the context is not enough, since a context can be copied to another thread or
+    coroutine, and a copy can outlive the release.
+    """
+    own = [each for each in _entered.get() if isinstance(each, Grant) and owner.may_reenter(each)]
+    return {(n.task, n.name): (n, g) for g in own if not g.let_go for n in g.holder.needs}
 
 
 class Grant(Lease):
     """A lease that Redis has granted. The heartbeat renews it until it is released or lost."""
 
-    #: Why it has ended, once it has.
+    #: Why the lease is over, once it has been lost or released.
     ended: str | None = None
-    #: What is to stop its body, though it keeps its locks until that has.
+    #: The ``JobReplaced`` to raise in the body. The locks stay held until the body has stopped.
     stopped_by: BaseException | None = None
     #: Whether a body that loses its locks is interrupted.
     interrupts = True
-    #: How it was released, once it has been.
-    let_go: heartbeat.Debt | None = None
-    #: Set while a body that can be interrupted runs.
+    #: The call that freed its permits, once it has been released. The heartbeat may repeat it.
+    let_go: Release | None = None
+    #: Starts interrupting the body. Set only while the body runs and has not been interrupted yet.
     interrupt: Callable[[], None] | None = None
-    #: Why and when it was lost, until the span has been told.
+    #: Why and when (in nanoseconds) it was lost, until ``trace_loss`` adds that to the trace.
     _loss: tuple[str, int] | None = None
 
     def __init__(
@@ -169,26 +186,34 @@ class Grant(Lease):
         note: object = None,
         owner: Owner | None = None,
     ) -> None:
-        """``run`` is restored with its first permit. ``note`` is shown to a prefork parent."""
+        """Starts renewing the lease. ``asked_at`` is when the request for it was sent.
+
+        With ``ends_with_task``, the lease is released at the end of the current task at the latest.
+        ``run`` has the fields of a job's run, which are written back with the job's permit if Redis
+        forgets it. ``note`` is the job's message, for other threads and a prefork parent to read.
+        """
         super().__init__(int(granted.fence), task, within, owner)
         self.store, self.holder, self.started = store, holder, asked_at
         self.ends_with_task, self.run, self.note = ends_with_task, run, note
         self.renewed(asked_at, granted.epoch)
-        heartbeat.keep(self)
+        heartbeat.add(self)
         report.acquired(task, holder, (self.fence - int(granted.ticket or self.fence)) / 1e6)
 
     def renewed(self, asked_at: float, epoch: str) -> None:
-        """Times count from before the request was sent, so they end before the server's do."""
-        self.epoch = self._tried_in = epoch
+        """Sets when to renew next, and when to give up if that fails. Both count from when the
+        request was sent, so the holder never thinks that its lease lasts longer than Redis does."""
+        self.epoch = self._last_seen_epoch = epoch
         self.renew_at = asked_at + self.store.settings.beat_every(self.holder.ttl)
         self.give_up_at = asked_at + self.holder.ttl * _GIVE_UP_AFTER
 
     def is_due(self, now: float) -> bool:
-        """At its time, and at once in a new epoch."""
-        before, self._tried_in = self._tried_in, self.store.server.born
-        return now >= self.renew_at or before != self._tried_in
+        """Whether to renew now: at ``renew_at``, and once as soon as the process has seen a new
+        epoch, since the permits must be restored within the grace period."""
+        before, self._last_seen_epoch = self._last_seen_epoch, self.store.server.born
+        return now >= self.renew_at or before != self._last_seen_epoch
 
     def restorable(self) -> Restorable | None:
+        """What Redis needs to restore the permits if it has forgotten them. None if too late."""
         now = monotonic()
         if now >= self.give_up_at:  # Another holder may have come and gone.
             return None
@@ -198,7 +223,7 @@ class Grant(Lease):
         if not self.ended and monotonic() >= self.give_up_at:
             if not may_block:
                 raise LockLost("the lease was not renewed in time")
-            # This process was paused. Its parent may have kept the lease alive meanwhile.
+            # This process may have been frozen while its prefork parent renewed the lease, so ask.
             heartbeat.renew(self.store, [self])
         if self.ended:
             raise LockLost(self.ended)
@@ -206,39 +231,46 @@ class Grant(Lease):
             raise self.stopped_by
         super().verify(may_block=may_block)
 
-    def note_told(self) -> None:
+    def cancel_interruption(self) -> None:
         if self.interruption():
             self.interrupt = None
-        super().note_told()
+        super().cancel_interruption()
 
     def interruption(self) -> BaseException | None:
-        """What to raise in its body."""
+        """The exception with which to interrupt the body, or None if it may go on."""
         return LockLost(self.ended) if self.ended and self.interrupts else self.stopped_by
 
     def stop(self, error: BaseException) -> None:
+        """Tells the body to stop, without giving up its locks. Any thread may call this."""
         self.stopped_by = error
         if interrupt := self.interrupt:
             interrupt()
 
     def lose(self, reason: str) -> None:
+        """Ends the lease as lost, interrupts its body and reports it. Any thread may call this."""
         if not self.ended:
             self._loss = reason, time.time_ns()
         self.ended = self.ended or reason
-        if heartbeat.drop(self.holder.token):  # Several threads can notice. One gets here.
+        if heartbeat.drop(self.holder.token):  # True for only one of the threads that notice.
             if self.interrupts and (interrupt := self.interrupt):
                 interrupt()
-            # The network is likely bad, so a log handler or a receiver may block.
-            tell = partial(report.lost, self._task, self.holder, monotonic() - self.started, reason)
-            threads.in_foreground(partial(threads.start, tell, "lock-lost", daemon=None))
+            # Report from a new thread. The network is likely down, so a log handler or a signal's
+            # receiver may block, and the caller may be the thread that watches all other leases.
+            report_loss = partial(
+                report.lost, self._task, self.holder, monotonic() - self.started, reason
+            )
+            threads.in_foreground(partial(threads.start, report_loss, "lock-lost", daemon=None))
 
     def trace_loss(self) -> None:
-        """Call it in the holder's own thread, where its span is current and still open."""
+        """Adds the loss, if any, to the current span. Call it in the holder's own thread, because
+        the thread that noticed the loss has no span."""
         if loss := self._loss:
             self._loss = None
             tracing.lost(self.holder, *loss)
 
-    def release(self, let_go: heartbeat.Debt | None = None) -> None:
-        """``let_go`` frees its permits, if more is to be done than only that."""
+    def release(self, let_go: Release | None = None) -> None:
+        """Ends the lease and frees its permits. A job passes as ``let_go`` the call that ends its
+        run in Redis, which frees the permits too."""
         self.ended = self.ended or "the lock was released"
         self.let_go = let_go or partial(Store.release, holder=self.holder)
         release(self.store, self.let_go, self.holder.token)
@@ -246,13 +278,14 @@ class Grant(Lease):
         report.released(self._task, self.holder, monotonic() - self.started)
 
 
-def release(store: Store, let_go: heartbeat.Debt, token: str = "") -> None:
-    """Stops renewing what the token may have, and lets go: now, or as soon as Redis answers."""
+def release(store: Store, let_go: Release, token: str = "") -> None:
+    """Stops renewing the token's lease, if it has one, and calls ``let_go`` with the store. If that
+    fails, the heartbeat's thread repeats it until Redis answers."""
     try:
         heartbeat.drop(token)
         let_go(store)
-    except BaseException as error:  # A signal's handler can raise here too.
-        heartbeat.drop(token)
+    except BaseException as error:  # Also a soft time limit, which can be raised on any line.
+        heartbeat.drop(token)  # The exception may have come before the first `drop`.
         heartbeat.retry_later(store, let_go)
         if not isinstance(error, Unavailable):
             raise

@@ -53,7 +53,7 @@ class SharedLeaseTable:
         return _unpickle_table, (DupFd(self._descriptor),)
 
     def open_for_writing(self) -> LeaseWriter:
-        """The child calls this once. It maps the file, so that a job's writes need no system call."""
+        """The child calls this once. It maps the file, so that writes need no system call."""
         writer = LeaseWriter(mmap.mmap(self._descriptor, _SIZE))
         self._close()
         return writer

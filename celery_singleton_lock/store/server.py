@@ -121,7 +121,7 @@ class Server:
 
     def failed(self, error: Exception, spent: float) -> Unavailable:
         """Notes a request that failed after ``spent`` seconds, and returns the error to raise. The
-        back-off follows ``spent``: a refused connection is cheap to try again, and a timeout is not.
+        back-off follows ``spent``: a refused connection is cheap to try again, unlike a timeout.
         """
         self.retry_at = monotonic() + min(_BACKOFF_FACTOR * spent, _LONGEST_BACKOFF)
         self.failure = f"{type(error).__name__}: {error}"

@@ -12,6 +12,7 @@ from typing import Any
 
 import redis
 
+from ..patches.redis_py import socket_of
 from ..runtime import report
 from . import keys
 from .server import Server
@@ -44,7 +45,7 @@ class Wakeups:
     def socket(self) -> Any:
         """The socket for an event loop to watch, or None. Each new connection has a new one."""
         connection = self._connection
-        return connection and connection._sock
+        return connection and socket_of(connection)
 
     def subscribe(self) -> None:
         """Connects, unless it is connected or closed, or Redis is down or bars the channel."""

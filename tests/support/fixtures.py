@@ -145,7 +145,8 @@ def celery_setup_app(celery_setup_config) -> Iterator[Celery]:
     app.test_is_over = True
     app.close()
     kombu.pools.reset()
-    heartbeat._heart().debts.clear()  # They would be tried at this test's Redis for an hour.
+    # Otherwise they would be tried at this test's Redis for an hour.
+    heartbeat._heartbeat().retries.pending.clear()
 
 
 @pytest.fixture

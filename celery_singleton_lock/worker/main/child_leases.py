@@ -82,7 +82,7 @@ class ChildLeaseRenewer:
                 store.check_epoch()
             if due:
                 # If Redis has forgotten these locks, the parent does not restore them (hence None).
-                # The child may have released one since its table was read.
+                # Only the child knows whether their body has ended meanwhile.
                 store.renew([(holder, None) for holder in due])
                 seen |= {holder.token: now for holder in due}
         return _TICK

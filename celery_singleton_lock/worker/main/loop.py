@@ -71,9 +71,9 @@ class Loop:
             self._timer.call_after(0, self._calls.run_all)
         else:
             self._hub.call_soon(self._calls.run_all)
-            self.rouse()
+            self._interrupt_poll()
 
-    def rouse(self) -> None:
+    def _interrupt_poll(self) -> None:
         """Ends the hub's wait for its sockets, so that it sees at once what another thread has
         queued for it. It does nothing in the loop's own thread, which is not waiting."""
         if self._hub and threading.get_ident() != self._loop_thread:

@@ -1,5 +1,5 @@
-"""The hourly sweep, which deletes the keys that have lapsed and repairs damaged ones. Every worker
-asks Redis whether it may sweep, and Redis lets one of them do so in each hour."""
+"""The hourly sweep, which deletes the keys that have lapsed and corrects the TTLs of others. Every
+worker asks Redis whether it may sweep, and Redis lets one of them do so in each hour."""
 
 from __future__ import annotations
 
@@ -49,11 +49,13 @@ def _sweep(store: Store) -> None:
         for name, outcome in page:
             outcomes[outcome] += 1
             if outcome == "deleted":
-                # Where keys get no TTL, every marker is deleted by a sweep, which is not worth INFO.
+                # Where keys get no TTL, a sweep deletes every marker, which is not worth INFO.
                 level = logging.DEBUG if keys.is_marker(name) else logging.INFO
                 _log(level, "swept", "Deleted %r, which had lapsed", keys.redacted(name))
     message = "Swept %d keys: %d deleted, %d repaired"
-    _log(logging.INFO, "sweep", message, outcomes.total(), outcomes["deleted"], outcomes["repaired"])
+    _log(
+        logging.INFO, "sweep", message, outcomes.total(), outcomes["deleted"], outcomes["repaired"]
+    )
 
 
 def _log(level: int, action: str, message: str, *args: object) -> None:
