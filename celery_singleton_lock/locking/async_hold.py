@@ -14,9 +14,9 @@ from functools import partial
 
 from ..runtime import threads
 from . import executor
-from .async_waiter import WaitingCoroutine
 from .lease import Grant
 from .lock_request import LockRequest
+from .waiting_coroutines import WaitingCoroutine
 
 #: The most seconds for which a cancelled coroutine waits for its locks to be freed. The limit keeps
 #: a silent Redis from delaying the cancellation.

@@ -22,7 +22,7 @@ from ..store import Holder, Store, locking_store, random_name, waiter_name
 from . import async_hold, interrupt, lease
 from .lease import Grant, Lease, Owner
 from .lock_request import RENEW_EVERY, LockRequest, may_wait
-from .waiter import Waiter
+from .ticket_renewer import TicketRenewer
 
 if TYPE_CHECKING:
     from celery import Celery, Task
@@ -236,21 +236,24 @@ def _release_leftover_leases(task: Any, **_: Any) -> None:
 def _wait_for(request: LockRequest) -> Grant:
     """Blocks until the locks are granted. On any error, it withdraws the request.
 
-    The thread has nothing else to do, so it runs a ``Waiter`` of its own. It then shares no state
-    that an exception from a signal handler, such as a soft time limit, could leave half changed.
+    The thread has nothing else to do, so it runs a ``TicketRenewer`` of its own. It then reads its
+    wake-up itself, and shares no state that an exception from a signal handler, such as a soft time
+    limit, could leave half changed.
     """
-    waiter: Waiter[LockRequest] | None = None
+    renewer: TicketRenewer[LockRequest] | None = None
 
-    def join_waiter() -> str:
-        nonlocal waiter
-        waiter = Waiter(request.store, waiter_name(), request.holder.ttl, renew_every=RENEW_EVERY)
-        waiter.add(request)
-        return waiter.name
+    def join_renewer() -> str:
+        nonlocal renewer
+        renewer = TicketRenewer(
+            request.store, waiter_name(), request.holder.ttl, renew_every=RENEW_EVERY
+        )
+        renewer.add(request)
+        return renewer.name
 
     try:
-        while not (grant := request.ask(join_waiter)):
-            if waiter:
-                _sleep_in_line(waiter, request)
+        while not (grant := request.ask(join_renewer)):
+            if renewer:
+                _sleep_in_line(renewer, request)
             else:  # Redis has not answered yet.
                 time.sleep(min(request.pause(), _TRY_AGAIN))
         return grant
@@ -258,14 +261,14 @@ def _wait_for(request: LockRequest) -> Grant:
         request.withdraw()
         raise
     finally:
-        if waiter:
-            waiter.wakeups.close()
+        if renewer:
+            renewer.wakeups.close()
 
 
-def _sleep_in_line(waiter: Waiter[LockRequest], request: LockRequest) -> None:
+def _sleep_in_line(renewer: TicketRenewer[LockRequest], request: LockRequest) -> None:
     """Returns when the request should ask again."""
-    waiter.move(request, request.blocking_record())
+    renewer.move(request, request.blocking_record())
     while pause := request.pause():
-        woken, has_renewed = waiter.wait(pause)
+        woken, has_renewed = renewer.wait(pause)
         if woken or (has_renewed and request.must_poll()):
             return

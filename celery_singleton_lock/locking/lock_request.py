@@ -35,12 +35,13 @@ class LockRequest:
     """One holder's request for its locks, from the first try until the grant or the deadline.
 
     Create it in the thread or coroutine that wants the locks, because it reads that one's context.
-    Any one thread at a time may then call ``ask``. It is also the ticket that a ``Waiter`` renews.
+    Any one thread at a time may then call ``ask``. A blocked thread also gives this object to its
+    ``TicketRenewer``, as the ticket to renew.
     """
 
     #: Redis's last answer, or None if the last try got no answer.
     verdict: Wait | None = None
-    #: The record in whose line its ``Waiter`` counts it. Only ``Waiter.move`` changes this.
+    #: The record in whose line it stands. Only ``TicketRenewer.move`` changes this.
     awaited: str | None = None
 
     def __init__(
@@ -70,12 +71,12 @@ class LockRequest:
             Grant, task=task, within=within, ends_with_task=bool(current_task), owner=owner
         )
 
-    def ask(self, join_waiter: Callable[[], str]) -> Grant | None:
+    def ask(self, join_renewer: Callable[[], str]) -> Grant | None:
         """Asks Redis for the locks. Returns None if the caller should wait and then ask again, and
         raises ``LockUnavailable`` once its time is up.
 
         The first try does not line up, so that free locks need no subscription. If that try fails,
-        ``join_waiter`` must add this request to a ``Waiter`` and return that waiter's name.
+        ``join_renewer`` must add this request to a ``TicketRenewer`` and return its name.
         """
         while True:
             # The signal that stops an enclosing body raises nothing while this library's code is on
@@ -93,7 +94,7 @@ class LockRequest:
             if self.holder.waiter or not self.verdict:
                 return None
             report.waiting(self._task, self.holder, self.verdict)
-            self.holder.waiter = join_waiter()  # Subscribe before lining up, to miss no wake-up.
+            self.holder.waiter = join_renewer()  # Subscribe before lining up, to miss no wake-up.
 
     def pause(self) -> float:
         """Seconds until the caller must ask again even if it is not woken."""

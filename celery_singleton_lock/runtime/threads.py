@@ -16,6 +16,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from queue import SimpleQueue
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
@@ -144,6 +145,12 @@ def _original(module: str, name: str) -> Any:
     if green() == "eventlet":
         return getattr(importlib.import_module("eventlet.patcher").original(module), name)
     return getattr(importlib.import_module(module), name)
+
+
+def native_queue() -> SimpleQueue[Any]:
+    """A queue on which a real thread may block. gevent replaces the usual one with a green one."""
+    queue: SimpleQueue[Any] = _original("queue", "SimpleQueue")()
+    return queue
 
 
 def start(

@@ -1,6 +1,6 @@
-"""A waiter's subscription. On the waiter's own channel, scripts publish a wake-up when one of its
-tickets should ask again. A worker also subscribes to the idle channel of each queue for which it
-has a free pool slot, so that other workers can count the idle ones."""
+"""A ``TicketRenewer``'s subscription. On the channel with its name, scripts publish a wake-up when
+one of its tickets should ask again. A worker also subscribes to the idle channel of each queue for
+which it has a free pool slot, so that other workers can count the idle ones."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _PONG_WITHIN = 5.0
 
 
 class Wakeups:
-    """No method raises for a failure of Redis. A waiter's renewals also tell it whose turn has
+    """No method raises for a failure of Redis. Renewing tickets also shows whose turn has
     come, so a broken subscription only makes hand-offs slower.
 
     Only ``subscribe`` connects, so one thread can call that while Celery's loop calls the rest.

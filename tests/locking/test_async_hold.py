@@ -377,7 +377,7 @@ def test_a_thousand_requests_take_turns_and_a_third_are_cancelled(app, redis_ser
             before = len(asks)
             await asyncio.sleep(1.2)  # A thread that waits would ask twice.
             assert len(asks) == before
-            assert len(set(threading.enumerate()) - threads) <= 2  # The waiter, and until().
+            assert len(set(threading.enumerate()) - threads) <= 2  # The renewer, and until().
             assert client.info("clients")["connected_clients"] <= executor.THREADS + 6
             room.on_entry = on_entry
             for number in range(0, 1000, 9):

@@ -1,11 +1,12 @@
-"""The waiter: it keeps tickets alive in Redis, and says which of them should ask again.
+"""Keeps waiters' tickets alive in Redis, and says which of them should ask for their locks again.
 
-Redis counts a waiter's tickets only while the waiter renews them, so they all lapse together if its
-process dies. When Redis reserves a permit for a ticket, it publishes a wake-up on the waiter's
-channel. A wake-up can be lost, so each renewal also reports the reserved permits.
+Each ticket lines up under the name of a renewer, which the scripts call its ``waiter``. Redis
+counts the tickets only while that name is renewed, so they all lapse together if their process
+dies. When Redis reserves a permit for a ticket, it publishes a wake-up on the renewer's channel.
+A wake-up can be lost, so each renewal also reports the reserved permits.
 
-Everything that waits in line uses this class. Wake-ups are read by the thread that acts on them
-wherever that thread can wait on a socket, so that a hand-off does not cross threads:
+Everything that waits in line uses this class. Celery's loop and a blocked thread read their
+wake-ups themselves, so that a hand-off does not wait for a switch between threads:
 
     who waits             reads the wake-ups            renews the tickets
     a worker's messages   Celery's loop                 ``renew_in_background``
@@ -24,7 +25,7 @@ from ..runtime import threads
 from ..store import Store, Unavailable
 
 #: The most seconds between renewals, by default. A line whose holder has died moves on at the next
-#: renewal by any of its waiters.
+#: renewal by any process that waits in it.
 _RENEW_EVERY = 1.0
 #: If this fraction of ``ticket_ttl`` passes between two renewals, the tickets may have lapsed.
 _MAY_HAVE_LAPSED_AFTER = 0.9
@@ -34,7 +35,7 @@ _FEW_RECORDS = 100
 
 
 class Ticket(Protocol):
-    """What a waiter needs to know of a message or a ``hold()`` that waits."""
+    """What a renewer needs to know of a message or a ``hold()`` that waits."""
 
     token: str
     #: The record in whose line the ticket stands, if any.
@@ -51,12 +52,12 @@ class News(NamedTuple):
 
     #: The tokens whose turn has come. Their wake-ups may have been lost.
     tokens: set[str]
-    #: The records whose lines have lost this waiter's tickets, which must all line up again. None
+    #: The records whose lines have lost this renewer's tickets, which must all line up again. None
     #: if that may be so of every line, because Redis forgot its keys or the renewal came too late.
     records: set[str] | None
 
 
-class Waiter(Generic[T]):
+class TicketRenewer(Generic[T]):
     """Only one thread at a time may change its tickets, while another renews them.
 
     ``is_fetching`` is asked at each renewal whether a worker has been taking messages from its
@@ -87,7 +88,7 @@ class Waiter(Generic[T]):
         self._unclaimed: list[str] = []
         self._epoch = store.server.born
         self._tried_at = self._renewed_at = self._kept_renewed_at = monotonic()
-        #: What renewals have found, oldest first. The waiter's user takes it from here.
+        #: What renewals have found, oldest first. The renewer's owner takes it from here.
         self.news: deque[News] = deque()
         #: Whether the last renewal failed.
         self.redis_down = False
@@ -129,7 +130,9 @@ class Waiter(Generic[T]):
         """Renews from a real thread with a connection of its own, until ``stop``. The tickets then
         stay alive even while Celery's loop, or a greenlet that never yields, is busy."""
         self._store = self._store.for_background()
-        threads.repeat(self._renew, lambda: self._is_stopped, name="waiter", then=self._store.close)
+        threads.repeat(
+            self._renew, lambda: self._is_stopped, name="tickets", then=self._store.close
+        )
 
     def stop(self) -> None:
         """Ends the background renewals. The thread that reads ``wakeups`` closes that."""
@@ -163,7 +166,7 @@ class Waiter(Generic[T]):
         try:
             if self.tickets or self.redis_down:
                 self._send_renewal()
-            else:  # No ticket can have lapsed, so the next ones start with a clean slate.
+            else:  # With no tickets, a pause or a new epoch is no reason for news later.
                 self._renewed_at = self._kept_renewed_at = monotonic()
                 self._epoch = self._store.server.born
             self.redis_down = False
@@ -188,7 +191,7 @@ class Waiter(Generic[T]):
         have_turn = {token for token, _, waits_elsewhere in reply.reserved if not waits_elsewhere}
         lost_lines = {record for record in reply.absent if records[record]}
         # `absent` cannot show these two cases: once one new ticket has lined up, Redis knows the
-        # waiter again at that record, although its older tickets there are gone.
+        # renewer again at that record, although its older tickets there are gone.
         is_new_epoch = reply.epoch and self._epoch not in ("", reply.epoch)
         is_late = monotonic() - self._renewed_at > ticket_ttl * _MAY_HAVE_LAPSED_AFTER
         if is_new_epoch or is_late:
@@ -200,7 +203,7 @@ class Waiter(Generic[T]):
             self._kept_renewed_at = started
 
     def _may_expire_placeholders(self) -> bool:
-        """Whether this renewal may count against placeholders that hold up the waiter's lines.
+        """Whether this renewal may count against placeholders that hold up the renewer's lines.
 
         A placeholder's message may simply be in a queue that a busy worker is not fetching from. So
         a worker says yes only if it was fetching at the renewal before, which gave the message time

@@ -1,4 +1,4 @@
-"""The ``Waiter`` that all waiting coroutines of a process share, and the thread that runs it.
+"""The ``TicketRenewer`` that all waiting coroutines of a process share, and its thread.
 
 A thousand coroutines then cost one subscription, and one request to renew their tickets.
 """
@@ -13,7 +13,7 @@ from time import monotonic
 from ..runtime import threads
 from ..store import Store, waiter_name
 from .lock_request import RENEW_EVERY, LockRequest
-from .waiter import Waiter
+from .ticket_renewer import TicketRenewer
 
 #: The most seconds for which the thread waits for a wake-up, before it checks whether to end.
 _READ_FOR = 0.05
@@ -33,45 +33,45 @@ class WaitingCoroutine:
         self.loop = asyncio.get_running_loop()
         #: Set when the coroutine should ask again.
         self.woken = asyncio.Event()
-        self._shared: _SharedWaiter | None = None
+        self._shared: _SharedRenewer | None = None
 
     def join(self) -> str:
-        """Adds it to the process's waiter, whose name it returns. That may have to connect."""
+        """Adds it to the process's renewer, whose name it returns. That may have to connect."""
         registry, store = _registry(), self.request.store
         with registry.mutex:
             if not self._shared:
-                if store not in registry.waiters:
-                    registry.waiters[store] = _SharedWaiter(store, self.request.holder.ttl)
-                self._shared = registry.waiters[store]
+                if store not in registry.renewers:
+                    registry.renewers[store] = _SharedRenewer(store, self.request.holder.ttl)
+                self._shared = registry.renewers[store]
                 self._shared.add(self)
-        return self._shared.waiter.name
+        return self._shared.renewer.name
 
     def note_verdict(self) -> None:
-        """Tells the waiter in which line the coroutine stands, after it was told to wait."""
+        """Tells the renewer in which line the coroutine stands, after it was told to wait."""
         self.join()  # It has not joined yet if Redis has never answered it.
         if shared := self._shared:
             with shared.mutex:
-                if shared.waiter.has(self.token):  # It is gone if its event loop has been closed.
-                    shared.waiter.move(self, self.request.blocking_record())
+                if shared.renewer.has(self.token):  # It is gone if its event loop has been closed.
+                    shared.renewer.move(self, self.request.blocking_record())
 
     def leave(self) -> None:
         if shared := self._shared:
             with shared.mutex:
-                shared.waiter.remove(self)
+                shared.renewer.remove(self)
 
     def wake(self) -> None:
         with suppress(RuntimeError):  # Its event loop is closed.
             self.loop.call_soon_threadsafe(self.woken.set)
 
 
-class _SharedWaiter:
-    """The waiter of one process at one store, with its thread."""
+class _SharedRenewer:
+    """The renewer of one process at one store, with its thread."""
 
     def __init__(self, store: Store, ticket_ttl: float) -> None:
         self._store, self._own_store = store, store.for_background()
         # A coroutine whose event loop has stopped would hold up its line. So it loses its turn, and
         # asks again if that loop runs again.
-        self.waiter = Waiter[WaitingCoroutine](
+        self.renewer = TicketRenewer[WaitingCoroutine](
             self._own_store,
             waiter_name(),
             ticket_ttl,
@@ -85,7 +85,7 @@ class _SharedWaiter:
         threads.repeat(
             self._step,
             lambda: self._has_ended,
-            name="async-waiter",
+            name="coroutine-tickets",
             then=self._close,
             may_be_green=True,
         )
@@ -93,18 +93,18 @@ class _SharedWaiter:
     def add(self, coroutine: WaitingCoroutine) -> None:
         """All tickets last for the shortest lease among them."""
         with self.mutex:
-            self.waiter.ticket_ttl = min(self.waiter.ticket_ttl, coroutine.request.holder.ttl)
-            self.waiter.add(coroutine)
+            self.renewer.ticket_ttl = min(self.renewer.ticket_ttl, coroutine.request.holder.ttl)
+            self.renewer.add(coroutine)
 
     def end_if_idle(self) -> None:
         registry = _registry()
         with registry.mutex:
-            if not (self.waiter.tickets or self._has_ended):
+            if not (self.renewer.tickets or self._has_ended):
                 self._has_ended = True
-                del registry.waiters[self._store]
+                del registry.renewers[self._store]
 
     def _step(self) -> float:
-        woken, has_renewed = self.waiter.wait(_READ_FOR)
+        woken, has_renewed = self.renewer.wait(_READ_FOR)
         for coroutine in [*woken, *self._polling()] if has_renewed else woken:
             coroutine.wake()
         if (now := monotonic()) >= self._check_at:
@@ -116,7 +116,7 @@ class _SharedWaiter:
         """The coroutines that must ask again after a renewal. One request breaks a deadlock for its
         whole line, so of those that Redis has answered, only one in each line asks."""
         unanswered, first_in_line = [], dict[str | None, WaitingCoroutine]()
-        for coroutine in self.waiter.tickets.copy().values():
+        for coroutine in self.renewer.tickets.copy().values():
             if not coroutine.request.verdict:
                 unanswered.append(coroutine)
             elif coroutine.request.must_poll():
@@ -126,36 +126,38 @@ class _SharedWaiter:
     def _review_tickets(self) -> None:
         """Drops the coroutines whose event loop was closed, as they will never leave by themselves.
         Ends the thread if none has waited for a while."""
-        waiter = self.waiter
+        renewer = self.renewer
         with self.mutex:
-            for coroutine in [each for each in waiter.tickets.values() if each.loop.is_closed()]:
-                waiter.remove(coroutine)
-            if waiter.tickets:
+            for coroutine in [each for each in renewer.tickets.values() if each.loop.is_closed()]:
+                renewer.remove(coroutine)
+            if renewer.tickets:
                 self._needed_at = monotonic()
-                waiter.ticket_ttl = min(each.request.holder.ttl for each in waiter.tickets.values())
+                renewer.ticket_ttl = min(
+                    each.request.holder.ttl for each in renewer.tickets.values()
+                )
         if monotonic() > self._needed_at + _END_AFTER_IDLE:
             self.end_if_idle()
 
     def _close(self) -> None:
-        self.waiter.wakeups.close()
+        self.renewer.wakeups.close()
         self._own_store.close()
 
 
 class _Registry:
-    """The shared waiters of one process."""
+    """The shared renewers of one process."""
 
     def __init__(self) -> None:
-        self.waiters: dict[Store, _SharedWaiter] = {}
-        #: Keeps a coroutine from joining a waiter whose thread is about to end.
+        self.renewers: dict[Store, _SharedRenewer] = {}
+        #: Keeps a coroutine from joining a renewer whose thread is about to end.
         self.mutex = threading.Lock()
 
 
 _registry = threads.per_process(_Registry)
 
 
-def _end_idle_waiters() -> None:
-    for shared in _registry().waiters.copy().values():
+def _end_idle_renewers() -> None:
+    for shared in _registry().renewers.copy().values():
         shared.end_if_idle()
 
 
-threads.at_wind_down(_end_idle_waiters)
+threads.at_wind_down(_end_idle_renewers)

@@ -1,4 +1,4 @@
-"""A waiter keeps its tickets alive and says which should ask again, whoever it waits for."""
+"""How ``hold()`` keeps its ticket alive, in a blocked thread and in a coroutine."""
 
 import asyncio
 import threading
@@ -43,7 +43,7 @@ def test_the_coroutines_thread_ends_with_a_worker_unless_one_waits(app, redis_se
 
     def waiter_threads():
         new = set(threading.enumerate()) - before
-        return [each for each in new if each.name == "singleton-async-waiter"]
+        return [each for each in new if each.name == "singleton-coroutine-tickets"]
 
     async def visit():
         async with hold("a", wait=TIMEOUT):
