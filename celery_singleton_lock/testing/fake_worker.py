@@ -29,7 +29,7 @@ from ..store.verdicts import Joined, Replaced, Wait
 from ..task import SingletonTask
 from ..worker.delivery import RECEIPT, Delivery, Receipt
 from ..worker.main import merged
-from ..worker.main.pipeline import context_of
+from ..worker.patches.requests import context_of
 from ..worker.pool.attempt import Dropped, MustWait
 from .fake_store import FakeStore
 from .wiring import rewired

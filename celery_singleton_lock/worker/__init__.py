@@ -1,11 +1,13 @@
 """The worker's side.
 
-In the main process a message becomes a ``request``. It may wait in ``line``, and then for its
-``start``. In the pool it makes its ``attempt``, and comes back to the line if a lock is taken.
-It stays unacknowledged, in ``custody``, until it is over. A prefork child has its parent's
-``cover``. ``step`` ties these together, and ``brokers`` hides how brokers differ.
-Monitors see it all through ``events`` and ``inspection``. ``startup`` has what lasts as long as
-the worker, and ``patches`` what is replaced in Celery.
+``main/``     A delivery in the main process. Read ``phase`` first: it names the phases, and
+              ``mover`` makes each move. ``watcher`` decides a request's moves, and ``line`` a
+              waiter's. ``step`` starts and stops it all, and gives the order of a shutdown.
+``pool/``     A delivery in the pool, where it asks for its locks and runs, or returns to wait.
+``brokers/``  One class for each kind of broker, which holds messages and gives them back.
+``patches/``  Every replaced attribute and private name of Celery, kombu and py-amqp.
+``delivery``  Reads a message as the scripts take it, for the main process and the pool alike.
+``startup``   What a worker and its children do as they start, and what is undone at its end.
 """
 
 from . import startup

@@ -1,4 +1,6 @@
-"""A delivered message, read as a holder and a message. Main process and pool read it alike."""
+"""Reads a delivered message as what the scripts take: a ``Holder``, which asks for locks, and a
+``Message``, which belongs to a run. The main process and the pool both read it here, so they
+agree."""
 
 from __future__ import annotations
 
@@ -16,7 +18,8 @@ from ..locking import guests
 from ..merging import errbacks, header, variants
 from ..merging.header import Header, header_of, text_of
 from ..merging.wants import stores_results, wants_of
-from ..runtime import internals, report
+from ..patches import internals
+from ..runtime import report
 from ..store import Holder, Message, Outcome, Store, random_name, store_of
 from ..store.verdicts import Verdict
 
@@ -24,7 +27,8 @@ if TYPE_CHECKING:
     from celery import Task
     from celery.app.task import Context
 
-#: Where the receipt travels to the pool: in the request's properties, which a retry leaves behind.
+#: The key in a request's ``properties`` under which the main process passes the tuple below to the
+#: pool. It is not a header, because a retry would carry a header on to its new message.
 RECEIPT = "singleton_receipt"
 
 
@@ -32,19 +36,26 @@ class Receipt(NamedTuple):
     """What the main process tells the pool of one delivery."""
 
     token: str
-    #: The headers that count. Only the main process can tell them from the request's other fields.
+    #: The counted headers, which decide the job's variant. In the pool, Celery has mixed a
+    #: message's headers with the request's other fields, so only the main process can pick them
+    #: out.
     headers: Mapping[str, str]
+    #: The name under which the main process has its tickets, if the message has joined a line.
     waiter: str | None = None
-    #: Whether the main process takes the request back if it must wait.
+    #: Whether the main process takes the request back if it must wait. If not, it waits in its
+    #: slot.
     can_return: bool = False
 
 
 def name_from(text: str) -> str:
-    """A name for a message, which every delivery of it arrives at."""
+    """Makes a message's name from text that is the same in each of its deliveries, so that a copy
+    gets the same name on any worker."""
     return hashlib.blake2s(text.encode("utf-8", "surrogatepass")).hexdigest()[:24]
 
 
 def ignores_result(task: Task, request: Context) -> bool:
+    """Whether Celery stores no result of this call. Whether a call's ``ignore_result=False`` wins
+    over its task's setting depends on Celery's version."""
     asked = vars(request).get("ignore_result")
     if asked is None or not internals.CALLS_OVERRIDE_IGNORE_RESULT:
         return bool(task.ignore_result or asked)
@@ -52,8 +63,10 @@ def ignores_result(task: Task, request: Context) -> bool:
 
 
 class Delivery:
+    """One delivery of a message, as the scripts see it."""
+
     __slots__ = (
-        "_stray",
+        "_under_callers_identity",
         "header",
         "holder",
         "knows_its_locks",
@@ -65,12 +78,12 @@ class Delivery:
     )
 
     def __init__(self, task: Task, request: Context, *, in_pool: bool) -> None:
-        """A ``unique_on`` function may depend on what only the pool has set up, so elsewhere the
-        header's identity is trusted."""
+        """A ``unique_on`` function may depend on what only the pool has set up, such as a database
+        connection. So unless ``in_pool``, the identity in the caller's header is used instead."""
         options: Options = task.singleton_options
         self.task, self.store = task, store_of(task.app)
         settings, task_id = self.store.settings, text_of(request.id)
-        # There is no receipt if a custom Strategy makes its own requests.
+        # The main process has passed nothing if a task's own ``Strategy`` makes its requests.
         found = (request.properties or {}).get(RECEIPT)
         self.receipt = Receipt(
             *found or (random_name(), variants.counted(request.headers, settings))
@@ -81,7 +94,8 @@ class Delivery:
         trusted = sent_identity if options.asks_user and not in_pool else None
         args = errbacks.unpack(task, request.args) if sent.get("errback") else request.args
         named = header.locks_in(sent) if options.locks_function else None
-        #: False if a ``locks`` function has yet to be asked, which only the pool may do.
+        #: False if the header does not list the locks, and the task's ``locks`` function has yet to
+        #: be called for them. Only the pool may call it.
         self.knows_its_locks = in_pool or named is not None or not options.locks_function
         job = options.job(args, request.kwargs, trusted, named if self.knows_its_locks else ())
         self.message = message = _message(task, request, task_id, sent, job)
@@ -100,17 +114,21 @@ class Delivery:
             self.receipt.waiter,
             sent.get("ticket"),
         )
-        #: Whether it is a step of a workflow that this same job spans.
+        #: Whether it is a step of a workflow that this same job spans. It could never have its
+        #: lock, so the pool fails it.
         self.waits_for_itself = False
         if request.stamps:
             hosts = guests.hosts_of(request)
             self.waits_for_itself = message.record in hosts.values()
             self.holder = guests.as_guest(self.holder, hosts)
 
-        #: The same message, as it was claimed or lined up under another identity.
-        self._stray: Message | None = None
+        #: The same message under the identity in its header, if that is not the one found here. Its
+        #: claim or ticket in that other record must be withdrawn, or it would hold up that job.
+        self._under_callers_identity: Message | None = None
         if sent_identity and sent["job"] != message.job:
-            self._stray = replace(message, identity=sent_identity, variant=sent_variant or None)
+            self._under_callers_identity = replace(
+                message, identity=sent_identity, variant=sent_variant or None
+            )
             message.gen = None
             if options.asks_user and sent_identity != job.identity:
                 _report_other_identity(task, task_id)
@@ -118,6 +136,7 @@ class Delivery:
 
     @property
     def can_line_up(self) -> bool:
+        """Whether the main process can ask for its locks. If not, it goes straight to the pool."""
         return self.knows_its_locks and not self.waits_for_itself
 
     @property
@@ -128,21 +147,24 @@ class Delivery:
         return (sent.get("job"), sent.get("gen"), sent.get("rank")) == now
 
     def ask(self, **how: Any) -> Verdict:
-        self.withdraw_stray(self.store)
+        """Asks Redis for its locks. ``how`` is passed on to ``Store.deliver``."""
+        self._withdraw_from_callers_identity(self.store)
         return self.store.deliver(self.holder, self.message, **how)
 
-    def withdraw_stray(self, store: Store) -> None:
-        if stray := self._stray:
-            needs = variants.job_needs(stray, store.settings)
-            store.finish(replace(self.holder, needs=needs), stray, "withdrawn")
-            self._stray = None
+    def _withdraw_from_callers_identity(self, store: Store) -> None:
+        if as_sent := self._under_callers_identity:
+            needs = variants.job_needs(as_sent, store.settings)
+            store.finish(replace(self.holder, needs=needs), as_sent, "withdrawn")
+            self._under_callers_identity = None
 
     def end(self, store: Store, outcome: Outcome, **facts: bool) -> None:
-        self.withdraw_stray(store)
+        """Tells Redis that the message is over, which frees its permits."""
+        self._withdraw_from_callers_identity(store)
         store.finish(self.holder, self.message, outcome, **facts)
 
     def header_now(self, **more: Any) -> Header:
-        """With the identity, the run and the ticket that it has by now."""
+        """The message's header with the identity, the run, the locks and the ticket number that it
+        has by now. ``more`` replaces single fields."""
         kept = {
             name: self.header.get(name)
             for name in ("policy", "errback", "parent", "put_offs", "sent_as")
@@ -152,8 +174,14 @@ class Delivery:
             named = [need for need in self.holder.needs if need.lock]
         return header.write(self.message, named, ticket=self.holder.ticket, **kept | more)
 
+    def header_for_copy(self) -> Header:
+        """The header for publishing the message again. Its field "put_offs" counts those times."""
+        return self.header_now(put_offs=self.header.get("put_offs", 0) + 1)
+
 
 def _message(task: Task, request: Context, task_id: str, sent: Header, job: Job) -> Message:
+    """``sent`` is the library's header. It is empty if the caller did not go through this library,
+    as with ``send_task``, and then the message's name and its readers are worked out here."""
     options: Options = task.singleton_options
     policy = POLICIES[sent["policy"]] if "policy" in sent else options.policy
     stored = not ignores_result(task, request) and stores_results(task)
@@ -162,7 +190,7 @@ def _message(task: Task, request: Context, task_id: str, sent: Header, job: Job)
     mark = None
     if sent:
         name, watched = sent["call"], sent.get("watched", False)
-        is_step = sent.get("firm", False)
+        is_step = sent.get("firm", False)  # That is the header's name for a workflow's step.
     else:
         # A sender may use one id twice. The due time or the Redis broker's tag tells them apart.
         mark = request.eta or (request.properties or {}).get("delivery_tag")
@@ -195,6 +223,7 @@ def _message(task: Task, request: Context, task_id: str, sent: Header, job: Job)
 
 
 def _passes_value(request: Context) -> bool:
+    """Whether a later step of its workflow takes its return value as an argument."""
     if not (request.chord or request.callbacks or request.chain):
         return False
     successors = [*(request.callbacks or ()), *(request.chain or ())[-1:]]

@@ -22,7 +22,7 @@ from .main import inspection, sweeper
 from .main.child_leases import ChildLeaseRenewer
 from .main.request import WatchedRequest
 from .main.step import SingletonStep, guarded_tasks
-from .patches import Patches, control, patches_of, pool, requests, shutdown, tasks
+from .patches import Patches, control, events, patches_of, pool, requests, shutdown, tasks
 from .pool import hooks, workflows
 
 if TYPE_CHECKING:
@@ -103,7 +103,7 @@ class SingletonWorkerStep(bootsteps.StartStopStep):
         singletons = [app.tasks[name] for name in guarded_tasks(app)]
         patches.apply(pool.check_pool_class, worker.pool)
         patches.apply(requests.check_request_class, singletons, WatchedRequest)
-        patches.apply(requests.check_events)
+        patches.apply(events.check_events)
         patches.apply(control.hear_revokes, _note_revoke)
         patches.apply(control.show_waiting_jobs, inspection.extend_celerys_commands)
         if pool.kind_of(worker.pool) == "prefork":
@@ -201,8 +201,8 @@ def _note_revoke(consumer: Any, task_ids: list[Any], stamps: dict[str, Any]) -> 
 
     def note() -> None:
         names = [*map(text_of, task_ids), *stamp_names(stamps)]
-        if step := getattr(consumer, "singleton_watcher", None):
-            step.hear_revoke(names)
+        if watcher := getattr(consumer, "singleton_watcher", None):
+            watcher.hear_revoke(names)
         elif guarded_tasks(consumer.app):  # An essential patch failed, so the step is off.
             heartbeat.retry_later(store_of(consumer.app), partial(Store.revoke, names=names))
 

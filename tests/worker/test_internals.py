@@ -1,4 +1,4 @@
-"""Pins each private name of Celery's in ``internals.py``, ``pipeline.py`` and ``patches/``."""
+"""Pins each private name of Celery's in ``internals.py`` and ``worker/patches/``."""
 
 import ast
 import copy
@@ -15,11 +15,12 @@ from celery.worker import state
 from celery.worker.control import Panel, inspect_command
 from kombu.asynchronous.semaphore import LaxBoundedSemaphore
 
-from celery_singleton_lock.runtime import internals
+from celery_singleton_lock.patches import internals
 from celery_singleton_lock.worker import patches
-from celery_singleton_lock.worker.main import pipeline as pipeline_module
-from celery_singleton_lock.worker.main.pipeline import Pipeline
 from celery_singleton_lock.worker.patches import control as control_patches
+from celery_singleton_lock.worker.patches.consumer import PoolEntrance
+from celery_singleton_lock.worker.patches.requests import context_of
+from celery_singleton_lock.worker.patches.worker_state import WorkerState
 from tests.support import TIMEOUT, journal, wait_until
 
 pytestmark = [pytest.mark.core, pytest.mark.worker(count=0)]
@@ -29,14 +30,14 @@ seen = {"diverted": [], "requests": {}}
 
 
 class Probe(bootsteps.StartStopStep):
-    """Uses a ``Pipeline`` as the library does. A request whose id starts with "held" is held."""
+    """Uses the patches as the library does. A request whose id starts with "held" is held."""
 
     requires = ("celery.worker.consumer.tasks:Tasks",)
 
     def __init__(self, consumer, **kwargs):
         super().__init__(consumer, **kwargs)
-        seen["pipeline"] = Pipeline(consumer)
-        seen["pipeline"].divert(self.gate)
+        seen["pool"], seen["state"] = PoolEntrance(consumer), WorkerState(consumer)
+        seen["pool"].divert(self.gate)
 
     def gate(self, request):
         seen["diverted"].append(request.id)
@@ -53,14 +54,15 @@ def install_probe(sender, **_):
 
 @inspect_command()
 def probe(panel, action, task_id=None):
-    pipeline, request = seen["pipeline"], seen["requests"].get(task_id)
+    request = seen["requests"].get(task_id)
     if action == "diverted":
         return seen["diverted"]
-    if action in ("running", "queued"):
-        return [each.id for each in getattr(pipeline, action)()]
     if action == "context":
-        return described(pipeline_module.context_of(request))
-    return getattr(pipeline, action)(*[request] if request else [])
+        return described(context_of(request))
+    method = getattr(seen["pool"], action, None) or getattr(seen["state"], action)
+    if action in ("active_requests", "queued"):
+        return [each.id for each in method()]
+    return method(*[request] if request else [])
 
 
 def described(context):
@@ -98,8 +100,10 @@ def send(ask, task_id, *args, **options):
 
 
 def test_every_underscored_name_in_internals_is_one_that_this_file_pins():
-    paths = [Path(module.__file__) for module in (internals, pipeline_module)]
-    paths += Path(patches.__file__).parent.glob("*.py")
+    paths = [Path(internals.__file__)]
+    for path in Path(patches.__file__).parent.glob("*.py"):
+        if not path.name.startswith(("kombu_", "rate_limits")):  # brokers/ has the tests of these.
+            paths.append(path)
     nodes = [node for path in paths for node in ast.walk(ast.parse(path.read_text()))]
     names = {node.value for node in nodes if isinstance(node, ast.Constant)} | {
         node.attr
@@ -116,7 +120,9 @@ def test_every_underscored_name_in_internals_is_one_that_this_file_pins():
         "_decorated",
         "_dump_pydantic_arguments",
         "_get_active_apps",
+        "_is_owned",  # by test_lock_order.py
         "_payload",
+        "_task_from_fun",
         "_waiting",
     }
 
@@ -174,7 +180,7 @@ def test_revoke_commands_are_in_the_panel_and_take_a_task_id(name):
     assert "task_id" in inspect.signature(Panel.data[name]).parameters
 
 
-def test_the_workers_state_has_the_collections_that_the_pipeline_reads():
+def test_the_workers_state_has_the_collections_that_the_library_reads():
     assert "no such id" not in state.revoked
     assert isinstance(state.revoked_stamps, dict)
     assert list(state.reserved_requests) == list(state.active_requests) == []
@@ -197,27 +203,27 @@ def test_the_gate_sees_each_request_when_it_is_due(ask):
     assert ask("diverted") == ["now", "later"]
 
 
-def test_a_held_request_overtakes_only_later_arrivals_and_can_be_recalled(ask):
+def test_a_held_request_overtakes_only_later_arrivals_and_can_be_taken_out(ask):
     send(ask, "running", kwargs={"gate": "go"})
     journal.wait_started()
     _, _, queued = send(ask, "earlier"), send(ask, "held"), send(ask, "later")
 
     assert ask("free_slots") == -3
-    ask("set_aside", "held")
+    ask("unreserve", "held")
     assert (ask("free_slots"), ask("queued")) == (-2, ["earlier", "later"])
-    ask("hand_over", "held")
+    ask("submit", "held")
     assert ask("queued") == ["earlier", "held", "later"]
-    assert (ask("is_running", "held"), ask("is_running", "running")) == (False, True)
-    assert ask("running") == ["running"]
-    ask("recall", "held")
+    assert (ask("is_active", "held"), ask("is_active", "running")) == (False, True)
+    assert ask("active_requests") == ["running"]
+    ask("take_out", "held")
     assert ask("queued") == ["earlier", "later"]
-    ask("hand_over", "held")
+    ask("submit", "held")
 
     journal.open("go")
     queued.get(TIMEOUT)
     wait_until(lambda: ask("free_slots") == 1, "every request to leave the pool")
     assert sorted(run.task_id for run in journal.runs()) == ["earlier", "held", "later", "running"]
-    assert ask("arrivals") == 4
+    assert ask("accepted_count") == 4
 
 
 def control(celery_setup, command, *arguments):

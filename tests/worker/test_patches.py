@@ -19,8 +19,10 @@ from celery_singleton_lock import SingletonTask, hold
 from celery_singleton_lock.worker.main.request import WatchedRequest
 from celery_singleton_lock.worker.patches import Patches, checks
 from celery_singleton_lock.worker.patches import consumer as consumer_patches
+from celery_singleton_lock.worker.patches import events as event_patches
 from celery_singleton_lock.worker.patches import pool as pool_patches
 from celery_singleton_lock.worker.patches import requests as request_patches
+from celery_singleton_lock.worker.patches import worker_state as state_patches
 from tests.support import POOLS, TIMEOUT, journal, wait_until
 from tests.support.brokers import on_brokers
 from tests.support.deliveries import wait_in_line
@@ -214,8 +216,9 @@ def prefork():
         ("billiard.pool.Pool.WorkerProcess", pool_patches.see_new_children, [print]),
         ("billiard.pool.ApplyResult._write_to", pool_patches.remember_sent_jobs, [bool]),
         ("celery.concurrency.asynpool.AsynPool.flush", pool_patches.remember_sent_jobs, [bool]),
-        ("celery.events.dispatcher.EventDispatcher.send", request_patches.check_events, None),
-        ("celery.worker.state.revoked_stamps", consumer_patches.check_worker_state, []),
+        ("celery.events.dispatcher.EventDispatcher.send", event_patches.check_events, None),
+        ("celery.worker.state.revoked_stamps", state_patches.check_worker_state, []),
+        ("kombu.Message.accept", request_patches.check_message_class, None),
     ],
 )
 def test_a_check_names_what_is_missing(monkeypatch, caplog, removed, patch, arguments):

@@ -17,7 +17,7 @@ from celery.utils.quorum_queues import detect_quorum_queues
 from kombu.common import PREFETCH_COUNT_MAX
 from kombu.utils.text import version_string_as_tuple
 
-from ..main.pipeline import pool_size
+from ..patches.worker_state import pool_size
 
 #: Seconds by which a correction is put off if the pool has enough to do. One then serves many jobs.
 _LEISURE = 0.5

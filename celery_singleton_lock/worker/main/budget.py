@@ -1,37 +1,49 @@
-"""The memory that a worker gives to waiting messages. The first to come keep their bodies."""
+"""Limits the memory that a worker's waiters take. Past the limit, the newest drop their bodies."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from .ticket import Ticket
+from .waiter import Waiter
 
+#: The bytes that all of a worker's waiters may take together.
 BYTES = 48 * 10**6
-#: About what a ticket takes by itself, and what its request's objects add.
-_TICKET, _REQUEST = 2000, 5000
-#: A request has its body in four forms, and leaves as much again in gaps between them.
-_BODY_COPIES = 8
-#: However many wait, this much is left for bodies, or each job would go through the broker again.
+#: About how many bytes a waiter takes without its request, and how many the request's objects add.
+_WAITER_BYTES, _REQUEST_BYTES = 2000, 5000
+#: The bytes of memory that one byte of a body costs. A request has the body in four forms, such as
+#: raw and decoded, and fragments as much memory again.
+_BYTES_PER_BODY_BYTE = 8
+#: The bytes that are left for bodies however many wait. With none, a waiter that was given back at
+#: its turn could lose its body again as it arrives, and each job would cost two deliveries.
 _LEAST_FOR_BODIES = 2 * 10**6
 
 
-class Budget:
+class BodyBudget:
     def __init__(self) -> None:
-        #: Those whose bodies could be dropped, oldest first, with the bytes that this would free.
-        self._bodies: dict[Ticket, int] = {}
+        #: The waiters that may drop their bodies, oldest first, with the bytes that each would
+        #: free.
+        self._bodies: dict[Waiter, int] = {}
         self._body_bytes = 0
+        #: The waiters, oldest first, whose messages RabbitMQ's class can give back safely only with
+        #: their bodies. Once given back they come from the holding queue, and can then drop them.
+        self.needing_bodies: dict[Waiter, None] = {}
 
-    def add(self, ticket: Ticket) -> None:
-        """Its body may be dropped."""
-        size = self._bodies[ticket] = _REQUEST + _BODY_COPIES * len(ticket.raw.body or "")
+    def add(self, waiter: Waiter, *, can_drop_body: bool) -> None:
+        """Counts the waiter's body against the limit."""
+        size = _REQUEST_BYTES + _BYTES_PER_BODY_BYTE * len(waiter.message.body or "")
+        self._bodies[waiter] = size
         self._body_bytes += size
+        if not can_drop_body:
+            self.needing_bodies[waiter] = None
 
-    def remove(self, ticket: Ticket) -> None:
-        self._body_bytes -= self._bodies.pop(ticket, 0)
+    def remove(self, waiter: Waiter) -> None:
+        self._body_bytes -= self._bodies.pop(waiter, 0)
+        self.needing_bodies.pop(waiter, None)
 
-    def excess(self, waiting: int) -> Iterator[Ticket]:
-        """The tickets that must drop their bodies, when that many wait."""
-        while self._body_bytes > max(BYTES - _TICKET * waiting, _LEAST_FOR_BODIES):
-            ticket, size = self._bodies.popitem()
+    def pop_excess(self, waiting: int) -> Iterator[Waiter]:
+        """Yields the newest waiters, whose bodies the caller must get rid of, until the rest fit.
+        ``waiting`` is how many waiters the worker has, with or without a body."""
+        while self._body_bytes > max(BYTES - _WAITER_BYTES * waiting, _LEAST_FOR_BODIES):
+            waiter, size = self._bodies.popitem()
             self._body_bytes -= size
-            yield ticket
+            yield waiter

@@ -1,43 +1,36 @@
-"""Keeps Celery's events true of a job.
+"""Delays Celery's task events until they are true of the job.
 
-Celery says "received" of every delivery and "started" of all that reach the pool, and a monitor
-never takes either back. So they are withheld until the delivery is known to be the job's own, and
-to have its locks.
+Celery sends "task-received" for every delivery, also a copy, and "task-started" for every request
+that the pool accepts, also one that then has to wait. A monitor never takes either back. So the
+first is withheld until the delivery is known to be no copy, and the second until it has its locks.
 """
 
 from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 from ...runtime import threads
+from ..patches.events import Dispatcher, Send, replacing_send, sends_task_events
 
-#: A ``celery.events.EventDispatcher``.
-Dispatcher = Any
 RECEIVED, STARTED = "task-received", "task-started"
 
-#: By task id, the last message to arrive that may be a copy. Its "received" is about to be sent.
-_arriving: dict[Any, Withheld] = {}
+#: By task id, the events of the request that has just been made, if it may be a copy. Celery's
+#: strategy sends its "task-received" next. There is at most one entry.
+_expecting_received: dict[Any, WithheldEvents] = {}
 
 
-def are_on(dispatcher: Dispatcher) -> bool:
-    """A monitor can turn task events on at any time."""
-    if not (dispatcher and dispatcher.enabled):
-        return False
-    return not dispatcher.groups or "task" in dispatcher.groups
-
-
-class Withheld:
-    """Stands in for one request's dispatcher. Any other event first releases what is withheld."""
+class WithheldEvents:
+    """Takes the place of one request's event dispatcher, and keeps its "task-received" and
+    "task-started" until ``flush``. Any other event is sent at once, after those two."""
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
         self._events: dict[str, dict[str, Any]] = {}
-        #: Under the threads pool, a job ends in one thread while another releases its start.
+        #: Under the threads pool, a job can end in its thread while the loop flushes its start.
         self._mutex = threading.RLock()
 
     def __getattr__(self, name: str) -> Any:
@@ -45,12 +38,13 @@ class Withheld:
 
     @property
     def started_at(self) -> float | None:
-        """None unless a start is withheld."""
+        """When the pool accepted the request. None unless its "task-started" is being withheld."""
         return self._events.get(STARTED, {}).get("timestamp")
 
-    def expect_arrival(self, task_id: Any) -> None:
-        _arriving.clear()
-        _arriving[task_id] = self
+    def expect_received(self, task_id: Any) -> None:
+        """Has the strategy's next "task-received" for this id withheld here."""
+        _expecting_received.clear()
+        _expecting_received[task_id] = self
 
     def send(self, kind: str, **fields: Any) -> None:
         with self._mutex:
@@ -59,37 +53,39 @@ class Withheld:
             elif kind == STARTED:
                 self._events[kind] = {"timestamp": time.time(), **fields}
             else:
-                self.release()
+                self.flush()
                 self._dispatcher.send(kind, **fields)
 
-    def release(self) -> None:
+    def flush(self) -> None:
+        """Sends the withheld events. If the job has started, both are dated at its start, so that
+        a monitor does not see it received after it began."""
         with self._mutex:
             when = {"timestamp": self.started_at or time.time()}
             events, self._events = self._events, {}
             for kind, fields in events.items():
                 threads.log_errors(partial(self._dispatcher.send, kind, **when | fields))
 
-    def forget_start(self) -> None:
+    def discard_start(self) -> None:
+        """Drops the withheld "task-started" of a request that left the pool without running."""
         with self._mutex:
             self._events.pop(STARTED, None)
 
 
-@contextmanager
-def withholding_arrivals(dispatcher: Dispatcher) -> Iterator[None]:
-    """A strategy sends "received" past the request, with the ``send`` that it starts with."""
-    if not dispatcher:
-        yield
-        return
-    send = dispatcher.send
+def withholding_received_events(dispatcher: Dispatcher) -> AbstractContextManager[None]:
+    """Start a task's strategy in here. A strategy sends "task-received" itself, and not through the
+    request, so the request's ``WithheldEvents`` would not see it otherwise."""
 
-    def send_or_withhold(kind: str, **fields: Any) -> None:
-        if _arriving and kind == RECEIVED and (held := _arriving.pop(fields.get("uuid"), None)):
-            held.send(kind, **fields)
-        elif kind != RECEIVED or are_on(dispatcher):
-            send(kind, **fields)
+    def wrap(send: Send) -> Send:
+        def send_or_withhold(kind: str, **fields: Any) -> None:
+            if kind != RECEIVED:
+                send(kind, **fields)
+            elif _expecting_received and (
+                events := _expecting_received.pop(fields.get("uuid"), None)
+            ):
+                events.send(kind, **fields)
+            elif sends_task_events(dispatcher):
+                send(kind, **fields)
 
-    dispatcher.send = send_or_withhold
-    try:
-        yield
-    finally:
-        dispatcher.send = send
+        return send_or_withhold
+
+    return replacing_send(dispatcher, wrap)

@@ -1,7 +1,8 @@
 """A fanout exchange makes several deliveries of one message, and each is a job of its own.
 
-Each gets its own name, or all but one would be dropped as copies. It is named for the queue that it
-came through, which several workers may share: there a redelivery to another worker is a copy.
+They arrive with one message name, so all but one would be dropped as copies. Each is therefore
+renamed after the queue that it came through. It is not named after the worker, because workers can
+share that queue, and a redelivery to another of them must still be known for a copy.
 """
 
 from __future__ import annotations
@@ -13,7 +14,8 @@ from .request import WatchedRequest
 
 
 def name_for_its_queue(request: WatchedRequest, consumer: Any) -> None:
-    """Does nothing to a message that has not come through a fanout exchange, or has its name."""
+    """Renames a message that has come through a fanout exchange. ``sent_as`` in its header keeps
+    the caller's name for it, and shows that a worker has renamed it already."""
     receiver = "sent_as" not in request.header and _receiver(request, consumer.task_consumer)
     if receiver and (delivery := request.delivery()):
         sent_as = delivery.message.call
@@ -22,19 +24,21 @@ def name_for_its_queue(request: WatchedRequest, consumer: Any) -> None:
 
 
 def _receiver(request: WatchedRequest, tasks: Any) -> str | None:
-    """What tells this delivery from the others that its exchange has made."""
+    """The queue or the worker that tells this delivery from the others that its fanout exchange
+    has made. None if it came through no such exchange. ``tasks`` is Celery's kombu consumer."""
     if not (exchange := request.delivery_info["exchange"]):
         return None
-    fed = [str(queue.name) for queue in tasks.queues if exchange in _fanouts_of(queue)]
-    if not fed:
+    bound = [str(queue.name) for queue in tasks.queues if exchange in _fanouts_of(queue)]
+    if not bound:
         return None
     arrived_in = getattr(request.message, "singleton_queue", None)
-    queue = arrived_in if arrived_in in fed else fed[0]
+    queue = arrived_in if arrived_in in bound else bound[0]
     # On Redis a fanout is publish and subscribe: each worker gets it, whatever its queue's name.
     is_subscription = queue in getattr(tasks.channel, "active_fanout_queues", ())
     return str(request.hostname if is_subscription else queue)
 
 
 def _fanouts_of(queue: Any) -> list[str]:
+    """The names of the fanout exchanges that the queue is bound to."""
     exchanges = [queue.exchange, *(binding.exchange for binding in queue.bindings)]
     return [each.name for each in exchanges if each and each.type == "fanout"]

@@ -7,19 +7,18 @@ from collections import Counter
 from collections.abc import Callable
 from functools import cache, partial
 from time import monotonic, time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from celery.utils.functional import maybe_list
 from celery.worker.control import inspect_command
 
 from ...runtime import threads
 from ..patches.control import amend_replies
-from . import pipeline
+from ..patches.worker_state import WorkerState
+from .waiter import Waiter
 
-if TYPE_CHECKING:
-    from .ticket import Ticket
-
-#: A reply lists at most this many waiters, from the front. It is one message, made on the loop.
+#: The reply to ``inspect reserved`` lists at most this many waiters, from the front of the line,
+#: because it is a single message, and Celery's loop does nothing else while it is made.
 MOST_LISTED = 1000
 _FOR_A_SLOT = "a pool slot"
 
@@ -28,11 +27,11 @@ _FOR_A_SLOT = "a pool slot"
 def singleton_waiting(state: Any, **_: Any) -> list[dict[str, Any]]:
     """How many jobs wait for each lock, and for how long the oldest has."""
     counts, oldest = Counter[tuple[str, str]](), dict[tuple[str, str], float]()
-    for ticket, what in _waiters(state):
-        key = ticket.task, what
+    for waiter, what in _waiters(state):
+        key = waiter.task, what
         counts[key] += 1
         if key not in oldest:
-            oldest[key] = _waited(ticket)
+            oldest[key] = _waited(waiter)
     return [
         {"task": task, "waits_for": what, "count": count, "oldest": oldest[task, what]}
         for (task, what), count in counts.items()
@@ -41,12 +40,15 @@ def singleton_waiting(state: Any, **_: Any) -> list[dict[str, Any]]:
 
 @cache
 def extend_celerys_commands() -> None:
+    """Adds waiters to Celery's own replies. Its table of commands is shared by all the workers of
+    a process, so this is done only once."""
     for name in ("reserved", "dump_reserved"):
         amend_replies(name, partial(_amended, _reserved))
     amend_replies("query_task", partial(_amended, _query_task))
 
 
 def _amended(amend: Callable[..., Any], state: Any, reply: Any, arguments: dict[str, Any]) -> Any:
+    """The reply with the waiters added, or Celery's own reply if adding them fails."""
     return threads.log_errors(partial(amend, state, reply, arguments)) or reply
 
 
@@ -55,37 +57,44 @@ def _reserved(state: Any, reply: list[dict[str, Any]], _: object) -> list[dict[s
 
 
 def _query_task(state: Any, reply: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """Answers "reserved" for each of the asked ids that waits, unless a job of that id is
+    running."""
     ids = {each for each in maybe_list(arguments["ids"]) if reply.get(each, [""])[0] != "active"}
     asked = (waiter for waiter in _waiters(state) if waiter[0].task_id in ids)
     return reply | {each.task_id: ("reserved", _info(state, each, what)) for each, what in asked}
 
 
-def _waiters(state: Any) -> list[tuple[Ticket, str]]:
-    """Each with what it waits for, the oldest first. A copy of a running job is none."""
-    step = getattr(state.consumer, "singleton_watcher", None)
-    if not (line := step and step.line):
+def _waiters(state: Any) -> list[tuple[Waiter, str]]:
+    """The waiters that Celery does not list as reserved, in line order, each with what it waits
+    for. The copy of a running job's message is left out, since that job is listed as active."""
+    watcher = getattr(state.consumer, "singleton_watcher", None)
+    if not (line := watcher and watcher.line):
         return []
-    called = [each for each in line.starts.waiting() if not pipeline.is_reserved(each.request)]
-    in_line = [(each, each.waits_for) for each in line.waiting() if each.waits_for]
-    return [(each, _FOR_A_SLOT) for each in sorted(called, key=lambda t: t.order())] + in_line
+    celery = WorkerState(state.consumer)
+    ready = [each for each in line.ready.without_slot() if not celery.is_reserved(each.request)]
+    in_line = [(each, each.waits_for) for each in line.waiters.waiting_in_order() if each.waits_for]
+    return [(each, _FOR_A_SLOT) for each in sorted(ready, key=Waiter.order)] + in_line
 
 
-def _waited(ticket: Ticket) -> float:
-    """Its number is the time at which it was drawn, perhaps on another worker."""
-    since_drawn = time() - ticket.number / 1e6 if ticket.number < math.inf else 0
-    return round(max(since_drawn, monotonic() - ticket.arrived_at), 3)
+def _waited(waiter: Waiter) -> float:
+    """For how many seconds it has waited, on earlier workers too. A ticket number is the time at
+    which it was drawn, in microseconds."""
+    number = waiter.ticket_number
+    since_drawn = time() - number / 1e6 if number < math.inf else 0
+    return round(max(since_drawn, monotonic() - waiter.arrived_at), 3)
 
 
-def _info(state: Any, ticket: Ticket, what: str) -> dict[str, Any]:
-    """Celery's fields, and two more. The arguments are unknown once the body is dropped."""
+def _info(state: Any, waiter: Waiter, what: str) -> dict[str, Any]:
+    """The fields of Celery's ``Request.info()``, with ``waits_for`` and ``waited``. The task's
+    arguments are None if the waiter's body has been dropped."""
     known = {
-        "id": ticket.task_id,
-        "name": ticket.task,
-        "type": ticket.task,
+        "id": waiter.task_id,
+        "name": waiter.task,
+        "type": waiter.task,
         "hostname": state.hostname,
         "acknowledged": False,
         "delivery_info": {},
         **dict.fromkeys(("args", "kwargs", "time_start", "worker_pid")),
     }
-    info = ticket.request.info() if ticket.request else known
-    return {**info, "waits_for": what, "waited": _waited(ticket)}
+    info = waiter.request.info() if waiter.request else known
+    return {**info, "waits_for": what, "waited": _waited(waiter)}

@@ -1,434 +1,358 @@
-"""Waiting in line, in the main process. A message stays unacknowledged until its locks are
-reserved for it. It takes no pool slot, and no room in the prefetch window."""
+"""Waiting in line, in the main process: when a waiter asks Redis for its locks, and what follows
+from the verdict. Its message stays unacknowledged, and takes no pool slot and no prefetch slot."""
 
 from __future__ import annotations
 
 import math
-import threading
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from time import monotonic
 from typing import Any
 
-from ...config.headers import HEADER, stamp_names
-from ...merging.header import Header
+from ...locking.waiter import Waiter as TicketRenewer
 from ...runtime import report, threads
-from ...store import BadKey, Holder, Message, Unavailable, keys, waiter_name
+from ...store import BadKey, Holder, Message, Unavailable, waiter_name
 from ...store.loop_store import LoopStore
 from ...store.verdicts import Copy, Joined, Reserved, Verdict, Wait
 from ..brokers import Broker
 from ..brokers.moved import was_moved
-from ..delivery import Delivery
-from .budget import Budget
-from .keeper import Keeper
+from ..patches.consumer import PoolEntrance
+from ..patches.worker_state import WorkerState
+from .backlog import Backlog
+from .deadlines import Deadlines
+from .idle_workers import IdleWorkers
 from .loop import Loop, Woken
-from .pipeline import Pipeline
+from .mover import Mover
+from .phase import Phase
+from .ready_jobs import ReadyJobs
 from .request import WatchedRequest
-from .schedule import Alarms, DueTickets
-from .starts import Starts, broker_namespace
-from .ticket import Ticket
+from .schedule import DueWaiters
+from .waiter import Waiter
+from .waiter_table import WaiterTable
 
-#: Past this many waiters, the rest of a backlog stays on the broker. AMQP cannot count much higher.
+#: Waiters past this number keep their prefetch slots, so the worker stops fetching and the rest of
+#: a backlog stays on the broker. AMQP's prefetch count ends at 65,535.
 MOST_WAITERS = 60_000
-#: While many tickets are due, the loop takes turns of this many seconds between them and Celery.
+#: While many waiters are due, they ask Redis for this many seconds at a time. Celery then has the
+#: loop for as long, so that other tasks are not held up.
 _SLICE = 0.01
-#: Seconds between looks whether Redis is back, while tickets are due.
-_LOOK_FOR_REDIS = 0.05
-#: This many due tickets are a backlog, and not a few hand-offs that have come together.
-_BACKLOG = 25
-#: Seconds before a ticket that needs a bad key asks again.
-_ASK_AGAIN = 1.0
-#: A run in backoff can be revoked or retried early, so its followers ask at least this often.
+#: Seconds between checks whether Redis is back, while waiters are due and it is down.
+_CHECK_REDIS_EVERY = 0.05
+#: Seconds before a waiter asks again, if one of its keys in Redis holds what the scripts cannot
+#: read.
+_ASK_AFTER_BAD_KEY = 1.0
+#: A follower of a run that waits for a retry asks again after at most this many seconds. It gets no
+#: wake-up if that retry is revoked, or comes early.
 _ASK_IN_BACKOFF = 5.0
 
 
 class Line:
-    """The tickets of one connection to the broker.
-
-    It runs on the consumer's loop. Under gevent and eventlet that is several greenlets, hence
-    the mutex.
-    """
+    """This worker's part in all lines, for one connection to the broker. It runs on the consumer's
+    loop, under the mutex of its ``WaiterTable``."""
 
     def __init__(
-        self, store: LoopStore, consumer: Any, pipeline: Pipeline, broker: Broker, ticket_ttl: float
+        self,
+        store: LoopStore,
+        consumer: Any,
+        broker: Broker,
+        pool: PoolEntrance,
+        make_mover: Callable[[WaiterTable], Mover],
     ) -> None:
-        self._store, self._pipeline, self._broker = store, pipeline, broker
-        self._ticket_ttl = ticket_ttl
-        self._waiter = waiter_name(consumer.hostname)
+        self._store, self._broker = store, broker
+        self._celery = celery = WorkerState(consumer)
+        #: Seconds for which Redis keeps this worker's tickets if it stops renewing them.
+        self._ticket_ttl = store.settings.ttl
         self._most_waiters = consumer.app.conf.get("worker_eta_task_limit") or MOST_WAITERS
-        self._waiting: dict[str, Ticket] = {}
-        self._budget, self._jobs_seen = Budget(), 0
-        #: The waiting tickets whose bodies can be dropped only after a pass through the broker.
-        self._needing_bodies: dict[Ticket, None] = {}
-        self._alarms = Alarms(self._waiting, lambda each: (each.ask_at, self._leaves_at(each)))
-        self._due, self._has_timer = DueTickets(), False
-        #: The tickets of this slice that go to the back of their queues, as the pool has too much
-        #: to do. Once one has, the rest of its backlog must follow, or they would pass it. That is
-        #: every ticket that is due, and every ticket behind these tasks' pauses.
-        self._overflow: list[Ticket] = []
-        self._is_overflowing, self._overflowing_pauses = False, set[str]()
-        self._queues = set(pipeline.queues())
-        self._has_heard_revoke = False
-        #: Whether tickets are due because Redis did not answer them.
+        self._due = DueWaiters()
+        #: Whether a timer is set for the next slice. Until it fires, the loop is Celery's.
+        self._has_timer = False
+        #: Whether waiters that Redis did not answer during an outage have yet to ask again.
         self._is_catching_up = False
-        self._mutex = threading.RLock()
-        self.loop = Loop(consumer, store.wakeups(self._waiter))
-        self._keeper = Keeper(store, self._waiter, ticket_ttl, self._is_fetching)
-        self.starts = Starts(
-            store, pipeline, self.loop, self._mutex, self._give_back, broker_namespace(consumer)
-        )
+        #: The worker's queues, and its count of accepted jobs, when they were last looked at.
+        self._queues, self._accepted_count = set(celery.queues()), 0
+
+        name = waiter_name(consumer.hostname)
+        self._renewer = TicketRenewer[Waiter](store, name, self._ticket_ttl, self._is_fetching)
+        self.loop = Loop(consumer, self._renewer.wakeups)
+        self._renewer.renew_in_background()
+        self.waiters = waiters = WaiterTable(self._renewer)
+        self.mover = mover = make_mover(waiters)
+        self.deadlines = Deadlines(store, broker, celery, waiters, mover)
+        self._backlog = Backlog(broker, celery, waiters, mover)
+        self._idle_workers = IdleWorkers(store, self.loop.wakeups, consumer)
+        self.ready = ReadyJobs(broker, celery, pool, waiters, mover, self.loop, self._idle_workers)
+
+    # Joining a line
 
     def is_waiting_for_redis(self) -> bool:
-        """Whether a new job must line up here, even one that would usually go to the pool. It
-        would hold a slot until its request timed out, or pass the jobs that came before it."""
+        """Whether every new job must join the line, even one that usually goes straight to the
+        pool. There it would block a slot until Redis timed out, or overtake jobs that wait here."""
         return self._is_catching_up or self._is_redis_down()
 
-    def _is_redis_down(self) -> bool:
-        return self._keeper.redis_down or not self._store.is_ready()
-
     def admit(self, request: WatchedRequest) -> bool:
-        """Takes a request into the line. False if only the pool can say what its job is."""
-        request.write_receipt(self._waiter)
+        """Makes a request a waiter, and asks Redis for its locks. It returns false for one that
+        must go to the pool, which alone calls a ``locks`` function or fails a task."""
+        request.write_pool_context(self.waiters.process_name)
         if not ((delivery := request.delivery()) and delivery.can_line_up):
             request.may_be_a_copy = False
             return False
-        self._pipeline.set_aside(request)
         delivery.store = self._store  # The app's own store would connect, and wait, on the loop.
-        ticket = Ticket(request, delivery)
-        with self._mutex:
-            self._waiting[ticket.token] = ticket
-            verdict = self._advance(ticket, is_new=True)
-            if isinstance(verdict, Wait) and request.revoked():
-                self._take_out(ticket)
-                self._keeper.remove(ticket)
-            elif isinstance(verdict, Wait):
+        waiter = Waiter(request, delivery)
+        with self.waiters.mutex:
+            self.mover.move(Phase.WAITING, waiter)
+            verdict = self._advance(waiter, is_new=True)
+            if isinstance(verdict, Wait) and not self.deadlines.discard_if_revoked(waiter):
                 if not request.has_waited:
                     report.waiting(request.task, delivery.holder, verdict)
                 request.has_waited = True
-                self._settle_in(ticket, request)
+                self._prepare_to_wait(waiter, request)
             self._plan_slice()
-        self.starts.advance()
+        self.ready.submit()
         return True
 
-    def leave(self, request: WatchedRequest) -> None:
-        """The request has been through the pool."""
-        with self._mutex:
-            if ticket := self.starts.remove(request.token):
-                self._keeper.remove(ticket)
+    def _prepare_to_wait(self, waiter: Waiter, request: WatchedRequest) -> None:
+        """Frees a new waiter's prefetch slot, counts its body's memory, and sets its alarm."""
+        broker, message = self._broker, waiter.message
+        # A revoked or expired message is still here only because it may be a copy. Without its body
+        # it would be given back for being revoked, and come round again and again.
+        keeps_body = request.may_be_a_copy and self.deadlines.is_revoked_or_expired(waiter)
+        if len(self.waiters.waiting) <= self._most_waiters:
+            broker.set_aside(message)
+        if broker.has(message) and not keeps_body:
+            self.waiters.budget.add(waiter, can_drop_body=broker.can_drop_body(message))
+        self._drop_excess_bodies()
+        self.deadlines.watch(waiter)
 
-    def is_in_use(self) -> bool:
-        """Whether this thread is in the middle of a change, which a signal has interrupted."""
-        return bool(self._mutex._is_owned())  # type: ignore[attr-defined]
+    def _drop_excess_bodies(self) -> None:
+        budget = self.waiters.budget
+        for waiter in budget.pop_excess(len(self.waiters.waiting)):
+            if self._broker.can_drop_body(waiter.message):
+                self._celery.forget(waiter.request)
+                self._broker.drop_body(waiter.message)
+                waiter.drop_body()
+            else:
+                # It can drop its body when it returns from RabbitMQ's holding queue. All earlier
+                # waiters of its kind go there first, so that the holding queue is in line order.
+                self.mover.move(Phase.GIVEN_BACK, *budget.needing_bodies | {waiter: None})
 
-    def hear_revoke(self) -> None:
-        self._has_heard_revoke = True
-
-    def waiting(self) -> list[Ticket]:
-        return sorted(self._waiting.values(), key=Ticket.order)
-
-    def close(self) -> list[Ticket]:
-        """Leaves every line. The messages keep their places, and the caller gives them back."""
-        with self._mutex:
-            self._keeper.stopped = True
-            records = self._keeper.records()
-            tickets = [*self.starts.waiting(), *self.waiting()]
-            self.starts.take_back(tickets)
-            self._waiting.clear()
-            self._leave_lines(tickets)
-            self._store.leave_lines(self._waiter, records)
-        self.loop.close()
-        return tickets
-
-    def shed(self) -> None:
-        """The loop is busy for a long time. An idle worker can mind these tickets better."""
-        with self._mutex, suppress(Unavailable):
-            self.starts.update_offer()
-            queues = {ticket.raw.singleton_queue for ticket in self._held()}
-            if served := set(filter(self.starts.idle_workers, queues)):
-                self._broker.pause()
-                self._leave_queues(served)
-
-    def _held(self) -> list[Ticket]:
-        return [t for t in (*self.starts.waiting(), *self.waiting()) if self._broker.has(t.raw)]
-
-    def _leave_queues(self, queues: set[str]) -> None:
-        leaving = [ticket for ticket in self._held() if ticket.raw.singleton_queue in queues]
-        self.starts.take_back(leaving)
-        self._give_back(leaving)
+    # What makes a waiter ask again
 
     def wake(self, woken: Woken) -> None:
+        """Takes the wake-ups that Redis has published for this worker."""
         unknown: dict[str, str] = {}
-        with self._mutex:
+        with self.waiters.mutex:
             for token, record in woken:
-                if ticket := self._waiting.get(token):
-                    self._due.add(ticket, woken_at=record)
-                elif not self._keeper.has(token):
+                if waiter := self.waiters.waiting.get(token):
+                    self._due.add(waiter, woken_at=record)
+                elif not self._renewer.has(token):
                     unknown[token] = record
             if unknown:
                 self._free_permits(unknown)
         self._ask_due()
 
     def _free_permits(self, records: dict[str, str]) -> None:
-        """Frees the permits that Redis has reserved for tokens which have left this worker. An old
-        snapshot can bring back a whole line of those, and the keeper takes seconds for each."""
+        """Frees the permits that Redis has reserved for waiters which this worker no longer has.
+        ``records`` is by token. The renewal of tickets would free one such permit a second, and a
+        Redis that restarts from an old snapshot can have a whole line of them."""
         with suppress(Unavailable):
-            asked = dict.fromkeys(records.values(), False)
-            self._store.renew_tickets(self._waiter, asked, self._ticket_ttl, unwanted=records)
-
-    def _ask_again(self, token: str) -> None:
-        with self._mutex:
-            if ticket := self._waiting.get(token):
-                self._due.add(ticket)
-        self._ask_due()
+            name, asked = self.waiters.process_name, dict.fromkeys(records.values(), False)
+            self._store.renew_tickets(name, asked, self._ticket_ttl, unwanted=records)
 
     def tick(self) -> None:
-        with self._mutex:
-            before, self._queues = self._queues, set(self._pipeline.queues())
-            if cancelled := before - self._queues:  # By `celery control cancel_consumer`.
-                self._leave_queues(cancelled)
-            self._gather_due()
+        """Runs several times a second, for all that no wake-up announces."""
+        with self.waiters.mutex:
+            before, self._queues = self._queues, set(self._celery.queues())
+            if cancelled := before - self._queues:  # `celery control cancel_consumer` does this.
+                self._give_back_waiters_of(cancelled)
+            for waiter in (*self._found_by_renewal(), *self.deadlines.check()):
+                self._due.add(waiter)
+        self._ask_due()
+        self.ready.announce_free_slots()
+
+    def _found_by_renewal(self) -> list[Waiter]:
+        """The waiters that have missed a wake-up or lost their tickets, as their renewal showed."""
+        waiting, found = self.waiters.waiting, list[Waiter]()
+        while self._renewer.news:
+            tokens, records = self._renewer.news.popleft()
+            found += (waiting[token] for token in tokens & waiting.keys())
+            if records is None or records:
+                found += (w for w in waiting.values() if not records or w.awaited in records)
+        return found
+
+    def _ask_again(self, token: str) -> None:
+        with self.waiters.mutex:
+            if waiter := self.waiters.waiting.get(token):
+                self._due.add(waiter)
         self._ask_due()
 
+    def _is_fetching(self) -> bool:
+        """Whether this worker has been taking messages from its queues since the last call: it has
+        started a job since then, or it has a free pool slot."""
+        before, self._accepted_count = self._accepted_count, self._celery.accepted_count()
+        return self._accepted_count != before or self._celery.free_slots() > 0
+
+    # Asking Redis
+
+    def _is_redis_down(self) -> bool:
+        return self._renewer.redis_down or not self._store.is_ready()
+
     def _ask_due(self, is_timer: bool = False) -> None:
-        """Lets the due tickets ask for one slice, unless it is Celery's turn."""
-        with self._mutex:
+        """Lets the due waiters ask Redis for one slice of time, and then starts what is ready.
+        While the timer for the next slice is set, only that timer may begin one."""
+        with self.waiters.mutex:
             if is_timer or not self._has_timer:
                 self._has_timer, until = False, monotonic() + _SLICE
                 while self._due and monotonic() < until and not self._is_redis_down():
                     token, woken_at = self._due.pop()
-                    if ticket := self._waiting.get(token):
-                        threads.log_errors(partial(self._advance, ticket, woken_at))
-                if not self._due:
-                    self._is_catching_up = self._is_overflowing = False
-                self._send_overflow()
-        self.starts.advance()
+                    if waiter := self.waiters.waiting.get(token):
+                        threads.log_errors(partial(self._advance, waiter, woken_at))
+                self._is_catching_up &= bool(self._due)
+                # Waiters that leave a line make Redis wake the next ones at once. The timer keeps
+                # those from starting another slice before Celery has had the loop.
+                self._plan_slice(even_if_none_due=self._backlog.flush(is_last=not self._due))
+        self.ready.submit()
 
-    def _send_overflow(self) -> None:
-        overflow, self._overflow = self._overflow, []
-        if overflow:
-            self._leave_lines(overflow)
-            self._broker.send_to_back([ticket.raw for ticket in overflow])
-        # Leaving a line wakes the next tickets at once, which must not take Celery's turn.
-        self._plan_slice(anyway=bool(overflow))
-
-    def _plan_slice(self, anyway: bool = False) -> None:
-        if (anyway or self._due) and not self._has_timer:
+    def _plan_slice(self, even_if_none_due: bool = False) -> None:
+        if (even_if_none_due or self._due) and not self._has_timer:
             self._has_timer = True
-            pause = _LOOK_FOR_REDIS if self._is_redis_down() else _SLICE
+            pause = _CHECK_REDIS_EVERY if self._is_redis_down() else _SLICE
             self.loop.after(pause, partial(self._ask_due, is_timer=True))
 
-    def _is_fetching(self) -> bool:
-        before, self._jobs_seen = self._jobs_seen, self._pipeline.arrivals()
-        return self._jobs_seen != before or self._pipeline.free_slots() > 0
-
-    def _settle_in(self, ticket: Ticket, request: WatchedRequest) -> None:
-        # Celery discards a revoked or expired message as it arrives, unless it may be a copy.
-        is_unjudged = request.may_be_a_copy and self._is_revoked(ticket)
-        if len(self._waiting) <= self._most_waiters:
-            self._broker.set_aside(ticket.raw)
-        if self._broker.has(ticket.raw) and not is_unjudged:
-            self._budget.add(ticket)
-            if not self._broker.can_drop_body(ticket.raw):
-                self._needing_bodies[ticket] = None
-        for excess in self._budget.excess(len(self._waiting)):
-            if self._broker.can_drop_body(excess.raw):
-                self._pipeline.forget(excess.request)
-                self._broker.drop_body(excess.raw)
-                excess.drop_body()
-            else:  # The earlier ones go first, so that the broker has them all in order.
-                self._give_back(list(self._needing_bodies | {excess: None}))
-        self._alarms.set(ticket, self._leaves_at(ticket))
-
-    def _is_revoked(self, ticket: Ticket) -> bool:
-        stamps = ticket.stamps and stamp_names(self._pipeline.revoked_stamps())
-        by_stamp = any(stamp in stamps for stamp in ticket.stamps)
-        return (
-            by_stamp
-            or self._pipeline.is_revoked(ticket.task_id)
-            or ticket.expires_at <= monotonic()
-        )
-
-    def _leaves_at(self, ticket: Ticket) -> float:
-        return min(self._held_until(ticket), ticket.expires_at)
-
-    def _held_until(self, ticket: Ticket) -> float:
-        return self._broker.may_hold_until(ticket.raw, ticket.arrived_at)
-
     def _advance(
-        self, ticket: Ticket, woken_at: str | None = None, is_new: bool = False
+        self, waiter: Waiter, woken_at: str | None = None, is_new: bool = False
     ) -> Verdict | None:
-        if self._pipeline.is_stopping():
+        """Gets a verdict for a waiter and acts on it. ``woken_at`` is the record that its wake-up
+        named. It returns None, without asking, for a waiter that is about to be given back."""
+        if self._celery.is_stopping() or self._backlog.take_without_asking(waiter, woken_at):
             return None
-        if woken_at in self._overflowing_pauses and self._can_overflow(ticket):
-            self._take_out(ticket)
-            self._overflow.append(ticket)
-            return None
-        holder, message = ticket.parts()
-        request, awaited = ticket.request, ticket.awaited
-        has_its_only_lock = (
-            len(holder.needs) <= 2
-            and woken_at == ticket.awaited == holder.records[-1]
-            and not any(need.rate for need in holder.needs)  # Then it may be woken to set a timer.
-        )
-        if has_its_only_lock and not (request and request.may_be_a_copy) and not message.rank:
-            verdict: Verdict = Reserved()
-        elif is_new and self._is_catching_up and not (request and request.may_be_a_copy):
-            verdict = Wait(cause="outage")  # It asks after those that came before it.
+        holder, message = waiter.holder_and_message()
+        request, waited_at = waiter.request, waiter.awaited
+        may_be_a_copy = request and request.may_be_a_copy
+        verdict: Verdict
+        if not may_be_a_copy and _wake_up_is_enough(holder, message, waited_at, woken_at):
+            verdict = Reserved()
+        elif not may_be_a_copy and is_new and self._is_catching_up:
+            verdict = Wait(cause="outage")  # It asks later, behind those that the outage held up.
         else:
-            verdict = self._ask(ticket, holder, message)
-        self._keeper.remove(ticket)
-        ticket.note(holder, message, verdict)
-        if request and ticket.delivery:
-            request.write_header(ticket.delivery.header_now())
-            request.may_be_a_copy &= not _shows_no_copy(verdict)
-        if isinstance(verdict, Wait):
-            self._keeper.add(ticket)
-            self._plan_next_ask(ticket, verdict)
-            return verdict
+            verdict = self._ask(waiter, holder, message)
+        self.waiters.note_verdict(waiter, holder, message, verdict)
+        if request and waiter.delivery:
+            request.write_header(waiter.delivery.header_now())
+            request.may_be_a_copy &= not _rules_out_a_copy(verdict)
 
-        self._take_out(ticket)
-        if request and isinstance(verdict, (Joined, Copy)):  # It needs no pool slot to end.
-            self._drop(request, verdict)
-        elif not is_new and self._must_overflow(ticket):
-            self._is_overflowing = True
-            if awaited == keys.whole_task(message.task):
-                self._overflowing_pauses.add(awaited)
-            self._overflow.append(ticket)
-        elif not isinstance(verdict, Reserved) and not request:
-            self._give_back([ticket])
-        else:
-            self._keeper.add(ticket)
-            self._broker.take_up(ticket.raw)
-            self.starts.add(ticket, is_movable=self._broker.has(ticket.raw))
+        if isinstance(verdict, Wait):
+            self._plan_next_ask(waiter, verdict)
+        elif request and isinstance(verdict, (Joined, Copy)):
+            _acknowledge_without_running(request, verdict)
+        elif is_new or not self._backlog.take(waiter, waited_at, len(self._due)):
+            # With a verdict other than ``Reserved`` the message needs no locks, but it does need
+            # its request to end. So if its body was dropped, it is given back at once.
+            is_ready = request or isinstance(verdict, Reserved)
+            self.mover.move(Phase.READY if is_ready else Phase.GIVEN_BACK, waiter)
         return verdict
 
-    def _must_overflow(self, ticket: Ticket) -> bool:
-        """Whether it is part of a backlog that has had its turn at once. That waits on the broker,
-        in order, where all workers take it at the pace of their pools."""
-        needs_the_broker = not ticket.request and len(self._due) >= _BACKLOG
-        is_backlog = self._is_overflowing or needs_the_broker or self.starts.is_flooded()
-        return is_backlog and self._can_overflow(ticket)
-
-    def _can_overflow(self, ticket: Ticket) -> bool:
-        """Under "wait", a message that is away for longer than a lease would lose its turn."""
-        keeps_order = ticket.delivery and ticket.delivery.message.policy.keeps_order
-        return self._broker.has(ticket.raw) and not keeps_order
-
-    def _ask(self, ticket: Ticket, holder: Holder, message: Message) -> Verdict:
+    def _ask(self, waiter: Waiter, holder: Holder, message: Message) -> Verdict:
+        """Asks Redis to reserve the waiter's permits, or else to give it a ticket."""
         if self._is_redis_down():
             return Wait(cause="outage")
         try:
-            if ticket.delivery:
-                return ticket.delivery.ask(ticket_ttl=self._ticket_ttl, reserve=True)
+            if delivery := waiter.delivery:
+                return delivery.ask(ticket_ttl=self._ticket_ttl, reserve=True)
             return self._store.deliver(holder, message, ticket_ttl=self._ticket_ttl, reserve=True)
         except BadKey:
             return Wait(cause="bad key")
         except Unavailable:
             return Wait(cause="outage")
 
-    def _plan_next_ask(self, ticket: Ticket, verdict: Wait) -> None:
-        pause = math.inf
+    def _plan_next_ask(self, waiter: Waiter, verdict: Wait) -> None:
+        """Some waits end with no wake-up, such as a rate's interval or a timed pause."""
+        seconds = math.inf
         if verdict.cause == "backoff":
-            pause = min(verdict.lasts / 1000, _ASK_IN_BACKOFF)
-        elif verdict.cause == "rate" and verdict.lasts:  # An alarm would wait for the next tick.
-            self.loop.after(verdict.lasts / 1000, partial(self._ask_again, ticket.token))
+            seconds = min(verdict.lasts / 1000, _ASK_IN_BACKOFF)
+        elif verdict.cause == "rate" and verdict.lasts:
+            # Alarms are checked only at each tick, which would cap the rate. So this has a timer.
+            self.loop.after(verdict.lasts / 1000, partial(self._ask_again, waiter.token))
         elif verdict.lasts and verdict.cause in (None, "paused", "copy", "order"):
-            pause = verdict.lasts / 1000
+            seconds = verdict.lasts / 1000
         elif verdict.cause == "bad key":
-            pause = _ASK_AGAIN
-        ticket.ask_at = monotonic() + pause if pause < math.inf else math.inf
-        self._alarms.set(ticket, ticket.ask_at)
+            seconds = _ASK_AFTER_BAD_KEY
+        self.deadlines.ask_again_in(waiter, seconds)
         if verdict.cause == "outage":
             self._is_catching_up = True
-            self._due.add(ticket)
-        elif verdict.cause == "paused" and ticket.awaited:
-            self._overflowing_pauses.discard(ticket.awaited)
+            self._due.add(waiter)
+        elif verdict.cause == "paused" and waiter.awaited:
+            self._backlog.note_pause(waiter.awaited)
 
-    def _take_out(self, ticket: Ticket) -> None:
-        self._waiting.pop(ticket.token, None)
-        self._needing_bodies.pop(ticket, None)
-        self._budget.remove(ticket)
+    # Leaving many lines at once
 
-    def _drop(self, request: WatchedRequest, verdict: Joined | Copy) -> None:
-        if isinstance(verdict, Joined):
-            report.merged(request.task, request.id, verdict.id)
-        elif not was_moved(request.message):
-            report.dropped_copy(request.task, request.id)
-        self._pipeline.forget(request)
-        request.acknowledge()
+    def close(self) -> list[Any]:
+        """Takes every waiter that has no pool slot out of its line. Redis keeps their ticket
+        numbers.
 
-    def _give_back(self, tickets: Sequence[Ticket]) -> None:
-        for ticket in tickets:
-            self._take_out(ticket)
-        self._leave_lines(tickets)
-        self._broker.give_back([ticket.raw for ticket in tickets])
+        The broker still holds their messages, which this returns in line order. They may be
+        requeued only once the worker has stopped fetching, or it would get them again.
+        """
+        with self.waiters.mutex:
+            self._renewer.stop()
+            records, leaving = self._renewer.records(), self._unstarted()
+            self.mover.move(Phase.GIVEN_BACK, *leaving, requeue="later")
+            self._store.leave_lines(self.waiters.process_name, records)
+        self.loop.close()
+        return [waiter.message for waiter in leaving]
 
-    def _leave_lines(self, tickets: Sequence[Ticket]) -> None:
-        for ticket in tickets:
-            self._keeper.remove(ticket)
-            if ticket.request:
-                self._pipeline.forget(ticket.request)
-            if ticket.delivery and (header := _header_for_a_copy(ticket.delivery)):
-                ticket.raw.headers[HEADER] = header
-        self._store.give_back(self._waiter, [ticket.parts() for ticket in tickets])
+    def leave_waiters_to_idle_workers(self) -> None:
+        """For the solo pool, while a long job blocks the loop and no waiter here can take its turn.
+        Gives back the waiters of each queue that has an idle worker, and stops fetching."""
+        with self.waiters.mutex, suppress(Unavailable):
+            self.ready.announce_free_slots()
+            queues = {waiter.message.singleton_queue for waiter in self._held()}
+            if with_idle_workers := set(filter(self._idle_workers.count, queues)):
+                self._broker.pause()
+                self._give_back_waiters_of(with_idle_workers)
 
-    def _gather_due(self) -> None:
-        """Finds the tickets that should ask again, and lets go of those that must leave."""
-        now, waiting = monotonic(), self._waiting
-        due, leaving = dict[str, Ticket](), dict[str, Ticket]()
-        while self._keeper.news:
-            tokens, records = self._keeper.news.popleft()
-            due |= {token: waiting[token] for token in tokens & waiting.keys()}
-            if records is None or records:
-                due |= {t.token: t for t in waiting.values() if not records or t.awaited in records}
-        for ticket in self._alarms.pop_due(now):
-            if (leaves_at := self._leaves_at(ticket)) <= now:
-                leaving[ticket.token] = ticket
-                continue
-            self._alarms.set(ticket, leaves_at)  # The broker may have put that time off.
-            if ticket.ask_at <= now:
-                due[ticket.token] = ticket
-        if self._has_heard_revoke:
-            self._has_heard_revoke = False
-            leaving |= {t.token: t for t in waiting.values() if self._is_revoked(t)}
-        self._let_go(sorted(leaving.values(), key=Ticket.order), now)
-        for ticket in due.values():
-            self._due.add(ticket)
+    def _give_back_waiters_of(self, queues: set[str]) -> None:
+        leaving = [waiter for waiter in self._held() if waiter.message.singleton_queue in queues]
+        self.mover.move(Phase.GIVEN_BACK, *leaving)
 
-    def _let_go(self, tickets: Sequence[Ticket], now: float) -> None:
-        """They are revoked or expired, or the broker will not let them be held any longer."""
-        returning = []
-        for ticket in tickets:
-            if ticket.request and ticket.request.revoked():
-                self._take_out(ticket)
-                self._keeper.remove(ticket)
-            elif not ticket.request or now >= self._held_until(ticket):
-                returning.append(ticket)
-            else:  # It may be a copy, and is judged when its turn comes.
-                ticket.expires_at = math.inf
-                self._alarms.set(ticket, self._leaves_at(ticket))
-        if returning:
-            self._give_back(returning)
-        # The broker may drop an expired one, so its turn must not be kept.
-        for ticket in returning:
-            if not ticket.request and self._is_revoked(ticket):
-                with suppress(Unavailable):
-                    self._store.finish(None, ticket.parts()[1], "withdrawn")
+    def _unstarted(self) -> list[Waiter]:
+        """The waiters that have no pool slot, in the order in which they would get one."""
+        return [*self.ready.without_slot(), *self.waiters.waiting_in_order()]
+
+    def _held(self) -> list[Waiter]:
+        """Those of ``_unstarted`` that the broker can deliver again. A Redis broadcast is not
+        one."""
+        return [waiter for waiter in self._unstarted() if self._broker.has(waiter.message)]
 
 
-def _header_for_a_copy(delivery: Delivery) -> Header | None:
-    """A broker may give a message back as a copy, which then keeps its run, rank and number.
+def _wake_up_is_enough(
+    holder: Holder, message: Message, waited_at: str | None, woken_at: str | None
+) -> bool:
+    """Whether a waiter can go to the pool on its wake-up alone, which saves a round trip.
 
-    None for a message that could share its name with another, and must not pass for its copy.
+    A wake-up says that one permit is reserved. That is enough if it is in the waiter's last record,
+    and the waiter has at most its job's and one more. It is not where a rate applies, as the
+    wake-up may only tell it to set a timer, nor under "latest", as it may have been replaced.
     """
-    if delivery.message.name_may_repeat and not delivery.message.policy.merges:
-        return None
-    return delivery.header_now(put_offs=delivery.header.get("put_offs", 0) + 1)
+    return (
+        len(holder.needs) <= 2
+        and woken_at == waited_at == holder.records[-1]
+        and not any(each.rate for each in holder.needs)
+        and not message.rank
+    )
 
 
-def _shows_no_copy(verdict: Verdict) -> bool:
+def _rules_out_a_copy(verdict: Verdict) -> bool:
     """Whether Redis has said that no other delivery of the message runs or has run."""
     if isinstance(verdict, Wait):
         return verdict.cause in (None, "closing", "backoff", "rate", "paused", "order")
     return not isinstance(verdict, Copy)
+
+
+def _acknowledge_without_running(request: WatchedRequest, verdict: Joined | Copy) -> None:
+    """Ends a message that has joined another run, or is a copy. That takes no pool slot."""
+    if isinstance(verdict, Joined):
+        report.merged(request.task, request.id, verdict.id)
+    elif not was_moved(request.message):  # A copy that this library made is no news to the user.
+        report.dropped_copy(request.task, request.id)
+    request.acknowledge()

@@ -1,5 +1,5 @@
-"""A message in the main process. It gets its token here, its acknowledgement is put off until it
-is over, and here its violent ends are seen."""
+"""The hooks by which the main process follows one delivery: its start, its end, a time limit, a
+revoke. They also delay its acknowledgement until its job is over."""
 
 from __future__ import annotations
 
@@ -8,79 +8,71 @@ from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import wraps
 from time import monotonic, time
-from typing import TYPE_CHECKING, Any, Protocol
-
-from kombu.utils.imports import symbol_by_name
+from typing import TYPE_CHECKING, Any
 
 from ...config.headers import HEADER
 from ...locking.holding import without_waiting
 from ...merging import header, variants
 from ...merging.header import Header
 from ...runtime import threads, tracing
-from ...store import Holder, Message, Store, Unavailable, random_name, store_of
+from ...store import Holder, Message, Unavailable, random_name, store_of
 from ...store.started import had_started
 from ...store.verdicts import Joined, Replaced, Verdict, Wait
 from ..delivery import RECEIPT, Delivery, Receipt
+from ..patches.events import Dispatcher, sends_task_events
+from ..patches.requests import context_of, mixing_into_requests, wrap_on_success
+from ..patches.worker_state import request_by_id
 from ..pool.attempt import Dropped, MustWait
 from ..pool.run_hooks import skipping_after_return
-from . import events, merged
-from .pipeline import context_of, request_by_id
+from . import merged
+from .events import WithheldEvents, withholding_received_events
+from .phase import Phase
 
 if TYPE_CHECKING:
     from celery import Task
+
+    from .watcher import Watcher
 
     Request = Any
 else:
     Request = object
 
 
-class Watcher(Protocol):
-    """Who is told of a request's way. None of these raises."""
-
-    @property
-    def store(self) -> Store: ...
-    def holds(self, request: WatchedRequest) -> bool: ...
-    def has_locks(self, request: WatchedRequest) -> bool: ...
-    def started(self, request: WatchedRequest) -> None: ...
-    def came_back(self, request: WatchedRequest, verdict: Wait) -> None: ...
-    def cut_off(self, request: WatchedRequest, is_dead: bool) -> None: ...
-    def ended(self, request: WatchedRequest, acknowledge: bool) -> None: ...
-
-
 class WatchedRequest(Request):
-    """Mixed into the task's own ``Request`` class. Its way, by the hook that Celery calls:
+    """Mixed in before the ``Request`` class of each task that takes locks.
 
-    received --on_accepted--> in the pool --on_success, on_failure--> over: acknowledged or rejected
-        ^                      |       |                                ^
-        +--- it must wait -----+       +-- on_timeout, terminate --> cut off
-
-    Celery's ``acknowledged`` says what Celery believes. The broker hears only once it is over.
+    Without ``acks_late``, Celery acknowledges a message as its job starts, and sets
+    ``acknowledged``. Here that flag is set as usual, but the broker hears only when the job is
+    over.
     """
 
     watcher: Watcher
-    eventer: events.Dispatcher
+    eventer: Dispatcher
     expires: datetime | None
-    #: Whether the pool has told Redis how it ended.
-    has_reported = False
-    #: Whether Celery has given up on it while its body may still run.
+    #: Only ``Mover.move`` changes it.
+    phase = Phase.RECEIVED
+    #: Whether the main process need not tell Redis that the message is over, because the pool has
+    #: done so, or because the message will be delivered again.
+    is_end_recorded = False
+    #: Whether Celery has given up on the job before its body returned: at a hard time limit, a
+    #: terminate or the death of its child. The body may still be running.
     is_cut_off = False
-    #: Once it is cut off, what it holds its locks as.
-    parts: tuple[Holder, Message] | None = None
-    #: The events that it has not sent yet, if task events are on.
-    withheld: events.Withheld | None = None
-    #: If it may be a copy, the request that this worker already had under its id.
-    namesake: Request | None = None
+    #: The job's holder and message, saved as it is cut off, while its lease can still be read.
+    saved_holder_and_message: tuple[Holder, Message] | None = None
+    #: Whether this worker has tried to publish a copy of the message. Its marker must then stay.
+    was_republished = False
+    #: The events that monitors have not been sent yet. None unless task events are on.
+    withheld_events: WithheldEvents | None = None
+    #: If this may be a copy, the request that the worker already had under the same task id.
+    earlier_request: Request | None = None
     #: Whether the next ``acknowledge()`` is the one that Celery makes as a job starts.
-    _is_starting = False
-    #: Whether Celery has stopped it without an outcome, as at a cold shutdown.
+    _skips_next_ack = False
+    #: Whether Celery has stopped the job without an outcome, as at a cold shutdown.
     _is_cancelled = False
-    _is_over = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        """Celery derives a class whose ``on_success`` calls no other."""
         super().__init_subclass__(**kwargs)
-        if on_success := vars(cls).get("on_success"):
-            cls.on_success = _then_over(on_success)
+        wrap_on_success(cls, _followed_by_end)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -88,132 +80,157 @@ class WatchedRequest(Request):
         self.header: Header = {}
         self.counted_headers: dict[str, str] = {}
         threads.log_errors(self._read_headers)
-        #: Whether another delivery of the message may have started. Its revoke or expiry would then
-        #: be stored over that one's outcome, so neither is heeded until Redis has said.
-        self.may_be_a_copy = bool(self.delivery_info["redelivered"] or self.header.get("put_offs"))
-        self._was_delivered_before = self.may_be_a_copy
-        #: Whether the broker was holding it for this worker when it arrived.
-        self.was_held = self.watcher.holds(self)
+        #: Whether another delivery of the message may have started. Celery would store ``REVOKED``
+        #: over that one's outcome, so a revoke or an expiry is ignored until Redis rules that out.
+        self.may_be_a_copy = self.was_delivered_before()
+        #: Whether the broker's class was holding the message when this request was made.
+        self.was_held = self.watcher.is_held(self)
+        #: Whether it has been logged as waiting, by this worker or an earlier one.
         self.has_waited = "put_offs" in self.header
-        self.write_receipt(None)
+        self.write_pool_context(None)
         if self.may_be_a_copy:
-            threads.log_errors(self._arrive_quietly)
+            threads.log_errors(self._arrive_as_possible_copy)
         if self.may_be_a_copy and self.expires:
-            # The line sets its alarm by ``expires``. If Redis cannot say, maybe_expire asks again.
+            # A waiter's alarm is set from ``expires``, so that is cleared now if it does not apply.
+            # If Redis is down, ``maybe_expire`` asks again.
             with suppress(Unavailable):
-                self._lift_expiry_if_started()
-
-    def _arrive_quietly(self) -> None:
-        self.namesake = request_by_id(self.id)
-        if withheld := self._withhold():
-            withheld.expect_arrival(self.id)
+                self._clear_expiry_if_started()
 
     def _read_headers(self) -> None:
         self.header = header.read(self.request_dict, header.text_of(self.id))
         self.counted_headers = variants.counted(self.message.headers, store_of(self.app).settings)
 
-    def write_receipt(self, waiter: str | None) -> None:
-        receipt = tuple(Receipt(self.token, self.counted_headers, waiter, can_return=True))
-        self.request_dict["properties"] = {**self.request_dict["properties"], RECEIPT: receipt}
+    def _arrive_as_possible_copy(self) -> None:
+        """Keeps a copy from hiding the running job, in Celery's table of requests and in monitors.
+        Celery is about to file this request under its id, and to send "task-received"."""
+        self.earlier_request = request_by_id(self.id)
+        if events := self._withhold_events():
+            events.expect_received(self.id)
+
+    def was_delivered_before(self) -> bool:
+        """Whether the broker has redelivered the message, or a worker has published it again."""
+        return bool(self.delivery_info["redelivered"] or self.header.get("put_offs"))
+
+    def write_pool_context(self, process_name: str | None) -> None:
+        """``process_name`` is that of the worker's tickets, if the request is to join a line."""
+        context = Receipt(self.token, self.counted_headers, process_name, can_return=True)
+        properties = {**self.request_dict["properties"], RECEIPT: tuple(context)}
+        self.request_dict["properties"] = properties
 
     def write_header(self, fields: Header) -> None:
+        """Replaces the library's header in what the pool will get. Kombu's message is unchanged."""
         self.header = self.request_dict[HEADER] = fields
 
     def delivery(self) -> Delivery | None:
-        """None if its arguments make no job. The pool meets the same error, and fails the task."""
+        """Reads the request anew. None if no job can be made of its arguments: the pool then meets
+        the same error, and fails the task."""
         try:
             return Delivery(self.task, context_of(self), in_pool=False)
         except Exception:
             return None
 
+    # Revokes and expiry
+
     def revoked(self) -> bool:
         return not self.may_be_a_copy and bool(super().revoked())
 
     def maybe_expire(self) -> bool:
-        """``expires`` limits when a job may start. It has no hold on one that had started."""
-        if self._was_delivered_before and self.expires:
+        """``expires`` limits when a job may first start. So it does not apply to a message that is
+        delivered again because the worker that had started it died."""
+        if self.expires and self.was_delivered_before():
             if time() < self.expires.timestamp():
                 return False
             try:
-                self._lift_expiry_if_started()
-            except Unavailable:  # It cannot start without Redis either, and is judged again.
+                self._clear_expiry_if_started()
+            except Unavailable:  # It cannot start without Redis either, and is checked again then.
                 return False
         return bool(super().maybe_expire())
 
-    def _lift_expiry_if_started(self) -> None:
+    def _clear_expiry_if_started(self) -> None:
         if (delivery := self.delivery()) and had_started(self.watcher.store, delivery.message):
             self.expires = None
 
     # What monitors are told
 
-    def _withhold(self) -> events.Withheld | None:
-        dispatcher = self.eventer  # Celery replaces it at a new connection.
-        if events.are_on(dispatcher) and dispatcher is not self.withheld:
-            self.eventer = self.withheld = events.Withheld(dispatcher)
-        return self.withheld
+    def _withhold_events(self) -> WithheldEvents | None:
+        dispatcher = self.eventer  # Celery sets this again when it has a new connection.
+        if sends_task_events(dispatcher) and dispatcher is not self.withheld_events:
+            self.eventer = self.withheld_events = WithheldEvents(dispatcher)
+        return self.withheld_events
 
-    def hear(self, verdict: Verdict, waits_for: str = "") -> None:
-        """Takes in that it must wait, or has joined a run."""
+    def announce_verdict(self, verdict: Verdict, waits_for: str = "") -> None:
+        """Tells monitors and tracing that the message has joined another call's run, or that it
+        waits for what ``waits_for`` describes. Other verdicts are no news to them."""
         if isinstance(verdict, Joined) and verdict.id != header.text_of(self.id):
             self._announce_merge(verdict.id)
         elif isinstance(verdict, Wait) and waits_for:
             self.request_dict["properties"][tracing.WAITED_FOR] = waits_for
-            if self.withheld and not verdict.is_for_redis:  # It is no copy.
-                self.withheld.release()
+            # Redis has answered and found it no copy, so its "task-received" is true.
+            if self.withheld_events and not verdict.is_for_redis:
+                self.withheld_events.flush()
 
     def _announce_drop(self, verdict: Verdict, has_begun: bool) -> None:
-        if self.withheld and not has_begun:
-            self.withheld.forget_start()
-        if isinstance(verdict, Replaced):  # Only the pool ends a message for this.
+        """The pool has ended the message with no outcome. ``has_begun`` says if its body ran."""
+        if self.withheld_events and not has_begun:
+            self.withheld_events.discard_start()
+        if isinstance(verdict, Replaced):  # The main process leaves this verdict to the pool.
             self._announce_merge(None)
-        self.hear(verdict)
+        self.announce_verdict(verdict)
 
     def _announce_merge(self, into: str | None) -> None:
+        """Shows the message as revoked. ``into`` is the task id of the run that it has joined, or
+        None if a newer call has replaced it."""
+
         def announce() -> None:
             context = context_of(self)
-            if into:  # The pool has stored a replaced call's state.
+            if into:  # The state of a replaced call has been stored by the pool.
                 merged.store_later(self.task, context, into)
-            with without_waiting():  # The receivers of task_revoked run in this.
+            with without_waiting():  # Users' receivers of ``task_revoked`` may call ``hold()``.
                 fields = merged.announce(self.task, context, into)
             self.send_event("task-revoked", **fields)
 
         threads.log_errors(announce)
 
-    # Its acknowledgement
+    # Its start and its acknowledgement
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
-        self._is_starting = not self.task.acks_late
-        self._withhold()
-        self.watcher.started(self)
+        self._skips_next_ack = not self.task.acks_late
+        self._withhold_events()
+        self.watcher.mover.move(Phase.RUNNING, self)
         super().on_accepted(pid, time_accepted)
 
     def acknowledge(self) -> None:
-        if self._is_starting:  # Celery goes on as if this had been sent.
-            self._is_starting, self.acknowledged = False, True
-        elif not self._is_over:
-            self._is_over, self.acknowledged = True, False
-            self.watcher.ended(self, acknowledge=True)
+        if self._skips_next_ack:
+            self._skips_next_ack, self.acknowledged = False, True
+        elif self.watcher.end(self, Phase.ACKNOWLEDGED):
+            # The broker has been told. Celery's own method still has to run, to restore the
+            # prefetch count after a reconnection, and does nothing while this flag is set.
+            self.acknowledged = False
             super().acknowledge()
 
     def reject(self, requeue: bool = False) -> None:
-        if self.acknowledged:
+        if self.acknowledged:  # Plain Celery has acknowledged it by now, and cannot reject it.
             self.acknowledge()
         else:
-            self._is_over, self.has_reported = True, self.has_reported or requeue
-            self.watcher.ended(self, acknowledge=False)
+            self.is_end_recorded |= requeue
+            self.watcher.end(self, Phase.REJECTED)
             super().reject(requeue)
 
-    def _left_the_pool(self) -> None:
-        """One that Celery has cancelled shows no outcome, so the broker is to bring it back."""
-        if self.withheld and self.withheld.started_at:  # Celery sends nothing for ``Ignore``.
-            self.withheld.release()
+    def _end_after_pool(self) -> None:
+        """Runs after Celery's handler of the job's end, and sends the delayed acknowledgement. A
+        job that Celery has cancelled has no outcome, so its message is left for the broker to
+        requeue."""
+        # Any later event sends a withheld start first, but after ``Ignore`` Celery sends none.
+        if self.withheld_events and self.withheld_events.started_at:
+            self.withheld_events.flush()
         if self.acknowledged and not self._is_cancelled:
             self.acknowledge()
-        elif not self._is_over:
-            self.has_reported = True
-            self.watcher.ended(self, acknowledge=False)
+        else:
+            self.is_end_recorded = True
+            self.watcher.end(self, Phase.OVER)
 
-    # Its ends. Errbacks and hooks run in these, and must not make the main process wait.
+    # Its ends. Celery runs users' errbacks and hooks in these. ``without_waiting`` keeps a
+    # ``hold()`` in one of them from blocking the main process.
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
         if soft:
@@ -224,30 +241,32 @@ class WatchedRequest(Request):
             with without_waiting(), skipping_after_return(not self.watcher.has_locks(self)):
                 super().on_timeout(soft, timeout)
         finally:
-            self._left_the_pool()
+            self._end_after_pool()
 
     def terminate(self, *args: Any, **kwargs: Any) -> None:
-        self.may_be_a_copy = False
+        self.may_be_a_copy = False  # A terminate is for every delivery of the id, so it applies.
         if self.time_start:
             self._cut_off()
         with without_waiting():
             super().terminate(*args, **kwargs)
 
     def cancel(self, *args: Any, **kwargs: Any) -> None:
-        self._is_cancelled = True  # This runs in a signal handler, so there is no I/O here.
+        self._is_cancelled = True  # This runs in a signal handler, so Redis is not told here.
         super().cancel(*args, **kwargs)
 
     def _cut_off(self, is_dead: bool = False) -> None:
-        """Its outcome is about to show. The locks stay until the body has really stopped."""
-        self.is_cut_off, self.has_reported = True, False
+        """Call it before Celery stores an outcome for a job whose body has not returned. The job
+        keeps its locks until the body has really stopped."""
+        self.is_cut_off, self.is_end_recorded = True, False
         self.watcher.cut_off(self, is_dead)
 
     def on_failure(
         self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False
     ) -> Any:
+        """``return_ok`` is false if the pool has lost the job, as when its child has died."""
         error = getattr(exc_info.exception, "exc", exc_info.exception)
         if isinstance(error, MustWait) and not self.is_cut_off:
-            return self._come_back(*error.args)
+            return self._return_to_wait(*error.args)
         if isinstance(error, Dropped) and not self.is_cut_off:
             self._announce_drop(*error.args)
         if not return_ok:
@@ -256,24 +275,29 @@ class WatchedRequest(Request):
             with without_waiting():
                 return super().on_failure(exc_info, send_failed_event, return_ok)
         finally:
-            self._left_the_pool()
+            self._end_after_pool()
 
-    def _come_back(self, fields: Header, verdict: Wait) -> None:
-        if self.withheld:
-            self.withheld.forget_start()
+    def _return_to_wait(self, fields: Header, verdict: Wait) -> None:
+        """The pool could not have the job's locks. This undoes what ``on_accepted`` did, so that
+        the same request can be sent to the pool again. ``fields`` is its header by now."""
+        if self.withheld_events:
+            self.withheld_events.discard_start()
         self.write_header(fields)
         self.acknowledged, self.time_start, self.worker_pid = False, None, None
-        self.has_reported = False
-        self.watcher.came_back(self, verdict)
+        self.is_end_recorded = False
+        self.watcher.must_wait(self, verdict)
 
 
-def _then_over(on_success: Callable[..., Any]) -> Callable[..., Any]:
+def _followed_by_end(on_success: Callable[..., Any]) -> Callable[..., Any]:
+    """Celery calls ``on_success`` whenever the pool returns from a job, also from a failed one."""
+
     @wraps(on_success)
     def wrapper(self: WatchedRequest, result: Any, **kwargs: Any) -> Any:
-        self.has_reported = not self.is_cut_off
+        self.is_end_recorded = not self.is_cut_off
         value = on_success(self, result, **kwargs)
-        if not result[0]:  # A failure has been through on_failure.
-            self._left_the_pool()
+        has_failed = result[0]
+        if not has_failed:  # For a failure, Celery has just called ``on_failure``, which ends it.
+            self._end_after_pool()
         return value
 
     return wrapper
@@ -281,16 +305,14 @@ def _then_over(on_success: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def watch_requests(task: Task, consumer: Any) -> Iterator[None]:
-    """Start the task's strategy in here."""
+    """A task's strategy that is started in here makes ``WatchedRequest``s, if the task takes locks.
+    Celery starts each strategy again for each connection to the broker."""
     watcher = getattr(consumer, "singleton_watcher", None)
     if not (watcher and task.singleton_options.guarded):
         yield
         return
-    base = symbol_by_name(task.Request)
-    bases = (base,) if issubclass(base, WatchedRequest) else (WatchedRequest, base)
-    own, task.Request = task.Request, type(base.__name__, bases, {"watcher": watcher})
-    try:
-        with events.withholding_arrivals(consumer.event_dispatcher):
-            yield
-    finally:  # The strategy has read it. Left on the task, it would keep an ended worker alive.
-        task.Request = own
+    with (
+        mixing_into_requests(task, WatchedRequest, watcher=watcher),
+        withholding_received_events(consumer.event_dispatcher),
+    ):
+        yield

@@ -1,50 +1,55 @@
-"""The main process's part, as one of Celery's bootsteps: it starts with each connection to the
-broker, and stops with it. It sees every request, and sends each on its way."""
+"""The bootstep that makes the main process's parts, and starts and stops them with each connection
+to the broker.
+
+A shutdown, as in a deploy, goes in this order:
+
+1. ``_stop_early``, only in a soft shutdown or under gevent and eventlet, where Celery is slow to
+   call ``stop``. It does the waiters' part of the next step ahead of time.
+2. ``stop``. The waiters leave their lines, and Redis keeps their ticket numbers. The worker stops
+   fetching, and gives back every message whose job is not running. Whichever worker gets a
+   waiter's message next asks Redis, and is given the old number.
+3. The drain. Celery waits for the running jobs in a warm shutdown, and cancels them in a cold one.
+   Its loop has ended, so a thread ticks in its place, and each ack is sent as its job ends.
+4. ``shutdown``. Dead children's locks are released, the messages of cancelled jobs are given
+   back, the last markers are deleted, and the connections are closed.
+5. ``SingletonWorkerStep.end``, in ``startup.py``, ends the threads that last as long as the worker.
+
+When the connection to the broker is lost, Celery calls only ``stop``, and then ``start`` again.
+"""
 
 from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial, wraps
-from typing import Any, TypeVar, cast
+from functools import partial
+from typing import Any
 
 from celery import bootsteps
 
-from ...locking import heartbeat, lease
-from ...merging import variants
 from ...runtime import report, threads
-from ...store import BadKey, Holder, Message, Store, Unavailable, store_of
+from ...store import store_of
 from ...store.loop_store import LoopStore
-from ...store.verdicts import Joined, Wait
 from ..brokers import Broker, broker_of
+from ..patches import patches_of
+from ..patches.consumer import PoolEntrance
+from ..patches.mutexes import check_mutexes, is_held_by_this_thread
+from ..patches.requests import check_message_class, task_name_of
+from ..patches.shutdown import before_soft_shutdown
+from ..patches.worker_state import WorkerState
 from ..pool import workflows
-from . import fanout
 from .child_leases import ChildLeaseRenewer
-from .custody import Custody
 from .line import Line
-from .pipeline import Pipeline
+from .markers import MarkerCleanup
+from .mover import Mover
 from .request import WatchedRequest
+from .running_jobs import RunningJobs
 from .solo_pool import StandIn
-from .ticket import Ticket
+from .waiter_table import WaiterTable
+from .watcher import Watcher, logging_errors
 
-Method = TypeVar("Method", bound=Callable[..., Any])
-
-#: Seconds before a message that could not be put off tries for its locks again.
-_TRY_AGAIN = 1.0
-#: A job that stays in the pool for this many seconds has started, even if its locks are not seen.
-_SURELY_STARTED = 10.0
-
-
-def _contained(method: Method) -> Method:
-    """An exception in the main process would end the worker, and then the next one."""
-
-    @wraps(method)
-    def contained(*args: Any, **kwargs: Any) -> Any:
-        return threads.log_errors(partial(method, *args, **kwargs))
-
-    return cast("Method", contained)
+#: Seconds between ticks during the drain.
+_DRAIN_TICK = 0.2
 
 
 def guarded_tasks(app: Any) -> dict[str, Any]:
@@ -58,253 +63,160 @@ class SingletonStep(bootsteps.StartStopStep):
 
     def __init__(self, consumer: Any, **kwargs: Any) -> None:
         super().__init__(consumer, **kwargs)
-        self._store, self._tasks = LoopStore(store_of(consumer.app)), guarded_tasks(consumer.app)
-        #: How long this worker may be silent before it counts as dead. A task's own ``lock_ttl``
-        #: applies only to the locks of its running jobs.
-        self._lease = self._store.settings.ttl
-        self._consumer = consumer
-        self._renewer: ChildLeaseRenewer | None = getattr(
-            consumer.controller, "singleton_renewer", None
-        )
-        self._pipeline = Pipeline(consumer)
-        self._pipeline.divert(self._admit)
-        self.enabled = self._pipeline.patches.can_watch_requests
+        worker, patches = consumer.controller, patches_of(consumer.controller)
+        self._consumer, self._tasks = consumer, guarded_tasks(consumer.app)
+        self._store = store = LoopStore(store_of(consumer.app))
+        self._celery, self._pool = WorkerState(consumer), PoolEntrance(consumer)
+        self._pool.divert(self._intercept)
+        self.enabled = patches.can_watch_requests
         if not self.enabled:  # Celery then never starts this step.
             return
-        self._pipeline.before_soft_shutdown(self._leave_early)
-        if self._pipeline.patches.can_hold_messages:
+        patches.apply(before_soft_shutdown, worker, self._stop_early)
+        patches.apply(check_mutexes)
+        patches.apply(check_message_class)
+        if patches.can_hold_messages:
+            # The app's ``lock_ttl`` is how long this worker may be silent before others requeue its
+            # messages. A task's own ``lock_ttl`` applies only to the locks of its running jobs.
             self._broker = broker_of(
-                consumer, self._covers, lease=self._lease, on_recovered=_report_dead_worker
+                consumer,
+                self._should_hold,
+                lease=store.settings.ttl,
+                on_recovered=_report_dead_worker,
             )
         else:
-            self._broker = Broker(consumer, self._covers)
-        fetches_ahead = consumer.prefetch_multiplier != 1
-        self._custody = Custody(self._store, self._broker, self._lease, fetches_ahead=fetches_ahead)
-        self.line: Line | None = None
-        self._has_started = False
-        consumer.singleton_watcher = self
+            self._broker = Broker(consumer, self._should_hold)
+        prefetches = consumer.prefetch_multiplier != 1
+        self._running = RunningJobs(store, self._broker, prefetches=prefetches)
+        self._markers = MarkerCleanup(store, self._broker)
+        self._children: ChildLeaseRenewer | None = getattr(worker, "singleton_renewer", None)
+        self._watcher = Watcher(consumer, store, self._broker, self._pool, self._children)
+        self._has_started = self._has_drain_thread = False
+        consumer.singleton_watcher = self._watcher
 
-    def start(self, consumer: Any) -> None:
-        if not self._has_started:  # Only now is there a pool.
-            self._has_started = True
-            self._store.start()
-            if self._pipeline.is_solo():
-                self._pipeline.around_jobs(
-                    StandIn(self._stand_in, self._broker.resume).during_a_job
-                )
-        self._broker.start()
-        line = self.line = Line(self._store, consumer, self._pipeline, self._broker, self._lease)
-        line.loop.start(line.wake, partial(self._tick, line))
+    def _intercept(self, request: Any) -> bool:
+        return self.enabled and self._watcher.intercept(request)
 
-    @_contained
-    def stop(self, consumer: Any) -> None:
-        """The connection is lost, or the pool is about to drain."""
-        self._close_line()
-        running = [each for each in self._pipeline.running() if isinstance(each, WatchedRequest)]
-        self._broker.stop([request.message for request in running])
-        if consumer.blueprint.state == bootsteps.RUN:
-            self._custody.lose_connection()
-        else:
-            self._custody.tick_in_the_background()
-
-    @_contained
-    def _close_line(self) -> list[Ticket]:
-        line, self.line = self.line, None
-        threads.log_errors(self._announce_starts)
-        tickets = line.close() if line else []
-        if tickets and self._pipeline.is_stopping():
-            self._store.settle()  # Redis must have their places before other workers get them.
-        return tickets
-
-    @_contained
-    def _leave_early(self) -> None:
-        """Celery calls ``stop`` only after a soft shutdown's pause, and in green pools late."""
-        if self.line and not (self.line.is_in_use() or self._broker.is_in_use()):
-            self._broker.pause()
-            self._broker.give_back([ticket.raw for ticket in self._close_line() or ()])
-            self._custody.tick_in_the_background()
-
-    @_contained
-    def shutdown(self, consumer: Any) -> None:
-        self.stop(consumer)
-        if self._renewer:
-            self._renewer.release_dead()
-        self._custody.request_confirmation()
-        self._broker.close()
-        self._custody.close()
-        self._store.close()
-
-    def _covers(self, message: Any) -> bool:
-        with suppress(Exception):  # Celery deals with what cannot be read.
-            if not (name := message.headers.get("task")):
-                # Under protocol 1 the name is in the body. Kombu applies ``accept_content`` only
-                # later, and would then reuse a body that was decoded here without it.
-                message.accept = self._consumer.task_consumer.accept
-                name = message.payload["task"]
+    def _should_hold(self, message: Any) -> bool:
+        """Whether a message is of a task that takes locks, or that ends a job's workflow. The
+        broker asks this of each delivery, before Celery sees it."""
+        with suppress(Exception):  # Celery deals with a message that cannot be read.
+            name = task_name_of(message, self._consumer)
             return name in self._tasks or name in workflows.TASKS
         return False
 
+    # While there is a connection
+
+    def start(self, consumer: Any) -> None:
+        """Celery calls this for each new connection to the broker."""
+        if not self._has_started:  # The pool did not exist yet when this step was made.
+            self._has_started = True
+            self._store.start()
+            if self._celery.is_solo():
+                self._pool.around_jobs(
+                    StandIn(self._tick_during_solo_job, self._broker.resume).during_a_job
+                )
+        self._broker.start()
+        line = Line(self._store, consumer, self._broker, self._pool, self._make_mover)
+        self._watcher.mover, self._watcher.line = line.mover, line
+        line.loop.start(line.wake, partial(self._tick, line))
+
+    def _make_mover(self, waiters: WaiterTable) -> Mover:
+        store, broker, celery, pool = self._store, self._broker, self._celery, self._pool
+        return Mover(store, broker, celery, pool, waiters, self._running, self._markers)
+
     def _tick(self, line: Line) -> None:
-        if self._pipeline.is_stopping() and threads.green():
-            self._leave_early()
+        # Under gevent and eventlet, Celery notices a shutdown only when its read from the broker
+        # times out. The waiters would be held up for those seconds.
+        if self._celery.is_stopping() and threads.green():
+            self._stop_early()
             return
-        threads.log_errors(self._custody.tick)
-        threads.log_errors(self._announce_starts)
+        threads.log_errors(self._tick_messages)
+        self._announce_starts()
         line.tick()
-        line.starts.update_offer()
 
+    def _tick_messages(self) -> None:
+        """The part of a tick that must go on while Celery's loop does not run."""
+        self._running.tick()
+        self._markers.tick()
+
+    def _tick_during_solo_job(self) -> None:
+        """A thread calls this while a long job of the solo pool blocks the loop."""
+        if line := self._watcher.line:
+            # The waiters' mutex comes before the broker's: see ``WaiterTable.mutex``.
+            with line.waiters.mutex, self._broker.away_from_the_loop():
+                self._tick_messages()
+                line.leave_waiters_to_idle_workers()
+
+    @logging_errors
     def _announce_starts(self) -> None:
-        """Tells monitors of the jobs that have been granted their locks."""
-        unannounced = [
-            (request, request.withheld, started_at)
-            for request in self._custody.running()
-            if request.withheld and (started_at := request.withheld.started_at)
-        ]
-        here = {each.holder.token for each in heartbeat.leases()} if unannounced else set()
-        for request, withheld, started_at in unannounced:
-            in_child = self._renewer.entries_of(request.worker_pid) if self._renewer else ()
-            is_seen = request.token in here or any(h.token == request.token for h, _ in in_child)
-            if is_seen or time.time() - started_at > _SURELY_STARTED:
-                withheld.release()
+        self._watcher.leases.announce_starts(self._running.requests())
 
-    def _stand_in(self) -> None:
-        if line := self.line:
-            with self._broker.away_from_the_loop():
-                self._custody.tick()
-                line.shed()
+    # The end of a connection, and of the worker
 
-    @_contained
-    def _admit(self, request: Any) -> bool:
-        """Takes a request that is due; false for one that can go straight to the pool."""
-        line = self.line
-        if not isinstance(request, WatchedRequest):
-            return False
-        if self._is_gone(request):
-            self._pipeline.forget(request)
-            return True
-        fanout.name_for_its_queue(request, self._consumer)
-        sent, options = request.header, request.task.singleton_options
-        if "joined" in sent:
-            request.hear(Joined(sent["joined"]))
-            self._pipeline.forget(request)
-            request.acknowledge()
-            return True
-        if (request.counted_headers or variants.is_watching()) and (delivery := request.delivery()):
-            variants.warn_of_differences(
-                delivery.message, request.counted_headers, self._store.settings
-            )
-        lines_up = options.lines_up or request.may_be_a_copy or "ticket" in sent or "policy" in sent
-        must_wait = line is not None and line.is_waiting_for_redis()
-        if line and (lines_up or must_wait) and self._broker.holds:
-            return line.admit(request)
-        request.may_be_a_copy = False
-        if must_wait:
-            self.came_back(request, Wait(cause="outage"))
-        return must_wait
+    @logging_errors
+    def _stop_early(self) -> None:
+        """Gives back the waiters as soon as a shutdown begins. Celery calls ``stop`` only after a
+        soft shutdown's pause, and their lines would stand still for all that time.
 
-    def _is_gone(self, request: WatchedRequest) -> bool:
-        """Whether its message has gone back to the broker, as at a lost connection."""
-        return request.was_held and not self._broker.has(request.message)
+        This can run in a signal handler. If that has interrupted a change to the line or to the
+        broker, it leaves everything to ``stop``.
+        """
+        line = self._watcher.line
+        if line and not (is_held_by_this_thread(line.waiters.mutex) or self._broker.is_in_use()):
+            self._broker.pause()
+            self._broker.give_back(self._close_line() or ())
+            self._tick_during_drain()
 
-    @_contained
-    def hear_revoke(self, names: Sequence[str]) -> None:
-        """A command has revoked these task ids and stamps. Call it before the worker acts on it."""
-        if line := self.line:
-            line.loop.soon(line.hear_revoke)
-        with suppress(BadKey):
-            self._store.revoke(names)
-
-    # What requests report, from any thread
-
-    @property
-    def store(self) -> Store:
-        """The store that never makes Celery's loop wait for a connection."""
-        return self._store
-
-    def holds(self, request: WatchedRequest) -> bool:
-        return self._broker.has(request.message)
-
-    @_contained
-    def has_locks(self, request: WatchedRequest) -> bool:
-        """Whether the pool holds this request's locks at this moment."""
-        holders = [each.holder for each in heartbeat.leases()]
-        if self._renewer:
-            holders += [holder for holder, _ in self._renewer.entries_of(request.worker_pid)]
-        return any(holder.token == request.token for holder in holders)
-
-    @_contained
-    def started(self, request: WatchedRequest) -> None:
-        self._custody.start(request)
-
-    @_contained
-    def came_back(self, request: WatchedRequest, verdict: Wait) -> None:
-        self._custody.stop(request)
-        self._pipeline.forget(request)
-        if line := self.line:
-            line.loop.soon(partial(self._wait, line, request, verdict))
+    @logging_errors
+    def stop(self, consumer: Any) -> None:
+        """Celery calls this when the connection is lost, and at a shutdown before the drain."""
+        self._close_line()
+        # ``Broker.stop`` gives back every held message but these: the waiters', and also those that
+        # were prefetched or wait for a countdown.
+        active = self._celery.active_requests()
+        self._broker.stop([each.message for each in active if isinstance(each, WatchedRequest)])
+        if consumer.blueprint.state == bootsteps.RUN:  # The worker goes on, with a new connection.
+            self._markers.keep_unconfirmed()
+            self._running.block_redeliveries()
         else:
-            self._broker.give_back([request.message])
+            self._tick_during_drain()
 
-    def _wait(self, line: Line, request: WatchedRequest, verdict: Wait) -> None:
-        line.leave(request)
-        self._pipeline.remember(request)
-        if line.loop.closed or self._is_gone(request):
-            self._pipeline.forget(request)
-            self._broker.give_back([request.message])
-        elif not self._broker.holds:
-            self._put_off(line, request, verdict)
-        elif not line.admit(request):
-            self._pipeline.hand_over(request)
+    @logging_errors
+    def _close_line(self) -> list[Any]:
+        """Takes the waiters out of their lines, and returns their messages, which are still
+        held."""
+        line, self._watcher.line = self._watcher.line, None
+        self._announce_starts()
+        messages = line.close() if line else []
+        if messages and self._celery.is_stopping():
+            # Redis must have saved their ticket numbers before other workers get the messages.
+            self._store.settle()
+        return messages
 
-    def _put_off(self, line: Line, request: WatchedRequest, verdict: Wait) -> None:
-        self._pipeline.forget(request)
-        if verdict.cause == "outage":
-            # No ticket asks Redis on such a broker, so only this makes the outage known here.
-            with suppress(Unavailable):
-                self._store.pool.command("PING")
-        if not request.has_waited and (delivery := request.delivery()):
-            report.waiting(request.task, delivery.holder, verdict)
-        request.has_waited = True
-        try_again = partial(line.loop.after, _TRY_AGAIN, partial(self._pipeline.hand_over, request))
-        self._custody.put_off(request, otherwise=try_again)
+    def _tick_during_drain(self) -> None:
+        """Starts a thread that ticks until ``shutdown``. Celery's loop has ended, and a job may run
+        on for longer than the broker lets its message be held."""
 
-    @_contained
-    def cut_off(self, request: WatchedRequest, is_dead: bool) -> None:
-        if parts := self._parts_of(request):
-            request.parts = parts
-            with suppress(BadKey):
-                self._store.mark_closing(parts[0])
-        if is_dead and self._renewer:  # Free a dead child's locks before its job is requeued.
-            self._renewer.release_dead(self._store)
+        def tick_until_shutdown() -> None:
+            while not self._running.is_closed:
+                threads.log_errors(self._tick_messages)
+                time.sleep(_DRAIN_TICK)
 
-    @_contained
-    def ended(self, request: WatchedRequest, acknowledge: bool) -> None:
-        if not request.has_reported:
-            threads.log_errors(partial(self._close_for, request))
-        self._custody.stop(request)
-        if acknowledge:
-            self._custody.acknowledge(request)
-        if line := self.line:
-            line.leave(request)
-            line.loop.soon(line.starts.advance)
+        if self._running.requests() and not self._has_drain_thread:
+            self._has_drain_thread = True
+            threads.start(tick_until_shutdown, "drain")
 
-    def _parts_of(self, request: WatchedRequest) -> tuple[Holder, Message] | None:
-        """As the pool has read it, if that can be seen."""
-        entries = [(each.holder, each.note) for each in heartbeat.leases()]
-        entries += self._renewer.entries_of(request.worker_pid) if self._renewer else ()
-        for holder, message in entries:
-            if holder.token == request.token and isinstance(message, Message):
-                return holder, message
-        delivery = None if request.parts else request.delivery()
-        return (delivery.holder, delivery.message) if delivery else request.parts
-
-    def _close_for(self, request: WatchedRequest) -> None:
-        """Tells Redis that a message is over which never ran, or whose body was cut off."""
-        if request.parts:  # Its permits stay until the body has really stopped.
-            finish = partial(Store.finish, holder=None, message=request.parts[1], outcome="void")
-            lease.release(self._store, finish)
-        elif delivery := request.delivery():
-            lease.release(self._store, partial(delivery.end, outcome="void"))
+    @logging_errors
+    def shutdown(self, consumer: Any) -> None:
+        """Celery calls this once, after the drain."""
+        self.stop(consumer)
+        if self._children:
+            self._children.release_dead()
+        self._markers.ask_for_confirmation()
+        self._broker.close()  # This waits for that confirmation.
+        self._running.is_closed = True
+        self._markers.delete_confirmed()
+        self._store.close()
 
 
 def _report_dead_worker(name: str, count: int) -> None:

@@ -1,50 +1,36 @@
-"""The way from the consumer to the pool."""
+"""The way from Celery's consumer to its pool, and the queue in front of a prefork pool."""
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from kombu.asynchronous.semaphore import LaxBoundedSemaphore
 
-from . import patch
-from .checks import Changed, expect_attributes, expect_module_to_use, replace
+from ...patches.checks import Changed, expect_attributes, expect_module_to_use, replace
+from . import patch, patches_of
+from .worker_state import Request, WorkerState, check_worker_state
 
 
 @patch("Consumer.on_task_request", essential=True)
-def divert_requests(consumer: Any, gate: Callable[[Any], None]) -> None:
+def divert_requests(consumer: Any, receive: Callable[[Request], None]) -> None:
     """A job that waits for a lock must take no pool slot, and Celery has no hook between a request
-    falling due and the pool. So ``gate`` gets each request in the pool's place.
+    falling due and the pool. So ``receive`` gets each request in the pool's place.
 
     If Celery changes it: a job waits for its locks in its pool slot.
     """
     expect_module_to_use("celery.worker.strategy", "on_task_request")
-    replace(consumer, "on_task_request", lambda _: gate)
-
-
-@patch("celery.worker.state", essential=True)
-def check_worker_state(consumer: Any) -> None:
-    """``Pipeline`` counts free slots from Celery's undocumented records of its requests, and takes
-    waiting jobs out of them. Nothing is replaced.
-
-    If Celery changes them: a job waits for its locks in its pool slot.
-    """
-    from celery.worker import state
-
-    expect_attributes(state, "requests", "reserved_requests", "active_requests", "all_total_count")
-    expect_attributes(state, "task_reserved", "task_ready", "revoked", "revoked_stamps")
-    expect_attributes(state, "should_stop", "should_terminate")
-    expect_attributes(consumer, "hub", "timer", "on_task_message", "prefetch_multiplier")
-    expect_attributes(consumer, "disable_rate_limits", "task_buckets")
-    expect_attributes(consumer.pool, "is_green", "num_processes", "uses_semaphore")
-    expect_attributes(consumer.controller, "pool_putlocks", "semaphore")
+    replace(consumer, "on_task_request", lambda _: receive)
 
 
 @patch("the pool's queue")
 def check_pool_queue(semaphore: Any) -> None:
-    """Requests wait for a prefork child in the semaphore's private ``_waiting``. ``Pipeline`` puts
-    a job whose turn has come back in its place there, and takes it out for an idle worker.
+    """Requests wait for a prefork child in the private ``_waiting`` of the worker's semaphore.
+    ``PoolEntrance`` puts a job that has waited for its locks ahead of later arrivals there, and
+    takes it out again if an idle worker can start it sooner.
 
     If kombu changes it: the queue is left alone, and the worker takes the plain path.
     """
@@ -53,3 +39,83 @@ def check_pool_queue(semaphore: Any) -> None:
     sample.acquire(print, "request")
     if getattr(sample, "_waiting", None) != deque([(print, ("request",), {})]):
         raise Changed("its entries have another form")
+
+
+class PoolEntrance:
+    """Every request of the worker, of any task, reaches the pool through here."""
+
+    def __init__(self, consumer: Any) -> None:
+        self._consumer, self._state = consumer, WorkerState(consumer)
+        #: Celery's own function. If it is missing, ``divert`` fails and nothing calls this.
+        self._to_pool: Any = getattr(consumer, "on_task_request", None)
+        self._patches = patches = patches_of(consumer.controller)
+        patches.apply(check_worker_state, consumer)
+        #: Whether requests wait for the pool in a queue from which ``take_out`` can remove them.
+        #: Other pools take a request at once, and never return it.
+        self.has_queue = False
+        if patches.can_watch_requests and self._uses_semaphore():
+            patches.apply(check_pool_queue, consumer.controller.semaphore)
+            self.has_queue = patches.can_hold_messages
+
+    def divert(self, intercept: Callable[[Request], bool]) -> None:
+        """Shows ``intercept`` each request once its countdown and its ``rate_limit`` let it start.
+        The request goes on to the pool unless ``intercept`` returns true."""
+        numbers = itertools.count()
+
+        def receive(request: Request) -> None:
+            request.singleton_arrival = next(numbers)
+            if not intercept(request):
+                self._to_pool(request)
+
+        if self._patches.can_watch_requests:
+            self._patches.apply(divert_requests, self._consumer, receive)
+
+    def around_jobs(self, context: Callable[[], AbstractContextManager[None]]) -> None:
+        """Enters a context while each request is given to the pool. The solo pool runs the whole
+        job in that call."""
+        to_pool = self._to_pool
+
+        def to_pool_within(request: Request) -> None:
+            with context():
+                to_pool(request)
+
+        self._to_pool = to_pool_within
+
+    def submit(self, request: Request) -> None:
+        """Sends an intercepted request to the pool, ahead of later arrivals that wait for a child.
+
+        Without the library it would have run before those too. Each of them is overtaken at most
+        once, so that a long line whose turn has come does not keep other tasks from the pool.
+        """
+        self._state.reserve(request)
+        request.singleton_keeps_place = True
+        for callback in self._consumer.on_task_message:  # The autoscaler grows the pool in these.
+            callback(request)
+        self._to_pool(request)
+        if (queue := self._queue()) and queue[-1][1] == (request,):
+            for place, (_, (other,), _) in enumerate(queue):
+                came_later = getattr(other, "singleton_arrival", 0) > request.singleton_arrival
+                if came_later and not getattr(other, "singleton_keeps_place", False):
+                    other.singleton_keeps_place = True
+                    queue.insert(place, queue.pop())
+                    break
+
+    def queued(self) -> list[Request]:
+        """The requests that wait for a prefork child, in the order in which they will get one."""
+        return [request for _, (request,), _ in self._queue() or ()]
+
+    def take_out(self, request: Request) -> None:
+        """Removes one of ``queued()``, so that the pool never runs it."""
+        if queue := self._queue():
+            queue.remove(next(entry for entry in queue if entry[1] == (request,)))
+
+    def _uses_semaphore(self) -> bool:
+        """Whether requests wait in the worker's semaphore, as under prefork with an event loop."""
+        consumer = self._consumer
+        return bool(
+            consumer.hub and consumer.controller.pool_putlocks and consumer.pool.uses_semaphore
+        )
+
+    def _queue(self) -> deque[Any] | None:
+        """Each entry is a call that waits: a function, its arguments (the request), keywords."""
+        return self._consumer.controller.semaphore._waiting if self.has_queue else None

@@ -1,15 +1,23 @@
-"""The checks for ``worker/request.py`` and ``worker/events.py``, which are installed anew with
-each task's strategy, at each connection to the broker."""
+"""How ``WatchedRequest`` is mixed into a task's requests, and what is read from a message before
+Celery or the pool has read it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import kombu
+from celery.app.task import Context
 from kombu.utils.imports import symbol_by_name
 
+from ...patches.checks import (
+    expect_attributes,
+    expect_module_to_use,
+    expect_parameters,
+    expect_settable,
+)
 from . import patch
-from .checks import expect_attributes, expect_module_to_use, expect_parameters, expect_settable
 
 #: The methods of Celery's ``Request`` that ``WatchedRequest`` overrides.
 OVERRIDDEN = (
@@ -21,7 +29,8 @@ OVERRIDDEN = (
 @patch("Task.Request", essential=True)
 def check_request_class(tasks: Iterable[Any], mixin: type) -> None:
     """Only a request's methods see a job start, time out or lose its child, so ``mixin`` is put in
-    front of each task's request class. Its workflow is read from the private ``_payload``.
+    front of each task's request class. It sets the request's ``acknowledged``, ``time_start``,
+    ``worker_pid`` and ``expires``, and ``context_of`` reads the private ``_payload``.
 
     If Celery changes them: requests stay Celery's own, and a job waits in its pool slot.
     """
@@ -38,18 +47,53 @@ def check_request_class(tasks: Iterable[Any], mixin: type) -> None:
             type(base.__name__, (mixin, base), {})  # It raises if the two cannot be combined.
 
 
-@patch("EventDispatcher.send", essential=True)
-def check_events() -> None:
-    """Monitors must not hear that a job has started while it waits for its locks. So a request's
-    ``eventer`` is replaced, and the dispatcher's ``send`` while a strategy starts.
+@contextmanager
+def mixing_into_requests(task: Any, mixin: type, **attributes: object) -> Iterator[None]:
+    """A strategy that is started in here makes requests that have ``mixin`` and ``attributes``.
 
-    If Celery changes them: requests stay Celery's own, and a job waits in its pool slot.
+    A strategy reads ``task.Request`` once, as it starts. The task's own class is put back
+    afterwards, because the new one refers to this worker and would keep it alive after its end.
     """
-    from celery.events import EventDispatcher
-    from celery.worker.request import Request
+    base = symbol_by_name(task.Request)
+    bases = (base,) if issubclass(base, mixin) else (mixin, base)
+    own, task.Request = task.Request, type(base.__name__, bases, attributes)
+    try:
+        yield
+    finally:
+        task.Request = own
 
-    expect_attributes(EventDispatcher, "send")
-    expect_module_to_use("celery.events.dispatcher", "enabled", "groups")
-    expect_module_to_use("celery.worker.strategy", "event_dispatcher", "send")
-    expect_attributes(Request, "send_event")
-    expect_settable(Request, "eventer")
+
+def wrap_on_success(cls: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Wraps ``on_success`` if this subclass of the mixin defines one.
+
+    Celery's strategy derives a last class from the request class, whose ``on_success`` does not
+    call ``super()``. A method of that name in the mixin would therefore never run.
+    """
+    if on_success := vars(cls).get("on_success"):
+        cls.on_success = wrap(on_success)
+
+
+def context_of(request: Any) -> Context:
+    """A worker's request as its task will see it in ``self.request``. Its callbacks, errbacks,
+    chain and chord are only in ``_payload``, the decoded body."""
+    return Context(request.request_dict, called_directly=False, **(request._payload[2] or {}))
+
+
+@patch("Message.accept")
+def check_message_class() -> None:
+    """``task_name_of`` may have to decode a message before kombu's consumer has given it the list
+    of accepted content types. It sets that list first, as kombu does.
+
+    If kombu changes it: the worker takes the plain path.
+    """
+    expect_attributes(kombu.Message, "accept", "payload")
+
+
+def task_name_of(message: Any, consumer: Any) -> Any:
+    """The task that a message names. It raises if the message cannot be read."""
+    if name := message.headers.get("task"):
+        return name
+    # Under Celery's protocol 1 the name is in the body. Kombu keeps a body once it is decoded, so
+    # decoding it here without ``accept`` would let in a content type that the app has barred.
+    message.accept = consumer.task_consumer.accept
+    return message.payload["task"]

@@ -1,0 +1,135 @@
+"""The one function that changes a delivery's phase, and tells everyone who needs to know."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Literal
+
+from ...config.headers import HEADER
+from ...locking import lease
+from ...runtime import report, threads
+from ...store import Store
+from .phase import ENDS, IGNORED_MOVES, MOVES, Phase
+from .waiter import Waiter
+
+if TYPE_CHECKING:
+    from ..brokers import Broker
+    from ..patches.consumer import PoolEntrance
+    from ..patches.worker_state import WorkerState
+    from .markers import MarkerCleanup
+    from .request import WatchedRequest
+    from .running_jobs import RunningJobs
+    from .waiter_table import WaiterTable
+
+#: Where in its queue a message that is given back goes. With "later" the broker is not told yet,
+#: because the connection is closing and must stop fetching first. See ``Line.close``.
+Requeue = Literal["front", "back", "later"]
+
+
+class Mover:
+    """Moves deliveries from phase to phase. Each connection to the broker has its own, since the
+    waiters end with the connection. Running jobs outlast it, and are moved by the next."""
+
+    def __init__(
+        self,
+        store: Store,
+        broker: Broker,
+        celery: WorkerState,
+        pool: PoolEntrance,
+        waiters: WaiterTable,
+        running: RunningJobs,
+        markers: MarkerCleanup,
+    ) -> None:
+        self._store, self._broker, self._celery, self._pool = store, broker, celery, pool
+        self._waiters, self._running, self._markers = waiters, running, markers
+
+    def move(
+        self, to: Phase, *deliveries: WatchedRequest | Waiter, requeue: Requeue = "front"
+    ) -> bool:
+        """Moves deliveries to a phase, and updates every table, Celery, Redis and the broker.
+
+        A delivery is given as its request, or as its ``Waiter``, which is all that is left of one
+        whose body was dropped. After a move to ``IN_POOL`` the caller sends the request to the
+        pool, with no mutex held, because the solo pool runs the whole job in that call.
+
+        It returns false if it moved none, as happens for ``IGNORED_MOVES``. It never raises: a move
+        that ``MOVES`` lacks is logged as a bug and then made, so that no message is left behind.
+        """
+        has_moved = False
+        for delivery in deliveries:
+            # Nothing is called between this test and the assignment, so of two threads that
+            # acknowledge one request, only one gets past it.
+            if ((before := delivery.phase), to) in IGNORED_MOVES:
+                continue
+            delivery.phase, has_moved = to, True
+            if to not in MOVES[before]:
+                text = "A delivery has moved from the phase %r to %r, which should not follow it"
+                report.log(logging.ERROR, "bug", text, before.value, to.value)
+            threads.log_errors(partial(self._carry_out, delivery, before, to))
+        if to is Phase.GIVEN_BACK:
+            threads.log_errors(partial(self._give_back, deliveries, requeue))
+        return has_moved
+
+    def _carry_out(self, delivery: WatchedRequest | Waiter, before: Phase, to: Phase) -> None:
+        waiter: Waiter | None
+        if isinstance(delivery, Waiter):
+            request, waiter = delivery.request, delivery
+        else:
+            request, waiter = delivery, self._waiters.find(delivery.token, before)
+
+        # Redis must know that a message is over before the broker or the next in line can act.
+        if request and to in ENDS and not request.is_end_recorded:
+            threads.log_errors(partial(self._record_end, request))
+        if waiter:
+            self._waiters.refile(waiter, before, to)
+        if to is Phase.READY:
+            self._broker.take_up(delivery.message)
+        if not request:
+            return
+
+        if before is Phase.RUNNING:
+            self._running.remove(request)
+        elif before is Phase.IN_POOL and to is Phase.GIVEN_BACK:
+            self._pool.take_out(request)
+
+        if to is Phase.RUNNING:
+            self._running.add(request)
+        elif to is Phase.ACKNOWLEDGED:
+            if before in (
+                Phase.RECEIVED,
+                Phase.WAITING,
+            ):  # Celery forgets one that ends in the pool.
+                self._celery.forget(request)
+            self._markers.acknowledge(request)
+        elif to is Phase.WAITING:
+            self._celery.unreserve(request)
+        elif to is Phase.RECEIVED:
+            self._celery.reserve(request)
+        elif to in (Phase.MUST_WAIT, Phase.GIVEN_BACK, Phase.REPUBLISHED):
+            self._celery.forget(request)
+
+    def _record_end(self, request: WatchedRequest) -> None:
+        """Tells Redis that a message is over where the pool could not: the job never reached the
+        pool, or Celery has given up on it there. Its run then leaves no outcome to follow."""
+        if saved := request.saved_holder_and_message:
+            # The body may still be running. With no holder, the script leaves its permits alone.
+            finish = partial(Store.finish, holder=None, message=saved[1], outcome="void")
+            lease.release(self._store, finish)
+        elif delivery := request.delivery():
+            lease.release(self._store, partial(delivery.end, outcome="void"))
+
+    def _give_back(self, deliveries: Sequence[WatchedRequest | Waiter], requeue: Requeue) -> None:
+        """Redis hears first, and keeps each waiter's ticket number for the next worker that gets
+        its message. Then the broker gets the messages, in the given order."""
+        waiters = [each for each in deliveries if isinstance(each, Waiter)]
+        for waiter in waiters:
+            if header := waiter.header_for_next_delivery():
+                waiter.message.headers[HEADER] = header
+        leaving = [waiter.holder_and_message() for waiter in waiters]
+        self._store.give_back(self._waiters.process_name, leaving)
+        if requeue == "front":
+            self._broker.give_back([each.message for each in deliveries])
+        elif requeue == "back":
+            self._broker.send_to_back([each.message for each in deliveries])

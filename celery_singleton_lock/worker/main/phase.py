@@ -1,0 +1,80 @@
+"""The phases of a delivery in the main process, and the moves between them.
+
+A job that finds its locks free takes the top row. Any other goes through the rows below it.
+
+    RECEIVED ----------------------> IN_POOL --> RUNNING ---> ACKNOWLEDGED or REJECTED
+     ^  |                               ^         |   |          ^
+     |  +--> WAITING ----> READY -------+         |   +--> OVER -+
+     |          |            |                    |
+     |          +------------+--> GIVEN_BACK      |
+     |                                            |
+     +---------------- MUST_WAIT <----------------+
+
+``MOVES`` has the rarer moves too. Only ``Mover.move``, in ``mover.py``, changes a phase.
+"""
+
+from __future__ import annotations
+
+from enum import Enum
+
+
+class Phase(str, Enum):
+    #: Celery has made its request. It may be waiting for its countdown or Celery's ``rate_limit``.
+    RECEIVED = "received"
+    #: It is in line for a lock, and takes neither a pool slot nor a prefetch slot.
+    WAITING = "waiting"
+    #: Its turn in line has come, and it waits for a pool slot.
+    READY = "ready"
+    #: It has been sent to the pool, which has not accepted it yet.
+    IN_POOL = "in the pool"
+    #: The pool has accepted it. There it asks for its locks, and then runs its body.
+    RUNNING = "running"
+    #: It could not have its locks, and the consumer's loop has yet to decide where it waits.
+    MUST_WAIT = "must wait"
+    #: It has left the pool, but Celery has neither acknowledged nor rejected it, as when a cold
+    #: shutdown cancels a job. The broker delivers it again once this worker has gone.
+    OVER = "over"
+    ACKNOWLEDGED = "acknowledged"
+    REJECTED = "rejected"
+    #: The broker is to deliver the message again, to this worker or to another.
+    GIVEN_BACK = "given back"
+    #: On the plain path: a copy with a countdown is being published, to wait in its place.
+    REPUBLISHED = "republished"
+
+
+#: The ways in which Celery ends a request. It may do so before the job has started: it
+#: acknowledges a revoked or expired one, and a task's own ``Request`` class can reject any.
+ENDS = frozenset({Phase.OVER, Phase.ACKNOWLEDGED, Phase.REJECTED})
+
+#: For each phase, the phases that can follow it.
+MOVES: dict[Phase, frozenset[Phase]] = {
+    Phase.RECEIVED: ENDS
+    | {
+        Phase.IN_POOL,
+        Phase.WAITING,
+        Phase.REPUBLISHED,
+        Phase.MUST_WAIT,  # Redis is down, and the worker is on the plain path.
+        Phase.GIVEN_BACK,  # The connection that delivered it has been lost, or is closing.
+        Phase.RUNNING,  # A task's own ``Strategy`` has called the pool itself.
+    },
+    Phase.WAITING: ENDS | {Phase.READY, Phase.GIVEN_BACK},
+    Phase.READY: ENDS | {Phase.IN_POOL, Phase.GIVEN_BACK},
+    # It can be given back only while it is in the queue in front of a prefork pool.
+    Phase.IN_POOL: ENDS | {Phase.RUNNING, Phase.GIVEN_BACK},
+    # It is accepted again if the pool has sent it to a second child, because the first died.
+    Phase.RUNNING: ENDS | {Phase.MUST_WAIT, Phase.RUNNING},
+    Phase.MUST_WAIT: ENDS | {Phase.RECEIVED},
+    # It is over twice if Celery reports first its time limit and then the end of its child.
+    Phase.OVER: ENDS,
+    # If the broker refuses the copy, the original asks for its locks again.
+    Phase.REPUBLISHED: frozenset({Phase.IN_POOL}),
+    Phase.ACKNOWLEDGED: frozenset(),
+    Phase.REJECTED: frozenset(),
+    Phase.GIVEN_BACK: frozenset(),
+}
+
+#: Moves that are expected, and do nothing. Celery goes on calling a request's hooks after it has
+#: acknowledged or rejected it: a terminated job is acknowledged at once, and fails when it dies.
+IGNORED_MOVES = frozenset(
+    (before, to) for before in (Phase.ACKNOWLEDGED, Phase.REJECTED) for to in (Phase.RUNNING, *ENDS)
+)

@@ -1,0 +1,46 @@
+"""Replaces a message with a copy, where the worker cannot keep it unacknowledged any longer."""
+
+from __future__ import annotations
+
+import logging
+import random
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ...config.headers import HEADER
+from ...runtime import report
+from ..brokers import Broker
+
+if TYPE_CHECKING:
+    from .request import WatchedRequest
+
+#: The longest countdown, in seconds, after which a job on the plain path asks for its locks again.
+_LONGEST_COUNTDOWN = 4
+
+
+def countdown_for(request: WatchedRequest) -> float:
+    """Seconds for which a job waits on the plain path. The wait grows each time that it is
+    published again, and is random, so that the jobs of one lock do not all ask together."""
+    times_republished = request.header.get("put_offs", 0)
+    return random.uniform(1, min(2 + times_republished, _LONGEST_COUNTDOWN))
+
+
+def republish(
+    broker: Broker, request: WatchedRequest, on_failure: Callable[[], None], countdown: float = 0
+) -> None:
+    """Publishes a copy of the request's message in the background. The original is acknowledged
+    once the broker has confirmed the copy. Otherwise it stays here, and ``on_failure`` is called,
+    perhaps under the broker's mutex."""
+
+    def conclude(is_confirmed: bool) -> None:
+        if not is_confirmed:
+            text = "cannot be published again, and stays with this worker"
+            report.about(logging.WARNING, "not_put_off", request.task, request.id, text)
+            on_failure()
+
+    if not (delivery := request.delivery()):
+        conclude(is_confirmed=False)
+        return
+    request.was_republished = True
+    header = delivery.header_for_copy()
+    broker.replace_with_copy(request.message, {HEADER: header}, conclude, countdown)

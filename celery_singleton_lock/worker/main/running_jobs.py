@@ -1,0 +1,114 @@
+"""Looks after the messages of the jobs that the pool has accepted.
+
+Such a message stays unacknowledged until its job is over, even without ``acks_late``, so that the
+broker delivers it again if this worker dies. Plain Celery would have acknowledged it, so it must
+take no prefetch slot, and must not run into the broker's limits on unacknowledged messages.
+"""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+from functools import partial
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from ...runtime import threads
+from ...store import Store, Unavailable
+from ..brokers import Broker
+from .phase import Phase
+from .republish import republish
+
+if TYPE_CHECKING:
+    from .request import WatchedRequest
+
+#: On the plain path, a message without ``acks_late`` is acknowledged once it is this many seconds
+#: old and in the pool. By then its job has its locks, or has come back from the pool to wait.
+_PLAIN_PATH_ACK_AFTER = 1.0
+#: Seconds before a running job's message is copied again, if the broker did not take the copy.
+_COPY_AGAIN_AFTER = 5.0
+
+
+class RunningJobs:
+    """The requests in the phase ``RUNNING``. It lasts as long as the worker, since jobs run on
+    while the connection to the broker is made anew. Any thread may call it."""
+
+    def __init__(self, store: Store, broker: Broker, *, prefetches: bool) -> None:
+        """``prefetches`` says whether the worker fetches more messages than it has pool slots."""
+        self._store, self._broker, self._prefetches = store, broker, prefetches
+        self._requests: dict[str, WatchedRequest] = {}
+        #: By token, the names of the running messages that have a copy on the broker.
+        self._copied: dict[str, str] = {}
+        #: By token, the earliest time for the next try at a copy. It is infinite during a try.
+        self._copy_at: dict[str, float] = {}
+        self._has_blocking_thread = False
+        self.is_closed = False
+
+    def add(self, request: WatchedRequest) -> None:
+        self._requests[request.token] = request
+        # A worker that prefetches has other messages at hand, so it leaves this to the next tick.
+        # A short job is over by then, and has cost the broker nothing.
+        if not self._prefetches:
+            self._free_prefetch_slot(request)
+
+    def remove(self, request: WatchedRequest) -> None:
+        self._requests.pop(request.token, None)
+        self._copy_at.pop(request.token, None)
+        if name := self._copied.pop(request.token, None):
+            with suppress(Unavailable):
+                self._store.block_copies({request.token: name}, lasts=0)  # This lifts the block.
+
+    def requests(self) -> list[WatchedRequest]:
+        """Some of these may still be asking for their locks."""
+        return list(self._requests.values())
+
+    def tick(self) -> None:
+        now, broker = monotonic(), self._broker
+        for request in self.requests():
+            self._free_prefetch_slot(request)
+            age, message = now - request.received_at, request.message
+            if not broker.holds and age > _PLAIN_PATH_ACK_AFTER and not request.task.acks_late:
+                broker.acknowledge(message)
+            elif broker.has(message) and now > broker.may_hold_until(message, request.received_at):
+                self._replace_with_copy(request)
+
+    def block_redeliveries(self) -> None:
+        """Call it when the connection is lost. RabbitMQ has then requeued the messages of jobs that
+        are still running here, and those copies must not run or store an outcome meanwhile."""
+        running = self.requests()
+        self._block_copies([r for r in running if r.was_held and not self._broker.has(r.message)])
+
+    def _free_prefetch_slot(self, request: WatchedRequest) -> None:
+        if not request.task.acks_late:  # With ``acks_late`` it takes one in plain Celery too.
+            self._broker.set_aside(request.message)
+
+    def _replace_with_copy(self, request: WatchedRequest) -> None:
+        """For a job that runs for longer than the broker lets a message be held. The copy waits in
+        line on some worker. It is dropped when the job ends, and runs if this worker dies."""
+
+        def try_again_later() -> None:
+            if request.phase is Phase.RUNNING:
+                self._copy_at[request.token] = monotonic() + _COPY_AGAIN_AFTER
+
+        if monotonic() >= self._copy_at.get(request.token, 0):
+            self._copy_at[request.token] = math.inf
+            self._block_copies([request])
+            republish(self._broker, request, on_failure=try_again_later)
+
+    def _block_copies(self, requests: list[WatchedRequest]) -> None:
+        """Tells Redis that this worker will give these messages their outcomes, so that copies of
+        them wait. That lasts for one lease, and a thread renews it until the jobs have ended."""
+        deliveries = filter(None, (request.delivery() for request in requests))
+        new = {delivery.holder.token: delivery.message.call for delivery in deliveries}
+        self._copied.update(new)
+        with suppress(Unavailable):
+            self._store.block_copies(new, self._store.settings.ttl)
+        if new and not self._has_blocking_thread:
+            self._has_blocking_thread, store = True, self._store.for_background()
+            step = partial(self._renew_blocks, store)
+            threads.repeat(step, lambda: self.is_closed, name="copies", then=store.close)
+
+    def _renew_blocks(self, store: Store) -> float:
+        with suppress(Unavailable):
+            store.block_copies(self._copied.copy(), store.settings.ttl)
+        return store.settings.ttl / 3

@@ -1,0 +1,189 @@
+"""Decides where each request goes next: when it falls due, and when the pool reports on it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial, wraps
+from typing import Any, TypeVar, cast
+
+from ...merging import variants
+from ...runtime import report, threads
+from ...store import BadKey, Unavailable
+from ...store.loop_store import LoopStore
+from ...store.verdicts import Joined, Wait
+from ..brokers import Broker
+from ..patches.consumer import PoolEntrance
+from . import fanout
+from .child_leases import ChildLeaseRenewer
+from .line import Line
+from .mover import Mover
+from .phase import Phase
+from .pool_leases import PoolLeases
+from .republish import countdown_for, republish
+from .request import WatchedRequest
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+#: Seconds before a job on the plain path asks for its locks again, if the broker refused its copy.
+_ASK_AFTER_FAILED_COPY = 1.0
+
+
+def logging_errors(method: Method) -> Method:
+    """Makes a method log what it would raise, and return None. An exception in the main process
+    would end the worker, and the message that caused it would then end the next worker too."""
+
+    @wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return threads.log_errors(partial(method, *args, **kwargs))
+
+    return cast("Method", call)
+
+
+class Watcher:
+    """What each ``WatchedRequest`` reports to, from any thread. It lasts as long as the worker, and
+    none of its public methods raises."""
+
+    #: The latest connection's. It stays after that has closed, for the jobs that are still running.
+    mover: Mover
+
+    def __init__(
+        self,
+        consumer: Any,
+        store: LoopStore,
+        broker: Broker,
+        pool: PoolEntrance,
+        children: ChildLeaseRenewer | None,
+    ) -> None:
+        self._consumer, self._broker, self._pool = consumer, broker, pool
+        self._children = children
+        #: The store that never makes Celery's loop wait for a connection.
+        self.store = store
+        self.leases = PoolLeases(children)
+        #: None while there is no connection to the broker, and once a shutdown has begun.
+        self.line: Line | None = None
+
+    # A request falls due
+
+    def intercept(self, request: Any) -> bool:
+        """Sees each request of the worker on its way to the pool. It returns true if the request
+        must not go on: it waits, or it needs no run."""
+        if not isinstance(request, WatchedRequest):
+            return False
+        if self._keep_from_pool(request):
+            return True
+        self.mover.move(Phase.IN_POOL, request)
+        return False
+
+    @logging_errors
+    def _keep_from_pool(self, request: WatchedRequest) -> bool:
+        if self._is_back_on_broker(request):
+            self.mover.move(Phase.GIVEN_BACK, request)
+            return True
+        fanout.name_for_its_queue(request, self._consumer)
+        sent, options = request.header, request.task.singleton_options
+        if "joined" in sent:  # Its caller joined another run when it was too late not to send this.
+            request.announce_verdict(Joined(sent["joined"]))
+            request.acknowledge()
+            return True
+        if (request.counted_headers or variants.is_watching()) and (delivery := request.delivery()):
+            variants.warn_of_differences(
+                delivery.message, request.counted_headers, self.store.settings
+            )
+        # Most jobs find their locks free, so they save a round trip by asking only in the pool.
+        # These ask here first, because they are likely to wait or to be dropped.
+        lines_up = options.lines_up or request.may_be_a_copy or "ticket" in sent or "policy" in sent
+        line = self.line
+        waits_for_redis = line is not None and line.is_waiting_for_redis()
+        if line and (lines_up or waits_for_redis) and self._broker.holds:
+            return line.admit(request)
+        request.may_be_a_copy = False
+        if waits_for_redis:
+            self.must_wait(request, Wait(cause="outage"))
+        return waits_for_redis
+
+    def _is_back_on_broker(self, request: WatchedRequest) -> bool:
+        """Whether the connection was lost or closed since the request arrived, for example during
+        its countdown. The broker then delivers its message again, so this request must not run."""
+        return request.was_held and not self._broker.has(request.message)
+
+    def is_held(self, request: WatchedRequest) -> bool:
+        """Whether the broker's class keeps the request's message unacknowledged."""
+        return self._broker.has(request.message)
+
+    # It cannot have its locks
+
+    @logging_errors
+    def must_wait(self, request: WatchedRequest, verdict: Wait) -> None:
+        """The pool has found a lock taken, or Redis is down. This may be a pool's thread, so the
+        request is sent to wait from the consumer's loop."""
+        self.mover.move(Phase.MUST_WAIT, request)
+        if line := self.line:
+            line.loop.soon(partial(self._send_to_wait, line, request, verdict))
+        else:
+            self._send_to_wait(None, request, verdict)
+
+    def _send_to_wait(self, line: Line | None, request: WatchedRequest, verdict: Wait) -> None:
+        self.mover.move(Phase.RECEIVED, request)
+        if not line or line.loop.closed or self._is_back_on_broker(request):
+            self.mover.move(Phase.GIVEN_BACK, request)
+        elif not self._broker.holds:
+            self._republish_with_countdown(line, request, verdict)
+        elif not line.admit(request):
+            self._submit(request)
+
+    def _republish_with_countdown(self, line: Line, request: WatchedRequest, verdict: Wait) -> None:
+        """How a job waits on the plain path, where the worker cannot hold its message."""
+        self.mover.move(Phase.REPUBLISHED, request)
+        if verdict.cause == "outage":
+            # The main process has no waiters here, and so would not notice the outage itself. After
+            # this has failed, ``Line.is_waiting_for_redis`` keeps further jobs out of the pool.
+            with suppress(Unavailable):
+                self.store.pool.command("PING")
+        if not request.has_waited and (delivery := request.delivery()):
+            report.waiting(request.task, delivery.holder, verdict)
+        request.has_waited = True
+        ask_again = partial(line.loop.after, _ASK_AFTER_FAILED_COPY, partial(self._submit, request))
+        republish(self._broker, request, on_failure=ask_again, countdown=countdown_for(request))
+
+    def _submit(self, request: WatchedRequest) -> None:
+        self.mover.move(Phase.IN_POOL, request)
+        self._pool.submit(request)
+
+    # It ends
+
+    @logging_errors
+    def has_locks(self, request: WatchedRequest) -> bool:
+        """Whether the request's job holds its locks at this moment."""
+        return self.leases.has_locks(request)
+
+    @logging_errors
+    def cut_off(self, request: WatchedRequest, is_dead: bool) -> None:
+        """Celery is about to store an outcome for a job whose body has not returned. From here on
+        no call may join that run. ``is_dead`` says that the body is known to have stopped."""
+        saved = self.leases.holder_and_message(request) or request.saved_holder_and_message
+        if not saved and (delivery := request.delivery()):
+            saved = delivery.holder, delivery.message
+        if saved:
+            request.saved_holder_and_message = saved
+            with suppress(BadKey):
+                self.store.mark_closing(saved[0])
+        if is_dead and self._children:  # Free a dead child's locks before its job is requeued.
+            self._children.release_dead(self.store)
+
+    def end(self, request: WatchedRequest, phase: Phase) -> bool:
+        """Moves a request to one of the phases in which Celery ends it, and lets the next ready job
+        have its slot. It returns false if the request had been acknowledged or rejected already."""
+        has_moved = self.mover.move(phase, request)
+        if has_moved and (line := self.line):
+            threads.log_errors(partial(line.loop.soon, line.ready.submit))
+        return has_moved
+
+    @logging_errors
+    def hear_revoke(self, names: Sequence[str]) -> None:
+        """A remote command is about to revoke these task ids and stamps. Redis is told first, so
+        that no call joins such a job once it shows as ``REVOKED``."""
+        if line := self.line:
+            line.loop.soon(line.deadlines.note_revoke)
+        with suppress(BadKey):
+            self.store.revoke(names)

@@ -1,0 +1,143 @@
+"""What Celery's worker knows of itself and of its requests, read from undocumented names."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...patches.checks import expect_attributes
+from . import patch
+from .pool import kind_of
+
+#: A ``celery.worker.request.Request``.
+Request = Any
+
+
+@patch("celery.worker.state", essential=True)
+def check_worker_state(consumer: Any) -> None:
+    """``WorkerState`` counts free pool slots from Celery's undocumented sets of requests, and takes
+    waiters out of those sets, since a waiter needs no slot. Nothing is replaced.
+
+    If Celery changes them: a job waits for its locks in its pool slot.
+    """
+    from celery.worker import state
+
+    expect_attributes(state, "requests", "reserved_requests", "active_requests", "all_total_count")
+    expect_attributes(state, "task_reserved", "task_ready", "revoked", "revoked_stamps")
+    expect_attributes(state, "should_stop", "should_terminate")
+    expect_attributes(consumer, "hub", "timer", "on_task_message", "prefetch_multiplier")
+    expect_attributes(consumer, "disable_rate_limits", "task_buckets")
+    expect_attributes(consumer.pool, "is_green", "num_processes", "uses_semaphore")
+    expect_attributes(consumer.controller, "pool_putlocks", "semaphore")
+
+
+def request_by_id(task_id: Any) -> Request | None:
+    """The one request that Celery keeps for this id, which is the one that a revoke finds."""
+    from celery.worker import state
+
+    return state.requests.get(task_id)
+
+
+def pool_size(consumer: Any) -> int:
+    """How many jobs the pool can run at once, as it is now.
+
+    On Celery 5.5, a gevent pool's ``num_processes`` counts only the greenlets that are running, so
+    the size is read from its private ``_pool``. A pool without that name gives ``num_processes``.
+    """
+    pool = consumer.pool
+    greenlets = getattr(pool, "_pool", None) if pool.is_green else None
+    return int(getattr(greenlets, "size", None) or pool.num_processes)
+
+
+class WorkerState:
+    """A view of ``celery.worker.state`` and of one consumer.
+
+    Celery calls a request *reserved* from when it is sent toward the pool until it ends, and
+    *active* once the pool has accepted it. That has nothing to do with a reserved permit.
+    """
+
+    def __init__(self, consumer: Any) -> None:
+        from celery.worker import state
+
+        self._consumer, self._state = consumer, state
+
+    # The worker
+
+    def is_stopping(self) -> bool:
+        """Whether a shutdown has been asked for. Celery's flags are exit codes, so 0 means yes."""
+        flags = (self._state.should_stop, self._state.should_terminate)
+        return any(flag is not None and flag is not False for flag in flags)
+
+    def is_solo(self) -> bool:
+        return kind_of(self._consumer.pool) == "solo"
+
+    def queues(self) -> list[str]:
+        """The names of the queues that the worker consumes from. Remote commands change them."""
+        tasks = self._consumer.task_consumer
+        return [queue.name for queue in tasks.queues] if tasks else []
+
+    def free_slots(self) -> int:
+        """How many more jobs the pool could start now. It is negative while requests queue."""
+        return self._slots() - len(self._state.reserved_requests) if self._has_a_pool() else 0
+
+    def prefetch_count(self) -> int:
+        """How many messages the worker would prefetch without this library. 0 means no limit."""
+        return self._slots() * int(self._consumer.prefetch_multiplier) if self._has_a_pool() else 0
+
+    def _has_a_pool(self) -> bool:
+        """False once a cold shutdown has begun, which stops the pool before the consumer. Celery's
+        flag for that is an exit code, so 0 also means that it has begun."""
+        flag = self._state.should_terminate
+        return flag is None or flag is False
+
+    def _slots(self) -> int:
+        """How many jobs the worker can run at once. An autoscaled pool counts with its maximum,
+        which it grows to as jobs come, or with its size while that is above a lowered maximum."""
+        autoscaler = getattr(self._consumer.controller, "autoscaler", None)
+        return max(pool_size(self._consumer), getattr(autoscaler, "max_concurrency", 0))
+
+    def accepted_count(self) -> int:
+        """How many requests, of any task, the pool has accepted since the worker started."""
+        return int(self._state.all_total_count[0])
+
+    def rate_limit(self, task_name: str) -> float | None:
+        """The task's Celery ``rate_limit`` in starts per second, or None if it has none now."""
+        consumer = self._consumer
+        bucket = not consumer.disable_rate_limits and consumer.task_buckets.get(task_name)
+        return float(bucket.fill_rate) if bucket else None
+
+    def active_requests(self) -> list[Request]:
+        return list(self._state.active_requests)
+
+    def is_revoked(self, task_id: object) -> bool:
+        return task_id in self._state.revoked
+
+    def revoked_stamps(self) -> dict[str, Any]:
+        return dict(self._state.revoked_stamps)
+
+    # One request
+
+    def is_reserved(self, request: Request) -> bool:
+        return request in self._state.reserved_requests
+
+    def is_active(self, request: Request) -> bool:
+        return request in self._state.active_requests
+
+    def reserve(self, request: Request) -> None:
+        """Makes Celery count the request against the pool's slots, and find it by its id."""
+        self._state.task_reserved(request)
+
+    def unreserve(self, request: Request) -> None:
+        """Stops Celery counting the request against the pool's slots. A revoke still finds it."""
+        self._state.reserved_requests.discard(request)
+        self._restore_earlier_request(request)
+
+    def forget(self, request: Request) -> None:
+        """Takes the request out of all of Celery's sets, as Celery does when a task has ended."""
+        self._state.task_ready(request)
+        self._restore_earlier_request(request)
+
+    def _restore_earlier_request(self, request: Request) -> None:
+        """Celery keeps one request for each task id, so a copy displaces the request that is
+        running. This puts the running one back, or a ``terminate`` command would not find it."""
+        if (earlier := getattr(request, "earlier_request", None)) and self.is_active(earlier):
+            self._state.requests[request.id] = earlier
