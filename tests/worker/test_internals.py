@@ -100,10 +100,11 @@ def send(ask, task_id, *args, **options):
 
 
 def test_every_underscored_name_in_internals_is_one_that_this_file_pins():
-    paths = [Path(internals.__file__)]
-    for path in Path(patches.__file__).parent.glob("*.py"):
-        if not path.name.startswith(("kombu_", "rate_limits")):  # brokers/ has the tests of these.
-            paths.append(path)
+    of_brokers = ("kombu_", "rate_limits")  # tests/worker/brokers/ pins the names in these.
+    paths = [
+        p for p in Path(patches.__file__).parent.glob("*.py") if not p.name.startswith(of_brokers)
+    ]
+    paths.append(Path(internals.__file__))
     nodes = [node for path in paths for node in ast.walk(ast.parse(path.read_text()))]
     names = {node.value for node in nodes if isinstance(node, ast.Constant)} | {
         node.attr

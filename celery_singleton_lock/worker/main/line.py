@@ -10,7 +10,7 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from ...locking.waiter import Waiter as TicketRenewer
+from ...locking.ticket_renewer import TicketRenewer
 from ...runtime import report, threads
 from ...store import BadKey, Holder, Message, Unavailable, waiter_name
 from ...store.loop_store import LoopStore

@@ -11,7 +11,7 @@ from .phase import Phase
 from .waiter import Waiter
 
 if TYPE_CHECKING:
-    from ...locking.waiter import Waiter as TicketRenewer
+    from ...locking.ticket_renewer import TicketRenewer
     from ...store import Holder, Message
     from ...store.verdicts import Verdict
 
