@@ -14,6 +14,8 @@ from typing import Any
 #: that now, keep it for later, or skip it.
 Interceptor = Callable[[Any, "partial[Any]"], Any]
 
+_OWN_ATTRIBUTES = ("_task", "_name", "_interceptor", "_assigned")
+
 
 def _do_nothing(*_: Any) -> None:
     pass
@@ -33,9 +35,16 @@ class InterceptedMethod:
     def __getattr__(self, name: str) -> Any:
         """Passes attributes on to the method, so ``task.on_failure.assert_called()`` works."""
         # copy and pickle look up attributes before these are set, which would recurse for ever.
-        if name in ("_task", "_name", "_assigned"):
+        if name in _OWN_ATTRIBUTES:
             raise AttributeError(name)
         return getattr(self._method(), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Passes assignments on too, so ``task.AsyncResult.return_value = ...`` reaches a mock."""
+        if name in _OWN_ATTRIBUTES:
+            super().__setattr__(name, value)
+        else:
+            setattr(self._method(), name, value)
 
     def _method(self) -> Any:
         """Returns the task's own method. It is not cached: annotations and tests change classes."""

@@ -1,5 +1,6 @@
 """Hooks under ``apply()``, eager mode and the test helpers, however the task has come by them."""
 
+import json
 import subprocess
 import sys
 from unittest import mock
@@ -102,6 +103,47 @@ def test_a_hook_that_is_set_on_the_task_itself_runs_under_the_locks():
     job.apply()
 
     assert heard == [step.replace("before_start", "mock") for step in RUN] + RUN
+
+
+def test_a_wrapper_around_after_return_keeps_the_locks_to_its_end():
+    job = define(*WAYS["subclass"])
+    inner = job.after_return
+
+    def wrapper(*args):
+        inner(*args)
+        heard.append("wrapper's end")
+
+    job.after_return = wrapper
+    job.apply()
+
+    assert heard[-4:] == ["after_return", "wrapper's end", "released", "postrun"]
+
+
+def test_a_mock_of_an_intercepted_method_can_be_configured_through_the_task():
+    job = define(*WAYS["subclass"])
+
+    with mock.patch.object(job, "AsyncResult"):
+        job.AsyncResult.return_value = "a result"
+        assert job.AsyncResult("id") == "a result"
+
+
+def test_a_unit_test_can_call_the_hooks_under_a_request_of_its_own():
+    job = define(*WAYS["subclass"])
+    job.push_request(id="id", called_directly=False, args=[], kwargs={}, delivery_info={"a": 1})
+
+    job.before_start("id", [], {})
+    job.after_return(states.SUCCESS, None, "id", [], {}, None)
+
+    assert heard == ["before_start", "after_return"]
+
+
+def test_an_applied_tasks_request_can_be_dumped_as_json():
+    def body(self):
+        return json.dumps(vars(self.request))
+
+    job = define({}, {"base": SingletonTask, "bind": True, **HOOKS}, body)
+
+    assert json.loads(job.apply(task_id="mine").get())["id"] == "mine"
 
 
 def test_none_switches_a_base_class_hook_off():

@@ -13,6 +13,7 @@ from typing import Any
 
 from celery import states
 from celery.backends.rpc import RPCBackend
+from celery.contrib.abortable import AbortableAsyncResult
 from celery.exceptions import TimeoutError as ResultTimeout
 from celery.result import AsyncResult, assert_will_not_block
 
@@ -37,12 +38,16 @@ class OwnResult(AsyncResult):
                 super().forget()
 
     def revoke(self, *args: Any, **kwargs: Any) -> None:
-        # Workers hear of a revoke only a moment later. It is noted in Redis first, so that this
-        # caller's very next call cannot join the revoked job.
-        with suppress(Unavailable):
-            if store := locking_store(self.app):
-                store.revoke([text_of(self.id)])
+        # Workers hear of a revoke only a moment later, which is too late for the very next call.
+        _stop_calls_from_joining(self)
         super().revoke(*args, **kwargs)
+
+
+def _stop_calls_from_joining(result: OwnResult) -> None:
+    """Notes the result's id in Redis as revoked. That stops no job: it only keeps calls from it."""
+    with suppress(Unavailable):
+        if store := locking_store(result.app):
+            store.revoke([text_of(result.id)])
 
 
 class JoinedResult(OwnResult):
@@ -169,5 +174,12 @@ def _combined(cls: Any, kind: Any) -> type:
         make = cls if make is type(result) else make
         return (load_joined_result, (make, args), *rest) if result.joined else (make, args, *rest)
 
+    def abort(result: OwnResult) -> Any:
+        """An aborted job will leave its work undone, so a later call needs a run of its own."""
+        _stop_calls_from_joining(result)
+        return cls.abort(result)
+
     attributes = {"__module__": cls.__module__, "__reduce__": reduce, "singleton_base": cls}
+    if issubclass(cls, AbortableAsyncResult):
+        attributes["abort"] = abort
     return type(cls.__name__, (cls, kind), attributes)

@@ -55,6 +55,17 @@ def test_an_abortable_job_is_aborted_through_a_joined_result(app, base):
         assert result.is_aborted()
 
 
+@pytest.mark.parametrize("base", [Before, After])
+@pytest.mark.parametrize("through", [0, 1], ids=["its own result", "a joined result"])
+def test_the_next_call_does_not_join_an_aborted_job(app, base, through):
+    job = define(app, base=base)
+    results = job.delay(), job.delay()
+
+    results[through].abort()
+
+    assert not job.delay().joined
+
+
 def test_a_result_class_keeps_its_own_arguments_and_methods(app):
     job = define(
         app, base=SingletonTask, AsyncResult=lambda task, id_: Doubled(id_, task.backend, 2)

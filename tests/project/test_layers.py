@@ -96,6 +96,7 @@ NOT_PATCHES = {
         "vars(task)[name]": "the task is an instance of this library's class",
     },
     "worker/pool/attempt.py": {"setattr(self._request": "the attribute is this library's header"},
+    "intercept.py": {"setattr(self._method()": "it passes on an assignment that the user made"},
     "pickles.py": {"setattr(module": "the module is this library's"},
     "locking/lease_table.py": {"self._close.atexit": "weakref documents that it can be set"},
     "merging/publish.py": {"result.ignored": "the result is an instance of this library's class"},

@@ -105,12 +105,16 @@ def after_return_then_release(task: Task, hook: partial[Any]) -> Any:
 
     It does not release if the user's code calls the hook while the body still runs.
     """
+    trace, (state, value, *_) = trace_of(task), (*hook.args, None, None)
+    if not (trace and trace.releases_after_return and state in (states.SUCCESS, states.FAILURE)):
+        return run_hooks.after_return(task, hook)
+    # If the hook is a wrapper that calls the task's former after_return, that call is intercepted
+    # too. It must not release, because the wrapper has yet to finish.
+    trace.releases_after_return = False
     try:
         return run_hooks.after_return(task, hook)
     finally:
-        trace, (state, value, *_) = trace_of(task), (*hook.args, None, None)
-        if trace and trace.releases_after_return and state in (states.SUCCESS, states.FAILURE):
-            release(task, trace, state, value)
+        release(task, trace, state, value)
 
 
 def _outcome_without_after_return(value: object) -> tuple[str, Exception] | None:

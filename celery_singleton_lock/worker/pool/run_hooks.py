@@ -80,19 +80,34 @@ class Trace:
         return is_alike and all(map(is_, given, own))
 
 
+class _TraceField(str):
+    """The field of a request that holds its ``Trace``.
+
+    It is a string so that users can still serialize ``vars(self.request)``. The trace has to be a
+    field, because Celery copies a request's fields into the one that it pushes for the body.
+    """
+
+    trace: Trace
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
 def trace_of(task: Task) -> Trace | None:
     """Returns the ``Trace`` of the task's current request, or None outside Celery's tracer."""
     request = task.request
     fields = vars(request)
-    if trace := fields.get("singleton_trace"):
-        return trace  # type: ignore[no-any-return]
-    # Users' tests push a request with called_directly=False so that retry() works. Such a request
-    # has no delivery_info or no kwargs, which tells it from one that the tracer has pushed.
+    if isinstance(field := fields.get("singleton_trace"), _TraceField):
+        return field.trace
+    # Users' tests push requests that look like the tracer's, so that retry() works. But only the
+    # tracer also makes the task Celery's current task before the body is called.
     has_message = request.delivery_info is not None and request.kwargs is not None
-    if fields.get("called_directly") is not False or not has_message:
+    is_delivered = fields.get("called_directly") is False and has_message
+    if not (is_delivered and task.app.current_task == task):
         return None
-    trace = request.singleton_trace = Trace(request)
-    return trace
+    field = request.singleton_trace = _TraceField()
+    field.trace = Trace(request)
+    return field.trace
 
 
 @contextmanager

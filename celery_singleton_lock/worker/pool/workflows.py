@@ -31,8 +31,8 @@ from ..patches.tasks import extra_errback
 CALLBACK, ERRBACK = "celery.singleton_workflow_succeeded", "celery.singleton_workflow_failed"
 TASKS = CALLBACK, ERRBACK
 
-#: The fields of the job's ``Message`` that the callback and the errback carry.
-_MESSAGE_FIELDS = ("task", "ttl", "call", "id", "identity", "variant", "gen", "min_interval")
+#: The fields of the job's ``Message`` that the callback and the errback carry, by these names.
+_MESSAGE_FIELDS = ("task", "ttl", "call", "id", "identity", "variant", "min_interval")
 
 
 def replace(
@@ -110,6 +110,7 @@ def _describe_run(holder: Holder, message: Message) -> dict[str, Any]:
         "record": message.record,
         "needs": [[need.name, need.limit, need.task] for need in holder.needs],
         "policy": message.policy.name,
+        "gen": message.gen,  # The run's name.
         **{name: getattr(message, name) for name in _MESSAGE_FIELDS},
     }
 
@@ -119,7 +120,8 @@ def end_spanning_job(run: dict[str, Any], outcome: Outcome) -> None:
 
     It is safe to repeat, because it releases only what that run's token still has.
     """
-    message = Message(policy=POLICIES[run["policy"]], **{n: run[n] for n in _MESSAGE_FIELDS})
+    fields = {name: run[name] for name in _MESSAGE_FIELDS}
+    message = Message(policy=POLICIES[run["policy"]], gen=run["gen"], **fields)
     needs = [Need(name, limit, task=owner) for name, limit, owner in run["needs"]]
     holder = Holder(run["token"], needs, message.ttl)
 
