@@ -51,7 +51,9 @@ def text_of(name: str, package: str = __package__) -> str:
 
 @cache
 def script(name: str, package: str = __package__) -> Script:
-    return Script.of(text_of(name, package))
+    """Each new connection sends a script's source once, so comment lines are emptied. They are not
+    removed, so that a line number in an error still counts the lines of ``text_of``."""
+    return Script.of(re.sub(r"(?m)^ *--.*$", "", text_of(name, package)))
 
 
 class ScriptRunner:

@@ -22,7 +22,7 @@ from typing import Any
 import pytest
 from kombu.transport.redis import PRIORITY_STEPS, Channel
 
-from celery_singleton_lock.worker.brokers.holding_queues import SUFFIX
+from celery_singleton_lock.worker.brokers.rabbitmq.holding_queues import SUFFIX
 from harness import Proxy, RedisServer, SentinelGroup, release_port, reserve_port
 from harness.ports import HOST
 from harness.rabbitmq import RabbitControl

@@ -4,7 +4,7 @@ which kombu asks for all the same: the count silently applies to each subscripti
 from amqp import Channel, spec
 from kombu.transport.pyamqp import Transport
 
-from celery_singleton_lock.worker.brokers import prefetch
+from celery_singleton_lock.worker.brokers.rabbitmq import prefetch
 
 _send_method = Channel.send_method
 

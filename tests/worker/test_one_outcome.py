@@ -9,7 +9,7 @@ from celery import shared_task
 from celery.signals import worker_init
 
 from celery_singleton_lock import SingletonTask
-from celery_singleton_lock.worker.brokers import rabbitmq
+from celery_singleton_lock.worker.brokers.rabbitmq import holds
 from tests.support import TIMEOUT, journal, short_lease, wait_until
 from tests.support.brokers import on_brokers
 from tests.support.deliveries import wait_until_settled
@@ -20,7 +20,7 @@ from tests.support.stories import wait_until_empty
 @worker_init.connect
 def renew_messages_early(sender, **_):
     if __name__ in sender.app.conf.imports:
-        rabbitmq._FIRST_HOLD = 1
+        holds.FIRST_HOLD = 1
 
 
 @shared_task(base=SingletonTask)

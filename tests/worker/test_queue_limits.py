@@ -14,7 +14,8 @@ from celery.signals import worker_init
 from kombu import Queue
 
 from celery_singleton_lock import SingletonTask, hold
-from celery_singleton_lock.worker.brokers import publisher, rabbitmq
+from celery_singleton_lock.worker.brokers import publisher
+from celery_singleton_lock.worker.brokers.rabbitmq import holds
 from celery_singleton_lock.worker.main import budget
 from tests.support import LONG_TTL, TIMEOUT, journal, need, wait_until
 from tests.support.brokers import on_brokers
@@ -28,7 +29,7 @@ MESSAGE_TTL = 2
 def scale_down(sender, **_):
     conf = sender.app.conf
     if __name__ in conf.imports:
-        rabbitmq._FIRST_HOLD, publisher._TIMEOUT = conf.get("test_first_hold", 0.5), 2
+        holds.FIRST_HOLD, publisher.TIMEOUT = conf.get("test_first_hold", 0.5), 2
         budget.BYTES = budget._LEAST_FOR_BODIES = conf.get("test_budget", budget.BYTES)
 
 

@@ -8,36 +8,45 @@ from typing import Any
 import kombu.transport.pyamqp
 import kombu.transport.redis
 
-from .base import Broker, Covers
-from .plain_path import warn_of_plain_path
-from .rabbitmq import RabbitBroker
-from .redis import RedisBroker
+from ..patches import kombu_amqp, kombu_redis, patches_of
+from .base import Broker, ShouldHold
+from .rabbitmq import holding_queues
+from .rabbitmq.broker import RabbitBroker
+from .rabbitmq.moved import was_moved
+from .redis.broker import RedisBroker
 
-__all__ = ["Broker", "broker_of"]
+__all__ = ["Broker", "broker_of", "holding_queues", "was_moved"]
 
 
 def broker_of(
-    consumer: Any, covers: Covers, *, lease: float, on_recovered: Callable[[str, int], None]
+    consumer: Any,
+    should_hold: ShouldHold,
+    *,
+    lease: float,
+    on_recovered: Callable[[str, int], None],
 ) -> Broker:
-    """The broker of Celery's ``consumer``. Make one in a bootstep, for all its connections.
+    """Makes the ``Broker`` for Celery's ``consumer``. A bootstep makes one for all its connections.
 
-    ``covers`` is shown each kombu message before Celery is, and says whether to hold it. It must
-    be cheap and must not raise.
+    ``should_hold`` is called with each kombu message before Celery sees it. It must be cheap and
+    must not raise.
 
-    A worker that has been silent for ``lease`` seconds is dead, and its messages are back within
-    5 s more. On Redis another worker sees to that, and calls ``on_recovered`` with the dead one's
-    name and their number. That call comes from a background thread, or from a greenlet.
+    The other two arguments are for Redis. A worker that has been silent there for ``lease`` seconds
+    counts as dead, and within 5 s more another worker gives its messages back. That worker then
+    calls ``on_recovered`` with the dead worker's name and the number of messages, from a background
+    thread or a greenlet.
     """
-    transport = consumer.conninfo.transport
-    # Only the class tells: other packages' transports give the same ``driver_type`` as kombu's.
+    transport, patches = consumer.conninfo.transport, patches_of(consumer.controller)
+    # The class decides, because other packages' transports report kombu's ``driver_type`` too.
     if isinstance(transport, kombu.transport.pyamqp.Transport):
-        if not (reason := RabbitBroker.unsupported(consumer)):
-            return RabbitBroker(consumer, covers)
+        if patches.apply(kombu_amqp.check_private_names):
+            return RabbitBroker(consumer, should_hold)
     elif isinstance(transport, kombu.transport.redis.Transport):
-        if not (reason := RedisBroker.unsupported(consumer)):
-            return RedisBroker(consumer, covers, lease, on_recovered)
+        if patches.apply(kombu_redis.check_transport, consumer.conninfo):
+            return RedisBroker(consumer, should_hold, lease, on_recovered)
     else:
         name = f"{type(transport).__module__}.{type(transport).__name__}"
-        reason = f"its transport, {name}, is not kombu's own for Redis or RabbitMQ"
-    warn_of_plain_path(reason)
-    return Broker(consumer, covers)
+        patches.failures["the broker's transport"] = (
+            f"{name} is not kombu's own for Redis or RabbitMQ"
+        )
+    patches.warn_of_failures()
+    return Broker(consumer, should_hold)

@@ -7,161 +7,176 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache, partial
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, ParamSpec
 
-import kombu
 from celery.bootsteps import RUN
 
 from ...runtime import report
+from ..patches import Patch, kombu_messages, mutexes, patches_of
+from ..patches.kombu_messages import AckReceiver, KombuMessage
 from .copies import Copy
 from .publisher import OnOutcome, Publisher
 
-#: A ``kombu.Message``.
-Message = Any
-Covers = Callable[[Message], bool]
-#: How a hold ends. "reject" and "requeue" are Celery's, and mean what they mean without us.
+P = ParamSpec("P")
+
+#: Says whether a message that has just arrived is one that the worker should hold.
+ShouldHold = Callable[[KombuMessage], bool]
+#: How a hold ends. "give_back" is the library's own return of a message. "reject" and "requeue" are
+#: ``message.reject()`` without and with ``requeue``, and do what they do in plain Celery.
 Ending = Literal["acknowledge", "give_back", "reject", "requeue"]
+
+#: The channel of a message whose hold has ended. It ignores a late ``ack()`` or ``reject()``.
+_ENDED = AckReceiver(lambda tag, ending: None)
 
 
 class Broker:
-    """A worker's side of its broker. This class itself is for those that hold nothing, like SQS.
+    """A worker's side of its broker. This class itself is the plain path, which holds no message
+    and is used for brokers such as SQS. Its subclasses for Redis and RabbitMQ hold messages.
 
-    A covered message is *held* from its delivery until it is acknowledged, rejected or given back.
-    Celery's own ``message.ack()`` and ``message.reject()`` end a hold too. Once a hold has ended,
-    all of these do nothing, so a late one cannot hit a new delivery of the same message.
+    A message that ``should_hold`` accepts is held from its delivery until it is acknowledged,
+    rejected or given back. Celery's own ``message.ack()`` and ``message.reject()`` end a hold too.
+    Once a hold has ended, all of these do nothing, so that a late call cannot affect a new delivery
+    of the same message.
 
     A bootstep that requires ``Tasks`` calls ``start``, ``stop`` and ``close``. Any thread or
     greenlet of the main process may call the rest, except a signal handler and a thread of
-    ``threads.repeat``. What a pool's thread asks for is done in order on the loop's next turn.
-    Nothing raises because the broker is down.
+    ``threads.repeat``. A call from a pool's thread is carried out, in order, on the next turn of
+    Celery's loop. None of these calls raises because the broker is down.
     """
 
-    #: Whether messages can wait here. If not, only ``acknowledge`` and ``replace_with_copy`` act.
+    #: Whether this worker holds messages. A subclass that has to take the plain path sets it to
+    #: False. Then only ``acknowledge`` and ``replace_with_copy`` act on newly delivered messages.
     holds = False
     _publisher_class = Publisher
 
-    def __init__(self, consumer: Any, covers: Covers) -> None:
-        self._consumer, self._covers = consumer, covers
+    def __init__(self, consumer: Any, should_hold: ShouldHold) -> None:
+        self._consumer, self._should_hold = consumer, should_hold
         self._publisher = self._publisher_class(consumer.app)
-        #: By delivery tag, in the order of arrival.
-        self._held: dict[Any, Message] = {}
+        #: The held messages by delivery tag, in the order of their arrival.
+        self._held: dict[Any, KombuMessage] = {}
         self._channel: Any = None
-        self._proxy = ChannelProxy(self._end_by_tag)
+        #: The channel of every held message, which turns its ``ack()`` into the end of its hold.
+        self._ack_receiver = AckReceiver(self._end_by_tag)
+        #: Guards this object and its channel. A thread that needs both takes the mutex of
+        #: ``main/waiters.py`` first, so nothing that runs under this one may call into the line.
         self._mutex = threading.RLock()
-        self._errands: deque[Callable[[], None]] = deque()
-        #: The thread of Celery's loop. None from ``stop`` to the next ``start``.
+        #: What other threads have asked for, and Celery's loop has yet to carry out.
+        self._loop_calls: deque[Callable[[], None]] = deque()
+        #: The id of the thread that runs Celery's loop. None from ``stop`` to the next ``start``.
         self._loop_thread: int | None = None
-
-    @classmethod
-    def unsupported(cls, consumer: Any) -> str | None:
-        """Why this class cannot hold the messages of that consumer, or None if it can."""
-        return None
+        self._patches = patches_of(consumer.controller)
+        #: A patch that has failed would fail on the next connection too, so this is never reset.
+        self._patch_has_failed = False
+        self._apply(kombu_messages.check_message_class)
+        self._apply(kombu_messages.notice_bypass, consumer, self._bypassed)
 
     # For the bootstep
 
     def start(self) -> None:
-        """Call from the step's ``start``: there is a new connection, which is not paused."""
+        """Call this from the step's ``start``. Celery has a new connection, and will consume next.
+        A ``pause`` does not carry over from the connection before."""
         with self._mutex:
-            self._channel = channel = self._consumer.task_consumer.channel
-            self._loop_thread = threading.get_ident()
-            channel.basic_consume = partial(self._consume, channel.basic_consume)
-            # Messages are converted on arrival here, and kombu would convert them a second time.
-            convert = channel.message_to_python
-            channel.message_to_python = lambda raw: (
-                raw if isinstance(raw, kombu.Message) else convert(raw)
-            )
+            tasks = self._consumer.task_consumer
+            self._channel, self._loop_thread = tasks.channel, threading.get_ident()
+            self._apply(kombu_messages.intercept_deliveries, tasks, self._deliver)
             self._connected()
 
-    def stop(self, running: Iterable[Message] = ()) -> None:
-        """Call from the step's ``stop``. Gives back every held message but ``running``, in order.
+    def stop(self, running: Iterable[KombuMessage] = ()) -> None:
+        """Call this from the step's ``stop``. It gives back, in order, every held message except
+        ``running``, which are the messages of the jobs in the pool.
 
-        Celery calls that step when a connection is lost, and at a shutdown before the pool drains.
-        From here on an acknowledgement is sent at once, since no loop runs during the drain.
+        Celery stops the step when a connection is lost, and at a shutdown before the pool drains.
+        From here on any thread sends its acknowledgement itself, since no loop runs any more.
 
-        After a lost connection, ``running`` stay held on Redis and take no room in the next
-        window. RabbitMQ has already requeued them: they are no longer held, and copies will come.
-        Beware that ``pool.flush()`` has just made prefork forget jobs that still run: on Celery 5.5
-        all, and later those not yet accepted. Their requests never hear of their end.
+        After a lost connection, ``running`` stay held on Redis, and take no prefetch slot of the
+        next connection. RabbitMQ has already requeued them, so there they are no longer held, and
+        copies of them will be delivered.
         """
         with self._mutex:
             if self._loop_thread is not None:
                 self._loop_thread = None
                 self._stop_fetching(lost=self._consumer.blueprint.state == RUN)
-            self._run_errands()
+            self._run_loop_calls()
             kept = set(running)
             self._end([each for each in self._held.values() if each not in kept], "give_back")
 
     def close(self) -> None:
-        """Call from the step's ``shutdown``, which follows the drain. Gives back what is left."""
+        """Call this from the step's ``shutdown``, after the pool has drained. It gives back every
+        message that is still held, and waits for the copies that are being published."""
         self.stop()
         self._publisher.wait()
         self._publisher.close()
 
     @contextmanager
     def away_from_the_loop(self) -> Iterator[None]:
-        """Lets this thread act for the loop, which must be parked in a job all the while."""
+        """Lets the calling thread use the connection as if it were Celery's loop. This is for the
+        solo pool: the real loop must be inside a job, and stay there until the block ends."""
         with self._mutex:
             loop_thread, self._loop_thread = self._loop_thread, threading.get_ident()
             try:
-                self._show_life()
-                self._run_errands()
+                self._send_heartbeat()
+                self._run_loop_calls()
                 yield
             finally:
                 self._loop_thread = loop_thread
 
+    def is_in_use(self) -> bool:
+        """Whether the calling thread is already inside a method of this object. A signal handler
+        asks this, because it must not use a broker whose work it has interrupted."""
+        return mutexes.is_held_by_this_thread(self._mutex)
+
     # For messages
 
-    def is_in_use(self) -> bool:
-        """Whether this thread is in the middle of a call here, which a signal has interrupted."""
-        return bool(self._mutex._is_owned())  # type: ignore[attr-defined]
-
-    def has(self, message: Message) -> bool:
-        """Whether it is held. A covered one never is if it came from a Redis ``Broadcast``."""
+    def has(self, message: KombuMessage) -> bool:
+        """Whether the message is held. One from a fanout exchange on Redis never is, because it has
+        no list to go back to."""
         return self._held.get(message.delivery_tag) is message
 
-    def may_hold_until(self, message: Message, arrived_at: float) -> float:
-        """Until when a held message may stay, by ``time.monotonic()``. The answer can get later.
+    def may_hold_until(self, message: KombuMessage, arrived_at: float) -> float:
+        """The ``time.monotonic()`` until which a held message is safe from the broker's limits. Ask
+        again at that time, as the answer can get later.
 
-        After that, give back a waiting one. For a running job's, call ``replace_with_copy``.
+        After that time the caller must give back a waiting job's message, and must call
+        ``replace_with_copy`` for a running job's.
         """
         return math.inf
 
-    def set_aside(self, message: Message) -> None:
-        """From now on it takes no room in the prefetch window. Saying so twice does no harm.
+    def set_aside(self, message: KombuMessage) -> None:
+        """Frees a held message's prefetch slot, so that the worker can fetch another in its place.
+        A second call does nothing.
 
-        Celery's ``qos.value`` stays as it is. So do not set aside a message whose countdown still
-        runs, as Celery has made room for that. ``worker_disable_prefetch`` counts requests, not
-        messages: a waiter must also leave ``state.reserved_requests``.
+        Celery's ``qos.value`` stays as it is. Do not call this for a message whose countdown still
+        runs, as Celery has already raised that value for it. ``worker_disable_prefetch`` counts
+        requests and not messages, so a waiting request must also leave ``state.reserved_requests``.
         """
-        self._on_loop(lambda: self._move(message, aside=True) if self.has(message) else None)
+        self._on_loop(lambda: self._set_slot(message, False) if self.has(message) else None)
 
-    def take_up(self, message: Message) -> None:
-        """Undoes ``set_aside``. There is no need to before a hold ends.
+    def take_up(self, message: KombuMessage) -> None:
+        """Has a held message take a prefetch slot again. There is no need to before a hold ends.
 
-        With per-consumer prefetch, the room that was made for it is not taken away again.
+        Where RabbitMQ's prefetch count applies to each subscription, the worker keeps the extra
+        room that it has already asked for.
         """
-        self._on_loop(lambda: self._move(message, aside=False) if self.has(message) else None)
+        self._on_loop(lambda: self._set_slot(message, True) if self.has(message) else None)
 
-    def can_drop_body(self, message: Message) -> bool:
-        """False if it would need its body to be given back safely. Give it back instead: it then
-        returns as a message that does not."""
+    def can_drop_body(self, message: KombuMessage) -> bool:
+        """False if the message can only be given back safely as a copy, which needs its body. To
+        save memory, give it back now: the body of the copy that returns can be dropped."""
         return True
 
-    def drop_body(self, message: Message) -> None:
+    def drop_body(self, message: KombuMessage) -> None:
         """Frees a held message's body, headers and properties. The broker still has them all.
 
-        It can then do everything but ``replace_with_copy``. Celery's ``Request`` has references of
-        its own to all three, so let go of that.
+        Every method here but ``replace_with_copy`` still works for the message. Celery's
+        ``Request`` refers to all three as well, so the caller must let go of the request.
         """
         if self.has(message):
-            message.body = message._decoded_cache = None
-            message.headers = message.properties = message.delivery_info = None
-            message.content_type = message.content_encoding = None
-            message.__dict__ = _without_body(message.singleton_queue)
+            kombu_messages.drop_body(message, message.singleton_queue)
 
-    def acknowledge(self, message: Message) -> None:
-        """Removes it from the broker. ``Request.acknowledge()`` can wait for the end of a drain.
+    def acknowledge(self, message: KombuMessage) -> None:
+        """Removes the message from the broker, also during a shutdown. ``Request.acknowledge()``
+        leaves that to the loop, which does not run while the pool drains.
 
         Still call that afterwards: it is what restores Celery's prefetch count after a reconnect.
         """
@@ -169,28 +184,26 @@ class Broker:
 
     def confirm_acknowledgements(self, then: Callable[[], None]) -> None:
         """Calls ``then``, in any thread, once the broker has carried out each ``acknowledge`` so
-        far. If the connection is lost first, it may never be called."""
+        far. It may never be called if the connection is lost first, and on the plain path."""
         self._on_loop(partial(self._confirm, then))
 
-    def give_back(self, messages: Iterable[Message]) -> None:
+    def give_back(self, messages: Iterable[KombuMessage]) -> None:
         """Has held messages delivered again, in the given order and ahead of their queues' backlog.
 
         This worker can get them again, unless it is paused.
         """
         self._on_loop(partial(self._end, list(messages), "give_back"))
 
-    def send_to_back(self, messages: Iterable[Message]) -> None:
-        """Gives messages back so that they are delivered after those of every earlier call here.
-
-        A backlog that is returned in many parts thus keeps its order.
-        """
+    def send_to_back(self, messages: Iterable[KombuMessage]) -> None:
+        """Gives messages back so that they are delivered after those of every earlier call of this
+        method. A backlog that is returned in many parts thus keeps its order."""
         self.give_back(messages)
 
     def pause(self) -> None:
         """Fetches nothing until ``resume``, not even what is given back after this call.
 
-        Messages that were already on their way still arrive. So do those of a queue that RabbitMQ
-        would delete with its last consumer.
+        Messages that were already on their way still arrive. So do those of an ``auto_delete``
+        queue on RabbitMQ, which would be deleted if this worker stopped consuming it.
         """
         self._on_loop(partial(self._set_paused, True))
 
@@ -198,12 +211,16 @@ class Broker:
         self._on_loop(partial(self._set_paused, False))
 
     def replace_with_copy(
-        self, message: Message, headers: Mapping[str, Any], then: OnOutcome, countdown: float = 0
+        self,
+        message: KombuMessage,
+        headers: Mapping[str, Any],
+        then: OnOutcome,
+        countdown: float = 0,
     ) -> None:
-        """Publishes a copy of a covered message in the background, with ``headers`` merged in, and
+        """Publishes a copy of the message in the background, with ``headers`` merged in, and
         acknowledges the original once the broker has confirmed the copy.
 
-        ``then`` hears whether it has. After a failure, a copy may arrive all the same.
+        ``then`` is told whether the broker has. After a failure, a copy may arrive all the same.
         """
 
         def conclude(is_confirmed: bool) -> None:
@@ -211,132 +228,148 @@ class Broker:
                 self._acknowledge_copied(message)
             then(is_confirmed)
 
-        if message.singleton_queue is None:
+        if getattr(message, "singleton_queue", None) is None:  # There is no queue to publish to.
             then(False)
         else:
             self._publish(self._copy_of(message, headers, countdown), conclude)
 
-    # What a broker that holds messages fills in. Each runs under the mutex.
+    # What a subclass that holds messages fills in
 
     def _connected(self) -> None:
-        pass
+        """Sets up the new connection in ``self._channel``, before Celery consumes from it."""
 
-    def _show_life(self) -> None:
-        pass
+    def _send_heartbeat(self) -> None:
+        """Keeps the connection open while a solo job keeps Celery's loop from doing so."""
 
-    def _arrived(self, message: Message, queue: str, wanted: bool) -> bool:
-        """Sees each delivery, and calls ``_hold`` if ``wanted``. False keeps it from Celery."""
+    def _arrived(self, message: KombuMessage, queue: str, should_hold: bool) -> bool:
+        """Is called for each delivery that needs an acknowledgement, and calls ``_hold`` if
+        ``should_hold``. It returns whether Celery is to be given the message now."""
         return True
 
-    def _move(self, message: Message, aside: bool) -> None:
-        pass
+    def _set_slot(self, message: KombuMessage, takes_slot: bool) -> None:
+        """Sets whether a held message counts against the prefetch count."""
 
-    def _ended(self, messages: list[Message], ending: Ending) -> None:
-        pass
+    def _ended(self, messages: list[KombuMessage], ending: Ending) -> None:
+        """Tells the broker how these holds have ended. The messages have left ``_held``."""
 
     def _confirm(self, then: Callable[[], None]) -> None:
-        pass
+        """Carries out ``confirm_acknowledgements``."""
 
-    def _copy_of(self, message: Message, headers: Mapping[str, Any], countdown: float) -> Copy:
+    def _copy_of(self, message: KombuMessage, headers: Mapping[str, Any], countdown: float) -> Copy:
+        """The copy that ``replace_with_copy`` publishes."""
         return Copy.of(message, message.singleton_queue, headers, countdown)
 
-    def _acknowledge_copied(self, message: Message) -> None:
+    def _acknowledge_copied(self, message: KombuMessage) -> None:
+        """Acknowledges the original once the copy of ``replace_with_copy`` is confirmed."""
         self._acknowledge(message)
 
     def _set_paused(self, paused: bool) -> None:
-        pass
+        """Carries out ``pause`` and ``resume``."""
 
     def _stop_fetching(self, lost: bool) -> None:
-        """Unless the connection is lost, this returns once no message is on its way."""
+        """The first part of ``stop``. At a shutdown it returns once no message is on its way to
+        this worker. ``lost`` is true if there is no shutdown, and the connection is lost."""
 
-    # The table
+    # The plain path
 
-    def _consume(self, basic_consume: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        """Only here is it known which queue a message comes from."""
-        if (callback := options.get("callback")) == self._consumer.task_consumer._receive_callback:
-            options["callback"] = partial(
-                self._deliver, callback, options["queue"], not options["no_ack"]
+    def _apply(self, patch: Patch[P], *args: P.args, **kwargs: P.kwargs) -> bool:
+        """Installs a patch. If that fails, it takes the plain path and returns False."""
+        if self._patches.apply(patch, *args, **kwargs):
+            return True
+        self._patch_failed(patch, self._patches.failures[patch.name])
+        return False
+
+    def _patch_failed(self, patch: Patch[...], cause: str) -> None:
+        """Takes the plain path for the rest of the worker's life."""
+        self._patch_has_failed = True
+        self._take_plain_path(patch.name, cause)
+
+    def _take_plain_path(self, part: str, cause: str) -> None:
+        """Holds no further message, and warns that this ``part`` of the worker cannot be used.
+        Messages that are already held stay so."""
+        self.holds = False
+        self._patches.failures.setdefault(part, cause)
+        self._patches.warn_of_failures()
+
+    def _bypassed(self, message: KombuMessage) -> None:
+        """Celery is about to get a message that has not passed through ``_deliver``."""
+        with self._mutex:
+            tasks = self._consumer.task_consumer
+            message.singleton_queue = kombu_messages.find_queue_of(tasks, message)
+            self._patch_failed(
+                kombu_messages.intercept_deliveries, "kombu delivers messages without calling it"
             )
-        return basic_consume(*args, **options)
+
+    # The table of held messages
 
     def _deliver(self, to_celery: Callable[..., Any], queue: str, acks: bool, raw: Any) -> None:
+        """Kombu calls this for each message of Celery's task consumer, in place of ``to_celery``.
+        ``acks`` is false for a queue whose messages are never acknowledged, and so never held."""
         message = self._channel.message_to_python(raw)
+        # On Redis a fanout queue has no list, so nothing can be given back or published to it.
         is_fanout = queue in getattr(self._channel, "active_fanout_queues", ())
-        message.singleton_queue = None if is_fanout else queue  # On Redis that has no list.
+        message.singleton_queue = None if is_fanout else queue
         with self._mutex:
-            passes = not acks or self._arrived(message, queue, self._wants(message))
-            too_late = self._loop_thread is None and self.has(message)
-        if passes and not too_late:
+            is_for_celery = not acks or self._arrived(message, queue, self._is_to_be_held(message))
+            will_be_given_back = self._loop_thread is None and self.has(message)
+        if is_for_celery and not will_be_given_back:
             to_celery(message)
 
-    def _wants(self, message: Message) -> bool:
-        """Whatever arrives during ``stop`` is held too, to be given back with the rest."""
-        return self._loop_thread is None or self._covers(message)
+    def _is_to_be_held(self, message: KombuMessage) -> bool:
+        """Any message that arrives during ``stop`` is held, even an ordinary task's, so that
+        ``stop`` gives it back in order with the rest."""
+        return self.holds and (self._loop_thread is None or self._should_hold(message))
 
-    def _hold(self, message: Message) -> None:
-        if earlier := self._held.get(message.delivery_tag):  # Redis keeps a tag at redelivery.
+    def _hold(self, message: KombuMessage) -> None:
+        # On Redis a message keeps its tag when it is delivered again, even to the same worker.
+        if earlier := self._held.get(message.delivery_tag):
             self._forget(earlier)
         self._held[message.delivery_tag] = message
-        message.channel = self._proxy
+        kombu_messages.set_channel(message, self._ack_receiver)
 
-    def _forget(self, message: Message) -> None:
+    def _forget(self, message: KombuMessage) -> None:
+        """Removes a message from the table of held ones, and sends nothing to the broker."""
         del self._held[message.delivery_tag]
-        message.channel = _ENDED
+        kombu_messages.set_channel(message, _ENDED)
 
-    def _end(self, messages: list[Message], ending: Ending) -> None:
+    def _end(self, messages: list[KombuMessage], ending: Ending) -> None:
+        """Ends the hold of each of these messages that is still held."""
         if held := [message for message in dict.fromkeys(messages) if self.has(message)]:
             for message in held:
                 self._forget(message)
             self._ended(held, ending)
 
     def _end_by_tag(self, tag: Any, ending: Ending) -> None:
+        """Celery has called ``ack()`` or ``reject()`` on the held message with this tag."""
         if message := self._held.get(tag):
             self._on_loop(partial(self._end, [message], ending))
 
-    def _acknowledge(self, message: Message) -> None:
+    def _acknowledge(self, message: KombuMessage) -> None:
         if self.has(message):
             self._end([message], "acknowledge")
-        elif message.channel is not _ENDED and not message.acknowledged:  # It was never held.
+        elif message.channel is not _ENDED and not message.acknowledged:
+            # The message is not held, as on the plain path, so kombu acknowledges it. Celery will
+            # call its ``ack()`` too, which must then do nothing.
             message.ack_log_error(report.logger, self._consumer.connection_errors)
-            message.channel, message._state = _ENDED, "RECEIVED"  # Celery may acknowledge it too.
+            kombu_messages.set_channel(message, _ENDED)
+            kombu_messages.allow_another_ack(message)
 
     def _publish(self, copy: Copy, then: OnOutcome) -> None:
+        """Publishes the copy in the background, and calls ``then`` on Celery's loop."""
         self._publisher.publish(copy, lambda outcome: self._on_loop(partial(then, outcome)))
 
-    def _on_loop(self, errand: Callable[[], None]) -> None:
-        """An AMQP connection is not safe for threads, and the loop has to notice new room."""
+    def _on_loop(self, call: Callable[[], None]) -> None:
+        """Makes the call under the mutex, after all earlier ones. While Celery's event loop runs in
+        another thread, the call is left to that thread: an AMQP connection is not safe for threads,
+        and a loop that sleeps would not notice a freed prefetch slot."""
         with self._mutex:
-            self._errands.append(errand)
+            self._loop_calls.append(call)
             if self._consumer.hub and self._loop_thread not in (None, threading.get_ident()):
-                self._consumer.hub.call_soon(self._run_errands)
+                self._consumer.hub.call_soon(self._run_loop_calls)
             else:
-                self._run_errands()
+                self._run_loop_calls()
 
-    def _run_errands(self) -> None:
+    def _run_loop_calls(self) -> None:
         with self._mutex:
-            while self._errands:
-                self._errands.popleft()()
-
-
-@cache
-def _without_body(queue: str) -> dict[str, Any]:
-    """The attributes that are left of each such message of that queue, and no longer change."""
-    return {"_raw": None, "singleton_queue": queue}
-
-
-class ChannelProxy:
-    """Takes the place of a held message's channel, to get its ``ack()`` and ``reject()``."""
-
-    no_ack_consumers = None
-
-    def __init__(self, end: Callable[[Any, Ending], None]) -> None:
-        self._end = end
-
-    def basic_ack(self, tag: Any, multiple: bool = False) -> None:
-        self._end(tag, "acknowledge")
-
-    def basic_reject(self, tag: Any, requeue: bool = False) -> None:
-        self._end(tag, "requeue" if requeue else "reject")
-
-
-_ENDED = ChannelProxy(lambda tag, ending: None)
+            while self._loop_calls:
+                self._loop_calls.popleft()()

@@ -8,20 +8,18 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import count
 from time import monotonic
 from typing import Any
 
 from ...runtime import report, threads
+from ..patches import kombu_pubsub
 from .copies import Copy
 
 #: Seconds to wait for each answer of the broker.
-_TIMEOUT = 5
-#: Seconds between tries at a broker that has stopped taking messages.
+TIMEOUT = 5
+#: After a failure, the seconds between tries to find out whether the broker has recovered.
 _TRY_AGAIN = 2
-#: Seconds after which a connection that has had no answer is replaced, as its link may be dead.
-_LONGEST_SILENCE = 30
-#: This many copies are sent before their confirmations are awaited.
+#: The most copies that are sent before their callers are told the outcomes.
 _BATCH = 500
 
 #: Is told whether the broker has confirmed the copy.
@@ -29,9 +27,10 @@ OnOutcome = Callable[[bool], None]
 
 
 class Publisher:
-    """Has a connection of its own, since those in Celery's pool do not ask for confirmation.
+    """Publishes each copy once, and reports whether the broker has confirmed it.
 
-    Its thread, which is a greenlet under gevent and eventlet, starts with the first copy.
+    It has a connection of its own, since those in Celery's pool do not ask for confirmation. Its
+    thread, which is a greenlet under gevent and eventlet, starts with the first copy.
     """
 
     def __init__(self, app: Any) -> None:
@@ -40,10 +39,11 @@ class Publisher:
         self._unsent: deque[tuple[Copy, OnOutcome]] = deque()
         self._changed = threading.Condition()
         self._has_started = self._closed = False
-        #: How many copies have had no outcome yet, and when the last one had its outcome.
+        #: For ``wait``: how many copies have had no outcome yet, and when the last batch ended.
         self._unfinished, self._progress_at = 0, 0.0
         #: False from a failure until the broker is seen to take messages again. Meanwhile every
-        #: copy fails at once, and none is left in a socket to arrive when it is no longer wanted.
+        #: copy fails at once, unsent. A broker in an alarm would otherwise read the copies from the
+        #: socket when the alarm ends, long after their callers were told that they had failed.
         self.is_working = True
         #: While it is not working, when to find out next whether the broker has recovered.
         self._try_at = 0.0
@@ -61,9 +61,10 @@ class Publisher:
                 threads.start(self._run, "publisher")
 
     def wait(self) -> None:
-        """Returns once each copy has had its outcome, or none has for longer than a timeout."""
+        """Returns once every copy has had its outcome. It gives up if the thread finishes no batch
+        for longer than the broker is given to answer."""
         with self._changed:
-            while self._unfinished and (left := self._progress_at + _TIMEOUT + 1 - monotonic()) > 0:
+            while self._unfinished and (left := self._progress_at + TIMEOUT + 1 - monotonic()) > 0:
                 self._changed.wait(left)
 
     def close(self) -> None:
@@ -89,18 +90,19 @@ class Publisher:
         self._disconnect()
 
     def _send(self, copies: Sequence[Copy]) -> set[int]:
-        """The positions of those that the broker has confirmed."""
+        """Publishes the copies, and returns the positions in ``copies`` of those that the broker
+        has confirmed. It logs the others."""
         confirmed, cause = set[int](), "it refused them"
         while left := [position for position in range(len(copies)) if position not in confirmed]:
             was_connected = self._connection is not None
             try:
                 self._connection = self._connection or self._connect()
-                for each in self._confirmations([copies[position] for position in left]):
+                for each in self._publish_all([copies[position] for position in left]):
                     confirmed.add(left[each])
             except Exception as error:  # Each transport has errors of its own.
                 self._disconnect()
                 if was_connected and not isinstance(error, TimeoutError):
-                    continue  # The connection may have died unnoticed while it was idle.
+                    continue  # The connection may have died while idle, so a new one gets a try.
                 self.is_working, cause = False, type(error).__name__
                 self._try_at = monotonic() + _TRY_AGAIN
             break
@@ -110,7 +112,8 @@ class Publisher:
         return confirmed
 
     def _connect(self, *, confirm_each: bool = True) -> Any:
-        timeouts = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), _TIMEOUT)
+        """With ``confirm_each``, a publish over AMQP waits until the broker has confirmed it."""
+        timeouts = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), TIMEOUT)
         options = {**timeouts, **self._app.conf.broker_transport_options}
         options["confirm_publish"] = confirm_each
         connection = self._app.connection_for_write(transport_options=options)
@@ -120,79 +123,18 @@ class Publisher:
         connection, self._connection = self._connection, None
         if connection:
             with suppress(Exception):
-                connection.collect(socket_timeout=_TIMEOUT)
+                connection.collect(socket_timeout=TIMEOUT)
 
-    def _confirmations(self, copies: Sequence[Copy]) -> Iterator[int]:
+    def _publish_all(self, copies: Sequence[Copy]) -> Iterator[int]:
         """Publishes the copies, and yields the position of each that the broker has taken."""
         if self._connection.transport.driver_type == "gcpubsub":
-            _await_each_publish(self._connection.default_channel.publisher)
+            client = self._connection.default_channel.publisher
+            kombu_pubsub.await_each_publish.install(client, TIMEOUT)
         for position, copy in enumerate(copies):
-            copy.publish(self._connection, _TIMEOUT)
+            copy.publish(self._connection, TIMEOUT)
             yield position
 
     def _has_recovered(self) -> bool:
-        """Only the next copy can tell."""
-        return True
-
-
-def _await_each_publish(client: Any) -> None:
-    """Google's client only buffers a message, and kombu discards the future that tells its fate."""
-    publish = partial(type(client).publish, client)
-    client.publish = lambda *args, **options: publish(*args, **options).result(_TIMEOUT)
-
-
-class AmqpPublisher(Publisher):
-    """Sends a whole batch before it waits, as RabbitMQ confirms a message once it is on disk."""
-
-    def _connect(self, *, confirm_each: bool = False) -> Any:
-        connection = super()._connect(confirm_each=confirm_each)
-        channel = connection.default_channel
-        channel.confirm_select()
-        self._numbers = count(1)
-        #: By the number that AMQP gives it, each publish that the broker has yet to answer.
-        self._unanswered: dict[int, int] = {}
-        self._taken: deque[int] = deque()
-        self._missing_queues: set[str] = set()
-        channel.events["basic_ack"].add(partial(self._answered, True))
-        channel.events["basic_nack"].add(partial(self._answered, False))
-        channel.events["basic_return"].add(self._returned)
-        return connection
-
-    def _answered(self, is_taken: bool, number: int, and_all_before: bool) -> None:
-        numbers = [n for n in self._unanswered if n <= number] if and_all_before else [number]
-        positions = [self._unanswered.pop(each) for each in numbers]
-        self._taken.extend(positions if is_taken else ())
-
-    def _returned(self, error: Exception, exchange: str, queue: str, message: Any) -> None:
-        """RabbitMQ returns a message for a queue that does not exist, and then confirms it."""
-        self._missing_queues.add(queue)
-
-    def _confirmations(self, copies: Sequence[Copy]) -> Iterator[int]:
-        self._missing_queues.clear()
-        for position, copy in enumerate(copies):
-            self._unanswered[next(self._numbers)] = position
-            copy.publish(self._connection, _TIMEOUT)
-        while self._taken or self._unanswered:
-            if not self._taken:
-                self._connection.drain_events(timeout=_TIMEOUT)
-            elif copies[position := self._taken.popleft()].queue not in self._missing_queues:
-                yield position
-
-    def _has_recovered(self) -> bool:
-        """Asks with a message for no queue. In an alarm the answer comes when that ends, so one
-        connection waits for it, where many would pile up on the server."""
-        try:
-            if not self._connection:
-                self._connection = self._connect()
-                self._unanswered[next(self._numbers)] = 0
-                self._asked_at = monotonic()
-                Copy("", b"", "text/plain", None, None, {}, {}).publish(self._connection, _TIMEOUT)
-            while self._unanswered:
-                self._connection.drain_events(timeout=0.1)
-        except Exception as error:
-            is_waiting = isinstance(error, TimeoutError) and self._connection
-            if not is_waiting or monotonic() > self._asked_at + _LONGEST_SILENCE:
-                self._disconnect()
-            return False
-        self._taken.clear()
+        """Whether the broker takes messages again after a failure. Most brokers can only be asked
+        by publishing, so this says yes, and the next copy finds out."""
         return True

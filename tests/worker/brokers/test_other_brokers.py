@@ -5,8 +5,8 @@ from concurrent.futures import Future
 import kombu
 import pytest
 
-from celery_singleton_lock.worker.brokers import publisher
 from celery_singleton_lock.worker.brokers.copies import Copy
+from celery_singleton_lock.worker.patches import kombu_pubsub
 from tests.worker.brokers.probe import SETTINGS, arrivals, ask, replace_with_copy, send_waiters
 
 
@@ -46,7 +46,7 @@ def test_a_copy_on_pub_sub_is_confirmed_only_by_its_future():
             return future
 
     client = Client()
-    publisher._await_each_publish(client)
+    kombu_pubsub.await_each_publish.install(client, 1)
 
     with pytest.raises(PermissionError):
         client.publish()

@@ -7,6 +7,7 @@ from kombu import Queue
 
 from celery_singleton_lock.worker.brokers import publisher
 from celery_singleton_lock.worker.brokers.copies import Copy
+from celery_singleton_lock.worker.brokers.rabbitmq.publisher import AmqpPublisher
 from tests.support import TIMEOUT, wait_until
 from tests.support.brokers import on_brokers
 
@@ -25,7 +26,7 @@ def test_it_recovers_while_copies_keep_coming(broker, monkeypatch):
     with app.connection_for_write() as connection:
         Queue("copies")(connection.default_channel).queue_declare()
         is_amqp = connection.transport.driver_type == "amqp"
-    copies = (publisher.AmqpPublisher if is_amqp else publisher.Publisher)(app)
+    copies = (AmqpPublisher if is_amqp else publisher.Publisher)(app)
     try:
         broker.proxy.refuse()
         assert not is_confirmed()

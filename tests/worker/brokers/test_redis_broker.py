@@ -212,7 +212,7 @@ KOMBUS_BASIC_CONSUME = kombu_redis.Channel.basic_consume
     [
         ("ConnectsOtherwise", None),
         ("StoresElsewhere", "replaces kombu's Channel._put"),
-        ("IgnoresPatches", "qos.can_consume of Channel ignores its replacement"),
+        ("IgnoresPatches", "can_consume of QoS cannot be replaced"),
         ("FilesOtherwise", "without calling QoS.append"),
     ],
 )

@@ -9,8 +9,8 @@ from pathlib import Path
 import kombu
 import pytest
 
-from celery_singleton_lock.worker.brokers import registry as registry_module
-from celery_singleton_lock.worker.brokers.registry import Registry
+from celery_singleton_lock.worker.brokers.redis import registry as registry_module
+from celery_singleton_lock.worker.brokers.redis.registry import Registry
 from harness import Proxy
 from tests.support import LONG_TTL, TIMEOUT, wait_until
 from tests.support.records import logged
@@ -109,12 +109,12 @@ def test_a_full_server_takes_every_write(connect, client, caplog):
     for tag in ("given back", "running"):
         registry.add(message(tag), "celery")
     registry.give_back({"given back": None}, "front")
-    registry.ring()
+    registry.interrupt_brpop()
     registry.flush()
     registry.push_back(message("pushed back"), "celery")
 
     assert queued(client) == ["pushed back", "given back"]
-    assert client.llen(registry.bell) == 1
+    assert client.llen(registry.interrupt_list) == 1
     filed_at = client.zscore("unacked_index", "running")
     wait_until(lambda: client.zscore("unacked_index", "running") > filed_at, "a refresh")
     assert logged(caplog) == []

@@ -1,36 +1,37 @@
-"""Beside each RabbitMQ queue, a second one for the messages that workers hold for long.
+"""Holding queues. Beside each task queue, which is one that the app sends tasks to, a worker
+declares and consumes a second queue for the messages that it holds for long or gives back.
 
-A message that goes back to its queue keeps its age, and counts against the queue's length limit and
-delivery limit. So RabbitMQ may drop it, by a policy that no client can see. A holding queue has
-none of those limits. Should a policy give it some, it dead-letters its messages to the task queue,
-where they start afresh.
+A message that is requeued keeps its age, and counts against its queue's length limit and delivery
+limit. So RabbitMQ may drop it, by a policy that no client can see. A holding queue drops nothing:
+if a message exceeds a limit there, such as a policy's or a quorum queue's default delivery limit,
+it is dead-lettered to the task queue, where its age and its count of deliveries start again.
 """
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from amqp import ChannelError, PreconditionFailed
 from kombu import Queue
 
-from ...runtime import report
+from ....runtime import report
 
+#: A holding queue's name is its task queue's name with this added.
 SUFFIX = ".singleton"
 
-#: Seconds after which a message that no worker takes returns to the task queue. That brings it to
-#: workers without this library, and to whatever starts workers by the length of that queue.
+#: A holding queue's TTL: the seconds after which a message that no worker takes returns to the task
+#: queue. There it reaches workers without this library, and autoscalers that watch that queue.
 RETURN_AFTER = 15 * 60
 #: Seconds after which RabbitMQ deletes a holding queue that no worker uses. It is empty by then.
 _UNUSED_FOR = 24 * 3600
-#: AMQP's limit on a name.
+#: The most bytes that AMQP allows in a queue's name.
 _LONGEST_NAME = 255
 
 
 def can_have_one(queue: Queue) -> bool:
-    """False where a message belongs to one consumer, or is not removed as it is acknowledged."""
+    """Whether this task queue can have a holding queue. It cannot if its messages are meant for one
+    worker only, if acknowledging a message is not what removes it, or if its name is too long."""
     arguments = queue.queue_arguments or {}
     return not (
         queue.exclusive
@@ -60,7 +61,7 @@ def declared_limits(queue: Queue) -> list[str]:
     return [name for name in (*options, "x-delivery-limit") if arguments.get(name) is not None]
 
 
-def _beside(queue: Queue) -> Queue:
+def _holding_queue_for(queue: Queue) -> Queue:
     arguments = {
         "x-message-ttl": RETURN_AFTER * 1000,
         "x-dead-letter-exchange": "",
@@ -71,7 +72,8 @@ def _beside(queue: Queue) -> Queue:
     }
     if kind := (queue.queue_arguments or {}).get("x-queue-type"):
         arguments["x-queue-type"] = kind
-    return Queue(queue.name + SUFFIX, queue_arguments=arguments)
+    # ``no_declare`` keeps kombu from declaring it on Celery's channel, which a refusal would close.
+    return Queue(queue.name + SUFFIX, queue_arguments=arguments, no_declare=True)
 
 
 class HoldingQueues:
@@ -81,11 +83,11 @@ class HoldingQueues:
         self._consumer = consumer
         #: The names of the task queues whose holding queues this worker has declared.
         self._served: set[str] = set()
+        #: The names of the holding queues that this worker has warned that it may not declare.
         self._warned_of: set[str] = set()
-        consumer.add_task_queue = partial(self._after_adding, consumer.add_task_queue)
-        consumer.cancel_task_queue = partial(self._after_cancelling, consumer.cancel_task_queue)
 
     def of(self, queue: str) -> str | None:
+        """The name of this task queue's holding queue, or None if it has none."""
         return queue + SUFFIX if queue in self._served else None
 
     def task_queue_of(self, name: str) -> str:
@@ -93,21 +95,22 @@ class HoldingQueues:
         queue = name.removesuffix(SUFFIX)
         return queue if queue in self._served else name
 
-    def add(self) -> None:
-        """Call this for each connection, before Celery starts to consume."""
+    def add_to_consumer(self) -> None:
+        """Declares the holding queues that Celery's consumer lacks, and adds them to it. Call this
+        for each connection, before Celery starts to consume."""
         tasks = self._consumer.task_consumer
         names = {queue.name for queue in tasks.queues}
         for queue in tasks.queues:
-            is_wanted = can_have_one(queue) and not queue.name.endswith(SUFFIX)
-            if is_wanted and queue.name + SUFFIX not in names:
+            needs_one = can_have_one(queue) and not queue.name.endswith(SUFFIX)
+            if needs_one and queue.name + SUFFIX not in names:
                 self._served.discard(queue.name)
-                if self._declare(holding := _beside(queue)):
+                if self._declare(holding := _holding_queue_for(queue)):
                     self._served.add(queue.name)
-                    holding.no_declare = True
                     tasks.add_queue(holding)
 
     def _declare(self, holding: Queue) -> bool:
-        """On a channel of its own, because a refusal closes the channel."""
+        """Returns whether the queue can be used. The request has a channel of its own, because
+        RabbitMQ closes a channel on which it refuses one."""
         with self._consumer.connection.channel() as channel:
             try:
                 holding(channel).queue_declare()
@@ -124,15 +127,15 @@ class HoldingQueues:
                 return False
         return True
 
-    def _after_adding(self, add: Callable[..., None], *args: Any, **options: Any) -> None:
-        """``celery control add_consumer``."""
-        add(*args, **options)
-        self.add()
+    def after_add(self) -> None:
+        """Consumes the holding queue of a queue that ``celery control add_consumer`` has added."""
+        self.add_to_consumer()
         self._consumer.task_consumer.consume()
 
-    def _after_cancelling(self, cancel: Callable[[str], None], queue: str) -> None:
-        """``celery control cancel_consumer``. Waiting jobs still leave by the holding queue."""
-        cancel(queue)
+    def after_cancel(self) -> None:
+        """Stops consuming the holding queue of a queue that ``celery control cancel_consumer`` has
+        removed. The name stays in ``_served``, so that the worker can still give that queue's held
+        messages back as copies in the holding queue."""
         tasks = self._consumer.task_consumer
         names = {each.name for each in tasks.queues}
         for name in self._served - names:

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import time
-from _queue import SimpleQueue  # Under the name ``queue``, gevent replaces it with a green one.
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 from redis import RedisError
 
-from ...runtime import threads
-from .registry_client import FailureLog, RegistryClient, ThreadsClient
+from ....runtime import threads
+from .registry_client import BackgroundClient, FailureLog, RegistryClient
 
-#: Seconds to wait for Redis, and before a write that failed is tried again.
-_TIMEOUT, _RETRY_AFTER = 5, 0.2
+#: Seconds to wait for each reply of Redis.
+_TIMEOUT = 5
+#: Seconds before a write that failed is tried again.
+_RETRY_AFTER = 0.2
 #: ``flush`` gives up when no write has succeeded for this many seconds.
 _GIVE_UP_AFTER = 3
-#: As a pause between the thread's steps. To ``threads.repeat``, 0 means its default pause.
-_AT_ONCE = 1e-6
 
 Write = Callable[[RegistryClient], object]
 
@@ -31,15 +29,17 @@ class Writer:
 
     def __init__(self, failures: FailureLog) -> None:
         self._failures = failures
-        self._client = ThreadsClient(_TIMEOUT)
-        #: Each with its purpose, for the log. A write stays here until Redis has confirmed it.
-        self._pending: deque[tuple[str, Write]] = deque()
-        self._wake_ups: SimpleQueue[None] = SimpleQueue()
+        self._client = BackgroundClient(_TIMEOUT)
+        #: Each write with its purpose, which is logged if the write fails.
+        self._pending = threads.WriteQueue[tuple[str, Write]]()
+        #: The thread blocks on this while it has nothing to write.
+        self._wake_ups = threads.native_queue()
         self._succeeded_at = 0.0
         self._started = self._closed = False
 
     def connect(self, channel: Any) -> None:
-        self._client.follow(channel)
+        """Sends all further writes to this channel's server. The first call starts the thread."""
+        self._client.use_settings_of(channel)
         if not self._started:
             self._started = True
             threads.repeat(
@@ -47,15 +47,16 @@ class Writer:
             )
 
     def submit(self, purpose: str, write: Write) -> None:
-        """Returns at once. Any thread may call it, and so may a signal handler."""
-        self._pending.append((purpose, write))
+        """Queues the write and returns at once. Any thread or signal handler may call this.
+        ``purpose`` completes the sentence "This worker could not ..." in the log."""
+        self._pending.add((purpose, write))
         self._wake_ups.put(None)
 
     def is_idle(self) -> bool:
         return not self._pending
 
     def flush(self) -> None:
-        """Waits for the pending writes, for as long as they get on."""
+        """Waits until no write is pending, or none has succeeded for ``_GIVE_UP_AFTER`` seconds."""
         began = time.monotonic()
         while self._pending and time.monotonic() < max(began, self._succeeded_at) + _GIVE_UP_AFTER:
             time.sleep(0.005)
@@ -64,18 +65,24 @@ class Writer:
         """Ends the thread. Returns the purposes of the writes that it has not made."""
         self._closed = True
         self._wake_ups.put(None)
-        return list(dict.fromkeys(purpose for purpose, _ in self._pending.copy()))
+        return list(dict.fromkeys(purpose for purpose, _ in self._pending.pending()))
 
     def _step(self) -> float:
+        """Makes the pending writes, or waits for one. Returns the seconds until the next step."""
         if not self._pending:
             self._wake_ups.get()
-            return _AT_ONCE
-        purpose, write = self._pending[0]
+            return 0
+        try:
+            self._pending.send_all(self._send, retry_on=RedisError)
+        except RedisError:
+            return _RETRY_AFTER
+        return 0
+
+    def _send(self, pending: tuple[str, Write]) -> None:
+        purpose, write = pending
         try:
             write(self._client.get())
         except RedisError as error:
             self._failures.note(purpose, error)
-            return _RETRY_AFTER
-        self._pending.popleft()
+            raise
         self._succeeded_at = time.monotonic()
-        return _AT_ONCE

@@ -1,5 +1,7 @@
--- Fails where the other scripts would: an ACL bars one of the keys or commands, or a Cluster has
--- the keys in different slots. KEYS[6] is the caller's own, and the rest are its queues.
+-- Runs every command that the other scripts use, so that a worker learns as it connects whether
+-- they would fail: an ACL may bar a key or a command, or a Cluster may have the keys in different
+-- slots. KEYS[6] is the worker's interrupt list, which is safe to overwrite and is deleted at the
+-- end. The later KEYS are the worker's queues, which Redis checks because they are declared.
 local scratch = KEYS[6]
 
 clock()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import json
 import logging
 import math
@@ -13,21 +12,22 @@ from typing import Any, Literal
 
 from redis import Redis
 
-from ...runtime import report, threads
-from ...store.scripts import ScriptRunner, script
+from ....runtime import report, threads
+from ....store.scripts import ScriptRunner, script
+from ...patches import kombu_redis
 
-#: Messages in one script, which blocks Redis for some 10 µs each.
+#: The most messages that one run of a script handles. Each blocks Redis for about 10 µs.
 BATCH = 5000
 #: Seconds before a failure that goes on is logged again.
 _LOG_EVERY = 30
 
-#: Where a message goes as it leaves ``unacked``.
+#: Where in its queue a message is put as it leaves ``unacked``. "nowhere" deletes it.
 Place = Literal["nowhere", "front", "back"]
 
 
 class RegistryClient:
-    """Runs the registry's scripts through one of kombu's pools, which alone knows how to reach the
-    server: under Sentinel, it looks for the master."""
+    """Runs the registry's scripts through a connection pool that kombu has made. Only such a pool
+    has all of the broker's settings, and under Sentinel it finds the master."""
 
     def __init__(self, channel: Any, pool: Any) -> None:
         self._redis: Any = Redis(connection_pool=pool)
@@ -42,17 +42,8 @@ class RegistryClient:
         self.visibility_timeout = float(channel.visibility_timeout)
         self._scripts = ScriptRunner(resend=True)
 
-    @classmethod
-    def with_own_pool(cls, channel: Any, timeout: float) -> RegistryClient:
-        """A client with the channel's settings that outlasts the channel. It connects on use."""
-        timeouts = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
-        settings = copy.copy(channel)
-        vars(settings).update(timeouts, health_check_interval=0)  # A check would add a PING.
-        if given := getattr(channel, "sentinel_kwargs", None):  # These replace the timeouts above.
-            settings.sentinel_kwargs = timeouts | given
-        return cls(channel, settings._get_pool())
-
     def disconnect(self) -> None:
+        """Closes the pool's connections, also those to Sentinels. The next request reconnects."""
         pool = self._redis.connection_pool
         pool.disconnect()
         for sentinel in pool.sentinel_manager.sentinels if hasattr(pool, "service_name") else ():
@@ -62,36 +53,40 @@ class RegistryClient:
         """What Redis calls the key that kombu knows by this name."""
         return self._prefix + name
 
-    def run(self, name: str, holder: str, *args: Any, lists: Sequence[str] = ()) -> Any:
-        """Runs a script of ``lua/``. ``lists`` are the keys of the lists that it may push to."""
-        keys = [*self._shared_keys, self._held_by(holder), *lists]
-        return self._scripts.run(name, self._send, len(keys), *keys, holder, *args)
+    def run(self, name: str, worker: str, *args: Any, lists: Sequence[str] = ()) -> Any:
+        """Runs a script of ``lua/`` on the entries of ``worker``. ``lists`` are the keys of the
+        lists that the script may push to, which Redis wants declared."""
+        keys = [*self._shared_keys, self._held_by(worker), *lists]
+        return self._scripts.run(name, self._send, len(keys), *keys, worker, *args)
 
     def _send(self, name: str, by_hash: bool, *words: Any) -> Any:
         command, source_or_hash = script(name, __package__).command(by_hash)
         return self._redis.execute_command(command.decode(), source_or_hash, *words)
 
-    def entries_of(self, holder: str) -> list[str]:
-        """In the order of their arrival."""
-        return [entry.decode() for entry in self._redis.zrange(self._held_by(holder), 0, -1)]
+    def entries_of(self, worker: str) -> list[str]:
+        """The worker's entries, in the order in which their messages arrived."""
+        return [entry.decode() for entry in self._redis.zrange(self._held_by(worker), 0, -1)]
 
     def remove(
-        self, holder: str, entries: Sequence[str], place: Place = "nowhere", if_dead: bool = False
+        self, worker: str, entries: Sequence[str], place: Place = "nowhere", if_dead: bool = False
     ) -> int:
-        """Returns how many went back to a queue. The last of ``entries`` is pushed first."""
+        """Removes the worker's entries, pushes their messages to ``place`` in their queues, and
+        returns how many were pushed. The last is pushed first, which keeps their order at the
+        front. With ``if_dead``, nothing happens unless the worker's lease has lapsed."""
         batches = [entries[start : start + BATCH] for start in range(0, len(entries), BATCH)]
         moved = 0
         for batch in reversed(batches):
             queues = list({json.loads(entry)[1] for entry in batch})
-            moved += self.run("remove", holder, place, int(if_dead), *batch[::-1], lists=queues)
+            moved += self.run("remove", worker, place, int(if_dead), *batch[::-1], lists=queues)
         return moved
 
-    def _held_by(self, holder: str) -> str:
-        return f"{self._unacked}.held.{holder}"
+    def _held_by(self, worker: str) -> str:
+        return f"{self._unacked}.held.{worker}"
 
 
-class ThreadsClient:
-    """The client of one background thread, which follows Celery from connection to connection.
+class BackgroundClient:
+    """Gives one background thread a client with its own pool, for the server that Celery has
+    connected to last. The pool is not closed with kombu's channel, so writes can go on.
 
     Only that thread calls ``get`` and ``disconnect``: under gevent and eventlet, a socket belongs
     to the thread that opened it.
@@ -102,8 +97,9 @@ class ThreadsClient:
         self._newest: RegistryClient
         self._in_use: RegistryClient | None = None
 
-    def follow(self, channel: Any) -> None:
-        self._newest = RegistryClient.with_own_pool(channel, self._timeout)
+    def use_settings_of(self, channel: Any) -> None:
+        """Has the next ``get`` switch to this channel's server. It opens no connection."""
+        self._newest = RegistryClient(channel, kombu_redis.new_pool(channel, self._timeout))
 
     def get(self) -> RegistryClient:
         if (newest := self._newest) is not self._in_use:
@@ -117,7 +113,7 @@ class ThreadsClient:
 
 
 class FailureLog:
-    """Logs each request that fails, but not each retry. Any thread may use it."""
+    """Logs failed requests, each kind at most once in ``_LOG_EVERY``. Any thread may use it."""
 
     def __init__(self) -> None:
         self._logged_at: dict[tuple[str, type], float] = {}

@@ -1,0 +1,1 @@
+"""Holding messages on RabbitMQ. Start at ``broker.py``."""

@@ -1,0 +1,324 @@
+"""The ``Broker`` for RabbitMQ, which itself requeues the messages of a closed connection.
+
+A requeued message can be dropped by its queue's limits. So a message that a worker holds for long,
+or gives back, is replaced with a copy in the queue's holding queue: see ``holding_queues.py``.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from amqp import RecoverableConnectionError
+
+from ....runtime import report
+from ...patches import kombu_amqp, kombu_messages, rate_limits
+from ...patches.kombu_messages import AckReceiver, KombuMessage
+from ..base import Broker, Ending, ShouldHold
+from ..copies import Copy
+from . import holds, moved
+from .acknowledgements import Acknowledgements
+from .heartbeats import Heartbeats
+from .holding_queues import HoldingQueues
+from .holds import Hold, HoldTimes
+from .prefetch import Window, window_of
+from .publisher import AmqpPublisher
+
+#: Seconds for which a worker that is shutting down waits for each reply of the broker.
+_TIMEOUT = 2
+#: Seconds after which a message that could not be given back is passed to Celery again.
+_DELIVER_AGAIN = 1
+#: Seconds between the warnings that one queue may drop requeued messages.
+_WARN_EVERY = 10
+
+
+class RabbitBroker(Broker):
+    holds = True
+    _publisher_class = AmqpPublisher
+
+    def __init__(self, consumer: Any, should_hold: ShouldHold) -> None:
+        super().__init__(consumer, should_hold)
+        #: What a broken connection raises. These errors are suppressed here, because Celery's loop
+        #: meets the broken connection too, and reconnects.
+        self._errors = (OSError, *consumer.connection_errors, *consumer.channel_errors)
+        self._holding_queues = queues = HoldingQueues(consumer)
+        self._hold_times = HoldTimes()
+        #: One for each held message, by its delivery tag.
+        self._holds: dict[int, Hold] = {}
+        self._heartbeats = Heartbeats(self._mutex, self._errors)
+        # These two are made anew for each connection.
+        self._window: Window
+        self._acks: Acknowledgements
+        #: For each queue, when ``_warn_of_requeue`` last logged its warning.
+        self._warned_at: dict[str, float] = {}
+        self._received_filter = moved.ReceivedLogFilter(consumer.hostname)
+        self._received_filter.install()
+        self._apply(rate_limits.exempt_from_rate_limits, consumer, moved.was_moved)
+        self._apply(kombu_amqp.after_queues_change, consumer, queues.after_add, queues.after_cancel)
+
+    # The connection
+
+    def _connected(self) -> None:
+        consumer, channel = self._consumer, self._channel
+        self._window = window = window_of(consumer, self._on_loop)
+        self._acks = acks = Acknowledgements(channel, window, self._mutex)
+        self._apply(kombu_amqp.intercept_prefetch, consumer, window.subscribed, window.set_count)
+        self._apply(kombu_amqp.intercept_acks, channel, acks.send)
+        self._apply(kombu_amqp.listen_to_broker, channel, self._channel_closed, acks.on_cancel_ok)
+        # This comes last, because it raises if the connection is lost, and ``stop`` then needs all
+        # of the above.
+        self._holding_queues.add_to_consumer()
+
+    def _channel_closed(self, reason: str) -> None:
+        """Celery exits if RabbitMQ closes the channel for its ``consumer_timeout``. While messages
+        are held, the library may be the cause. So this raises an error at which Celery only
+        reconnects, and later holds are made short enough."""
+        if self._held and self._hold_times.learn_timeout_from(reason):
+            raise RecoverableConnectionError(reason)
+
+    def _send_heartbeat(self) -> None:
+        self._heartbeats.send_one(self._channel.connection)
+
+    def _set_paused(self, paused: bool) -> None:
+        if self.holds and self._loop_thread is not None:
+            self._window.set_paused(paused)
+
+    def _stop_fetching(self, lost: bool) -> None:
+        connection = self._channel.connection
+        if lost or not connection:  # RabbitMQ itself requeues every message that was held.
+            self._window.close()
+            self._acks.lose_connection()
+            for message in list(self._held.values()):
+                self._forget(message)
+            self._holds.clear()
+            return
+        self._window.set_paused(True)
+        self._window.close()
+        with suppress(*self._errors):
+            while self._window.is_cancelling():
+                connection.drain_events(timeout=_TIMEOUT)
+        if self._consumer.hub:
+            self._heartbeats.send_until_closed(connection)
+
+    def _confirm(self, then: Callable[[], None]) -> None:
+        with suppress(*self._errors):
+            self._acks.confirm(then)
+
+    def close(self) -> None:
+        super().close()
+        with self._mutex, suppress(*self._errors):
+            self._heartbeats.close()
+            if self._channel:  # A worker can end before it has ever connected.
+                self._acks.wait_for_replies(_TIMEOUT)
+        self._received_filter.remove()
+
+    # Deliveries
+
+    def _deliver(self, to_celery: Callable[..., Any], queue: str, acks: bool, raw: Any) -> None:
+        if acks and self.holds:
+            with self._mutex:
+                self._window.delivered(raw.delivery_tag, raw.delivery_info["consumer_tag"])
+        super()._deliver(partial(self._pass_to_celery, to_celery), queue, acks, raw)
+        with self._mutex:
+            self._window.adjust(queue)
+
+    def _pass_to_celery(self, to_celery: Callable[..., Any], message: KombuMessage) -> None:
+        self._received_filter.expect(message)
+        to_celery(message)
+
+    def _arrived(self, message: KombuMessage, queue: str, should_hold: bool) -> bool:
+        task_queue = message.singleton_queue = self._holding_queues.task_queue_of(queue)
+        was_requeued = message.delivery_info["redelivered"]  # ``restore`` changes this flag.
+        rejection = moved.restore(message)
+        if rejection == "reject":  # This copy was made only to be dead-lettered by the task queue.
+            self._channel.basic_reject(message.delivery_tag, requeue=False)
+            return False
+        if should_hold:
+            self._hold(message)
+            declaration = kombu_amqp.declaration_of(self._consumer.task_consumer, task_queue)
+            self._holds[message.delivery_tag] = Hold(
+                is_from_holding_queue=queue != task_queue,
+                was_requeued=was_requeued,
+                is_requeued_by_task=rejection == "requeue",
+                known_limit=holds.known_limit_of(message, declaration),
+            )
+        return True
+
+    # While a message is held
+
+    def _hold_of(self, message: KombuMessage) -> Hold | None:
+        return self._holds.get(message.delivery_tag) if self.has(message) else None
+
+    def _has_holding_queue(self, message: KombuMessage) -> bool:
+        return self._holding_queues.of(message.singleton_queue) is not None
+
+    def may_hold_until(self, message: KombuMessage, arrived_at: float) -> float:
+        if not (hold := self._hold_of(message)):
+            return math.inf
+        until = arrived_at + self._hold_times.seconds_for(hold, self._has_holding_queue(message))
+        if self._publisher.is_working:
+            return until
+        # While no copy can be published, as in RabbitMQ's memory alarm, the message stays held.
+        return max(until, time.monotonic() + holds.FIRST_HOLD)
+
+    def can_drop_body(self, message: KombuMessage) -> bool:
+        hold, can_copy = self._hold_of(message), self._publisher.is_working
+        # While no copy can be published, bodies would pile up in this worker's memory. They are
+        # then kept only for the messages that a known limit would drop after a requeue.
+        if not (hold and (can_copy or hold.known_limit)):
+            return True
+        if hold.is_from_holding_queue:
+            return not (hold.was_requeued and can_copy)
+        return not self._needs_a_copy(message, hold)
+
+    def _needs_a_copy(self, message: KombuMessage, hold: Hold) -> bool:
+        """Whether a copy is a better way to give the message back than a requeue. Without a holding
+        queue a copy goes to the back of the task queue, which only a known limit is worth."""
+        return self._has_holding_queue(message) or bool(hold.known_limit)
+
+    def _set_slot(self, message: KombuMessage, takes_slot: bool) -> None:
+        self._holds[message.delivery_tag].has_waited |= not takes_slot
+        self._window.set_slot(message.delivery_tag, takes_slot)
+
+    # The end of a hold
+
+    def _ended(self, messages: list[KombuMessage], ending: Ending) -> None:
+        requeued = []
+        with suppress(*self._errors):
+            for message in messages:
+                hold = self._holds.pop(message.delivery_tag)
+                if ending == "acknowledge":
+                    self._channel.basic_ack(message.delivery_tag)
+                elif ending != "give_back":
+                    self._reject_for_task(message, hold, ending)
+                elif self._goes_back_as_a_copy(message, hold):
+                    copy = self._copy_to_hold(message, {}, 0, is_running=False)
+                    self._swap_for_copy(message, copy, partial(self._hold_again, message, hold))
+                else:
+                    requeued.append(message)
+                    if hold.has_waited and not hold.is_from_holding_queue:
+                        self._warn_of_requeue(message)
+            self._requeue(requeued)
+
+    def send_to_back(self, messages: Iterable[KombuMessage]) -> None:
+        """Messages from the task queue are copied to the back of the holding queue. Those from the
+        holding queue arrived before any such copy, and are requeued so that they stay ahead."""
+
+        def requeue_or_copy(messages: list[KombuMessage]) -> None:
+            for hold in filter(None, map(self._hold_of, messages)):
+                hold.keeps_its_position = hold.is_from_holding_queue
+            self._end(messages, "give_back")
+
+        self._on_loop(partial(requeue_or_copy, list(messages)))
+
+    def _goes_back_as_a_copy(self, message: KombuMessage, hold: Hold) -> bool:
+        """Whether a message that is being given back is copied. Otherwise it is requeued."""
+        has_body = message.headers is not None
+        if not has_body or hold.keeps_its_position:
+            return False
+        # At a shutdown, only the messages that have waited in a task queue are worth the time for a
+        # copy. One that was only fetched ahead is requeued, as in plain Celery.
+        if self._loop_thread is None and (hold.is_from_holding_queue or not hold.has_waited):
+            return False
+        return self._needs_a_copy(message, hold)
+
+    def _copy_of(self, message: KombuMessage, headers: Mapping[str, Any], countdown: float) -> Copy:
+        if not (self.holds or self.has(message)):  # The plain path moves nothing.
+            return super()._copy_of(message, headers, countdown)
+        return self._copy_to_hold(message, headers, countdown, is_running=True)
+
+    def _copy_to_hold(
+        self, message: KombuMessage, headers: Mapping[str, Any], countdown: float, is_running: bool
+    ) -> Copy:
+        """A copy for the message's holding queue, or for its task queue if that has none."""
+        queue = self._holding_queues.of(message.singleton_queue) or message.singleton_queue
+        header = moved.header_for(message, self._consumer.hostname, is_running=is_running)
+        return Copy.of(message, queue, {**headers, **header}, countdown)
+
+    def _swap_for_copy(
+        self, message: KombuMessage, copy: Copy, on_failure: Callable[[], None]
+    ) -> None:
+        """Publishes the copy of a message whose hold has ended, and acknowledges the message once
+        the copy is confirmed. Until then the message takes no prefetch slot."""
+        channel, window = self._channel, self._window
+
+        def conclude(is_confirmed: bool) -> None:
+            # If the connection was lost meanwhile, RabbitMQ has requeued the message.
+            if window is self._window and channel.connection:
+                with suppress(*self._errors):
+                    channel.basic_ack(message.delivery_tag) if is_confirmed else on_failure()
+
+        window.set_slot(message.delivery_tag, False)
+        self._publish(copy, conclude)
+
+    def _hold_again(self, message: KombuMessage, hold: Hold) -> None:
+        """The message was to be given back as a copy, which has failed. A requeue could lose it, so
+        this worker holds it again and passes it to Celery as a new delivery. It is requeued only if
+        the worker is paused, is shutting down or no longer consumes its queue."""
+        if not self._window.is_fetching(message.singleton_queue):
+            if not hold.is_from_holding_queue:
+                self._warn_of_requeue(message)
+            self._requeue([message])
+            return
+        self._hold(message)
+        self._holds[message.delivery_tag] = hold
+        moved.mark_as_returned(message, self._consumer.hostname)
+        self._consumer.timer.call_after(_DELIVER_AGAIN, self._deliver_again, (message,))
+
+    def _deliver_again(self, message: KombuMessage) -> None:
+        if self.has(message):
+            self.take_up(message)
+            to_celery = partial(kombu_messages.pass_to_celery, self._consumer.task_consumer)
+            self._pass_to_celery(to_celery, message)
+
+    def _requeue(self, messages: list[KombuMessage]) -> None:
+        tags = [message.delivery_tag for message in messages]
+        self._acks.requeue(tags, is_shutting_down=self._loop_thread is None)
+
+    def _warn_of_requeue(self, message: KombuMessage) -> None:
+        text = (
+            "Jobs that have waited go back to the queue %r, as its holding queue cannot be used. "
+            "A TTL, a length limit or a delivery limit there may drop them."
+        )
+        queue, now = message.singleton_queue, time.monotonic()
+        if now > self._warned_at.get(queue, -math.inf) + _WARN_EVERY:
+            self._warned_at[queue] = now
+            report.log(logging.WARNING, "requeued", text, queue)
+
+    # A task's own rejections. They must happen in the task queue, since only that has the user's
+    # delivery limit and dead-letter exchange.
+
+    def _reject_for_task(
+        self, message: KombuMessage, hold: Hold, rejection: moved.Rejection
+    ) -> None:
+        """Rejects a message of the task queue. One from the holding queue is copied to the task
+        queue instead, and ``_arrived`` finds the rejection in that copy's header."""
+        reject = partial(self._channel.basic_reject, message.delivery_tag, rejection == "requeue")
+        if hold.is_from_holding_queue and message.headers is not None:
+            self._swap_for_copy(message, self._copy_to_task_queue(message, rejection), reject)
+        else:
+            reject()
+
+    def _acknowledge_copied(self, message: KombuMessage) -> None:
+        """Acknowledges a running job's message, whose task may still reject it. For a requeue
+        nothing is needed, as the copy will run the job again. A plain rejection publishes another
+        copy, which the task queue dead-letters."""
+
+        def dead_letter(tag: int, ending: Ending) -> None:
+            if ending == "reject":
+                copy = self._copy_to_task_queue(message, "reject")
+                self._publisher.publish(copy, lambda is_confirmed: None)
+
+        was_held = self.has(message)
+        self._acknowledge(message)
+        if was_held:
+            kombu_messages.set_channel(message, AckReceiver(dead_letter))
+
+    def _copy_to_task_queue(self, message: KombuMessage, rejection: moved.Rejection) -> Copy:
+        header = moved.header_for(message, self._consumer.hostname, rejection=rejection)
+        return Copy.of(message, message.singleton_queue, header)

@@ -1,0 +1,275 @@
+"""Frees the prefetch slots of held messages on RabbitMQ, by asking the broker for more room.
+
+RabbitMQ delivers no more than the prefetch count of unacknowledged messages, so held messages would
+keep a worker from fetching others. That room is called the prefetch window.
+
+No request here waits for its reply. Waiting reads the socket, which would deliver messages in the
+middle of the caller's work, and under gevent or eventlet another greenlet is reading it already.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from celery.utils.quorum_queues import detect_quorum_queues
+from kombu.common import PREFETCH_COUNT_MAX
+from kombu.utils.text import version_string_as_tuple
+
+from ...patches import kombu_amqp
+from ...patches.worker_state import pool_size
+
+#: Seconds by which a small correction of the window is delayed, so that one request to the broker
+#: covers the changes of many jobs.
+_CORRECTION_DELAY = 0.5
+
+OnLoop = Callable[[Callable[[], None]], None]
+
+
+def window_of(consumer: Any, on_loop: OnLoop) -> Window:
+    """Makes the ``Window`` for a new connection. It decides as Celery's ``Tasks`` step has, whether
+    the prefetch count applies to the channel or to each subscription."""
+    app = consumer.app
+    quorum = app.conf.worker_detect_quorum_queues and detect_quorum_queues(app, "amqp")[0]
+    if quorum or consumer.connection.qos_semantics_matches_spec:
+        return SubscriptionWindows(consumer, on_loop)
+    return ChannelWindow(consumer, on_loop)
+
+
+def _can_deny_global_prefetch(consumer: Any) -> bool:
+    """Whether the server may ignore a request for one prefetch count for the whole channel, and
+    silently apply the count to each subscription. RabbitMQ can be set to do that from 3.13 on, and
+    does so by default from 4.3 on."""
+    version = consumer.connection.connection.server_properties.get("version", "")
+    return version_string_as_tuple(version)[:2] >= (3, 13) if version else False
+
+
+@dataclass(slots=True)
+class Subscription:
+    """What AMQP calls a consumer. Its messages stay unacknowledged when it is cancelled."""
+
+    queue: str
+    #: The prefetch count at the subscription's start. 0 means no limit.
+    prefetch_count: int
+    unacknowledged: int = 0
+    #: How many of the unacknowledged messages have freed their prefetch slots.
+    without_slot: int = 0
+
+
+class Window:
+    """Counts one channel's unacknowledged messages, and starts and cancels its subscriptions."""
+
+    #: Whether the prefetch count is requested for the channel, or for each subscription.
+    _is_global: bool
+
+    def __init__(self, consumer: Any, on_loop: OnLoop) -> None:
+        self._consumer, self._on_loop = consumer, on_loop
+        self._tasks, self._channel = consumer.task_consumer, consumer.task_consumer.channel
+        self._errors = (OSError, *consumer.connection_errors)
+        #: By consumer tag. A cancelled subscription stays here until the broker has confirmed the
+        #: cancellation, since it can get deliveries until then.
+        self._subscriptions: dict[str, Subscription] = {}
+        #: The consumer tags whose cancellations the broker may not have confirmed yet.
+        self._cancelling: set[str] = set()
+        #: The subscription of each unacknowledged message, by the message's delivery tag.
+        self._unacknowledged: dict[int, Subscription] = {}
+        #: The delivery tags of the unacknowledged messages that have freed their prefetch slots.
+        self._without_slot: set[int] = set()
+        #: For each queue, how many of its unacknowledged messages take a prefetch slot.
+        self._slots_taken: Counter[str] = Counter()
+        #: The queues whose subscriptions a pause has cancelled.
+        self._unsubscribed: set[str] = set()
+        #: The prefetch count that was last sent to the broker.
+        self._sent_count: int = consumer.initial_prefetch_count
+        self._paused = self._closed = self._is_correction_planned = False
+
+    def subscribed(self, consumer_tag: str, queue: str) -> None:
+        """Notes a subscription that Celery or this class is about to start."""
+        self._subscriptions[consumer_tag] = Subscription(queue, self._sent_count)
+
+    def set_count(self, prefetch_count: int) -> None:
+        """Celery calls this when it changes its prefetch count, in place of telling the broker."""
+        raise NotImplementedError
+
+    def delivered(self, tag: int, consumer_tag: str) -> None:
+        subscription = self._unacknowledged[tag] = self._subscriptions[consumer_tag]
+        subscription.unacknowledged += 1
+        self._slots_taken[subscription.queue] += 1
+
+    def subscription_of(self, tag: int) -> Subscription:
+        return self._unacknowledged[tag]
+
+    def set_slot(self, tag: int, takes_slot: bool) -> None:
+        """Sets whether the unacknowledged message with this delivery tag takes a prefetch slot."""
+        if takes_slot == (tag in self._without_slot):
+            self._count_slot(tag, takes_slot)
+            self.adjust(self._unacknowledged[tag].queue)
+
+    def acknowledged(self, tag: int) -> None:
+        """Notes that the message with this delivery tag is being acknowledged or rejected."""
+        if tag in self._without_slot:
+            self._count_slot(tag, takes_slot=True)
+        if subscription := self._unacknowledged.pop(tag, None):
+            subscription.unacknowledged -= 1
+            self._slots_taken[subscription.queue] -= 1
+            self.adjust(subscription.queue)
+
+    def set_paused(self, paused: bool) -> None:
+        self._paused = paused
+        self._adjust_all()
+
+    def is_fetching(self, queue: str) -> bool:
+        is_consumed = kombu_amqp.declaration_of(self._tasks, queue) is not None
+        return is_consumed and not (self._paused or self._closed)
+
+    def close(self) -> None:
+        """From now on ``adjust`` sends nothing."""
+        self._closed = True
+
+    def is_cancelling(self) -> bool:
+        """Whether the broker has yet to confirm a cancellation, so that messages may still come."""
+        self._forget_cancelled()
+        return bool(self._cancelling)
+
+    def adjust(self, queue: str, exactly: bool = False) -> None:
+        """Brings the broker up to date for this queue: it cancels the subscription during a pause,
+        and otherwise resizes the window. Most calls have nothing to send. Without ``exactly``, a
+        small difference is left to a later correction."""
+        if self._closed or not (declared := kombu_amqp.declaration_of(self._tasks, queue)):
+            return
+        with suppress(*self._errors):  # Celery's loop meets a broken connection too.
+            if not self._paused:
+                self._resize(queue, exactly)
+            elif declared.auto_delete:
+                pass  # RabbitMQ would delete the queue with its last subscription.
+            elif tag := kombu_amqp.forget_subscription(self._tasks, queue):
+                self._unsubscribed.add(queue)
+                self._cancel(tag)
+
+    def _resize(self, queue: str, exactly: bool) -> None:
+        raise NotImplementedError
+
+    def _resubscribe_if_full(self, queue: str, exactly: bool) -> None:
+        """Makes room where the prefetch count applies to each subscription. A running subscription
+        cannot be given more, so a full one is replaced with a new one for the room that is due.
+        This also subscribes again after a pause."""
+        consumer = self._consumer
+        usual = min(consumer.initial_prefetch_count, PREFETCH_COUNT_MAX)
+        if not (queue in self._unsubscribed or self._is_full(queue, usual)):
+            return
+        # ``qos.value`` is the usual count, plus one for each message that waits for its countdown.
+        room = min(consumer.qos.value - self._slots_taken[queue], usual)
+        if not usual:  # Prefetching has no limit.
+            self._subscribe(queue)
+        elif room > 0 and (exactly or usual - room < pool_size(consumer)):
+            count_for_celery = self._sent_count  # A subscription that Celery starts must get this.
+            self._send_count(room)
+            self._subscribe(queue)
+            self._send_count(count_for_celery)
+        elif room > 0:  # The worker has enough messages to keep its pool busy meanwhile.
+            self._correct_later()
+
+    def _is_full(self, queue: str, usual: int) -> bool:
+        """Whether the queue's subscription is full because of this library: it has messages that
+        freed their slots, or was started with less than the ``usual`` prefetch count."""
+        current = self._subscriptions.get(kombu_amqp.consumer_tag_of(self._tasks, queue))
+        if not current or not 0 < current.prefetch_count <= current.unacknowledged:
+            return False
+        return bool(current.without_slot or current.prefetch_count < usual)
+
+    def _count_slot(self, tag: int, takes_slot: bool) -> None:
+        """Updates the counters for a message that has just taken or freed its prefetch slot."""
+        subscription, change = self._unacknowledged[tag], 1 if takes_slot else -1
+        (self._without_slot.remove if takes_slot else self._without_slot.add)(tag)
+        subscription.without_slot -= change
+        self._slots_taken[subscription.queue] += change
+
+    def _adjust_all(self, exactly: bool = False) -> None:
+        for queue in self._tasks.queues:
+            self.adjust(queue.name, exactly)
+
+    def _correct_later(self) -> None:
+        if not self._is_correction_planned:
+            self._is_correction_planned = True
+            self._consumer.timer.call_after(_CORRECTION_DELAY, self._on_loop, (self._correct,))
+
+    def _correct(self) -> None:
+        self._is_correction_planned = False
+        self._adjust_all(exactly=True)
+
+    def _send_count(self, count: int) -> None:
+        if count != self._sent_count:
+            self._sent_count = count
+            kombu_amqp.send_prefetch_count(self._channel, count, self._is_global)
+
+    def _subscribe(self, queue: str) -> None:
+        """Starts a new subscription to the queue, and then cancels the old one, if any. In the
+        other order, RabbitMQ would delete an ``auto_delete`` queue in between."""
+        self._unsubscribed.discard(queue)
+        old = kombu_amqp.forget_subscription(self._tasks, queue)
+        kombu_amqp.send_subscribe(self._tasks, queue)
+        if old:
+            self._cancel(old)
+
+    def _cancel(self, consumer_tag: str) -> None:
+        self._forget_cancelled()
+        self._cancelling.add(consumer_tag)
+        kombu_amqp.send_cancel(self._channel, consumer_tag)
+
+    def _forget_cancelled(self) -> None:
+        """Drops the subscriptions whose cancellations the broker has confirmed."""
+        for tag in list(self._cancelling):
+            if not kombu_amqp.is_subscribed(self._channel, tag):
+                self._cancelling.remove(tag)
+                self._subscriptions.pop(tag, None)
+
+
+class ChannelWindow(Window):
+    """The channel has one prefetch count, which can be changed at any time."""
+
+    _is_global = True
+
+    def __init__(self, consumer: Any, on_loop: OnLoop) -> None:
+        super().__init__(consumer, on_loop)
+        self._may_be_denied = _can_deny_global_prefetch(consumer)
+
+    def set_count(self, prefetch_count: int) -> None:
+        self._on_loop(lambda: self._send_count(self._target_count()))
+
+    def _target_count(self) -> int:
+        """Celery's prefetch count plus one for each message without a slot, or 0 for no limit."""
+        count: int = self._consumer.qos.value
+        unlimited = not 0 < count <= PREFETCH_COUNT_MAX
+        return 0 if unlimited else min(count + len(self._without_slot), int(PREFETCH_COUNT_MAX))
+
+    def _resize(self, queue: str, exactly: bool) -> None:
+        target = self._target_count()
+        excess = self._sent_count - target
+        if excess < 0:  # The count is too low, which matters only once the window is full.
+            if len(self._unacknowledged) >= self._sent_count:
+                self._send_count(target)
+        elif exactly or excess > pool_size(self._consumer):
+            self._send_count(target)
+        elif excess:  # A job has ended, and the next will probably need the room that it leaves.
+            self._correct_later()
+        # The server may be applying the count to each subscription, and does not say so. If it is
+        # not, a new subscription does no harm.
+        if self._may_be_denied:
+            self._resubscribe_if_full(queue, exactly)
+        elif queue in self._unsubscribed:
+            self._subscribe(queue)
+
+
+class SubscriptionWindows(Window):
+    """Each subscription has a prefetch count of its own, which is fixed when it starts."""
+
+    _is_global = False
+
+    def set_count(self, prefetch_count: int) -> None:
+        self._on_loop(lambda: self._send_count(prefetch_count))
+
+    def _resize(self, queue: str, exactly: bool) -> None:
+        self._resubscribe_if_full(queue, exactly)

@@ -1,0 +1,1 @@
+"""Holding messages on a Redis broker. Start at ``broker.py``."""

@@ -1,0 +1,5 @@
+-- Restarts kombu's visibility timeout, at the time ARGV[2], for the messages whose delivery tags are
+-- ARGV[3] and on. XX skips a message that has left `unacked` since the caller listed it.
+for i = 3, #ARGV do
+  redis.call('ZADD', unacked_index, 'XX', ARGV[2], ARGV[i])
+end
