@@ -21,9 +21,13 @@ _CELERYS = frozenset((
     "replaced_task_nesting", "stamped_headers", "stamps", "compression", "redelivered", HEADER,
 ))  # fmt: skip
 
-#: Names are matched in lower case, with "-" for "_".
-_SAYS_NOTHING = re.compile(
-    r"""
+_WAS_SENT = "((en)?queued | published | sent | submitted | dispatched | produced | created)"
+_TIME = "((date)?time | timestamp | ts)"
+#: The headers that tell how or when a call was sent, and nothing of what it asks for. A name is
+#: matched in lower case, with "-" in place of "_".
+_UNCOUNTED = re.compile(
+    rf"""
+    # schedulers, and this library
     celery-beat-task | periodic-task-name | redbeat-.* | meth | groups | singleton-.*
     # brokers
     | x-(death | (first|last)-death-.* | delivery-count | acquired-count | delay | received-from)
@@ -36,14 +40,14 @@ _SAYS_NOTHING = re.compile(
     # request ids
     | (http-)?(x-)?(parent-|celery-)?(request|req|correlation|trace|span)-?(id|guid)
     | celery-(parent|current)-id | cid
-    # when the message was sent; but "send-at" and "run-at" ask for a time, and count
-    | scout-task-start | (x-)?(request|queue)-start
+    # When the message was sent. HireFire's "run-at" is that too, or else a copy of the eta.
+    | scout-task-start | (x-)?(request|queue)-start | run-at
     | -* (x-)? ((celery|task|job|message|msg)-?)* (
         timestamp | ts
-        | ((en)?queued | published | sent | submitted | dispatched | produced | created)-?(at|on)
-        | ((en)?queued? | publish(ed)? | sen[dt] | submit(ted)? | dispatch(ed)? | created)
-          -?(time(stamp)? | ts)
-      ) (-?(in-)?([mun]?s|utc))? -*
+        | {_WAS_SENT} -? (at|on)
+        | {_TIME} -? {_WAS_SENT}
+        | ({_WAS_SENT} | (en)?queue | publish | send | submit | dispatch | creation) -? {_TIME}
+      ) (-?(in-)?([mun]?s|utc|unix|epoch|iso))* -*
     """,
     re.VERBOSE,
 )
@@ -51,7 +55,7 @@ _SAYS_NOTHING = re.compile(
 
 @lru_cache(maxsize=1024)
 def _counts(name: str) -> bool:
-    return not _SAYS_NOTHING.fullmatch(name.lower().replace("_", "-"))
+    return not _UNCOUNTED.fullmatch(name.lower().replace("_", "-"))
 
 
 def counted(headers: Mapping[str, Any], only: Collection[str] | None) -> dict[str, str]:

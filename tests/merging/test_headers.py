@@ -317,7 +317,7 @@ def test_a_duplicate_with_the_same_headers_sends_no_message(celery_setup):
 @pytest.mark.leaves_keys
 def test_any_difference_in_a_custom_header_keeps_calls_apart(celery_setup):
     each = [{}, {"a": 1}, {"a": "1"}, {"a": 0}, {"a": [1]}, {"b": 1}, {"a": 1, "b": 1}, {"é": "é"}]
-    each += [{name: 1} for name in ("send_at", "run_at", "as_of", "start_time", "tenant_ts")]
+    each += [{name: 1} for name in ("send_at", "as_of", "start_time", "tenant_ts")]
 
     results = [report.apply_async(headers=dict(headers)) for headers in each]
 
@@ -336,6 +336,8 @@ def test_tracing_and_correlation_headers_and_stamps_do_not_count(celery_setup, c
         *("x-death", "x-delivery-count", "timestamp_in_ms"),
         *("scout_task_start", "enqueued_at", "published_at", "sent_at", "queuedAt", "timestamp"),
         *("X-Request-Start", "x-queue-start", "publish_time", "__task_sent_time__", "sent_at_ms"),
+        *("run_at", "time_sent", "creation_time", "published_at_unix", "enqueue_time_epoch"),
+        *("sent_datetime", "timeEnqueued"),
     ]
     report.delay()
 
