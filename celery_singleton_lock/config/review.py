@@ -54,13 +54,13 @@ def warn_of_ignored_input(app: Celery) -> None:
 def _of_ordinary(task: Any) -> Iterator[Ignored]:
     names = vars(type(task)).keys() & option_names.NAMES
     names.update(name for name in option_names.DISTINCTIVE if getattr(task, name, None))
-    if unheeded := [name for name in sorted(names) if not unread.reads(task, name)]:
-        found = f"{task.name} sets {unheeded[0]}, but nothing locks it"
-        yield Ignored("base", found, "Give it base=SingletonTask.")
+    if undeclared := names - unread.declared_names(type(task)):
+        found = f"{task.name} sets {min(undeclared)}, but nothing locks it"
+        yield Ignored("base", found, f"Give it base=SingletonTask. {unread.OR_DECLARE}")
 
 
 def _of_singleton(task: Any) -> Iterator[Ignored]:
-    for name, advice in unread.doubtful_attributes(task):
+    for name, advice in unread.suspicious_attributes(task):
         yield Ignored("options", f"{task.name} has {name}, which is no option", advice)
     own = vars(type(task))
     if own.get("on_duplicate") and not task.singleton_options.guarded:

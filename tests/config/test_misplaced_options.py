@@ -1,12 +1,11 @@
 """An option that nothing would read is refused or reported, wherever it is put. What a task or
 another library has for its own purposes is left alone."""
 
-import functools
-
 import pytest
-from celery import Task, chain, current_task, shared_task
+from celery import Task, chain, shared_task
 
 from celery_singleton_lock import ConfigurationError, SingletonTask
+from celery_singleton_lock.config import review
 from celery_singleton_lock.ops import doctor
 from tests.support.apps import make_app
 
@@ -63,29 +62,52 @@ EVERYWHERE = [*ON_THE_TASK, in_base, in_mixin, in_class]
 @pytest.mark.parametrize(
     ("name", "value", "mend"),
     [
-        ("ON_DUPLICATE", "raise", "on_duplicate"),
-        ("onDuplicate", "raise", "on_duplicate"),
-        ("min_intervall", 60, "min_interval"),
         ("once", {"keys": ["account"]}, "unique_on"),
         ("raise_on_duplicate", True, 'on_duplicate="raise"'),
         ("get_key", get_key, "unique_on"),
     ],
 )
-def test_a_sure_mistake_is_refused_wherever_it_is(offline, place, name, value, mend):
+def test_another_librarys_option_is_refused_wherever_it_is(offline, place, name, value, mend):
     with pytest.raises(
         ConfigurationError, match=f"misplaced: there is no option '{name}'.*use {mend}"
     ):
         place(offline, {name: value})
 
 
-GUESSES = {"limit": "Lock", "concurrency": "Lock", "ttl": "lock_ttl", "DEBOUNCE": "debounce"}
+GUESSES = {
+    "limit": "Lock",
+    "concurrency": "Lock",
+    "ttl": "lock_ttl",
+    "ON_DUPLICATE": "on_duplicate",
+    "onDuplicate": "on_duplicate",
+    "min_intervall": "min_interval",
+    "ping_interval": "min_interval",
+    "max_holds": "max_hold",
+    "debounced": "debounce",
+    "no_duplicates": "on_duplicate",
+}
+
+
+def warnings_about(task):
+    found = review.ignored_input(task.app)
+    return [f"{each.found}. {each.advice}" for each in found if each.found.startswith(task.name)]
 
 
 @pytest.mark.parametrize("place", ON_THE_TASK)
 @pytest.mark.parametrize("name", GUESSES)
-def test_a_guess_at_an_option_is_refused_on_the_task(offline, place, name):
+def test_a_guess_or_a_near_miss_is_refused_on_the_task(offline, place, name):
     with pytest.raises(ConfigurationError, match=f"'{name}'.*{GUESSES[name]}.*extra_options"):
         place(offline, {name: 3})
+
+
+@pytest.mark.parametrize("place", [in_base, in_mixin, in_class])
+@pytest.mark.parametrize("name", GUESSES)
+def test_a_guess_or_a_near_miss_on_a_class_only_warns(offline, place, name):
+    task = place(offline, {name: 3})
+
+    assert task.delay().get() == 7
+    (warning,) = warnings_about(task)
+    assert name in warning and GUESSES[name] in warning
 
 
 def test_each_place_takes_a_real_option(offline):
@@ -102,57 +124,37 @@ def test_an_option_that_the_order_of_the_bases_hides_is_refused(offline, options
         define(offline, base=base)
 
 
-def page_size(task):
-    return task.limit
+@pytest.mark.parametrize("place", [in_decorator, in_base, in_mixin, in_class])
+def test_a_declared_name_gives_neither_an_error_nor_a_warning(offline, place):
+    own = {"limit": 3, "ping_interval": 20}
 
+    task = place(offline, own | {"singleton_extra_options": list(own)})
 
-def bare_decorator(function):
-    def wrapper(self):
-        return function(self)
-
-    return wrapper
-
-
-def pages(self):
-    return [self.limit for _ in range(2)]
-
-
-def pages_by_helper(self):
-    return page_size(self)
-
-
-def pages_of_current_task():
-    return getattr(current_task, "limit", None)
+    assert (task.limit, task.ping_interval, warnings_about(task)) == (3, 20, [])
 
 
 @pytest.mark.parametrize(
     "options",
     [
-        {"function": pages, "bind": True},
-        {"function": pages, "bind": True, "autoretry_for": [OSError]},
-        {"function": bare_decorator(pages), "bind": True},
-        {"function": pages_by_helper, "bind": True},
-        {"function": pages_of_current_task},
-        {"base": base_with(size=property(page_size))},
-        {"base": base_with(size=functools.cached_property(page_size))},
         {"base": base_with(limit=None)},
         {"base": base_with(singleton_extra_options=["limit"])},
         {"singleton_extra_options": "limit"},
     ],
 )
-def test_an_attribute_that_the_task_reads_or_declares_is_its_own(offline, options):
+def test_the_decorator_may_set_what_a_base_defines_or_declares(offline, options):
     assert define(offline, limit=3, **options).limit == 3
 
 
-def test_a_body_that_cannot_see_its_task_does_not_read_its_attributes(offline):
-    def first_rows(query):
-        return query.limit(10)
+def test_what_the_body_reads_does_not_change_the_rule(offline):
+    def pages(self):
+        return self.limit
 
     with pytest.raises(ConfigurationError, match="no option 'limit'"):
-        define(offline, first_rows, limit=3)
+        define(offline, pages, bind=True, limit=3)
 
 
 class OtherLibrary(Task):
+    singleton_extra_options = ("once", "get_key")
     once = {"graceful": False}  # noqa: RUF012
 
     def apply_async(self, args=None, kwargs=None, **options):
@@ -235,9 +237,10 @@ def test_the_doctor_names_what_is_too_unsure_to_refuse(app, monkeypatch):
     def warnings():
         return {each.found for each in doctor.examine(app) if each.level != "ok"}
 
+    declared = {"singleton_extra_options": ["locks"]}
     of_other_modules = warnings()  # Their shared tasks are in every app.
     define(app, base=base_with(LOCK_TTL=60, lock_ttl=60), name="fine")
-    define(app, own_locks, base=Task, name="plain and fine", bind=True, locks=1)
+    define(app, own_locks, base=Task, name="plain and fine", bind=True, locks=1, **declared)
     assert warnings() == of_other_modules
 
     define(app, base=base_with(limit=3), name="task a")
