@@ -83,8 +83,11 @@ def _read(message: Message, options: Mapping[str, Any], in_workflow: bool) -> No
         message.stamps = stamp_names({name: options.get(name) for name in stamps})
     message.is_retry = bool(message.id and options.get("retries"))
     message.is_step = in_workflow or (not message.is_retry and any(map(options.get, _STEP)))
-    # An errback travels in the call's own message. Unlike a step, that message can be replaced.
-    message.pinned = bool(message.id or message.is_step or options.get("link_error"))
+    # An errback travels in the call's own message, so a call that has one cannot join. A call that
+    # gets DuplicateTask needs no message all the same, because its errback would never be called.
+    would_be_refused = message.policy.refuses and not is_tick(options)
+    keeps_errback = options.get("link_error") and not would_be_refused
+    message.pinned = bool(message.id or message.is_step or keeps_errback)
 
 
 def seconds_until(when: float | datetime | str) -> float:
