@@ -10,7 +10,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import ConfigurationError
-from ..runtime import internals
+from ..patches import internals
 from . import locks, policies, settings, unread, values
 from .forms import CARRIED_AS_IS, as_received
 from .functions import Function

@@ -1,11 +1,12 @@
-"""An errback that takes ``(request, exc, traceback)`` is called on the spot, even in a worker's
-main process. If its locks are taken, it is sent as a job instead."""
+"""Sends an errback as a job when its locks are taken.
+
+Celery calls an errback that takes ``(request, exc, traceback)`` directly, in the process that saw
+the failure. That can be a worker's main process, which must never wait for a lock.
+"""
 
 from __future__ import annotations
 
-import json
 import logging
-import threading
 import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -15,40 +16,35 @@ from celery.app.task import Context
 from kombu.utils import json as kombu_json
 
 from ..config.headers import HEADER
-from ..runtime import report
+from ..runtime import report, threads
 from .call_options import route_of
 from .header import text_of
 from .publish import EXTRA
+from .shared_errors import lenient_json
 
 if TYPE_CHECKING:
     from celery import Task
 
     from ..config.options import Options
 
-_TRY_AGAIN = 1.0
-
-
-class _Encoder(kombu_json.JSONEncoder):
-    """The failed task's serializer may carry more than JSON does."""
-
-    def default(self, value: Any) -> Any:
-        try:
-            return super().default(value)
-        except TypeError:
-            return repr(value)
+#: Seconds between tries to publish, while the broker is down.
+_RETRY_PAUSE = 1.0
 
 
 def is_errback_call(args: Sequence[Any]) -> bool:
+    """Whether a direct call has the arguments that Celery gives to an errback."""
     return len(args) >= 3 and isinstance(args[0], Context) and isinstance(args[1], BaseException)
 
 
 def send_later(task: Task, own: Options, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    """It is never merged, since each failure is owed its own errback."""
+    """Publishes the errback, with the request and the exception packed as JSON.
+
+    It is sent under "wait", so it is never merged: each failure must get its own errback.
+    """
     request, error, *rest = args
     fields = {k: v for k, v in vars(request).items() if not k.startswith(("_", "singleton"))}
     packed = [
-        json.dumps(each, cls=_Encoder, skipkeys=True)
-        for each in (fields, task.backend.prepare_exception(error, "json"))
+        lenient_json(each) for each in (fields, task.backend.prepare_exception(error, "json"))
     ]
     options = {
         EXTRA: {"errback": True, "policy": "wait" if own.policy.excludes else None},
@@ -56,10 +52,11 @@ def send_later(task: Task, own: Options, args: Sequence[Any], kwargs: Mapping[st
         "task_id": uuid(),
         "parent_id": text_of(request.id),
         "ignore_result": True,
-        **route_of(request),  # The workers of the failed task are the ones that would have run it.
+        # It goes to the failed task's queue, whose workers would have run it directly.
+        **route_of(request),
     }
 
-    def is_sent() -> bool:
+    def try_to_send() -> bool:
         try:
             task.apply_async([*packed, *rest], kwargs, **options)
         except task.OperationalError as failure:
@@ -70,12 +67,12 @@ def send_later(task: Task, own: Options, args: Sequence[Any], kwargs: Mapping[st
             return False
         return True
 
-    def insist() -> None:
-        while not is_sent():
-            time.sleep(_TRY_AGAIN)
+    def retry_until_sent() -> None:
+        while not try_to_send():
+            time.sleep(_RETRY_PAUSE)
 
-    if not is_sent():
-        threading.Thread(target=insist, daemon=True).start()
+    if not try_to_send():
+        threads.start(retry_until_sent, "errback")
 
 
 def unpack(task: Task, args: Sequence[Any]) -> list[Any]:

@@ -18,7 +18,8 @@ from ..config.locks import Need
 from ..config.options import Job, Options
 from ..config.policies import POLICIES
 from ..errors import DuplicateTask
-from ..runtime import internals, report
+from ..patches import internals
+from ..runtime import report
 from ..store import Store, Unavailable, locking_store, stand_ins
 from ..store.verdicts import Joined, Send
 from . import batches, call_options, countdowns, header, late_headers, routers, variants

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from ..config.locks import Need
 from ..errors import LockUnavailable
-from ..runtime import internals
+from ..patches import internals
 from ..store import Store, Unavailable, admin, keys, locking_store, store_of
 from ..store.admin import Entry, Snapshot, State
 from . import words

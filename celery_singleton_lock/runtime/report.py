@@ -44,7 +44,7 @@ def bug(error: BaseException) -> None:
 
 
 def _send(signal: Any, task: Task, holder: Holder, **fields: object) -> None:
-    if signal.receivers:
+    if signal.has_listeners(task):
         locks = tuple(need.lock for need in holder.needs if need.lock)
         signal.send(task, task_id=holder.task_id, locks=locks, **fields)
 
@@ -98,7 +98,7 @@ def merged(task: Task, task_id: str | None, into: str | None, trace: str | None 
         what = f"joined {task.name}[{into}]" if into else "was replaced by a newer call"
         fields = {"task_name": task.name, "task_id": task_id, "into": into}
         log(logging.INFO, "merged", "%s %s", who, what, **fields)
-    if signals.call_merged.receivers:
+    if signals.call_merged.has_listeners(task):
         signals.call_merged.send(task, task_id=task_id, into=into)
 
 

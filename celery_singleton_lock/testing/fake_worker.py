@@ -30,6 +30,7 @@ from ..task import SingletonTask
 from ..worker.delivery import RECEIPT, Delivery, Receipt
 from ..worker.main import merged
 from ..worker.patches.requests import context_of
+from ..worker.pool import hooks
 from ..worker.pool.attempt import Dropped, MustWait
 from .fake_store import FakeStore
 from .wiring import rewired
@@ -58,6 +59,7 @@ class FakeWorker:
 
     @contextmanager
     def serving(self) -> Iterator[None]:
+        hooks.install_for_deliveries()  # A real worker does this as it starts.
         with closing(self._wakeups), rewired(self._app, self._receive, lambda: self._now / 1e6):
             yield
 

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from typing import Any
-from unittest import mock
 
 from celery import Celery
 from celery.backends.base import DisabledBackend
 from celery.backends.cache import CacheBackend
 from kombu import Connection, Message, Producer, serialization, uuid
 
-from ..runtime import internals
+from ..patches import app_doubles, internals
 
 
 class _Producer(Producer):
@@ -44,16 +43,15 @@ def rewired(
     with ExitStack() as undo:
         undo.enter_context(internals.as_current(app))  # The current app sends a chord's callback.
         producer = _Producer(undo.enter_context(Connection("memory://")), receive)
-        changes: dict[str, Any] = {
-            "producer_or_acquire": lambda _=None: nullcontext(producer),
-            "now": lambda: datetime.fromtimestamp(now(), app.timezone),
-        }
-        undo.enter_context(mock.patch.multiple(app, **changes))
+        undo.enter_context(
+            app_doubles.replaced_producer_and_clock(
+                app, producer, lambda: datetime.fromtimestamp(now(), app.timezone)
+            )
+        )
         for name in ("task_always_eager", "task_send_sent_event"):
             undo.callback(app.conf.update, {name: app.conf[name]})
             app.conf[name] = False
         if not isinstance(app.backend, DisabledBackend):
-            memory, usual = CacheBackend(app, backend="memory"), type(app).backend
-            backend = property(lambda each: memory if each is app else usual.fget(each))
-            undo.enter_context(mock.patch.object(type(app), "backend", backend))
+            in_memory = CacheBackend(app, backend="memory")
+            undo.enter_context(app_doubles.replaced_backend(app, in_memory))
         yield

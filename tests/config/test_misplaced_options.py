@@ -107,7 +107,8 @@ def test_a_guess_or_a_near_miss_on_a_class_only_warns(offline, place, name):
 
     assert task.delay().get() == 7
     (warning,) = warnings_about(task)
-    assert name in warning and GUESSES[name] in warning
+    assert name in warning
+    assert GUESSES[name] in warning
 
 
 def test_each_place_takes_a_real_option(offline):
