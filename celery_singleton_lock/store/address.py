@@ -1,4 +1,4 @@
-"""From a URL to a connection with the one server that holds the keys."""
+"""Reads the locks' URL and options, finds the one server that has the keys, and connects to it."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from ..errors import ConfigurationError
 
 Node = tuple[str, int]
 
+#: For each scheme that is accepted, the one under which redis-py parses the rest of the URL.
 _SCHEMES = {
     "redis": "redis",
     "rediss": "rediss",
@@ -30,19 +31,25 @@ _SCHEMES = {
     "redis+cluster": "redis",
     "rediss+cluster": "rediss",
 }
-# What a broker's or backend's URL may pass on. The rest tunes Celery's own client.
+#: The options that the locks take from a broker's or a backend's URL: where the server is, and how
+#: to log in. Its other options, such as timeouts, were chosen for Celery's own client.
 _INHERITED = re.compile(r"ssl.*|host|port|db|username|password|credential_provider|unix_.*")
-_SAYS_WHERE = ("host", "port", "db", "username", "password", "ssl")
+#: The options for which the URL and ``singleton_lock_options`` must not have different values.
+_MUST_AGREE = ("host", "port", "db", "username", "password", "ssl")
+#: The options that are booleans. As text they are read here, and not left to redis-py.
 _FLAGS = {
     "ssl", "ssl_check_hostname", "ssl_validate_ocsp", "ssl_validate_ocsp_stapled",
     "socket_keepalive", "retry_on_timeout", "single_connection_client",
 }  # fmt: skip
-#: The fields of a query whose values can have an "@".
+#: The fields of a URL's query whose values can rightly have an "@".
 _FREE_TEXT = re.compile(r"password|username|master_name|(client|lib)_\w+|ssl_\w+")
 
 
 class _Credentials(redis.CredentialProvider):
-    """A provider that cannot fetch its token is one more way for Redis to be out of reach."""
+    """Wraps the user's credential provider, so that its failure counts as an outage of Redis.
+
+    Only the type of its error is kept, because the text could have a secret in it.
+    """
 
     def __init__(self, provider: redis.CredentialProvider) -> None:
         self._provider = provider
@@ -55,7 +62,8 @@ class _Credentials(redis.CredentialProvider):
 
 
 def _typed(options: object, source: str) -> dict[str, Any]:
-    """Options from a URL or from the environment are strings, and ``"false"`` is a true one."""
+    """Converts redis-py options that were given as text, as in a URL or the environment, to their
+    types. Left as it is, ``"false"`` would count as true. ``source`` names them in an error."""
     if not isinstance(options, Mapping):
         raise ConfigurationError(f"{source} must be a dict of redis-py's options")
     typed = dict(options)
@@ -82,9 +90,10 @@ def _cuts_password(url: SplitResult) -> bool:
 
 
 def _refuse_contradictions(settings: Settings, in_url: Mapping[str, Any]) -> None:
-    """The URL wins over an option, so one that names another server or user would be ignored."""
+    """Raises if ``singleton_lock_options`` names another server, database or user than the URL.
+    The URL wins, so such an option would otherwise be ignored in silence."""
     for name, value in _typed(settings.own_options, "singleton_lock_options").items():
-        is_given = name in _SAYS_WHERE and name in in_url and value not in (None, "")
+        is_given = name in _MUST_AGREE and name in in_url and value not in (None, "")
         if is_given and str(value) != str(in_url[name]):
             raise ConfigurationError(
                 f"{settings.source} and singleton_lock_options differ in {name}: remove it from "
@@ -93,7 +102,8 @@ def _refuse_contradictions(settings: Settings, in_url: Mapping[str, Any]) -> Non
 
 
 class Address:
-    """One server, the master that Sentinel names, or the Cluster node that has the hash tag."""
+    """Where the locks are: on one server, on the master that Sentinel names, or on the Cluster
+    node that has the prefix's hash slot. Making one checks the settings, but does not connect."""
 
     def __init__(self, settings: Settings) -> None:
         self._scheme = settings.url.partition("://")[0].lower()
@@ -109,7 +119,7 @@ class Address:
         }
         for_sentinel = self._options.pop("sentinel_kwargs", None) or {}
         self._sentinel_options = _typed(for_sentinel, "sentinel_kwargs")
-        #: Whether the server can change while the old one still answers.
+        #: Whether the master can change while the old one still answers, as under Sentinel.
         self.moves = self._scheme == "sentinel"
         if self.moves and not self._master:
             raise ConfigurationError(
@@ -118,6 +128,7 @@ class Address:
             )
         try:
             self.max_connections = int(self._options.pop("max_connections", None) or 10)
+            # These two open no socket. They make redis-py refuse a wrong option now, not later.
             self.connection(self._nodes[0])
             self.connection(self._nodes[0], self._sentinel_options)
         except (TypeError, ValueError, redis.RedisError) as error:
@@ -126,6 +137,7 @@ class Address:
             ) from None
 
     def _read(self, settings: Settings) -> tuple[dict[str, Any], list[Node]]:
+        """Returns the options for redis-py, and the nodes that the URL lists."""
         urls = [url for url in settings.url.split(";") if url.strip()]
         if self._scheme not in _SCHEMES:
             schemes = ", ".join(f"{scheme}://" for scheme in _SCHEMES)
@@ -141,7 +153,7 @@ class Address:
             parsed = [self._parse(url, settings.source) for url in urls]
         except ConfigurationError:
             raise
-        except ValueError:  # Its message can quote a password.
+        except ValueError:  # The parser's message can quote a password, so it is not passed on.
             raise ConfigurationError(
                 f"{settings.source} is not a valid Redis URL. Check its port and database number, "
                 "and percent-encode special characters in its password."
@@ -169,6 +181,7 @@ class Address:
         return options, [(n.get("host", "localhost"), int(n.get("port", port))) for n in known]
 
     def _parse(self, url: str, source: str) -> dict[str, Any]:
+        """The options in one URL. ``source`` is the name of the setting that it comes from."""
         plain = _SCHEMES[self._scheme]
         url = f"{plain}://{url.strip().split('://', 1)[-1]}"
         if _cuts_password(parts := urlsplit(url)):
@@ -182,7 +195,7 @@ class Address:
         if plain == "unix":
             options["unix_socket_path"] = options.pop("path", "")
         elif not re.fullmatch(r"/*\d*/*", unquote(parts.path)):
-            raise ValueError  # redis-py would use database 0 in silence
+            raise ValueError  # The path is no number, and redis-py would silently use database 0.
         if source == "singleton_lock_url" and plain == "rediss" and options.get("ssl") is False:
             raise ConfigurationError(f"{source} has both rediss:// and ssl=false: remove one")
         if plain == "rediss":
@@ -204,6 +217,8 @@ class Address:
         return pool.connection_class(**pool.connection_kwargs)
 
     def locate(self) -> Node:
+        """The server that has the keys now. Under Sentinel or Cluster it asks each known node in
+        turn, and the one that answers is asked first the next time."""
         if self._scheme == "sentinel":
             ask, options = self._ask_sentinel, self._sentinel_options
         elif "cluster" in self._scheme:
@@ -230,6 +245,8 @@ class Address:
         return (master[0].decode(), int(master[1])) if master else None
 
     def _ask_cluster(self, connection: Any, asked: Node) -> Node | None:
+        """The master of the prefix's hash slot, if the node knows one. It also adds the nodes in
+        the reply to the known ones, so that they can be asked if the URL's nodes go away."""
         connection.send_command("CLUSTER", "SLOTS")
         found = None
         for first, last, *members in connection.read_response():

@@ -1,4 +1,5 @@
-"""The store as an operator sees it: look, free by hand, sweep. All of it goes in small steps."""
+"""What ``lock_status()``, the command line and the sweeper do in Redis: read records as entries,
+free or pause locks, and sweep. Scans go a page at a time, so that none holds up the server."""
 
 from __future__ import annotations
 
@@ -19,16 +20,18 @@ from .holder import random_name
 from .server import BadKey
 from .store import Store
 
-#: About how many keys, of any owner, one step of a scan covers.
+#: The COUNT of each SCAN: about how many keys one page covers, other programs' keys included.
 PAGE = 1000
 
 State = Literal[
     "running", "reserved", "waiting", "retrying", "queued", "lost", "finished", "paused"
 ]
-#: The states of _runs.lua.
+#: The states of a run, as TRANSITIONS in _runs.lua defines them.
 RunState = Literal["unsure", "queued", "backoff", "running", "spanning", "closing", "done", "lost"]
+#: What the sweep did with a key: see sweep.lua.
 Fate = Literal["deleted", "repaired", "kept", "foreign"]
 
+#: How a run that has no permit is shown to users. One with a permit is "running".
 _SHOWN_AS: dict[RunState, State] = {
     "unsure": "queued",
     "queued": "queued",
@@ -40,11 +43,14 @@ _SHOWN_AS: dict[RunState, State] = {
 
 @dataclass
 class Entry:
-    """A lease, reservation, ticket, claim, recent run or pause. Times are seconds from the look."""
+    """One held or reserved permit, ticket, claim, lost run, recent run or pause.
+
+    Its times are in seconds, counted from the moment at which its record was read.
+    """
 
     #: ``"reserved"`` has a permit but has not started; ``"finished"`` is within ``min_interval``.
     state: State
-    #: The lock that it holds or waits for; none if that is its job's own.
+    #: The name of the lock that it holds or waits for; None if that is its job's own lock.
     lock: str | None
     #: None for ``hold()``.
     task: str | None
@@ -72,16 +78,21 @@ class Entry:
     cause: Literal["pause", "rate", "min_interval"] | None = None
     #: Where its message was sent, while that is queued.
     queue: str | None = None
-    #: What its call chose of the way there; None if that is not known.
+    #: The route that its call chose, as in ``Message.route``; None if that is not known.
     _route: str | None = field(default=None, repr=False)
+    #: The key of its record, without the prefix.
     _record: str = field(default="", repr=False)
+    #: The token of a permit or a ticket. For a run that has no permit, the name of its message.
     _token: str = field(default="", repr=False)
+    #: The name of a claim's run. Users' pickles of an entry have it under this name.
     _gen: str | None = field(default=None, repr=False)
 
 
 class Snapshot(NamedTuple):
+    """What some records had in them when they were read. Pauses are not among the ``entries``."""
+
     entries: list[Entry]
-    #: For how long no lock may be granted, because Redis has forgotten.
+    #: The seconds that are left of a grace period, in which no lock is granted; usually 0.
     grace: float
     #: The keys that are not in the stored format.
     unreadable: Sequence[str] = ()
@@ -89,14 +100,16 @@ class Snapshot(NamedTuple):
 
 
 def look(store: Store, records: Sequence[str]) -> Snapshot:
+    """Reads these records in one script, and then the line of each that has one."""
     reply = store.run("read_records", records, {})
     now, entries, unreadable = reply["now"], list[Entry](), []
-    closed = reply["forgot"] + store.settings.ttl * 1000
+    grace_period_ends = reply["forgot_at"] + store.settings.ttl * 1000
     for record, found in zip(records, reply["records"], strict=True):
         if found is False:
             unreadable.append(record)
         elif found:
-            closed = max(closed, found["state"].get("closed", 0))
+            # A holder with a longer lease than the app's stores its later end as `closed`.
+            grace_period_ends = max(grace_period_ends, found["state"].get("closed", 0))
             entries += _permits_and_runs(record, found, now)
             try:
                 entries += list(_tickets(store, record, found["state"], now))
@@ -105,14 +118,14 @@ def look(store: Store, records: Sequence[str]) -> Snapshot:
     unreadable = [store.settings.prefix + name for name in unreadable]
     pauses = [entry for entry in entries if entry.state == "paused"]
     entries = [entry for entry in entries if entry.state != "paused"]
-    return Snapshot(entries, max(closed - now, 0) / 1000, unreadable, pauses)
+    return Snapshot(entries, max(grace_period_ends - now, 0) / 1000, unreadable, pauses)
 
 
 def look_at_job(
     store: Store, job: Need | None, named: Sequence[Need], task: str = ""
 ) -> tuple[Snapshot, set[str]]:
-    """Also gives the records that are the job's: its own, and those of its variants. With ``task``,
-    it sees that task's pause."""
+    """Reads a job with its variants, the ``named`` locks, and the pause of ``task`` if that is
+    given. Also returns which of the records are the job's: its own, and those of its variants."""
     own = []
     if job:
         own.append(keys.record_of(job))
@@ -123,6 +136,7 @@ def look_at_job(
 
 
 def look_at_all(store: Store) -> Snapshot:
+    """Reads every record under the prefix, with a scan."""
     seen, entries, grace, unreadable = set[str](), list[Entry](), 0.0, list[str]()
     pauses = list[Entry]()
     for names in _scan(store):  # SCAN may name a key twice.
@@ -137,20 +151,24 @@ def look_at_all(store: Store) -> Snapshot:
 
 
 def _permits_and_runs(record: str, found: dict[str, Any], now: int) -> Iterator[Entry]:
+    """The entries for all that read_records.lua has found in one record, which is all but its line.
+
+    The fields have their stored names, which _format.lua explains.
+    """
     need = keys.need_of(record)
 
-    def read(what: State, facts: dict[str, Any], **more: Any) -> Entry:
+    def entry_of(state: State, stored: dict[str, Any], **more: Any) -> Entry:
         return Entry(
-            what,
+            state,
             need.lock,
-            task=facts.get("task") or need.task,
-            task_id=facts.get("id") or None,
-            age=(now - facts["since"]) / 1000 if "since" in facts else None,
-            last_heartbeat=(now - facts["beat"]) / 1000 if "beat" in facts else None,
-            lease_left=(facts["ends"] - now) / 1000,
-            overdue=facts.get("doubt", now + 1) <= now,
-            merged=facts.get("merged", 0),
-            limit=facts.get("limit"),
+            task=stored.get("task") or need.task,
+            task_id=stored.get("id") or None,
+            age=(now - stored["since"]) / 1000 if "since" in stored else None,
+            last_heartbeat=(now - stored["beat"]) / 1000 if "beat" in stored else None,
+            lease_left=(stored["ends"] - now) / 1000,
+            overdue=stored.get("doubt", now + 1) <= now,  # It is trusted until `doubt`.
+            merged=stored.get("merged", 0),
+            limit=stored.get("limit"),
             _record=record,
             **more,
         )
@@ -158,79 +176,87 @@ def _permits_and_runs(record: str, found: dict[str, Any], now: int) -> Iterator[
     for token, permit in dict(found["permits"]).items():
         if permit["ends"] <= now:
             continue
-        if not permit["limit"]:
-            entry, is_endless = (
-                read("paused", permit),
-                permit["ends"] - permit["since"] >= ms(LONGEST),
-            )
+        if not permit["limit"]:  # Only a pause has the limit 0.
+            is_endless = permit["ends"] - permit["since"] >= ms(LONGEST)
+            entry = entry_of("paused", permit)
             yield replace(entry, lease_left=None) if is_endless else entry
         elif "fence" in permit:
-            where = {"worker": permit["worker"], "pid": permit["pid"]}
-            yield read(
+            yield entry_of(
                 "running",
                 permit,
-                **where,
+                worker=permit["worker"],
+                pid=permit["pid"],
                 run=permit.get("run"),
                 _token=token,
                 workflow="workflow" in permit,
             )
         else:
-            yield read("reserved", permit, **_process(permit["waiter"]), _token=token)
+            yield entry_of("reserved", permit, **_worker_and_pid(permit["waiter"]), _token=token)
     for run in found["runs"]:
-        facts, more = run["facts"], {"run": run["state"]}
-        if "due" in facts:
-            more |= {"due_in": max(facts["due"] - now, 0) / 1000, "_gen": run["gen"]}
-            more["_route"] = facts.get("route", "" if "id" in facts else None)
-        more |= {"worker": facts.get("worker"), "_token": facts.get("call", "")}
-        yield read(_SHOWN_AS[run["state"]], facts, **more)
-    if need.task and (left := _paced_for(found["state"], now)):
-        yield read("finished", {"id": found["state"]["pace"].get("id"), "ends": now + ms(left)})
+        stored, more = run["fields"], {"run": run["state"]}
+        if "due" in stored:  # It is a claim. Its route is known once it is confirmed and has an id.
+            more |= {"due_in": max(stored["due"] - now, 0) / 1000, "_gen": run["name"]}
+            more["_route"] = stored.get("route", "" if "id" in stored else None)
+        more |= {"worker": stored.get("worker"), "_token": stored.get("call", "")}
+        yield entry_of(_SHOWN_AS[run["state"]], stored, **more)
+    # Where calls do not join a finished run, min_interval is kept in the job's rate state (`pace`).
+    # Users see it in the same way: as a finished run that lasts until the next may start.
+    if need.task and (left := _time_to_next_start(found["state"], now)):
+        last_run = {"id": found["state"]["pace"].get("id"), "ends": now + ms(left)}
+        yield entry_of("finished", last_run)
 
 
-def _paced_for(state: dict[str, Any], now: int) -> float:
-    """Seconds until the record's pace allows the next start."""
-    pace = state.get("pace")
-    return max((int(pace["start"]) - int(pace["lead"])) / 1e6 - now / 1000, 0) if pace else 0
+def _time_to_next_start(state: dict[str, Any], now: int) -> float:
+    """Seconds until the record's rate state (``pace``) allows a start; 0 if it does now.
+
+    That is the time when the next is due (``start``), less the burst time (``lead``).
+    """
+    rate = state.get("pace")
+    return max((int(rate["start"]) - int(rate["lead"])) / 1e6 - now / 1000, 0) if rate else 0
 
 
-def _hindrance(
+def _wait_cause(
     record: str, state: dict[str, Any], now: int, limit: int, place: int
 ) -> dict[str, Any]:
-    """What holds up a ticket, if that is no holder."""
+    """``cause`` and ``due_in`` for the entry of a ticket with this limit and this place in line.
+    It is empty if the ticket just waits for other holders."""
     taken = {int(each): permits for each, permits in dict(state.get("taken") or {}).items()}
-    if 0 in taken:
+    if 0 in taken:  # `taken` counts the permits by their limits, and a pause has the limit 0.
         return {"cause": "pause"}
-    left, is_job = _paced_for(state, now), keys.need_of(record).task
-    if (
-        not state.get("pace")
-        or (is_job and not left)
-        or sum(taken.values()) >= min([limit, *taken])
-    ):
+    left, is_job = _time_to_next_start(state, now), keys.need_of(record).task
+    is_full = sum(taken.values()) >= min([limit, *taken])
+    if not state.get("pace") or (is_job and not left) or is_full:
         return {}
+    # Each ticket ahead of this one adds one interval (`gap`) of the record's rate state (`pace`).
     due_in = left + (place - 1) * int(state["pace"]["gap"]) / 1e6
     return {"cause": "min_interval" if is_job else "rate", "due_in": due_in}
 
 
 def _tickets(store: Store, record: str, state: dict[str, Any], now: int) -> Iterator[Entry]:
+    """The entries for a record's line, in its order. A live waiter's ticket is "waiting", and a
+    placeholder is "queued". The line is read only if it has a waiter or placeholders
+    (``expected``)."""
     alive = {name for name, ends in dict(state.get("waiters") or {}).items() if ends > now}
     if not (alive or state.get("expected")):
         return
     entry, places = partial(Entry, lock=keys.need_of(record).lock, _record=record), count(1)
-    for token, limit, waiter, task, task_id, *_ in _line(store, record):
+    for token, limit, waiter, task, task_id, *_ in _read_line(store, record):
         who = {"task": task or None, "task_id": task_id or None, "_token": token}
         if waiter in alive:
-            who |= _hindrance(record, state, now, limit, place := next(places))
-            yield entry("waiting", **who, **_process(waiter), place=place, limit=limit)
-        elif token.startswith("~"):  # A placeholder: see _lines.lua.
+            who |= _wait_cause(record, state, now, limit, place := next(places))
+            yield entry("waiting", **who, **_worker_and_pid(waiter), place=place, limit=limit)
+        elif token.startswith("~"):  # It is a placeholder: see _placeholders.lua.
             yield entry("queued", **who)
 
 
-def _process(waiter: str) -> dict[str, Any]:
+def _worker_and_pid(waiter: str) -> dict[str, Any]:
+    """An entry's ``worker`` and ``pid``, from a name that ``waiter_name`` has made."""
     found = re.fullmatch(r"(.*)/(\d{1,10})/[^/]*", waiter, re.DOTALL | re.ASCII)
     return {"worker": found[1], "pid": int(found[2])} if found else {"worker": waiter}
 
 
-def _line(store: Store, record: str) -> list[Any]:
+def _read_line(store: Store, record: str) -> list[Any]:
+    """The members of a record's line, from the front. Raises ``BadKey`` if it is damaged."""
     name, numbers = keys.line(record), dict[bytes, float]()
     if not _is_readable(store, name):
         raise BadKey(name)
@@ -243,16 +269,19 @@ def _line(store: Store, record: str) -> list[Any]:
 
 
 def _is_readable(store: Store, name: str) -> bool:
+    """Whether the key is absent or in the stored format."""
     return not store.run("check", [name], {"kinds": [keys.kind_of(name)]})["bad"]
 
 
 def _names(store: Store, found: Sequence[bytes]) -> Iterator[str]:
+    """The names of these keys, as text and without the prefix."""
     for key in found:
-        with suppress(UnicodeDecodeError):  # No key of ours.
+        with suppress(UnicodeDecodeError):  # Every key that this library writes can be decoded.
             yield key.decode("utf-8", "surrogatepass").removeprefix(store.settings.prefix)
 
 
 def _pages(store: Store, command: Sequence[bytes | str], *options: bytes) -> Iterator[list[bytes]]:
+    """Runs SCAN or ZSCAN to its end, and yields the page of each reply."""
     cursor = None
     while cursor != 0:
         found, page = store.pool.command(*command, cursor or 0, *options, "COUNT", PAGE)
@@ -261,7 +290,7 @@ def _pages(store: Store, command: Sequence[bytes | str], *options: bytes) -> Ite
 
 
 def _scan(store: Store) -> Iterator[list[str]]:
-    """The names of the keys under the prefix, a page at a time."""
+    """The names of all keys under the prefix but the epoch's, a page at a time."""
     prefix = store.server.key("")
     for page in _pages(
         store, ("SCAN",), b"MATCH", re.sub(rb"[][*?\\]", rb"\\\g<0>", prefix) + b"*"
@@ -270,11 +299,15 @@ def _scan(store: Store) -> Iterator[list[str]]:
 
 
 def free(store: Store, held: Sequence[Entry], *, force: bool = False) -> str:
-    """Frees one claim, or one holder's permits: ``"released"``, ``"refused"`` or ``"gone"``."""
+    """Withdraws one claim, or frees one holder's permits. ``held`` are their entries.
+
+    Returns "released"; "gone", if it is no longer there; or "refused", if the holder has missed no
+    heartbeat and ``force`` is not set.
+    """
     first = held[0]
     fields: dict[str, Any] = {"token": first._token, "force": force}
     if first._gen:
-        fields = {"gen": first._gen, "call": first._token, "ttl": ms(store.settings.ttl)}
+        fields = {"run_name": first._gen, "call": first._token, "ttl": ms(store.settings.ttl)}
     names = keys.with_lines(entry._record for entry in held)
     return str(store.run("free", names, fields | {"count": len(held)})["kind"])
 
@@ -285,18 +318,19 @@ def end_interval(store: Store, entry: Entry) -> bool:
 
 
 def pause(store: Store, record: str, seconds: float | None) -> bool:
-    """False if it is already paused for longer. That pause is kept."""
+    """Pauses a lock or a task, without an end if ``seconds`` is None. Returns False if it is
+    paused for longer already, and then leaves that pause as it is."""
     reply = store.run("pause", keys.with_lines([record]), {"lasts": ms(seconds or LONGEST)})
     return not reply["kept"]
 
 
 def resume(store: Store, record: str) -> bool:
-    """False if it was not paused."""
+    """Ends the pause of a lock or a task. Returns False if it was not paused."""
     return bool(store.run("pause", keys.with_lines([record]), {})["was_paused"])
 
 
 def sweep(store: Store, *, dry_run: bool = False) -> Iterator[list[tuple[str, Fate]]]:
-    """Sweeps a page for each step, and says what became of its keys."""
+    """Runs sweep.lua on one page of keys at each iteration, and yields what became of each key."""
     for names in _scan(store):
         pairs = [each for name in names for each in (name, keys.owner_of(name))]
         fields = {"dry_run": dry_run, "kinds": [keys.kind_of(name) for name in names]}
@@ -306,11 +340,12 @@ def sweep(store: Store, *, dry_run: bool = False) -> Iterator[list[tuple[str, Fa
 
 def claim_sweep(store: Store, every: float) -> tuple[bool, float]:
     """Whether the sweep is this caller's to run, and the seconds until the next is due."""
-    reply = store.run("claim_sweep", (), {"token": random_name(), "every": ms(every)})
-    return reply["mine"], reply["left"] / 1000
+    reply = store.run("claim_sweep", (), {"token": random_name(), "period": ms(every)})
+    return reply["is_chosen"], reply["left"] / 1000
 
 
 def round_trip(store: Store) -> float:
+    """The seconds that one PING takes."""
     started = monotonic()
     store.pool.command("PING")
     return monotonic() - started

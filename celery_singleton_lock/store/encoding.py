@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 from typing import Any
 
-# Not escaped to ASCII: Redis's decoder refuses the escape of a lone surrogate, but takes its bytes.
+# A task id or a name can have a lone surrogate. The scripts' JSON decoder refuses the \u escape of
+# one, but accepts its raw bytes, so text is not escaped to ASCII.
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, ensure_ascii=False).encode
 _decode = json.JSONDecoder().raw_decode
 
@@ -19,12 +20,14 @@ def encode(value: Any) -> str:
 
 
 def present(**fields: Any) -> dict[str, Any]:
-    """Leaves out what is unset. To Lua, 0, "" and JSON's null are all true."""
+    """The fields whose values are true. A script tests whether a field is there, and could not
+    test its value in the same way: to Lua, 0, "" and JSON's null are all true."""
     return {name: value for name, value in fields.items() if value}
 
 
 def arguments(fields: dict[str, Any], **encoded: str) -> bytes:
-    """One JSON object of these fields, and of those that are JSON already."""
+    """A script's ``args``, as one JSON object. The values in ``encoded`` are JSON already, which
+    lets a holder or a message be encoded once for all its requests."""
     parts = [f'"{name}":{text}' for name, text in encoded.items()]
     if fields:
         parts.append(_encode(fields)[1:-1])
@@ -34,6 +37,6 @@ def arguments(fields: dict[str, Any], **encoded: str) -> bytes:
 def decode(reply: bytes) -> Any:
     try:
         text = reply.decode("utf-8", "surrogatepass")
-    except UnicodeDecodeError:  # It quotes a damaged key.
+    except UnicodeDecodeError:  # The reply has text from a damaged key, which can be any bytes.
         text = reply.decode("utf-8", "replace")
     return _decode(text)[0]

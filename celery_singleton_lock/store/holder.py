@@ -14,41 +14,52 @@ from ..config.settings import Settings
 from . import keys
 from .encoding import encode, ms
 
-#: A holder has missed a heartbeat once this many times the usual pause have passed.
-_MISSED_AFTER = 1.5
-#: After ``max_hold`` the body is told to stop. It gets this many seconds before its locks free.
+#: A holder counts as having missed a heartbeat once this many heartbeat intervals have passed since
+#: its last. From then on no call joins its run, and an operator can free its locks without force.
+_OVERDUE_AFTER_INTERVALS = 1.5
+#: At ``max_hold`` a body is told to stop. Its locks last for this many seconds more, or for half a
+#: lease if that is less, so that it can stop before the next holder starts.
 _TIME_TO_STOP = 1.0
-#: What stands for the task of the records at which a workflow's steps wait for each other.
+#: For each named lock that it takes, a step of a spanned workflow first takes an extra lock, at
+#: which the steps wait for each other. That is stored like a job, with this for the task's name.
 GUESTS = "workflow steps"
 
 
 def random_name() -> str:
+    """A new token, or a new name for a message."""
     return os.urandom(12).hex()
 
 
 def waiter_name(worker: str | None = None) -> str:
+    """A new name for a waiter in this process. Operators' views read the worker and the pid from
+    it. The random part keeps it apart from earlier waiters that had the same two."""
     return f"{worker or socket.gethostname()}/{os.getpid()}/{random_name()[:8]}"
 
 
 @dataclass(slots=True)
 class Holder:
-    #: Random for each attempt. Retries and copies share a task id, so that cannot own a lock.
+    """Who asks for locks, and which. It is a holder from its first request, also while it waits."""
+
+    #: The random name under which its permits and tickets are stored. Each delivery has its own.
+    #: A task id would not do, because retries and copies share that.
     token: str
-    #: The narrowest first. A message's first is its job.
+    #: The locks that it takes, in the order in which it waits for them: its job first, if it has
+    #: one, and then the named locks from the smallest limit up.
     needs: Sequence[Need]
-    #: The length of its lease.
+    #: The length of its lease, in seconds.
     ttl: float
     task: str | None = None
     task_id: str | None = None
     max_hold: float | None = None
     worker: str | None = None
-    #: The process in whose name it lines up.
+    #: The name of the process that keeps its tickets alive and is woken for it, if there is one.
     waiter: str | None = None
-    #: Its number in line, once it has one.
+    #: Its ticket number, once it has one. It sends that with each request, and so keeps its turn.
     ticket: str | None = None
-    #: The tokens of the jobs whose workflow it is a step of. Their permits do not count against it.
+    #: If it is a step of a workflow, the tokens of the jobs that span that workflow. Their permits
+    #: do not count against it, or it would wait for a job that is waiting for it.
     hosts: Sequence[str] = ()
-    #: Its needs as the store names them.
+    #: The key of each lock's record, without the prefix.
     records: list[str] = field(init=False)
     _encoded: str = field(init=False, default="", repr=False)
 
@@ -56,19 +67,21 @@ class Holder:
         self.records = [keys.record_of(need) for need in self.needs]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Small, and without what can be made again."""
+        """Pickles it as small as it can, without the two fields that are made from the rest."""
         return Holder, (
             self.token, self.needs, self.ttl, self.task, self.task_id, self.max_hold,
             self.worker, self.waiter, self.ticket, self.hosts,
         )  # fmt: skip
 
     def keys(self, first: int = 0) -> list[str]:
-        """Record and line of its needs from that one on, and then of its task."""
+        """The keys of each lock's record and line, from the position ``first`` on. If it has a
+        task, the record and the line of that task's pause follow."""
         task = [keys.whole_task(self.task)] if self.task else []
         return keys.with_lines(self.records[first:] + task)
 
     def encoded(self, settings: Settings) -> str:
-        """The scripts' ``holder``. None of it changes."""
+        """The scripts' ``holder``, as JSON. It is built once. The waiter and the ticket number can
+        change, so they are sent in the lock request instead."""
         self._encoded = self._encoded or encode(self._fields(settings))
         return self._encoded
 
@@ -77,19 +90,21 @@ class Holder:
             "token": self.token,
             "limits": [need.limit for need in self.needs],
             "ttl": ms(self.ttl),
-            "beat": ms(_MISSED_AFTER * settings.beat_every(self.ttl)),
-            # How long it waits after Redis forgets, for any earlier holder to restore its locks.
-            "grace": ms(max(self.ttl, self.restores_within(settings))),
+            # How long after one heartbeat it will have missed the next.
+            "overdue_after": ms(_OVERDUE_AFTER_INTERVALS * settings.beat_every(self.ttl)),
+            # How long it waits after Redis has lost its keys, so that others can restore locks.
+            "grace_period": ms(max(self.ttl, self.restores_within(settings))),
             "worker": self.worker or socket.gethostname(),
             "pid": os.getpid(),
         }
-        if any(need.rate for need in self.needs):
+        if any(need.rate for need in self.needs):  # For each lock, its rates or else False.
             fields["rates"] = [list(map(_encoded_rate, need.rates)) or False for need in self.needs]
         if self.max_hold:
             fields["max_hold"] = ms(self.max_hold + min(_TIME_TO_STOP, self.ttl / 2))
         if self.hosts:
-            fields["hosts"] = self.hosts
-            fields["among_guests"] = [need.task == GUESTS for need in self.needs]
+            fields["spanning_tokens"] = self.hosts
+            # For each lock, whether it is one of the extra locks that only the steps take.
+            fields["steps_only"] = [need.task == GUESTS for need in self.needs]
         if self.task:
             fields["task"] = self.task
         if self.task_id:
@@ -97,13 +112,18 @@ class Holder:
         return fields
 
     def restores_within(self, settings: Settings) -> float:
-        """After Redis forgets, nobody else is granted its locks for this long. A named lock can
-        be any task's, so all that is known of its next holder is the app's lease."""
+        """For how many seconds it may restore its locks, after Redis has lost them.
+
+        That must be no longer than any other holder's grace period. Only its own task takes its
+        job, so there its own lease will do. A named lock can be any task's, and all that those
+        have in common is that they wait for at least the app's lease.
+        """
         return settings.ttl if self.needs[-1].lock else self.ttl
 
 
 def _encoded_rate(rate: Rate) -> dict[str, str]:
-    """As _pace.lua defines it."""
+    """A rate as _rates.lua takes and stores it, in microseconds: the interval between two starts
+    (``gap``), the burst time (``lead``), and the lateness that is forgiven (``slack``)."""
     gap = math.ceil(rate.gap * 1e6)
     return {
         "gap": str(gap),
@@ -113,11 +133,13 @@ def _encoded_rate(rate: Rate) -> dict[str, str]:
 
 
 class Restorable(NamedTuple):
-    """What a holder needs to take its permits again, should Redis forget them."""
+    """What a holder sends with each heartbeat, to get its permits back if Redis has lost them."""
 
-    #: In which it was last renewed.
+    #: The start time of the epoch in which its lease was granted or last renewed.
     epoch: str
     fence: int
+    #: Seconds since its grant, so that a restored permit still ends at ``max_hold``.
     age: float
-    #: What else its first permit says, if that is a run.
+    #: For a message, the fields that make its job's permit a run. They have their stored names,
+    #: which _format.lua explains.
     run: dict[str, Any] | None = None

@@ -15,7 +15,7 @@ def job(task: str, identity: str) -> str:
 
 
 def whole_task(task: str) -> str:
-    """The record of the task's pause. No identity is so short."""
+    """The record that has a task's pause. An identity is a long hash, so none can be "all"."""
     return job(task, "all")
 
 
@@ -24,6 +24,7 @@ def lock(name: str) -> str:
 
 
 def record_of(need: Need) -> str:
+    """The record behind one of a holder's locks, which is a job or a named lock."""
     return job(need.task, need.name) if need.task else lock(need.name)
 
 
@@ -32,32 +33,38 @@ def line(record: str) -> str:
 
 
 def with_lines(records: Iterable[str]) -> list[str]:
+    """Each record followed by its line, which is how the scripts take them in KEYS."""
     return [name for record in records for name in (record, line(record))]
 
 
 def variants(record: str) -> str:
+    """The index of the records of a job's variants, which only operators read."""
     return f"variants:{record}"
 
 
 def order(record: str) -> str:
+    """The sorted set that keeps a job's calls in order: see _call_order.lua."""
     return f"order:{record}"
 
 
 def message_marker(call: str) -> str:
+    """The marker of the message with this name: see _markers.lua."""
     return f"ran:call:{call}"
 
 
-def run_marker(gen: str) -> str:
-    return f"ran:gen:{gen}"
+def run_marker(run_name: str) -> str:
+    """The marker of the run with this name: see _markers.lua."""
+    return f"ran:gen:{run_name}"
 
 
 def wake_channel(waiter: str) -> str:
-    """_lines.lua publishes there."""
+    """The channel of a waiter's wake-ups. ``wake`` in _lines.lua builds the same name."""
     return f"wake:{waiter}"
 
 
 def idle_channel(queue: str, database: int) -> str:
-    """Nothing is sent there. A worker listens while it has a free slot for that queue.
+    """The channel that a worker subscribes to while it has a free pool slot for that queue. Others
+    publish an empty message there, only to count the subscribers.
 
     All of a server's databases share its channels, so the name has to tell them apart.
     """
@@ -65,6 +72,7 @@ def idle_channel(queue: str, database: int) -> str:
 
 
 def kind_of(name: str) -> str:
+    """The first word of a key's name, such as "job", "lock" or "line"."""
     return name.partition(":")[0]
 
 
@@ -77,17 +85,19 @@ def is_marker(name: str) -> bool:
 
 
 def need_of(record: str) -> Need:
+    """The reverse of ``record_of``. A key does not tell its lock's limit or rate."""
     kind, _, name = record.partition(":")
     task, _, identity = name.rpartition(":")
     return Need(name) if kind == "lock" else Need(identity, task=task)
 
 
 def owner_of(name: str) -> str:
-    """The key that has this one's deadline: a line's or an order's record, else itself."""
+    """The key that stores when this key expires: for a line or a call order that is its record,
+    and for any other key it is the key itself."""
     return name.removeprefix("line:").removeprefix("order:")
 
 
 def redacted(name: str) -> str:
-    """For logs. A lock's name can hold a task's arguments."""
+    """The key as logs may show it: without a lock's name, which can have a task's arguments."""
     is_lock = kind_of(owner_of(name)) == "lock"
     return f"{name.partition('lock:')[0]}lock:..." if is_lock else name

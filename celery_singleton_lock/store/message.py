@@ -1,4 +1,8 @@
-"""One call's message, as far as merging goes. The caller and the worker each build it once."""
+"""What the scripts know of one call and its message.
+
+The caller builds a ``Message`` from the call's options, and a worker builds one from each delivery.
+It has neither the task's arguments nor the broker's message.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from functools import cache
-from itertools import compress
 from operator import attrgetter
 from typing import Any, Literal
 
@@ -14,9 +17,10 @@ from ..config.policies import Policy
 from ..config.settings import Settings
 from ..runtime import tracing
 from . import keys
-from .encoding import encode, ms
+from .encoding import encode, ms, present
 
-#: What a message wants of a run that it is merged into: to know how that ended, or its value too.
+#: What a call requires of a run that it is merged into: nothing, to learn whether it succeeded
+#: ("outcome"), or its return value too ("value").
 Wants = Literal["outcome", "value"] | None
 #: How a message ended. finish.lua says what each means for its run, its followers and its copies.
 Outcome = Literal["succeeded", "failed", "ignored", "void", "withdrawn", "requeued", "died"]
@@ -27,81 +31,90 @@ class Message:
     task: str
     policy: Policy
     ttl: float
-    #: Its own name. Its copies share that, and its retries do not.
+    #: The message's name. Its copies have the same, and each of its retries has a new one.
     call: str
     #: Its task id, as text.
     id: str = ""
-    #: Without one, the message is a job of its own: only its copies duplicate it.
+    #: The hash that names its job. Without one, as under "allow", the message is a job of its own,
+    #: which only its copies share.
     identity: str | None = None
-    #: Sets it apart from calls of the same identity whose headers differ.
+    #: The hash of its counted headers, if it has any. Calls merge only within one variant.
     variant: str | None = None
-    #: Whether the variants of its job run one after the other. They do unless headers are listed.
+    #: Whether the variants of its job run one after the other. They do, unless the app has listed
+    #: the headers that tell jobs apart in ``singleton_lock_headers``.
     variants_exclude: bool = False
-    #: The name of its run, once it has one; and under "latest", its place among the job's calls.
+    #: The name of its run, once it has one. That is the name of the run's first message.
     gen: str | None = None
+    #: Under "latest" and "restart", its rank, once it has one. A newer call has a higher rank.
     rank: str | None = None
 
     wants: Wants = None
-    #: Whether it stores a result.
+    #: Whether it stores a result in the backend.
     stores: bool = False
-    #: Whether it must end under its own id, so that it can follow a run but never join one.
+    #: Whether it has to be sent, and to end under its own task id: the caller chose that id, or it
+    #: is a workflow's step or has an errback. It can then follow a run, but never join one.
     pinned: bool = False
-    #: Whether it is a step of a workflow, and so is never replaced.
+    #: Whether it is a step of a workflow, which a newer call never replaces.
     is_step: bool = False
     is_retry: bool = False
-    #: The task id of the run that made the call, into which it is never merged.
+    #: The task id of the run whose body made the call. The call is never merged into that run.
     parent: str | None = None
-    #: Its queue and priority, if the call chose any.
+    #: Its queue, exchange, routing key and priority, if the call chose any. A call joins a queued
+    #: run only if that has the same route.
     route: str = ""
     #: Seconds until it is due, and until it expires.
     delay: float = 0
     expires: float | None = None
-    #: The names under which a revoke by one of its stamps is noted.
+    #: Its Celery stamps, spelled as a revoke by stamp notes them in Redis.
     stamps: Sequence[str] = ()
-    #: The span in which it is sent or run. Calls that are merged into its run link to that.
+    #: The tracing span in which it is sent or run. Calls that are merged into its run link to that.
     trace: str | None = field(default_factory=tracing.position)
     min_interval: float = 0
-    #: Whether the call chose its policy itself. Then the task's ``min_interval`` does not apply.
+    #: Whether the call chose its own policy. The task's ``min_interval`` then does not apply.
     overrides: bool = False
     max_wait: float = math.inf
 
-    #: Whether it has reached a worker without a run, and needs one.
+    #: Whether it has reached a worker without a run, although its policy merges calls. It came from
+    #: ``send_task``, say, or its caller could not reach Redis. deliver.lua then claims one for it.
     unclaimed: bool = False
     is_redelivered: bool = False
-    #: Whether it was published again because it had to wait, as on a broker that cannot hold it.
+    #: Whether a worker has published it again, as one does on the plain path when it has to wait.
     was_put_off: bool = False
-    #: Whether it has neither a header nor a delivery tag to be named by. Then its name comes from
-    #: its task id, and a marker under that name is an earlier call's.
+    #: Whether it has no header, eta or delivery tag to be named by. Its name then comes from its
+    #: task id alone, which a sender may use twice. So a marker under that name may be an earlier
+    #: call's, and does not prove that this message is a copy.
     name_may_repeat: bool = False
     acks_late: bool = False
-    #: The name that it was sent under, if each worker has got it from a broadcast under its own.
+    #: For a broadcast message, which gets a new name at each worker: the name that its caller gave
+    #: it, and under which its placeholder stands in line.
     sent_as: str | None = None
     _encoded: str = field(init=False, default="", repr=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Small, and without what can be made again."""
-        return Message, _own_fields(self)
+        """Pickles the fields by position, without the cached JSON, to keep the pickle small."""
+        return Message, _init_values(self)
 
     @property
     def job(self) -> str:
-        """The identity under which its runs are kept."""
+        """The last part of its record's key: its identity or else its name, and any variant."""
         identity = self.identity or self.call
         return f"{identity}.{self.variant}" if self.variant else identity
 
     @property
     def record(self) -> str:
+        """The key of its job's record, without the prefix. Each variant has its own."""
         return keys.job(self.task, self.job)
 
     def place(self, gen: str | None, rank: str | None) -> None:
-        """Makes it a message of that run."""
+        """Stores the run and the rank that it has been given."""
         self.gen, self.rank, self.unclaimed, self._encoded = gen, rank, False, ""
 
     def identify(self, task_id: str) -> None:
-        """A call gets its id only once it has to be sent."""
+        """Sets its task id. A call that joins a run needs none, so one is made only to send it."""
         self.id, self._encoded = task_id, ""
 
     def job_keys(self) -> list[str]:
-        """The keys that _runs.lua opens a job with."""
+        """The keys of its job, in the order in which open_job in _runs.lua takes them."""
         record = self.record
         names = [keys.REVOKED, record, keys.line(record)]
         if self.variant:
@@ -112,16 +125,39 @@ class Message:
         return [*names, keys.order(record)] if self.policy.merges else names
 
     def encoded(self, settings: Settings) -> str:
-        """The scripts' ``message``."""
+        """The scripts' ``message``, as JSON. It is cached, so once this has been called, change
+        the message only through its methods."""
         self._encoded = self._encoded or encode(self._fields(settings))
         return self._encoded
 
     def _fields(self, settings: Settings) -> dict[str, Any]:
-        values = _sent_as_they_are(self)
-        fields = dict(compress(zip(_SENT_AS_THEY_ARE, values, strict=True), values))
-        fields["ttl"], fields["memory"] = ms(self.ttl), ms(settings.memory)
-        fields["policy"] = _traits(self.policy)
-        if self.policy.keeps_order:
+        fields = present(
+            call=self.call,
+            id=self.id,
+            variant=self.variant,
+            run_name=self.gen,
+            rank=self.rank,
+            requires=self.wants,
+            stores_result=self.stores,
+            needs_own_id=self.pinned,
+            is_step=self.is_step,
+            is_retry=self.is_retry,
+            parent=self.parent,
+            route=self.route,
+            stamps=self.stamps,
+            overrides_policy=self.overrides,
+            unclaimed=self.unclaimed,
+            is_redelivered=self.is_redelivered,
+            name_may_repeat=self.name_may_repeat,
+            acks_late=self.acks_late,
+            sent_as=self.sent_as,
+            was_republished=self.was_put_off,
+        )
+        fields["ttl"], fields["policy"] = ms(self.ttl), _traits(self.policy)
+        # How long a broker may take to deliver a message again. Markers, and all else that a late
+        # delivery has to find, are kept for this long.
+        fields["marker_ttl"] = ms(settings.memory)
+        if self.policy.keeps_order:  # Its placeholder names its task.
             fields["task"] = self.task
         if self.variant and self.variants_exclude and self.policy.merges:
             fields["variants_exclude"] = True
@@ -130,7 +166,7 @@ class Message:
         if self.delay >= 0.001:
             fields["delay"] = ms(self.delay)
         if self.min_interval >= 0.001:
-            fields["interval"] = ms(self.min_interval)
+            fields["min_interval"] = ms(self.min_interval)
         if self.expires is not None:
             fields["expires"] = ms(self.expires)
         if self.max_wait < math.inf:
@@ -138,16 +174,11 @@ class Message:
         return fields
 
 
-#: Those that are unset are left out.
-_SENT_AS_THEY_ARE = (
-    "call", "id", "variant", "gen", "rank", "wants", "stores", "pinned", "is_step", "is_retry",
-    "parent", "route", "stamps", "overrides", "unclaimed", "is_redelivered", "name_may_repeat",
-    "acks_late", "sent_as", "was_put_off",
-)  # fmt: skip
-_sent_as_they_are = attrgetter(*_SENT_AS_THEY_ARE)
-_own_fields = attrgetter(*(each.name for each in fields(Message) if each.init))
+#: Returns a message's fields in the order in which ``Message()`` takes them.
+_init_values = attrgetter(*(each.name for each in fields(Message) if each.init))
 
 
 @cache
 def _traits(policy: Policy) -> dict[str, Any]:
+    """The scripts' ``message.policy``: those of the policy's traits that are true."""
     return {trait: True for trait, value in policy._asdict().items() if value is True}

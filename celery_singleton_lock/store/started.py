@@ -1,4 +1,4 @@
-"""Asks about a message that the broker has delivered again."""
+"""Tells the main process whether a redelivered message had started, so that it does not expire."""
 
 from __future__ import annotations
 

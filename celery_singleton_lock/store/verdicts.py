@@ -1,4 +1,5 @@
-"""What the scripts answer."""
+"""The scripts' answers. A verdict's JSON has a ``kind``, which names one of these classes, and
+then that class's fields."""
 
 from __future__ import annotations
 
@@ -12,15 +13,16 @@ Cause = Literal[
 
 @dataclass(slots=True)
 class Send:
-    """The call must send a message, of this run."""
+    """The caller has to publish a message, which belongs to the run of this name."""
 
     gen: str
-    #: When it is due, on the server's clock.
+    #: When the message falls due, in milliseconds on the server's clock.
     due: int
     rank: str | None = None
-    #: By how many milliseconds ``max_wait`` has cut its countdown.
+    #: By how many milliseconds ``max_wait`` has shortened the call's countdown.
     sooner: int = 0
-    #: The task id of that run, if it spans a workflow. That may have ended unseen.
+    #: The run's task id, if the run spans a workflow. A workflow's result is stored a moment before
+    #: Redis hears of its end, so the caller looks for that result, and claims again if it is there.
     workflow: str | None = None
 
 
@@ -30,51 +32,63 @@ class Joined:
 
     id: str
     gen: str | None = None
+    #: Whether the run has ended already, and the call came within its ``min_interval``.
     finished: bool = False
     #: As for ``Send``.
     workflow: str | None = None
+    #: The run's tracing span, to which the call's own span links.
     trace: str | None = None
 
 
 @dataclass(slots=True)
 class Granted:
+    """The holder holds all its locks, and can start."""
+
     fence: str
+    #: The start time of the epoch in which they were granted.
     epoch: str
-    #: Its number in line, if it had one. That is also when it drew it, in microseconds.
+    #: Its ticket number, if it had one. That is also about when it drew it, in microseconds.
     ticket: str | None = None
-    #: The worker that died while it ran this message.
+    #: The worker that died while it ran an earlier delivery of this message, if one did.
     dead_worker: str | None = None
 
 
 @dataclass(slots=True)
 class Reserved:
-    """Its permits are kept for it, and it may ask for them as soon as it can start."""
+    """All the holder's permits are reserved. It asks for its grant once it has a pool slot."""
 
     ticket: str | None = None
 
 
 @dataclass(slots=True)
 class Wait:
-    #: Which of its locks is closed, counted from 1; 0 if none is.
+    """The holder cannot start yet, and has to ask again."""
+
+    #: Which of its locks it waits for, counted from 1. It is 0 if it waits for something else.
     lock: int = 0
     ticket: str | None = None
-    #: Whether it keeps permits at the locks before that one.
+    #: Whether it keeps reserved permits at the locks before that one, which its waiter must renew.
     keeps: bool = False
-    #: Whether a ticket that keeps that lock may be waiting for one of those. The wake-up that
-    #: settles this can be lost, so it should ask again now and then.
+    #: Whether another holder keeps a permit of that lock, and may be waiting for one that this
+    #: holder keeps. The wake-up that breaks such a deadlock can be lost, so it should ask again
+    #: now and then.
     crossed: bool = False
-    #: Why it waits, if not simply for a holder:
-    #: "closing": the holder has only to store its result; "backoff": its run waits for a retry;
-    #: "copy": another delivery of the same message is running;
-    #: "order": an earlier call of its job, which it cannot merge with or replace, is to run first;
-    #: "rate": it is too soon after the last start; "paused": that lock is, or else its task;
-    #: "fresh", "forgot": Redis grants nothing yet; "outage", "bad key": Redis cannot say.
+    #: Why it waits, unless that is simply for another holder:
+    #:   "closing"  the job's holder has only to store its result and release
+    #:   "backoff"  its run is waiting for a retry
+    #:   "copy"     another delivery of the same message is running
+    #:   "order"    an earlier call of its job, which it cannot merge with or replace, goes first
+    #:   "rate"     it is too soon after the last start
+    #:   "paused"   an operator has paused that lock, or its task if ``lock`` is 0
+    #:   "fresh", "forgot"     Redis is empty or has lost keys, and is in its grace period
+    #:   "outage", "bad key"   no script could answer. These two are set in Python
     cause: Cause | None = None
-    #: For how many milliseconds, if that is known. No wake-up comes when they are over.
+    #: After how many milliseconds it should ask again without a wake-up; 0 if it need not.
     lasts: int = 0
 
     @property
     def is_for_redis(self) -> bool:
+        """Whether it waits for Redis itself, and not for another job, a rate or a pause."""
         return self.cause in ("fresh", "forgot", "outage", "bad key")
 
 
@@ -83,37 +97,41 @@ class Follow:
     """The message takes the outcome of the run with this task id."""
 
     id: str
-    #: Otherwise that run has succeeded, and nothing needs its value.
+    #: Whether it has to read that outcome from the result backend. If not, the run has succeeded,
+    #: and nothing needs its value.
     must_read: bool = False
     trace: str | None = None
 
 
 @dataclass(slots=True)
 class Copy:
-    """The message was delivered before, and is over."""
+    """An earlier delivery of the message has ended it, so this one is dropped."""
 
 
 @dataclass(slots=True)
 class Replaced:
-    """A newer call has taken its place."""
+    """Under "latest" or "restart", a newer call has replaced the message, so it does not run."""
 
 
 @dataclass(slots=True)
 class Lost:
-    """Its worker died while it ran, and it is not to run again."""
+    """The message was cut off on this worker, and fails with ``JobLost`` instead of rerunning."""
 
     worker: str
+    #: How many times it has started.
     tries: int
 
 
 @dataclass(slots=True)
 class TicketRenewal:
-    """A waiter's, by record."""
+    """What a waiter learns from its heartbeat, ``Store.renew_tickets``."""
 
+    #: The epoch's start time. If that has changed, Redis may have lost the waiter's tickets.
     epoch: str
-    #: Each of its reserved permits: the token, the record, and whether it is only kept.
+    #: Each permit that is reserved for one of its holders: the token, the record, and whether the
+    #: permit is only kept while that holder waits for a later lock. If not, the holder should ask.
     reserved: list[tuple[str, str, bool]]
-    #: Where none of its tickets counts.
+    #: The records at which it has no valid ticket, or whose keys are damaged.
     absent: set[str]
 
 
@@ -126,4 +144,9 @@ _BY_KIND = {
 
 
 def verdict_of(reply: dict[str, Any]) -> Any:
+    """Turns a script's decoded reply into the verdict that its ``kind`` names."""
+    if "run_name" in reply:
+        reply.update(gen=reply.pop("run_name"))
+    if "may_deadlock" in reply:
+        reply.update(crossed=reply.pop("may_deadlock"))
     return _BY_KIND[reply.pop("kind")](**reply)

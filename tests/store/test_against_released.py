@@ -40,7 +40,14 @@ class Story:
     def tell(self):
         """After each step, its name and what it was told."""
         usual = [self.call, self.confirm, self.deliver, self.ask_again, self.finish]
-        others = [self.call, self.hold, self.renew_tickets, self.renew, self.seal, self.pass_time]
+        others = [
+            self.call,
+            self.hold,
+            self.renew_tickets,
+            self.renew,
+            self.mark_closing,
+            self.pass_time,
+        ]
         rare = [self.retry, self.copy, self.revoke, self.withdraw, self.die, self.forget_all]
         for _ in range(STEPS):
             step = self.pick(usual * 6 + others * 2 + rare)
@@ -137,7 +144,7 @@ class Story:
             assert self.stage.renew(delivery)
             self.leases[delivery] = self.stage.now + LEASE
 
-    def seal(self):
+    def mark_closing(self):
         if (delivery := self.one_that("granted")) and delivery.message.policy.merges:
             self.stage.store.mark_closing(delivery.holder, self.interval)
 

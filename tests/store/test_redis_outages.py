@@ -195,9 +195,9 @@ def test_a_lock_is_released_on_a_full_redis(celery_setup, lock_server):
 
 REQUESTS = {
     "claim": lambda request: b'"policy":' in request and b'"token":' not in request,
-    "acquire": lambda request: b'"bid":' in request and b'"reserve":' not in request,
+    "acquire": lambda request: b'"request":' in request and b'"reserve":' not in request,
     "reserve": lambda request: b'"reserve":true' in request,
-    "seal": lambda request: b'{"token":' in request and b'"holder":' not in request,
+    "mark_closing": lambda request: b'{"token":' in request and b'"holder":' not in request,
     "release": lambda request: b'"outcome":' in request,
 }
 either_way = pytest.mark.parametrize("hang", [False, True], ids=["reset", "silence"])

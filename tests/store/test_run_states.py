@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.core, pytest.mark.leaves_keys]
 
 # A cell has all the runs that the job has afterwards; "." is for no change.
 RUNS = """
-         | call           | confirm | disown         | retry           | start        | seal
+         | call           | confirm | clear_id       | retry           | start        | close
 none     | unsure         | .       | unsure         | backoff         | running      | .
 unsure   | .              | queued  | .              | backoff         | running      | .
 queued   | .              | .       | unsure         | backoff         | running      | .
@@ -107,7 +107,7 @@ class Run:
             "running": started,
             "backoff": [*started, self.retry, self.drop, self.turn_to_the_retry],
             "spanning": [*started, self.span],
-            "closing": [*started, self.seal],
+            "closing": [*started, self.close],
             "done": [*started, self.finish, self.turn_to_a_follower],
             "lost": [*started, self.die],
         }
@@ -134,7 +134,7 @@ class Run:
     def confirm(self):
         self.stage.confirm(self.message)
 
-    def disown(self):
+    def clear_id(self):
         self.store.revoke([self.first.id])
         self.call()
 
@@ -150,7 +150,7 @@ class Run:
     def span(self):
         self.store.hold_for_workflow(self.delivery.holder)
 
-    def seal(self):
+    def close(self):
         self.store.mark_closing(self.delivery.holder)
 
     def finish(self):

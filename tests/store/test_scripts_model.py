@@ -432,7 +432,7 @@ class Scripts(RuleBasedStateMachine):
 
     @precondition(running)
     @rule(which=picks, twice=coins)
-    def seal(self, which, twice):
+    def mark_closing(self, which, twice):
         attempt = pick(self.running(), which)
         if attempt.message.policy.merges and not attempt.retried:
             attempt.sealed = True

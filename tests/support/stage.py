@@ -136,8 +136,8 @@ class Stage:
 
     def renew_tickets(self, *records, waiter=WAITER):
         """A waiter's heartbeat. Returns the tokens for which a permit is reserved."""
-        standing = self.store.renew_tickets(waiter, dict.fromkeys(records or [JOB], True), LEASE)
-        return [token for token, *_ in standing.reserved]
+        renewal = self.store.renew_tickets(waiter, dict.fromkeys(records or [JOB], True), LEASE)
+        return [token for token, *_ in renewal.reserved]
 
     def give_back(self, *deliveries):
         waiting = [(each.holder, each.message) for each in deliveries]

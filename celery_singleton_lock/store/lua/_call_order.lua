@@ -1,68 +1,91 @@
--- Keeps the order of a job's calls where they cannot be merged or replaced: calls that a header keeps apart,
--- and under "latest", the steps of workflows. Otherwise an older call could run after the newest.
+-- Keeps a job's calls in order where the policy merges calls, but these cannot be merged or replaced: variants,
+-- which a header keeps apart, and under "latest" the steps of workflows. Otherwise an older call could run after
+-- the newest, and leave stale data. ("wait" does not use this file, but _placeholders.lua.)
 --
--- The key order:<record> has a place for each run that has yet to start, by the number of its call. A run
--- with a rank keeps its place until its message is over, as it may retry or be delivered again. Only the
--- first may ask for its locks; the others wait in no line. _format.lua defines a place's fields.
+-- The sorted set order:<record> has an entry for each run that has yet to start. Its score, the order number, is
+-- the call's rank, or else a number drawn for its claim. A run with a rank keeps its entry until its message is
+-- over, as it may retry or be delivered again. A message asks for its locks only when no earlier entry is in its
+-- way, and stands in no line until then: see _earlier_calls.lua. _format.lua defines an entry's fields.
 --
--- `job.order` is that key, and `job.scope` its record: the one that a job's variants share, else the job's own.
--- The key is only used while that record's state has `ordered`, so other jobs never touch it.
+-- job.order_key is that set. job.order_record is the record that it belongs to: the one that a job's variants
+-- share, or else the job's own. The set is used only while that record's state has `ordered`, so a job without
+-- variants or steps never touches it.
 
--- Under "latest", a call waits for an earlier one whose countdown ends within this time. One that is due
--- later runs at its time: a step that is planned for tomorrow must not hold up today's calls.
-local LONGEST_COUNTDOWN = 60000
--- Under the other policies it waits only for calls that are due, give or take the machines' clocks.
+-- Under "latest", a later call waits for an earlier one whose countdown ends within this many milliseconds. It
+-- passes one that is due later than that: a step that is planned for tomorrow must not hold up today's calls.
+local LONGEST_AWAITED_COUNTDOWN = 60000
+-- Under the other policies, a later call waits only for earlier ones that are due. They count as due this many
+-- milliseconds early, because the worker's clock ends a countdown, and it may be ahead of the server's.
 local CLOCK_SKEW = 1000
 
+-- Whether the job's calls are being kept in order at present. An order that has expired does not count, nor does
+-- one of an earlier epoch, whose calls may have run since.
 local function is_ordered(job)
-  local ordered = job.scope and job.scope.state.ordered
-  return ordered and ordered.epoch == born and now < ordered.ends
+  local ordered = job.order_record and job.order_record.state.ordered
+  return ordered and ordered.epoch == epoch_start and now < ordered.ends
 end
 
--- The place with that number, and the text that it is stored as.
-local function place_at(job, number)
-  local text = redis.call('ZRANGEBYSCORE', job.order, number, number)[1]
+-- Returns the entry with that order number, and the text that it is stored as; nil if there is none.
+local function order_entry_at(job, number)
+  local text = redis.call('ZRANGEBYSCORE', job.order_key, number, number)[1]
   return text and cjson.decode(text), text
 end
 
-local function put_place(job, number, place)
-  local _, old = place_at(job, number)
-  local text, ordered = cjson.encode(place), job.scope.state.ordered
-  redis.call('ZADD', job.order, number, text)
-  if old and old ~= text then redis.call('ZREM', job.order, old) end
-  ordered.ends = math.max(ordered.ends, place.expected + message.memory)
-  keep_until(job.order, ordered.ends)
+-- Stores an entry under that order number, in place of any that is there. It keeps the order alive for as long
+-- after the entry's message is `expected` as a broker may take to deliver a message again.
+local function write_order_entry(job, number, entry)
+  local _, old_text = order_entry_at(job, number)
+  local text, ordered = cjson.encode(entry), job.order_record.state.ordered
+  redis.call('ZADD', job.order_key, number, text)
+  if old_text and old_text ~= text then redis.call('ZREM', job.order_key, old_text) end
+  ordered.ends = math.max(ordered.ends, entry.expected + message.marker_ttl)
+  keep_until(job.order_key, ordered.ends)
 end
 
-local function remove_place(job, number)
-  redis.call('ZREMRANGEBYSCORE', job.order, number, number)
+-- Removes the entry with that order number, whichever message it names.
+local function remove_order_entry(job, number)
+  redis.call('ZREMRANGEBYSCORE', job.order_key, number, number)
 end
 
--- Gives a run that has just been claimed its place. `who` is its message, as far as that is known.
-local function place_claim(job, claim, who)
+-- Gives a claim its entry in the order, under its rank, or else under a number that is drawn now and stored in
+-- the claim. `source` has the task id and the stamps for the entry, and says whether it is a workflow's step. It
+-- is the message, or the claim itself for an earlier call whose message this script does not have.
+local function add_claim_to_order(job, claim, source)
   claim.number = not claim.rank and (claim.number or next_number()) or nil
-  local lead = not claim.rank and CLOCK_SKEW or claim.kind ~= 'retry' and LONGEST_COUNTDOWN
-  put_place(job, claim.rank or claim.number, {call = claim.call, id = who.id, stamps = who.stamps, is_step = who.is_step,
-    expected = claim.due, counts_from = lead and claim.due - lead or nil})
+  -- Later calls pass the entry until `counts_from`, which is a little before it is due. A retry that has a rank
+  -- has no such time: they wait for it however long its countdown is.
+  local counts_from
+  if not claim.rank then
+    counts_from = claim.due - CLOCK_SKEW
+  elseif claim.kind ~= 'retry' then
+    counts_from = claim.due - LONGEST_AWAITED_COUNTDOWN
+  end
+  write_order_entry(job, claim.rank or claim.number, {call = claim.call, id = source.id, stamps = source.stamps,
+    is_step = source.is_step, expected = claim.due, counts_from = counts_from})
 end
 
--- Whether the message is to keep to the order. The first that cannot be merged or replaced begins one.
-local function joins_order(job, claim)
-  -- These go ahead of calls that wait out a min_interval, unless "latest" needs them to run in their turn.
-  if (message.is_retry or message.overrides) and not (message.policy.replaces or claim and claim.number) then return false end
+-- Returns whether this script's message has to keep to the order of its job's calls. If no order is kept yet, and
+-- the message is a variant or a step under "latest", this begins one, with an entry for each of the other claims
+-- in job.order_record. The caller adds the message's own entry. `claim` is that of the message's run, or nil.
+local function join_or_begin_order(job, claim)
+  -- A retry, and a call that chose its own policy, are exempt from min_interval, so they must not wait behind
+  -- calls that are not. They keep to the order only under "latest", or if their claim has an order number already.
+  local is_exempt = message.is_retry or message.overrides_policy
+  if is_exempt and not (message.policy.replaces or claim and claim.number) then return false end
   if is_ordered(job) then return true end
   if not (message.variants_exclude or message.is_step and message.policy.replaces) then return false end
-  redis.call('UNLINK', job.order) -- All that is in it has lapsed.
-  job.scope.state.ordered = {epoch = born, ends = now}
-  for _, earlier in pairs(job.scope.state.claims or {}) do
-    if earlier.call ~= message.call then place_claim(job, earlier, earlier) end
+  redis.call('UNLINK', job.order_key) -- Whatever is left in that key belongs to an order that has ended.
+  job.order_record.state.ordered = {epoch = epoch_start, ends = now}
+  for _, earlier in pairs(job.order_record.state.claims or {}) do
+    if earlier.call ~= message.call then add_claim_to_order(job, earlier, earlier) end
   end
   return true
 end
 
--- The run of this claim will not start, unless it is a workflow's step.
-local function drop_place(job, claim)
+-- Removes the entry of a claim that is being dropped, so that later calls do not wait for it. The entry of a
+-- workflow's step with a rank stays: a newer call drops the step's claim, but its message runs all the same.
+local function remove_claim_from_order(job, claim)
   local number = is_ordered(job) and (claim.rank or claim.number)
-  local place = number and place_at(job, number)
-  if place and not (place.is_step and claim.rank) then remove_place(job, number) end
+  local entry = number and order_entry_at(job, number)
+  if entry and not (entry.is_step and claim.rank) then remove_order_entry(job, number) end
 end

@@ -1,126 +1,154 @@
--- A line is a sorted set of the tickets that wait for one record, lowest number first.
--- A waiter is a process that holds tickets. Its tickets count only while state.waiters names it,
--- so one heartbeat keeps thousands alive, and they all lapse together when it dies.
+-- A line is the sorted set of the tickets that wait for one record, lowest ticket number first.
 --
--- A placeholder is a ticket that no waiter holds. It stands for a message whose turn must be kept
--- while it travels, from its call until it is over.
---include pace
+-- A waiter is a process that has tickets. A ticket has no expiry of its own: it is valid until the time that
+-- state.waiters has for its waiter. So one heartbeat keeps thousands alive, and all lapse together when the
+-- process dies. A lapsed ticket is discarded when it reaches the front.
+--
+-- A job's line can also have placeholders, which belong to no waiter and never get a permit. Under "wait", one
+-- keeps a message's turn from its call until the message is over: see _placeholders.lua.
+--include rates
 
--- One script takes at most this many tickets off a line, so that it never holds up the server.
+-- One loop removes at most this many members of a sorted set, so that a script never holds up the server.
+-- Whichever script next opens the record goes on from there.
 local MOST_STEPS = 500
--- A line stands still while this many reserved permits have not been taken up. Without that, a writer's
--- release would reserve a permit for each of thousands of readers, and every heartbeat would read them all.
+-- advance_line reserves no more permits while this many are reserved for holders that have yet to start.
+-- Otherwise a writer's release would reserve a permit for each of thousands of waiting readers, and every
+-- waiter's heartbeat would read them all. Permits that are kept while waiting for a later lock do not count.
 local MOST_RESERVED = 100
--- What a placeholder has in place of a waiter: its message has not reached a worker yet, or it has.
-local SENT, SEEN = '', '~'
--- A dead worker's messages reach another within a lease and this long.
-local RECOVERY = 5000
+-- What a placeholder has in the field where a ticket has its waiter: SENT from the call until the message
+-- first asks for its locks at a worker, and DELIVERED from then on.
+local SENT, DELIVERED = '', '~'
+-- A dead worker's messages reach another worker within a lease plus this many milliseconds. So a placeholder
+-- whose message has been delivered may hold up its line for that much longer than one that was only sent.
+local REDELIVERY_TIME = 5000
 
-local function ticket_of(token, limit, waiter, who)
-  return cjson.encode({token, limit, waiter, who.task or '', who.id or ''})
+-- A ticket as it is stored in the line. The same arguments always give the same text, which is how ZREM finds
+-- a ticket again. `owner` is a holder, a permit or a message, and supplies the task name and the task id.
+local function encode_ticket(token, limit, waiter, owner)
+  return cjson.encode({token, limit, waiter, owner.task or '', owner.id or ''})
 end
 
--- A ticket in the line behind a task's pause. When that ends, there is room for all.
-local function paused_ticket(waiter, who)
-  return ticket_of(who.token, 1e9, waiter, who)
+-- A holder's ticket in the line behind its task's pause. Its limit is huge, so that when the pause ends, the
+-- task's record has room for all who waited.
+local function task_pause_ticket(waiter, some_holder)
+  return encode_ticket(some_holder.token, 1e9, waiter, some_holder)
 end
 
-local function leave_task(task, waiter, who)
-  if not task then return end
-  put(task, who.token, false)
-  if waiter then redis.call('ZREM', task.line, paused_ticket(waiter, who)) end
+-- Removes what a holder has in its task's record from waiting out a pause: its ticket, or the permit that was
+-- reserved to wake it when the pause ended. `task_record` is nil unless the task is, or just was, paused.
+local function leave_task_record(task_record, waiter, some_holder)
+  if not task_record then return end
+  set_permit(task_record, some_holder.token, false)
+  if waiter then redis.call('ZREM', task_record.line, task_pause_ticket(waiter, some_holder)) end
 end
 
--- The token under which a permit is kept for a message that was given back.
-local function traveller(name)
-  return 'back:' .. name
+-- The token under which give_back.lua keeps a message's reserved permits while the broker delivers it again.
+-- The next delivery has a new random token, so deliver.lua finds them by the message's name.
+local function given_back_token(message_name)
+  return 'back:' .. message_name
 end
 
--- Placeholders keep a line, and the tickets in it, when no waiter does.
+-- Whether the record's line is in use: its state names a waiter, or says that there are placeholders
+-- (`expected`). With placeholders, the line and any lapsed tickets in it stay even when no waiter is left.
 local function has_line(record)
   return record.state.waiters or record.state.expected
 end
 
--- The '~' sorts it behind its own message's ticket, which has the same number.
-local function placeholder_of(name, stage, who)
-  return ticket_of('~' .. name, 1, stage, who)
-end
-
--- The first in line as {token, limit, waiter, task, id}, with its `text` and `number`.
+-- Reads the first member of the record's line without removing it; nil if the line is empty. It does not check
+-- that the ticket's waiter is alive. `text` is the member as stored, for ZREM, and `number` is its score.
 local function front_of(record)
   local found = redis.call('ZRANGE', record.line, 0, 0, 'WITHSCORES')
   if not found[1] then return nil end
   local fields = cjson.decode(found[1])
-  for i = 1, 5 do -- A damaged ticket must not become a permit.
-    assert(i == 2 and is_number(fields[i]) or i ~= 2 and type(fields[i]) == 'string')
+  -- A damaged ticket must not be copied into a permit. A failed assert aborts the whole script, and Store.run
+  -- then raises BadKey. The second field is the limit, and the others are text.
+  for i = 1, 5 do
+    assert(i == 2 and is_storable_number(fields[i]) or i ~= 2 and type(fields[i]) == 'string')
   end
   return {token = fields[1], limit = fields[2], waiter = fields[3], task = fields[4], id = fields[5],
-    text = found[1], number = tonumber(found[2]), is_placeholder = fields[3] == SENT or fields[3] == SEEN}
+    text = found[1], number = tonumber(found[2]), is_placeholder = fields[3] == SENT or fields[3] == DELIVERED}
 end
 
--- pcall: an ACL may bar the channel. Waiters also look for themselves, so that only costs time.
+-- Publishes a wake-up on the waiter's channel, which says that this token should ask again about this record.
+-- An ACL may bar the channel, hence the pcall. That only costs time, because a waiter also learns of its
+-- reserved permits from its heartbeat, renew_tickets.lua.
 local function wake(record, token, waiter)
   local prefix = string.sub(KEYS[1], 1, #KEYS[1] - #'epoch')
   redis.pcall('PUBLISH', prefix .. 'wake:' .. waiter, token .. ' ' .. record.key)
 end
 
--- The waiter's tickets count until `ends`.
-local function count_on(record, waiter, ends)
+-- Makes all of a waiter's tickets in this line valid until at least `ends`. Call it with each ticket that is
+-- added, or advance_line would discard that ticket. The waiter's heartbeat, renew_tickets.lua, does not call
+-- this: it sets the time itself, as it may have to shorten it.
+local function register_waiter(record, waiter, ends)
   local waiters = record.state.waiters or {}
   waiters[waiter] = math.max(waiters[waiter] or 0, ends)
   record.state.waiters = waiters
 end
 
-local function close_line(record)
+-- advance_line calls this when the line is empty or no waiter is alive. It clears the state's fields about
+-- waiting, and deletes the line with its lapsed tickets, unless the line has placeholders (`expected`).
+local function clear_line(record)
   local state = record.state
   state.waiters, state.closed, state.gap = nil, nil, nil
   if not state.expected then redis.call('UNLINK', record.line) end
 end
 
--- Reserves each free permit for the next ticket. Nobody passes a ticket that has no room yet, which
--- is what keeps readers from starving a writer.
-local function move_line(record)
+-- Hands the record's free permits to the front of its line: it removes each ticket in turn, reserves a permit
+-- for it and wakes its waiter. It discards the tickets of dead waiters on the way. It stops at a placeholder,
+-- or at the first ticket that cannot have a permit yet. Nobody passes that ticket, which is what keeps readers
+-- from starving a writer.
+local function advance_line(record)
   local state = record.state
   if not (state.waiters and record.line) then return end
-  for waiter, ends in pairs(state.waiters) do
-    if ends <= now then state.waiters[waiter] = nil end
+  for waiter, valid_until in pairs(state.waiters) do
+    if valid_until <= now then state.waiters[waiter] = nil end
   end
   for _ = 1, MOST_STEPS do
     local first = next(state.waiters) and front_of(record)
-    if not first then return close_line(record) end
+    if not first then return clear_line(record) end
+    -- Once the state's note of placeholders (`expected`) has expired, they are discarded like lapsed tickets.
     if first.is_placeholder and state.expected then return end
-    local ends = state.waiters[first.waiter] -- nil if its waiter has gone
-    if ends then
-      if now < (state.closed or 0) or (state.reserved or 0) >= MOST_RESERVED then return end
+    local valid_until = state.waiters[first.waiter] -- This is nil if the ticket has lapsed.
+    if valid_until then
+      local is_in_grace_period = now < (state.closed or 0)
+      if is_in_grace_period or (state.reserved or 0) >= MOST_RESERVED then return end
       if not has_room(record, first.limit) then return end
-      if first.number > 0 then -- No pace holds back a ticket that was moved to the front.
+      -- A negative number marks a ticket that _locks.lua has moved to the front. No rate holds that one back.
+      if first.number > 0 then
         if time_until(record, next_reservation) then
-          return tell_front(record, first.token) and wake(record, first.token, first.waiter)
+          -- It is too early for the rate. The ticket is woken without a permit, so that it asks, learns how
+          -- long it has to wait, and sets a timer.
+          return note_rate_timer(record, first.token) and wake(record, first.token, first.waiter)
         end
         count_reservation(record)
       end
     end
     redis.call('ZREM', record.line, first.text)
-    if ends and not permit_of(record, first.token) then
-      put(record, first.token, {limit = first.limit, since = now, ends = ends, waiter = first.waiter,
-        task = first.task, id = first.id})
+    if valid_until and not permit_of(record, first.token) then
+      set_permit(record, first.token, {limit = first.limit, since = now, ends = valid_until,
+        waiter = first.waiter, task = first.task, id = first.id})
       wake(record, first.token, first.waiter)
     end
   end
 end
 
--- Someone waits in this line. If only placeholders hold it up, they get a lease to arrive, and then
--- lose their places all at once.
-local function mind_the_gap(record)
+-- Removes placeholders whose messages do not arrive, so that a purged message cannot block a line for ever.
+-- It is called when a ticket joins the line and by its waiter's heartbeat, so only while someone waits. When it
+-- finds the lock free and a placeholder at the front, it starts a timer, which is the state's `gap`. Once the
+-- timeout (`allowance`) has passed, it removes that placeholder and those directly behind it. They share the
+-- one timer, so a thousand purged messages cost one timeout.
+local function expire_placeholders(record)
   local state = record.state
-  if not state.expected or state.taken or now < (state.closed or 0) then return end
+  local is_in_grace_period = state.closed and now < state.closed
+  if not state.expected or state.taken or is_in_grace_period then return end
   local first = front_of(record)
   if not (first and first.is_placeholder) then return end
   if not state.gap or state.gap.number ~= digits(first.number) then state.gap = {since = now} end
   for _ = 1, MOST_STEPS do
     state.gap.number = digits(first.number)
-    local allowance = state.expected.allowance + (first.waiter == SEEN and RECOVERY or 0)
-    if now < state.gap.since + allowance then return end
+    local timeout = state.expected.allowance + (first.waiter == DELIVERED and REDELIVERY_TIME or 0)
+    if now < state.gap.since + timeout then return end
     redis.call('ZREM', record.line, first.text)
     first = front_of(record)
     if not (first and first.is_placeholder) then break end
@@ -128,9 +156,11 @@ local function mind_the_gap(record)
   if first and first.is_placeholder then state.gap.number = digits(first.number) else state.gap = nil end
 end
 
-local function save_all()
-  for _, record in ipairs(opened) do
-    move_line(record)
-    save(record)
+-- The last step of every script that can free a permit. For each record that the script has opened, it hands
+-- free permits to the line, and then writes the record. So no free permit is left while a ticket could have it.
+local function advance_lines_and_save()
+  for _, record in ipairs(opened_records) do
+    advance_line(record)
+    save_record(record)
   end
 end

@@ -1,15 +1,20 @@
--- A worker still answers for running jobs whose messages the broker has delivered again, or will.
--- Until it stops saying so, those copies wait, even if the jobs have lost their locks.
+-- Makes copies of running messages wait, even if the running jobs lose their locks. A worker's main process runs
+-- this when the broker is going to deliver such a message again: the connection was lost, or the worker has
+-- published a copy because it may not hold the message any longer. It repeats this until the job ends, so the
+-- copies go on only if the worker dies.
 --   KEYS  each message's marker
---   args  tokens: of each one's delivery; lasts: for how long, or 0 to stop; memory
---include records runs
+--   args  tokens: for each message, that of the delivery that is running; lasts: for how many milliseconds copies
+--         are to wait, or 0 to let them go; marker_ttl
+--include markers
 
 write_even_if_full()
 for _, token in ipairs(args.tokens) do
   local key = next_key()
   local marker = read_marker(key)
+  -- A marker without `pending` says that the message is over, and must stay. In the new marker, `minder` is the
+  -- one token that is not blocked, and `minded_until` is when the block ends.
   if not marker or marker.pending then
-    leave_marker(key, {pending = true, minder = token, minded_until = now + args.lasts, ends = now + args.memory})
+    leave_marker(key, {pending = true, minder = token, minded_until = now + args.lasts, ends = now + args.marker_ttl})
   end
 end
 return ''

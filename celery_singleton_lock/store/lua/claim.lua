@@ -1,19 +1,24 @@
--- A caller asks whether its call needs a message.
---   KEYS   the job's: see open_job
+-- Assigns a call to a run, and tells its caller whether to publish a message. apply_async runs this first, under
+-- every policy that merges calls. After 'send' the caller publishes, and then runs confirm.lua.
+--   KEYS   the keys of the job: see open_job
 --   args   message
---   reply  'joined' or 'send'
---include records runs call_order latest calls
+--   reply  the verdict 'joined' or 'send'
+--include records runs call_order latest merging
 
 local job = open_job()
-local earlier = job.state.claims[message.call]
-local verdict = place(job)
-local claim = verdict.kind == 'send' and job.state.claims[verdict.gen]
-if claim and claim.call == message.call and not is_outranked_retry(job) and joins_order(job, claim) then
-  -- This request may be a repeat, whose first reply was lost. Then the call has drawn a second rank.
-  if earlier and earlier.rank and earlier.rank ~= claim.rank then remove_place(job, earlier.rank) end
-  place_claim(job, claim, message)
-  if job.scope ~= job then save(job.scope) end
+local earlier_claim = job.state.claims[message.call]
+local verdict = assign_run(job)
+local claim = verdict.kind == 'send' and job.state.claims[verdict.run_name]
+-- Only a message that has its own claim gets an entry in the call order. A follower shares its run's entry.
+local has_own_claim = claim and claim.call == message.call
+if has_own_claim and not is_outranked_retry(job) and join_or_begin_order(job, claim) then
+  -- If this request is a repeat after a lost reply, the call has just drawn a second rank. The entry under its
+  -- first rank has to go, or later calls would wait for it.
+  local has_second_rank = earlier_claim and earlier_claim.rank and earlier_claim.rank ~= claim.rank
+  if has_second_rank then remove_order_entry(job, earlier_claim.rank) end
+  add_claim_to_order(job, claim, message)
+  if job.order_record ~= job then save_record(job.order_record) end
 end
-save(job)
+save_record(job)
 index_variant(job)
 return cjson.encode(verdict)

@@ -1,12 +1,13 @@
--- Gives the sweep to the first worker that asks in each period.
---   KEYS  none
---   args  token, every
---   reply whether it is this token's turn, and the time until the next
+-- Chooses the one worker that runs sweep.lua in each period: the first to ask once the last period has ended.
+-- The epoch's field `sweep` has the end of the present period, and the token of the request that won it.
+--   KEYS   only the epoch
+--   args   token: random for each request, so that a repeat after a lost reply still wins; period: its length
+--   reply  is_chosen: whether this request has won; left: the milliseconds until the period ends
 
-local due, token = string.match(redis.call('HGET', KEYS[1], 'sweep') or '0 ', '^(%d+) (.*)$')
-if tonumber(due) <= now then
-  due, token = now + args.every, args.token
+local period_ends, winner = string.match(redis.call('HGET', KEYS[1], 'sweep') or '0 ', '^(%d+) (.*)$')
+if tonumber(period_ends) <= now then
+  period_ends, winner = now + args.period, args.token
   write_even_if_full()
-  redis.call('HSET', KEYS[1], 'sweep', string.format('%.0f %s', due, token))
+  redis.call('HSET', KEYS[1], 'sweep', string.format('%.0f %s', period_ends, winner))
 end
-return cjson.encode({mine = token == args.token, left = due - now})
+return cjson.encode({is_chosen = winner == args.token, left = period_ends - now})

@@ -1,12 +1,14 @@
--- The caller has published its message. Until now nobody could join it, as the publish might fail.
---   KEYS  the job's: see open_job
---   args  message; due, as claim.lua gave it
---include records runs call_order latest calls
+-- Notes that a caller has published the message for which claim.lua said 'send'. Only now can other calls join
+-- it, or does it replace older ones, because until now the publish could have failed.
+--   KEYS  the keys of the job: see open_job
+--   args  message; due: when it falls due, as claim.lua replied
+--include records runs call_order latest merging
 
 local job = open_job()
-if job.state.claims[message.gen] or message.rank then
-  confirm(job, message.gen, args.due)
-  save(job)
+-- The claim is gone if a worker has started the run already. Then only a rank is left to note.
+if job.state.claims[message.run_name] or message.rank then
+  confirm_claim(job, message.run_name, args.due)
+  save_record(job)
   index_variant(job)
 end
 return ''

@@ -1,10 +1,12 @@
--- These messages were acknowledged, so the broker will not bring them back.
---   KEYS  their markers
---include records runs
+-- Deletes the markers that finish.lua left for messages that are over. A worker's main process runs this in
+-- batches, once the broker has confirmed their acks, and so will not deliver them again.
+--   KEYS  the messages' markers
+--include markers
 
 write_even_if_full()
 for key in next_key do
   local marker = read_marker(key)
+  -- With `copied` or `pending`, another delivery may still need the marker, so it is left to expire.
   if marker and not (marker.copied or marker.pending) then redis.call('DEL', key) end
 end
 return ''

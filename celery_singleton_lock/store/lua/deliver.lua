@@ -1,211 +1,266 @@
--- Decides what becomes of a delivered message. If it is to run, it asks for its locks.
---   KEYS   the message's marker, its run's marker; the job's (see open_job), which is its first lock;
---          record and line of each other lock, and of its task (see open_task)
---   args   holder, bid, message; alone: it cannot use the result of the run that it was told to follow
---   reply  'granted', 'reserved' or 'wait', as for any holder; 'follow', 'joined', 'copy', 'replaced'
---          or 'lost' if it is not to run; 'moved' if it must ask again, as a message of another run.
---          `placed` has the run and the rank of a message that has just been given them.
---include records lines placeholders locks runs call_order awaiting_order latest calls
+-- Decides what becomes of a delivered message, and if it is to run, asks for its locks. The pool runs this before
+-- each body. The main process runs it, with request.reserve, for a message that has to wait or may be a copy, and
+-- again whenever that message is woken.
+--   KEYS   the message's marker; its run's marker; the keys of its job (see open_job), which is its first lock;
+--          the record and line of each other lock; the record and line of its task
+--   args   holder, message; request: see _locks.lua; app_lease: under "wait", see _placeholders.lua;
+--          cannot_follow: it was told to follow a run, but could not read the result, so it has to run itself
+--   reply  a verdict, as verdicts.py defines it: 'granted', 'reserved' or 'wait', as for any holder; or 'follow',
+--          'joined', 'copy', 'replaced' or 'lost' if the message is not to run. 'reassigned' means that it now
+--          belongs to a run whose marker is not among KEYS, and Store.deliver asks again with that key.
+--          With any verdict, `assigned` has the run name and the rank that the message has just been given,
+--          and `hung` is from hung_job_report.
+--include records lines placeholders locks runs call_order earlier_calls latest merging
 
--- A job that has lost its worker this often is likely the cause.
+-- A message that has started this many times, and was cut off each time, fails with JobLost instead of running
+-- again. The job itself is probably what kills its workers.
 local MOST_TRIES = 3
--- Nobody wakes a copy that stands in no line, so it asks this often.
-local COPY_PAUSE = 5000
+-- A copy that block_copies.lua holds back stands in no line, so nothing wakes it when the first delivery ends. It
+-- is told to ask again after at most this many milliseconds.
+local COPY_POLL_INTERVAL = 5000
 
-local own_marker, run_marker = next_key(), next_key()
+local message_marker_key, run_marker_key = next_key(), next_key()
 local job = open_job()
-local locks = open_own_locks(job)
-job.marker, job.passing = run_marker, not message.policy.keeps_order
-local bid, placed, hung = args.bid, nil, nil
+local locks = open_holder_locks(job)
+job.run_marker_key, job.keep_only_if_awaited = run_marker_key, not message.policy.keeps_order
+local request = args.request
+local assigned, hung -- These two are added to the reply at the end, whatever the verdict.
 
--- A message that was given back finds its number, and the permits that were reserved for it.
-local function take_up_place(marker)
-  bid.ticket = bid.ticket or type(marker.ticket) == 'string' and string.match(marker.ticket, '^%d+$') or nil
+-- Gives this delivery what give_back.lua kept for its message, if anything: the ticket number from the marker,
+-- and the reserved permits that have not lapsed yet, which move to this delivery's token. If the message also
+-- stood in a later line, one of those permits has its position there, for join_line.
+local function restore_given_back(marker)
+  request.ticket = request.ticket or type(marker.ticket) == 'string' and string.match(marker.ticket, '^%d+$') or nil
+  local kept_under = given_back_token(message.call)
   for i, lock in ipairs(locks) do
-    local permit = permit_of(lock, traveller(message.call))
+    local permit = permit_of(lock, kept_under)
     if permit then
-      put(lock, traveller(message.call), false)
-      permit.waiter = bid.waiter or permit.waiter
-      bid.ticket_left, permit.ticket_left = permit.ticket_left or bid.ticket_left, nil
-      put(lock, holder.token, permit)
-      leave_line(lock, i, bid)
+      set_permit(lock, kept_under, false)
+      permit.waiter = request.waiter or permit.waiter
+      request.ticket_left, permit.ticket_left = permit.ticket_left or request.ticket_left, nil
+      set_permit(lock, holder.token, permit)
+      leave_line(lock, i, request) -- This delivery may be a copy that was already waiting in this line.
     end
   end
 end
 
--- Gives a message that made no claim its run. That can be a verdict.
-local function place_now()
-  message.gen = message.call
-  local verdict = place(job)
+-- Does for a message that has arrived without a run what claim.lua and confirm.lua do for a caller. Returns
+-- 'joined' if an existing run serves the message, or 'reassigned' if it has become a message of a run that is not
+-- named after it. Returns nil if it has a run of its own, and the script can go on.
+local function claim_on_arrival()
+  message.run_name = message.call
+  local verdict = assign_run(job)
   if verdict.kind == 'joined' then return verdict end
-  message.gen, message.rank, hung = verdict.gen, verdict.rank, verdict.hung
-  placed = {gen = message.gen, rank = message.rank}
-  confirm(job, message.gen, now)
-  if message.gen ~= message.call then return {kind = 'moved'} end -- That run's marker is not among KEYS.
+  message.run_name, message.rank, hung = verdict.run_name, verdict.rank, verdict.hung
+  assigned = {run_name = message.run_name, rank = message.rank}
+  confirm_claim(job, message.run_name, now)
+  if message.run_name ~= message.call then return {kind = 'reassigned'} end
 end
 
--- What a message does about a run that another message has taken forward. Nil means that it is to
--- take the job's lock: to run, or to learn the outcome when its turn comes.
-local function follow(run)
-  local facts = run.facts
-  heed_revoke(job, run)
+-- Decides what a message does about its run, which another of the run's messages may have started or ended. It
+-- is not called for a retry or for a message with a rank. Returns a verdict, or nil if the message is to ask for
+-- its locks: to run the job, or to wait behind the active run and come here again when that has ended.
+local function verdict_from_run(run)
+  local fields = run.fields
+  clear_id_if_revoked(job, run)
   if IS_PERMIT[run.state] or run.state == 'backoff' then
-    local joins = not message.wants and run.state ~= 'closing' and is_certain(facts)
-    if joins then facts.merged = facts.merged or 1 else facts.shared = true end
-    touch(job, run)
-    if joins then return {kind = 'joined', id = facts.id, trace = facts.trace} end
-    if run.state == 'backoff' then return {kind = 'wait', cause = 'backoff', lasts = math.max(facts.due - now, 1)} end
+    -- The run is under way. A message that nothing observes joins it and is dropped. Any other has to wait for
+    -- the outcome, and sets `shared` so that the run leaves a marker for it.
+    local joins = not message.requires and run.state ~= 'closing' and is_trusted(fields)
+    if joins then fields.merged = fields.merged or 1 else fields.shared = true end
+    mark_run_changed(job, run)
+    if joins then return {kind = 'joined', id = fields.id, trace = fields.trace} end
+    if run.state == 'backoff' then return {kind = 'wait', cause = 'backoff', lasts = math.max(fields.due - now, 1)} end
   elseif run.state == 'done' then
-    if not message.wants then return {kind = 'joined', id = facts.id, trace = facts.trace} end
-    if message.wants == 'outcome' and facts.succeeded then return {kind = 'follow', id = facts.id, trace = facts.trace} end
-    if facts.readable then return {kind = 'follow', id = facts.id, must_read = true, trace = facts.trace} end
-  else -- It would start a run. It may have fallen due within the min_interval of another.
+    -- The run has ended. If the message cannot get from it what it requires, it runs the job again.
+    if not message.requires then return {kind = 'joined', id = fields.id, trace = fields.trace} end
+    if message.requires == 'outcome' and fields.succeeded then
+      return {kind = 'follow', id = fields.id, trace = fields.trace}
+    end
+    if fields.readable then return {kind = 'follow', id = fields.id, must_read = true, trace = fields.trace} end
+  else
+    -- The message would start its run. But if another run of the job has started within min_interval, this run is
+    -- dropped, and the message becomes a follower of that one.
     local recent = recent_run(job, now)
-    if recent and recent.gen ~= message.gen then
-      drop_place(job, facts)
-      move(job, run, 'drop')
-      placed = {gen = recent.gen}
-      return {kind = 'moved'}
+    if recent and recent.name ~= message.run_name then
+      remove_claim_from_order(job, fields)
+      apply_event(job, run, 'drop')
+      assigned = {run_name = recent.name}
+      return {kind = 'reassigned'}
     end
   end
 end
 
--- The message had started, and its worker died. Plain Celery runs it again only under acks_late, but
--- calls that joined it sent no message of their own, and are owed a run.
-local function fail_if_lost()
+-- Returns the verdict 'lost' if an earlier delivery of this message was cut off in its body, and the message is
+-- not to run again; otherwise nil. As in plain Celery, it runs again under acks_late. It also does if calls were
+-- merged into its run, since those have no message of their own, though not under "raise", "latest" or "restart",
+-- where no caller was promised this run. In any case it starts at most MOST_TRIES times.
+local function verdict_if_lost()
   local lost = lost_run(job, message.call)
   if not lost then return end
-  local facts, policy = lost.facts, message.policy
-  local is_owed = message.acks_late or facts.merged and not (policy.refuses or policy.replaces)
-  if is_owed and facts.tries < MOST_TRIES then return end
-  facts.fails = facts.fails or not bid.reserve or nil
-  return {kind = 'lost', worker = facts.worker, tries = facts.tries}
+  local fields, policy = lost.fields, message.policy
+  local has_joined_calls = fields.merged and not (policy.refuses or policy.replaces)
+  if (message.acks_late or has_joined_calls) and fields.tries < MOST_TRIES then return end
+  -- When the pool gets this verdict, it stores JobLost. `fails` tells keep_outcome.lua so, in case the first
+  -- worker is alive after all. The main process, which asks with `reserve`, stores nothing.
+  fields.fails = fields.fails or not request.reserve or nil
+  return {kind = 'lost', worker = fields.worker, tries = fields.tries}
 end
 
--- A verdict if the message is not to ask for its locks.
-local function screen()
-  local marker = read_marker(own_marker)
+-- Makes the checks that come before the locks: whether the message is a copy, needs a run, was replaced, can be
+-- served by a run, or was lost. Returns the verdict if one of them settles it, or nil if it is to ask for its locks.
+local function verdict_before_locks()
+  local marker = read_marker(message_marker_key)
+  -- A marker without `pending` says that the message is over, unless an earlier call can have had the same name.
   if marker and not (marker.pending or message.name_may_repeat) then return {kind = 'copy'} end
   if marker then
-    take_up_place(marker)
-  elseif message.is_redelivered then -- The first delivery may be waiting too, and must hear of this one.
-    leave_marker(own_marker, {pending = true, ends = now + message.memory})
+    restore_given_back(marker)
+  elseif message.is_redelivered then
+    -- The first delivery may still be waiting at a live worker. Whichever of the two finishes finds this marker,
+    -- and so knows that its own marker has to outlast the ack, for the other delivery to see.
+    leave_marker(message_marker_key, {pending = true, ends = now + message.marker_ttl})
   end
-  -- If this very token has started the run, the reply that said so was lost, and no body has begun.
+  -- If this very token holds the job's run, it is asking again because the reply to its grant was lost, and its
+  -- body has not begun. It skips the other checks. It is told again of any run and rank that it was given then.
   if job.state.run == holder.token then
     if message.unclaimed then
       local started = job.state.started or {}
-      message.gen, message.rank = started.gen or message.call, started.rank
-      placed = {gen = message.gen, rank = message.rank}
+      message.run_name, message.rank = started.gen or message.call, started.rank
+      assigned = {run_name = message.run_name, rank = message.rank}
     end
-    return bid.reserve and {kind = 'reserved'} or nil
+    return request.reserve and {kind = 'reserved'} or nil
   end
+  -- A lost run with this very token is a grant whose reply was lost, and which has lapsed since. No body was cut
+  -- off, so it must not count as a loss.
   local lost = lost_run(job, message.call)
-  if lost and lost.facts.token == holder.token then move(job, lost, 'drop') end
+  if lost and lost.fields.token == holder.token then apply_event(job, lost, 'drop') end
 
-  local seated = seated_run(job)
-  if seated and seated.facts.call == message.call then
-    -- The broker may hold no other copy now, so this one waits to see whether the first dies.
-    seated.facts.copied = true
-    touch(job, seated)
+  local active = active_run(job)
+  if active and active.fields.call == message.call then
+    -- Another delivery of this message is running. This one may now be the broker's only copy, so it is not
+    -- dropped. It waits for the job's lock, and then finds either a marker or a lost run.
+    active.fields.copied = true
+    mark_run_changed(job, active)
     return
   end
-  -- The first delivery has lost its permit, but its worker is alive, and will give the outcome.
-  if marker and marker.minder ~= holder.token and is_number(marker.minded_until) and now < marker.minded_until then
-    return {kind = 'wait', cause = 'copy', lasts = math.min(marker.minded_until - now, COPY_PAUSE)}
+  -- Another delivery has no permit, but block_copies.lua says that its worker is alive and will give the message
+  -- its outcome. `minder` is that delivery's token, and `minded_until` is how long it holds back copies.
+  local is_blocked = marker and marker.minder ~= holder.token and is_storable_number(marker.minded_until)
+    and now < marker.minded_until
+  if is_blocked then
+    return {kind = 'wait', cause = 'copy', lasts = math.min(marker.minded_until - now, COPY_POLL_INTERVAL)}
   end
-  local verdict = message.unclaimed and place_now()
+  local verdict = message.unclaimed and claim_on_arrival()
   if verdict then return verdict end
   if message.rank then
     if is_replaced(job) then return {kind = 'replaced'} end
-    bid.ticket = bid.ticket or inherited_ticket(job)
-  elseif message.gen and not (message.is_retry or args.alone) then
-    verdict = follow(find_run(job, message.gen))
+    request.ticket = request.ticket or inherited_ticket(job)
+  elseif message.run_name and not (message.is_retry or args.cannot_follow) then
+    verdict = verdict_from_run(find_run(job, message.run_name))
   end
-  return verdict or fail_if_lost()
+  return verdict or verdict_if_lost()
 end
 
--- The holder has the job's permit. That permit becomes the run.
-local function start(verdict, earlier)
+-- Called when the holder has been granted its locks. It makes the job's permit the active run, and notes in the
+-- state's `started` that this message has begun. `granted_before` is the active run as it was before this grant,
+-- if that was this same token's, whose first reply was lost. The new permit then takes over what that one knew.
+local function start_run(verdict, granted_before)
   local permit, lost = permit_of(job, holder.token), lost_run(job, message.call)
-  local run = earlier or find_run(job, message.gen or message.call)
-  permit.call, permit.gen, permit.stored, permit.stamps = message.call, message.gen, message.stores, message.stamps
-  permit.trace = message.trace
-  if earlier then run.state, permit.copied = 'none', earlier.facts.copied end
-  move(job, run, 'start', permit)
-  -- If this message is not the run's first, that one is a follower now.
-  permit.shared = permit.shared or message.gen ~= nil and message.gen ~= message.call and not message.is_retry or nil
-  if lost then -- What the run knew of its followers went with its permit.
-    permit.shared, permit.lent, permit.merged = true, true, permit.merged or lost.facts.merged
-    verdict.dead_worker = lost.facts.worker
-    forget_loss(job, message.call)
+  local run = granted_before or find_run(job, message.run_name or message.call)
+  permit.call, permit.gen, permit.stored = message.call, message.run_name, message.stores_result
+  permit.stamps, permit.trace = message.stamps, message.trace
+  if granted_before then run.state, permit.copied = 'none', granted_before.fields.copied end
+  apply_event(job, run, 'start', permit)
+  -- If a follower starts the run, the run's first message may still arrive, and will then have to follow. So the
+  -- run is marked as having followers (`shared`), which makes finish.lua leave its marker.
+  local is_follower = message.run_name ~= nil and message.run_name ~= message.call and not message.is_retry
+  permit.shared = permit.shared or is_follower or nil
+  if lost then
+    -- The dead worker's permit said whether the run has followers (`shared`) and whether joined calls read its
+    -- result (`lent`). That permit is gone, so both are assumed.
+    permit.shared, permit.lent, permit.merged = true, true, permit.merged or lost.fields.merged
+    verdict.dead_worker = lost.fields.worker
+    remove_lost_run(job, message.call)
   end
-  job.state.started = earlier and job.state.started or {call = message.call, gen = message.gen, id = message.id,
-    merged = permit.merged, token = holder.token, worker = holder.worker, tries = lost and lost.facts.tries + 1 or 1,
-    rank = message.rank, ends = permit.ends + message.memory}
-  if message.rank then note_served(job) end
+  job.state.started = granted_before and job.state.started or {call = message.call, gen = message.run_name,
+    id = message.id, merged = permit.merged, token = holder.token, worker = holder.worker, rank = message.rank,
+    tries = lost and lost.fields.tries + 1 or 1, ends = permit.ends + message.marker_ttl}
+  if message.rank then note_started_rank(job) end
 end
 
--- The number of the message's place among its job's calls, if it has to keep to their order.
-local function number_in_order()
-  local claim = job.state.claims[message.gen or message.call]
-  if not (job.order and (message.rank or claim) and joins_order(job, claim)) then return nil end
-  if not place_number(claim) then claim.number = next_number() end
-  return place_number(claim)
+-- Returns the message's order number if it has to keep to the order of its job's calls, and else nil. This may
+-- begin that order. A claim that has no number yet draws one now, which puts it behind the others.
+local function take_order_number()
+  local claim = job.state.claims[message.run_name or message.call]
+  if not (job.order_key and (message.rank or claim) and join_or_begin_order(job, claim)) then return nil end
+  if not order_number(claim) then claim.number = next_number() end
+  return order_number(claim)
 end
 
--- Asks for the locks, once the calls before this one have run.
+-- Like `acquire`, for a message that has this number in the order of its job's calls. While an earlier call is to
+-- run first, it returns 'wait', and the message has no permit and no ticket with which it could block that call.
 local function acquire_in_order(number)
-  -- On a broker such as SQS no waiter holds the message, so each turn would take seconds. Only "latest" is worth that.
-  if message.was_put_off and not (bid.waiter or message.rank) then
-    remove_place(job, number)
-    return acquire(locks, bid)
+  -- On the plain path, as on SQS, a message has no waiter, and waits by being published again with a countdown.
+  -- Each turn would take seconds. So after its first wait it leaves the order, unless it has a rank: under
+  -- "latest" it matters that the newest call runs last.
+  if message.was_republished and not (request.waiter or message.rank) then
+    remove_order_entry(job, number)
+    return acquire(locks, request)
   end
-  local verdict = wait_for_earlier_calls(job, number, bid)
+  local verdict = wait_for_earlier_calls(job, number, request)
   if verdict then
-    release(locks, bid)
+    release(locks, request)
     return verdict
   end
-  verdict = acquire(locks, bid)
+  verdict = acquire(locks, request)
+  local is_in_grace_period = verdict.cause == epoch_kind
   if verdict.kind == 'granted' and not message.rank then
-    remove_place(job, number)
-  elseif verdict.kind == 'wait' and bid.ticket_ttl and verdict.cause ~= past then
-    -- The calls behind it can tell that it is alive only if it keeps asking.
+    remove_order_entry(job, number)
+  elseif verdict.kind == 'wait' and request.ticket_ttl and not is_in_grace_period then
+    -- The message now waits in a lock's line, where it would not ask again until it is woken. But later calls take
+    -- its entry for missing unless it asks once in a lease, so it is told to.
     verdict.lasts = math.min(verdict.lasts or message.ttl, message.ttl)
   end
   return verdict
 end
 
+-- Returns the verdict on the message, and makes the changes to the records in memory that go with it.
 local function decide()
-  local verdict = screen()
+  local verdict = verdict_before_locks()
   if verdict then
-    -- A follower keeps its permits until it has read the result, as it may have to run after all.
-    if verdict.kind ~= 'follow' and verdict.kind ~= 'moved' and verdict.kind ~= 'reserved' then release(locks, bid) end
-    if verdict.kind == 'joined' and lost_run(job, message.call) then -- No finish.lua need follow.
-      forget_loss(job, message.call)
-      leave_marker(own_marker, {copied = true, ends = now + message.memory})
+    -- Three verdicts leave the holder its permits and its ticket. After 'follow' it has to run after all if it
+    -- cannot read the result, after 'reassigned' it asks again at once, and after 'reserved' it is about to run.
+    local may_still_run = verdict.kind == 'follow' or verdict.kind == 'reassigned' or verdict.kind == 'reserved'
+    if not may_still_run then release(locks, request) end
+    -- A worker may drop a joined message without running finish.lua. So if an earlier delivery of it was lost,
+    -- that loss is removed here, and a marker that outlasts the ack (`copied`) says that the message is over.
+    if verdict.kind == 'joined' and lost_run(job, message.call) then
+      remove_lost_run(job, message.call)
+      leave_marker(message_marker_key, {copied = true, ends = now + message.marker_ttl})
     end
     return verdict
   end
-  if message.policy.keeps_order then bid.ticket = keep_turn(job, SEEN, bid.ticket) end
-  local seated = seated_run(job)
-  bid.rides = seated and (seated.facts.call == message.call or message.gen and seated.gen == message.gen)
-  local number = not bid.rides and number_in_order()
-  verdict = number and acquire_in_order(number) or acquire(locks, bid)
+  if message.policy.keeps_order then request.ticket = put_placeholder(job, DELIVERED, request.ticket) end
+  local active = active_run(job)
+  local is_copy_of_active = active and active.fields.call == message.call
+  local follows_active = active and message.run_name and active.name == message.run_name
+  request.waits_for_outcome = is_copy_of_active or follows_active
+  local number = not request.waits_for_outcome and take_order_number()
+  verdict = number and acquire_in_order(number) or acquire(locks, request)
   if verdict.kind == 'granted' then
-    start(verdict, job.state.run == holder.token and seated or nil)
+    start_run(verdict, job.state.run == holder.token and active or nil)
   elseif verdict.kind == 'wait' then
-    if message.rank and bid.ticket_ttl then note_waiting(job, bid) end
-    if seated and not verdict.cause then
-      verdict.cause = seated.facts.call == message.call and 'copy' or seated.state == 'closing' and 'closing' or nil
+    if message.rank and request.ticket_ttl then note_waiting_rank(job, request) end
+    if active and not verdict.cause then
+      verdict.cause = is_copy_of_active and 'copy' or active.state == 'closing' and 'closing' or nil
     end
   end
   return verdict
 end
 
 local verdict = decide()
-verdict.placed, verdict.hung = placed, verdict.hung or hung
-move_order(job)
-save_all()
+verdict.assigned, verdict.hung = assigned, verdict.hung or hung
+advance_order(job)
+advance_lines_and_save()
 index_variant(job)
 return cjson.encode(verdict)

@@ -1,10 +1,11 @@
--- A caller draws its message's number in the job's line.
+-- Fixes a call's turn under "wait", by putting a placeholder at the back of its job's line. apply_async runs this
+-- before it publishes, unless the call has a countdown.
 --   KEYS   the job's record and line
---   args   message, app_lease
---   reply  the number
+--   args   message; app_lease: the app's lease, see put_placeholder
+--   reply  ticket: the placeholder's number, which the caller sends in the message's header
 --include records lines placeholders
 
-local job = open_locks(1)[1]
-local ticket = keep_turn(job, SENT)
-save(job)
+local job = open_next_records(1)[1]
+local ticket = put_placeholder(job, SENT)
+save_record(job)
 return cjson.encode({ticket = ticket})

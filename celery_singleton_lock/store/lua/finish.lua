@@ -1,68 +1,90 @@
--- A message has had an outcome. Ends its run, frees its holder's locks, and wakes who is next.
---   KEYS  as for deliver.lua
---   args  message, outcome; holder and bid, unless the permits are to stay as they are;
---         followable: followers may take this outcome; readable: they can read it from the backend
---include records lines placeholders locks runs call_order awaiting_order
+-- Ends a message's part in its run, frees its holder's locks, and wakes who is next. The pool runs this after
+-- each attempt that did not go back to wait. The main process runs it for a message that never ran or whose child
+-- died, a caller for a message that it could not publish, and a spanned workflow when it ends.
+--   KEYS  as for deliver.lua. Without a holder, they end with the job's
+--   args  message; outcome: a key of OUTCOMES;
+--         holder and request: these are left out if no permit is to be freed, as when a body may still be running;
+--         followable: followers may take this outcome for their own; readable: they can read it from the backend
+--include records lines placeholders locks runs call_order earlier_calls
 
--- For each outcome, the event for its run; and whether the message is over, so that a copy is dropped.
+-- For each outcome: `event` is applied to the run, if this message is the one that runs it. With `is_over`, the
+-- message gets a marker, so that a copy of it is dropped. With `comes_back`, the broker is going to deliver the
+-- message again, so it keeps its turn.
 local OUTCOMES = {
-  succeeded = {event = 'finish', over = true},
-  failed    = {event = 'finish', over = true},
-  ignored   = {event = 'finish', over = true},
-  void      = {event = 'drop', over = true}, -- it leaves nothing to follow: merged, retried or revoked, say
-  withdrawn = {event = 'drop'}, -- the broker may not have it, or has it for another job
-  requeued  = {event = 'drop', returns = true}, -- its body has asked for that
-  died      = {event = 'die', returns = true}, -- its body was cut off
+  succeeded = {event = 'finish', is_over = true},
+  failed    = {event = 'finish', is_over = true},
+  ignored   = {event = 'finish', is_over = true}, -- The body raised Ignore, as replace() does.
+  -- The message is over, but has no outcome for a follower to take: it was merged, retried or revoked, say.
+  void      = {event = 'drop', is_over = true},
+  -- The message may never arrive, as its publish failed or the broker may drop it; or it belongs to another job.
+  withdrawn = {event = 'drop'},
+  requeued  = {event = 'drop', comes_back = true}, -- The body raised Reject with requeue, under acks_late.
+  died      = {event = 'die', comes_back = true}, -- The body was cut off, as by the death of its process.
 }
 local outcome = OUTCOMES[args.outcome]
 
-local own_marker, run_marker = next_key(), next_key()
+local message_marker_key, run_marker_key = next_key(), next_key()
 local job = open_job()
 local state = job.state
 
-local function leave_result(permit)
-  if message.interval and args.outcome ~= 'failed' then
-    local recent = keep_recent(job, permit, message.interval)
+-- Stores what later calls and followers need to know of the run in this permit, which has just ended. Unless it
+-- failed, the run becomes the job's `recent` for min_interval. It leaves a run marker only if someone may look
+-- for one: it has followers (`shared`), a joined call may read its result (`lent`), or it is `recent`.
+local function record_ended_run(permit)
+  if message.min_interval and args.outcome ~= 'failed' then
+    local recent = set_recent_run(job, permit, message.min_interval)
     recent.stored, recent.finished = permit.stored and args.outcome == 'succeeded', true
   end
-  if permit.shared or permit.lent or state.recent and state.recent.gen == permit.gen then
-    local needed = math.max(now, permit.horizon or 0, state.recent and state.recent.ends or 0)
-    leave_marker(run_marker, {id = permit.id, lent = permit.lent, trace = permit.trace, ends = needed + message.memory,
-      readable = args.followable and args.readable, succeeded = args.followable and args.outcome == 'succeeded'})
+  local is_recent = state.recent and state.recent.gen == permit.gen -- `gen` is the run's name.
+  if permit.shared or permit.lent or is_recent then
+    -- The marker has to outlast the due time of the last follower (`horizon`), and the end of min_interval.
+    local needed_until = math.max(now, permit.horizon or 0, state.recent and state.recent.ends or 0)
+    leave_marker(run_marker_key, {id = permit.id, lent = permit.lent, trace = permit.trace,
+      ends = needed_until + message.marker_ttl, readable = args.followable and args.readable,
+      succeeded = args.followable and args.outcome == 'succeeded'})
   end
 end
 
 write_even_if_full()
-local claim = state.claims[message.gen or message.call]
--- A message that returns keeps its place, unless only the claim that is withdrawn below knows its number.
-if not outcome.returns or claim and not message.rank then give_up_place(job, claim) end
-move_order(job)
-withdraw(job, message.gen or message.call, message.call, message.ttl)
-if not outcome.returns then give_up_turn(job) end
+local run_name = message.run_name or message.call
+local claim = state.claims[run_name]
+-- A message that comes back keeps its entry in the call order. The exception is one that has a claim but no rank:
+-- only that claim has its order number, and is withdrawn below, so the message could not find its entry again.
+if not outcome.comes_back or claim and not message.rank then leave_order(job, claim) end
+advance_order(job)
+withdraw_claim(job, run_name, message.call, message.ttl)
+if not outcome.comes_back then remove_placeholder(job) end
 
-local run = seated_run(job)
-local permit = run and run.facts.call == message.call and (not holder or state.run == holder.token) and run.facts
--- Its body has ended by replacing itself, or died in that. The run ends with the workflow.
-local spans = permit and run.state == 'spanning' and (args.outcome == 'ignored' or args.outcome == 'died')
-if spans then
-  if outcome.over then state.started = nil end
+-- `permit` is set only if the active run is this message's, and this holder's if there is one. A copy, a follower
+-- or a holder whose lease has lapsed must not end the run of another delivery.
+local run = active_run(job)
+local is_own_run = run and run.fields.call == message.call and (not holder or state.run == holder.token)
+local permit = is_own_run and run.fields
+-- A body that has replaced itself with a spanned workflow ends as 'ignored', or as 'died' if it was cut off just
+-- then. Its run and its locks stay until the workflow's end runs this script again, or max_hold has passed.
+local workflow_goes_on = permit and run.state == 'spanning' and (args.outcome == 'ignored' or args.outcome == 'died')
+if workflow_goes_on then
+  if outcome.is_over then state.started = nil end
 elseif permit then
-  move(job, run, outcome.event)
+  apply_event(job, run, outcome.event)
+  -- mark_closing.lua may have made this run (`gen` is its name) the recent one. The final outcome decides anew.
   if state.recent and state.recent.gen == permit.gen then state.recent = nil end
-  if run.state == 'done' and permit.gen then leave_result(permit) end
+  if run.state == 'done' and permit.gen then record_ended_run(permit) end
 end
-if outcome.event ~= 'die' then forget_loss(job, message.call) end
+if outcome.event ~= 'die' then remove_lost_run(job, message.call) end
 
--- The worker may yet die before it acknowledges the message. It deletes this marker once it has.
-if outcome.over then
-  local copied = permit and permit.copied or redis.call('EXISTS', own_marker) == 1
-  leave_marker(own_marker, {copied = copied or nil, ends = now + message.memory})
+-- The worker may yet die before it acknowledges the message, and this marker then keeps the next delivery from
+-- running. After the ack the worker deletes it with delete_markers.lua, unless it has `copied`. That is set if a
+-- second delivery may exist: one was seen during the run, or the message had a marker already.
+if outcome.is_over then
+  local may_have_a_copy = permit and permit.copied or redis.call('EXISTS', message_marker_key) == 1
+  leave_marker(message_marker_key, {copied = may_have_a_copy or nil, ends = now + message.marker_ttl})
 end
 
-if holder and not spans then
-  release(open_own_locks(job), args.bid)
+if holder and not workflow_goes_on then
+  release(open_holder_locks(job), args.request)
   if state.run == holder.token then state.run = nil end
 end
-save_all()
+advance_lines_and_save()
 index_variant(job)
 return ''

@@ -1,33 +1,42 @@
--- Waiting messages are about to go back to the broker. Each keeps its number, and for a moment the
--- permits that were reserved for it, whichever worker gets it next.
---   KEYS  for each message: its marker, then record and line of each lock, and of its task
---   args  waiter, memory; messages: each with call, ticket and its holder
---include records lines runs
+-- Takes waiting messages out of their lines, and keeps their turns for whichever worker gets them next. A worker's
+-- main process runs this just before it gives them back to the broker, as at a shutdown. Each message's ticket
+-- number goes into its marker, and its reserved permits are kept for a moment under a token made from its name.
+-- restore_given_back in deliver.lua hands both to the next delivery.
+--   KEYS  for each message: its marker; the record and line of each of its locks; those of its task
+--   args  waiter: the process that had them; marker_ttl; messages: for each, call (its name), ticket and holder
+--include records lines markers
 
--- A message at the front of its queue is fetched within this time, if any worker can take it.
-local TRAVEL = 2000
+-- For how many milliseconds a given-back message's permits stay reserved. A message at the front of its queue is
+-- fetched within this time, if any worker can take it. After that the permits lapse, and their lines move on.
+local KEEP_PERMITS_FOR = 2000
 
 write_even_if_full()
-for _, each in ipairs(args.messages) do
-  local key, token = next_key(), each.holder.token
-  local marker = read_marker(key)
-  if not marker or marker.pending then leave_marker(key, {pending = true, ticket = each.ticket, ends = now + args.memory}) end
+for _, given_back in ipairs(args.messages) do
+  local marker_key, its_holder = next_key(), given_back.holder
+  local marker = read_marker(marker_key)
+  -- A marker without `pending` must stay: this delivery is a copy of a message that is over.
+  if not marker or marker.pending then
+    leave_marker(marker_key, {pending = true, ticket = given_back.ticket, ends = now + args.marker_ttl})
+  end
   local last_permit
-  for i, lock in ipairs(open_locks(#each.holder.limits)) do
-    local permit = permit_of(lock, token)
+  for i, lock in ipairs(open_next_records(#its_holder.limits)) do
+    local permit = permit_of(lock, its_holder.token)
     if permit and not permit.fence then
-      last_permit = {limit = permit.limit, since = now, ends = now + TRAVEL, waiter = 'the broker/0/',
+      -- No process has this waiter's name, so no heartbeat renews the permit. Operators see it as the worker's.
+      last_permit = {limit = permit.limit, since = now, ends = now + KEEP_PERMITS_FOR, waiter = 'the broker/0/',
         task = permit.task, id = permit.id}
-      put(lock, token, false)
-      put(lock, traveller(each.call), last_permit)
+      set_permit(lock, its_holder.token, false)
+      set_permit(lock, given_back_token(given_back.call), last_permit)
     elseif has_line(lock) then
-      local ticket = ticket_of(token, each.holder.limits[i], args.waiter, each.holder)
+      local ticket = encode_ticket(its_holder.token, its_holder.limits[i], args.waiter, its_holder)
+      -- A message that keeps an earlier lock may stand in this line under another number than its marker has. And
+      -- when it returns with that permit, join_line would draw it a new one. So the permit notes its position here.
       local score = last_permit and redis.call('ZSCORE', lock.line, ticket)
       if score then last_permit.ticket_left = {lock = i, score = digits(tonumber(score))} end
       redis.call('ZREM', lock.line, ticket)
     end
   end
-  leave_task(open_task(each.holder), args.waiter, each.holder)
+  leave_task_record(open_task_record(its_holder), args.waiter, its_holder)
 end
-save_all()
+advance_lines_and_save()
 return ''

@@ -1,24 +1,27 @@
--- A run's body is about to replace itself with a workflow. Nothing can beat for a step that is
--- queued, so from now on its permits last until max_hold, unless the workflow's end frees them.
---   KEYS   record and line of each lock, the job's first
+-- Keeps a job's locks for its workflow. The pool runs this when a body with spans_workflow calls replace(), before
+-- the workflow is published. No process could send heartbeats while a step is queued. So from now on the permits
+-- last until max_hold, unless the workflow's end frees them first with finish.lua.
+--   KEYS   the record and line of each lock, the job's first
 --   args   holder
---   reply  whether it still had all its locks
+--   reply  held: whether it still held all its locks. If not, nothing is changed
 --include records runs
 
-local locks = open_locks(#holder.limits)
+local locks = open_next_records(#holder.limits)
 for _, lock in ipairs(locks) do
   local permit = permit_of(lock, holder.token)
+  -- `cap` is when max_hold ends a held permit. spans_workflow requires max_hold, so each held permit has one.
   if not (permit and permit.cap) then return cjson.encode({held = false}) end
 end
 
 write_even_if_full()
-local job = as_job(locks[1])
-local run = seated_run(job)
-if run then move(job, run, 'span') end
+local job = prepare_job(locks[1])
+local run = active_run(job)
+if run then apply_event(job, run, 'span') end
 for _, lock in ipairs(locks) do
   local permit = permit_of(lock, holder.token)
+  -- The permit lasts until `cap`, and is trusted (`doubt`) for as long, since no heartbeat is due.
   permit.workflow, permit.ends, permit.doubt = true, permit.cap, permit.cap
-  put(lock, holder.token, permit)
-  save(lock)
+  set_permit(lock, holder.token, permit)
+  save_record(lock)
 end
 return cjson.encode({held = true})

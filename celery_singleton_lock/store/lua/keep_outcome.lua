@@ -1,18 +1,22 @@
--- A body has ended without its locks. If its worker was taken for dead meanwhile, another delivery of
--- its message has gone on, and a message must have only one outcome.
+-- Decides whether Celery may store the outcome of a body that has lost its locks. The pool runs this when such a
+-- body ends. If its worker was taken for dead meanwhile, another delivery of the message may have gone on, and a
+-- message must have only one outcome.
 --   KEYS   the message's marker, the job's record
---   args   token, message
---   reply  whether this delivery's outcome is the one. If so, a copy is dropped from now on
+--   args   token: of the delivery that asks; message
+--   reply  counts: whether this delivery's outcome is the message's. If so, any copy is dropped from now on
 --include records runs
 
-local key = next_key()
-local job, marker = as_job(open(next_key())), read_marker(key)
+local marker_key = next_key()
+local job, marker = prepare_job(open_record(next_key())), read_marker(marker_key)
 local state, lost = job.state, lost_run(job, message.call)
-local started = state.started and state.started.call == message.call and state.started or lost and lost.facts
-local is_over = marker and not marker.pending and marker.minder ~= args.token and not message.name_may_repeat
-if is_over or started and (started.fails or started.token and started.token ~= args.token) then
-  return cjson.encode({counts = false})
-end
+-- The note of the message's latest start, whether that delivery is still running or counts as lost.
+local started = state.started and state.started.call == message.call and state.started or lost and lost.fields
+-- A marker whose owner (`minder`) is this token was left by this same request, whose reply was lost.
+local has_ended_elsewhere = marker and not marker.pending and marker.minder ~= args.token
+  and not message.name_may_repeat
+local has_started_elsewhere = started and started.token and started.token ~= args.token
+local is_being_failed = started and started.fails -- Another delivery was told to store JobLost.
+if has_ended_elsewhere or has_started_elsewhere or is_being_failed then return cjson.encode({counts = false}) end
 write_even_if_full()
-leave_marker(key, {copied = true, minder = args.token, ends = now + message.memory})
+leave_marker(marker_key, {copied = true, minder = args.token, ends = now + message.marker_ttl})
 return cjson.encode({counts = true})

@@ -1,15 +1,17 @@
--- A run's body has ended. Celery shows the outcome before any hook can release the locks, and a
--- caller who has seen that outcome must not join the run.
+-- Marks a run as closing, so that calls no longer join it as a running job. Celery stores a result and sends its
+-- callbacks before any hook can release the locks, and a caller who has seen that outcome must get a new run. The
+-- pool runs this when a body ends whose outcome someone can see, and the main process when a body is cut off.
 --   KEYS  the job's record
---   args  token; interval: it has succeeded, and min_interval lets calls join it all the same
+--   args  token: nothing changes unless it holds the active run;
+--         min_interval: sent only if the body succeeded. Calls within it join the run all the same
 --include records runs
 
-local job = as_job(open(next_key()))
-local run = job.state.run == args.token and seated_run(job)
+local job = prepare_job(open_record(next_key()))
+local run = job.state.run == args.token and active_run(job)
 if not run then return '' end
 
 write_even_if_full()
-move(job, run, 'seal')
-if args.interval then keep_recent(job, run.facts, args.interval) end
-save(job)
+apply_event(job, run, 'close')
+if args.min_interval then set_recent_run(job, run.fields, args.min_interval) end
+save_record(job)
 return ''

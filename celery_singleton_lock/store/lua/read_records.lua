@@ -1,25 +1,28 @@
--- Reads records as they are at one moment, and changes nothing.
---   KEYS   the records
---   reply  the time; when Redis last forgot; and for each record its state, its permits and its runs,
---          or false if it is not in the stored format
+-- Reads records as they are at one moment, for lock_status() and the command line. It saves nothing.
+--   KEYS   the records, without their lines
+--   reply  now: the server's time; forgot_at: when the epoch began if Redis had lost keys then, and else 0;
+--          records: for each key what describe_record returns, or false if it is not in the stored format
 --include format records runs
 
-local function look(key)
-  local stored, permits = read_whole(key)
-  if not stored then return {} end
-  local job, runs = as_job(open(key)), {}
+-- Returns a record's state, its permits by token, and a list of its runs that have no permit: claims, lost runs and
+-- the recent run. The permit of the active run gets that run's state as `run`. Permits that have lapsed are
+-- included, and admin.py skips them. It returns an empty table for a key that does not exist.
+local function describe_record(key)
+  local stored_state, permits = read_checked_record(key)
+  if not stored_state then return {} end
+  local job, runs = prepare_job(open_record(key)), {}
   local state = job.state
-  for gen, claim in pairs(state.claims) do runs[#runs + 1] = claimed_run(gen, claim) end
-  for name in pairs(state.lost or {}) do runs[#runs + 1] = lost_run(job, name) end
-  if state.recent then runs[#runs + 1] = {state = 'done', gen = state.recent.gen, facts = state.recent} end
-  local seated = seated_run(job)
-  if seated then permits[state.run].run = seated.state end
+  for run_name, claim in pairs(state.claims) do runs[#runs + 1] = run_of_claim(run_name, claim) end
+  for message_name in pairs(state.lost or {}) do runs[#runs + 1] = lost_run(job, message_name) end
+  if state.recent then runs[#runs + 1] = {state = 'done', name = state.recent.gen, fields = state.recent} end
+  local active = active_run(job)
+  if active then permits[state.run].run = active.state end
   return {state = state, permits = permits, runs = runs}
 end
 
 local records = {}
 for key in next_key do
-  local readable, record = pcall(look, key)
-  records[#records + 1] = readable and record
+  local is_readable, record = pcall(describe_record, key)
+  records[#records + 1] = is_readable and record
 end
-return cjson.encode({now = now, forgot = past == 'forgot' and tonumber(born) or 0, records = records})
+return cjson.encode({now = now, forgot_at = epoch_kind == 'forgot' and tonumber(epoch_start) or 0, records = records})

@@ -1,36 +1,45 @@
--- A waiter's heartbeat: keeps its tickets and reservations alive, and moves stalled lines on.
---   KEYS   record and line of each lock that it waits for or has a reservation at
---   args   waiter; ticket_ttl, or 0 to give up all; awaited: for each lock, whether it has a ticket there;
---          unwanted: tokens whose reservations to give up
---   reply  its reservations as [lock, token, whether it is only kept, so that its ticket need not ask],
---          and the locks at which no ticket of its counts
+-- A waiter's heartbeat: keeps its tickets and its reserved permits alive. Each process that waits runs this about
+-- once a second. It also advances the lines, which is how a dead holder's lock passes on, as that holder releases
+-- nothing. The reply lists the waiter's reserved permits, in case their wake-ups were lost.
+--   KEYS   the record and line of each lock at which the waiter has a ticket or may have a reserved permit
+--   args   waiter; ticket_ttl: for how long to keep them, or 0 to give them all up;
+--          awaited: for each lock, whether the waiter has a ticket there, for which placeholders may time out;
+--          unwanted: the set of tokens that no longer wait, whose reserved permits are to be freed
+--   reply  epoch: the epoch's start time;
+--          reserved: for each permit, its lock's position, its token, and whether it is only kept (see below);
+--          absent: the positions of the locks at which the waiter has no valid ticket
 --include records lines
 
 write_even_if_full()
 local reserved, absent = {}, {}
-for i, lock in ipairs(open_locks(#args.awaited)) do
+for i, lock in ipairs(open_next_records(#args.awaited)) do
   local waiters = lock.state.waiters
   if waiters and waiters[args.waiter] then
     waiters[args.waiter] = now + args.ticket_ttl
-    if args.awaited[i] then mind_the_gap(lock) end
+    if args.awaited[i] then expire_placeholders(lock) end
   else
     absent[#absent + 1] = i
   end
-  move_line(lock)
-  local count = 0
+  advance_line(lock)
+  local reserved_count = 0
   for token, permit in pairs(all_permits(lock)) do
-    if permit and permit.waiter == args.waiter then
+    if permit and permit.waiter == args.waiter then -- Only a reserved permit has a waiter.
       permit.ends = now + args.ticket_ttl
       if args.ticket_ttl == 0 or args.unwanted[token] then
         permit = false
       else
-        reserved[#reserved + 1] = {i, token, permit.kept ~= nil and not permit.in_the_way}
+        -- A permit that is `kept` while its holder waits for a later lock is no reason for that holder to ask
+        -- again, unless break_deadlock has set `in_the_way`. Any other permit means that its turn has come.
+        local is_only_kept = permit.kept ~= nil and not permit.in_the_way
+        reserved[#reserved + 1] = {i, token, is_only_kept}
       end
-      put(lock, token, permit)
+      set_permit(lock, token, permit)
     end
-    if permit and not (permit.fence or permit.kept) then count = count + 1 end
+    if permit and not (permit.fence or permit.kept) then reserved_count = reserved_count + 1 end
   end
-  lock.state.reserved = added(count, 0) -- Format 1 does not oblige a script to keep this count.
+  -- Workers of earlier releases may change permits without updating the state's count of reserved ones, and a count
+  -- that is too high would stop the line at MOST_RESERVED. All permits have just been read, so it is set anew.
+  lock.state.reserved = reserved_count > 0 and reserved_count or nil
 end
-save_all()
-return cjson.encode({epoch = born, reserved = reserved, absent = absent})
+advance_lines_and_save()
+return cjson.encode({epoch = epoch_start, reserved = reserved, absent = absent})

@@ -1,10 +1,12 @@
--- Notes revoked task ids and stamps, so that no call joins a message that a worker is going to discard.
---   KEYS  the revoked ids
---   args  names, memory
+-- Notes revoked task ids and stamps, so that no call joins a message that a worker is going to discard. Workers
+-- run this when they hear of a revoke, and so does revoke() on a result, so that the very next call knows of it.
+-- A revoke does not name its job, so all go into one sorted set, in which the score is when each expires.
+--   KEYS  that set
+--   args  names: the ids and stamps; lasts: for how many milliseconds to keep them
 
-local revoked = next_key()
+local revoked_key = next_key()
 write_even_if_full()
-redis.call('ZREMRANGEBYSCORE', revoked, '-inf', now)
-for _, name in ipairs(args.names) do redis.call('ZADD', revoked, now + args.memory, name) end
-keep_until(revoked, now + args.memory)
+redis.call('ZREMRANGEBYSCORE', revoked_key, '-inf', now)
+for _, name in ipairs(args.names) do redis.call('ZADD', revoked_key, now + args.lasts, name) end
+keep_until(revoked_key, now + args.lasts)
 return ''

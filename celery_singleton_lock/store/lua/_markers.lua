@@ -1,0 +1,19 @@
+-- A marker is a small JSON string under a key of its own. _format.lua defines the fields of both kinds.
+--   A message's marker, ran:call:<name>, says that the message is over, so that a copy of it is dropped. With
+--   `pending` the message is not over, and the marker only carries facts to its other deliveries.
+--   A run's marker, ran:gen:<name>, says how the run ended, for followers that arrive afterwards.
+
+-- The decoded marker under that key, or nil. A damaged one counts as absent instead of failing the script:
+-- without a marker a job may run once more, but still never beside another run.
+local function read_marker(key)
+  local text = redis.pcall('GET', key)
+  if type(text) ~= 'string' then return nil end
+  local ok, marker = pcall(cjson.decode, text)
+  return ok and type(marker) == 'table' and marker or nil
+end
+
+-- Stores a marker in place of any under that key, until its `ends`.
+local function leave_marker(key, marker)
+  redis.call('SET', key, cjson.encode(marker))
+  keep_until(key, marker.ends)
+end
