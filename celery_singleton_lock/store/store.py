@@ -350,13 +350,15 @@ class Store:
         *,
         followable: bool = False,
         readable: bool = False,
+        error: str | None = None,
     ) -> None:
         """Ends a message's part in its run, and frees the holder's locks, if a holder is given.
 
         ``followable`` says that followers may take this outcome for their own, and ``readable``
-        that they can read it from the result backend.
+        that they can read it from the result backend. If no backend stores a failure, ``error`` is
+        its exception as JSON, which is kept for them in the run's marker.
         """
-        fields = present(outcome=outcome, followable=followable, readable=readable)
+        fields = present(outcome=outcome, followable=followable, readable=readable, error=error)
         fields["request"] = _lock_request(holder) if holder else {}
         try:
             self._run_for_message("finish", holder, message, fields)

@@ -97,10 +97,12 @@ class Follow:
     """The message takes the outcome of the run with this task id."""
 
     id: str
-    #: Whether it has to read that outcome from the result backend. If not, the run has succeeded,
-    #: and nothing needs its value.
+    #: Whether it has to read that outcome from the result backend. If not, either ``error`` is
+    #: set, or the run has succeeded and nothing needs its value.
     must_read: bool = False
     trace: str | None = None
+    #: The run's exception, if no backend has stored it: see ``merging/shared_errors.py``.
+    error: str | None = None
 
 
 @dataclass(slots=True)

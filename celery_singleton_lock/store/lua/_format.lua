@@ -86,6 +86,7 @@ local DONE = {
   ends = 'number!',
   finished = 'boolean',  -- in `recent`: finish.lua has run. Without it, the run is still closing
   readable = 'boolean',  -- in the marker: a follower can read the run's result from the backend
+  error = 'string',      -- in the marker: the run's exception as JSON, if it has followers and no backend stores it
   succeeded = 'boolean', -- in the marker: a follower that needs no value can go on without reading the result
 }
 

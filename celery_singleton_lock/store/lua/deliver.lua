@@ -77,6 +77,9 @@ local function verdict_from_run(run)
     if message.requires == 'outcome' and fields.succeeded then
       return {kind = 'follow', id = fields.id, trace = fields.trace}
     end
+    if type(fields.error) == 'string' then
+      return {kind = 'follow', id = fields.id, error = fields.error, trace = fields.trace}
+    end
     if fields.readable then return {kind = 'follow', id = fields.id, must_read = true, trace = fields.trace} end
   else
     -- The message would start its run. But if another run of the job has started within min_interval, this run is

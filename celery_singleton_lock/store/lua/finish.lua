@@ -4,7 +4,8 @@
 --   KEYS  as for deliver.lua. Without a holder, they end with the job's
 --   args  message; outcome: a key of OUTCOMES;
 --         holder and request: these are left out if no permit is to be freed, as when a body may still be running;
---         followable: followers may take this outcome for their own; readable: they can read it from the backend
+--         followable: followers may take this outcome for their own; readable: they can read it from the backend;
+--         error: the exception of a failed run, as JSON, if they cannot read it from the backend
 --include records lines placeholders locks runs call_order earlier_calls
 
 -- For each outcome: `event` is applied to the run, if this message is the one that runs it. With `is_over`, the
@@ -41,7 +42,8 @@ local function record_ended_run(permit)
     local needed_until = math.max(now, permit.horizon or 0, state.recent and state.recent.ends or 0)
     leave_marker(run_marker_key, {id = permit.id, lent = permit.lent, trace = permit.trace,
       ends = needed_until + message.marker_ttl, readable = args.followable and args.readable,
-      succeeded = args.followable and args.outcome == 'succeeded'})
+      succeeded = args.followable and args.outcome == 'succeeded',
+      error = permit.shared and args.followable and args.error or nil})
   end
 end
 
