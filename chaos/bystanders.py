@@ -9,8 +9,8 @@ is tied to a fault that explains it, if there is one. The library is worse than 
   many again in all, and more in so many stretches of the run that two equal sides would differ so
   in under one run of a thousand. The test counts stretches and not tasks, as one fault harms many.
 
-The library's side has more to do than the control, so it falls behind first when the machine starves
-its workers. A delay at such a time is reported, and is left out of the comparison.
+The library's side has more to do than the control, so it falls behind first when the machine
+starves its workers. A delay at such a time is reported, and is left out of the comparison.
 """
 
 import functools

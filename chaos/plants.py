@@ -170,7 +170,7 @@ PLANTS = {
     "headers-ignored": Plant(
         "wrong_tenant", python("counted", "return {}", "headers.py"), ("join", "rerun"), rate=20
     ),
-    "rate-ignored": Plant("too_fast", lua("time_until", "return nil"), ("rated",)),
+    "rate-ignored": Plant("too_fast", lua("rates_at", "return nil"), ("rated",)),
     "debounce-ignored": Plant("too_soon", lua("heed_max_wait", "return now"), ("debounced",)),
     "restart-unheard": Plant(
         "not_restarted", python("Store.outranked", "return []"), ("restart",), seconds=8, rate=4

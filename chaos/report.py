@@ -107,7 +107,7 @@ def lines(summary: Summary) -> Iterator[str]:
 def table(summaries: Iterable[Summary]) -> Iterator[str]:
     """In Markdown. Where a cell has two figures, the second is the control's."""
     names = ["set-up", "Celery", "minutes", "faults", "calls", "calls lost", "ordinary tasks"]
-    names += [*_HARMS, "violations"]
+    names += [*_HARMS, "starved", "violations"]
     yield _row(names)
     yield "|---" * len(names) + "|"
     for summary in summaries:
@@ -123,6 +123,7 @@ def table(summaries: Iterable[Summary]) -> Iterator[str]:
                 " / ".join(map(str, lost)),
                 f"{summary['ordinary'][LIBRARY]['calls']:,}",
                 *(" / ".join(str(_total(side[harm])) for side in sides) for harm in _HARMS),
+                f"{min(counts['seconds starved'] / scenario['seconds'], 1):.0%}",
                 str(sum(map(len, summary["violations"].values()))),
             ]
         )
