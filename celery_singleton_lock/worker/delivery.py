@@ -157,7 +157,7 @@ class Delivery:
             store.finish(replace(self.holder, needs=needs), as_sent, "withdrawn")
             self._under_callers_identity = None
 
-    def end(self, store: Store, outcome: Outcome, **facts: bool) -> None:
+    def end(self, store: Store, outcome: Outcome, **facts: Any) -> None:
         """Tells Redis that the message is over, which frees its permits."""
         self._withdraw_from_callers_identity(store)
         store.finish(self.holder, self.message, outcome, **facts)

@@ -15,8 +15,7 @@ from ...runtime import report, threads
 from ...store import BadKey, Holder, Message, Unavailable, waiter_name
 from ...store.loop_store import LoopStore
 from ...store.verdicts import Copy, Joined, Reserved, Verdict, Wait
-from ..brokers import Broker
-from ..brokers.moved import was_moved
+from ..brokers import Broker, was_moved
 from ..patches.consumer import PoolEntrance
 from ..patches.worker_state import WorkerState
 from .backlog import Backlog

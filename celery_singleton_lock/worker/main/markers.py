@@ -37,7 +37,7 @@ class MarkerCleanup:
         # Another worker requeues this one's messages if it is silent for a lease. That cannot have
         # happened to a message that arrived less than half a lease ago.
         is_recent = monotonic() - request.received_at < self._store.settings.ttl / 2
-        is_only_delivery = not (request.was_delivered_before() or request.was_republished)
+        is_only_delivery = not (request.was_delivered_before or request.was_republished)
         is_held = self._broker.has(request.message)
         self._broker.acknowledge(request.message)
         if (name := request.header.get("call")) and is_recent and is_only_delivery and is_held:

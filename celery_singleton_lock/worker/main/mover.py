@@ -67,12 +67,17 @@ class Mover:
             if to not in MOVES[before]:
                 text = "A delivery has moved from the phase %r to %r, which should not follow it"
                 report.log(logging.ERROR, "bug", text, before.value, to.value)
-            threads.log_errors(partial(self._carry_out, delivery, before, to))
+            try:
+                self._carry_out(delivery, before, to)
+            except Exception as error:
+                report.bug(error)
         if to is Phase.GIVEN_BACK:
             threads.log_errors(partial(self._give_back, deliveries, requeue))
         return has_moved
 
     def _carry_out(self, delivery: WatchedRequest | Waiter, before: Phase, to: Phase) -> None:
+        """All that follows from one delivery's move, apart from giving it back, which is
+        batched."""
         waiter: Waiter | None
         if isinstance(delivery, Waiter):
             request, waiter = delivery.request, delivery
@@ -97,10 +102,8 @@ class Mover:
         if to is Phase.RUNNING:
             self._running.add(request)
         elif to is Phase.ACKNOWLEDGED:
-            if before in (
-                Phase.RECEIVED,
-                Phase.WAITING,
-            ):  # Celery forgets one that ends in the pool.
+            # Celery itself forgets a request that ends in the pool.
+            if before in (Phase.RECEIVED, Phase.WAITING):
                 self._celery.forget(request)
             self._markers.acknowledge(request)
         elif to is Phase.WAITING:

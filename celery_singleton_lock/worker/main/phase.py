@@ -1,6 +1,8 @@
 """The phases of a delivery in the main process, and the moves between them.
 
-A job that finds its locks free takes the top row. Any other goes through the rows below it.
+The top row is the way of most jobs, which ask for their locks only in the pool. A job goes through
+``WAITING``, if only for an instant, when it has named locks or the policy "wait", when its message
+may be a copy, and after it has found a lock taken in the pool.
 
     RECEIVED ----------------------> IN_POOL --> RUNNING ---> ACKNOWLEDGED or REJECTED
      ^  |                               ^         |   |          ^

@@ -87,9 +87,8 @@ class ReadyJobs:
                     break
             if found:
                 self._mover.move(Phase.IN_POOL, found)
-            if (
-                has_slot and without_body
-            ):  # They can start once the broker has delivered them again.
+            # A waiter without a body can start only once the broker has delivered it again.
+            if has_slot and without_body:
                 self._mover.move(Phase.GIVEN_BACK, *without_body)
             return found
 

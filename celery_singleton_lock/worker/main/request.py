@@ -80,9 +80,13 @@ class WatchedRequest(Request):
         self.header: Header = {}
         self.counted_headers: dict[str, str] = {}
         threads.log_errors(self._read_headers)
+        #: Whether the broker has redelivered the message, or a worker has published it again.
+        self.was_delivered_before = bool(
+            self.delivery_info["redelivered"] or self.header.get("put_offs")
+        )
         #: Whether another delivery of the message may have started. Celery would store ``REVOKED``
         #: over that one's outcome, so a revoke or an expiry is ignored until Redis rules that out.
-        self.may_be_a_copy = self.was_delivered_before()
+        self.may_be_a_copy = self.was_delivered_before
         #: Whether the broker's class was holding the message when this request was made.
         self.was_held = self.watcher.is_held(self)
         #: Whether it has been logged as waiting, by this worker or an earlier one.
@@ -106,10 +110,6 @@ class WatchedRequest(Request):
         self.earlier_request = request_by_id(self.id)
         if events := self._withhold_events():
             events.expect_received(self.id)
-
-    def was_delivered_before(self) -> bool:
-        """Whether the broker has redelivered the message, or a worker has published it again."""
-        return bool(self.delivery_info["redelivered"] or self.header.get("put_offs"))
 
     def write_pool_context(self, process_name: str | None) -> None:
         """``process_name`` is that of the worker's tickets, if the request is to join a line."""
@@ -137,7 +137,7 @@ class WatchedRequest(Request):
     def maybe_expire(self) -> bool:
         """``expires`` limits when a job may first start. So it does not apply to a message that is
         delivered again because the worker that had started it died."""
-        if self.expires and self.was_delivered_before():
+        if self.expires and self.was_delivered_before:
             if time() < self.expires.timestamp():
                 return False
             try:

@@ -91,7 +91,8 @@ class Watcher:
                 delivery.message, request.counted_headers, self.store.settings
             )
         # Most jobs find their locks free, so they save a round trip by asking only in the pool.
-        # These ask here first, because they are likely to wait or to be dropped.
+        # A message asks here first if it has named locks or must keep its order, if it may be a
+        # copy, if it already has a ticket number, or if its call has chosen another policy.
         lines_up = options.lines_up or request.may_be_a_copy or "ticket" in sent or "policy" in sent
         line = self.line
         waits_for_redis = line is not None and line.is_waiting_for_redis()
