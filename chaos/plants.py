@@ -164,14 +164,14 @@ PLANTS = {
     ),
     "line-unordered": Plant(
         "out_of_order",
-        lua("keep_turn", "return digits(2e15 - next_number())"),
+        lua("put_placeholder", "return digits(2e15 - next_number())"),
         ("wait",),
     ),
     "headers-ignored": Plant(
         "wrong_tenant", python("counted", "return {}", "headers.py"), ("join", "rerun"), rate=20
     ),
     "rate-ignored": Plant("too_fast", lua("rates_at", "return nil"), ("rated",)),
-    "debounce-ignored": Plant("too_soon", lua("heed_max_wait", "return now"), ("debounced",)),
+    "debounce-ignored": Plant("too_soon", lua("apply_max_wait", "return now"), ("debounced",)),
     "restart-unheard": Plant(
         "not_restarted", python("Store.outranked", "return []"), ("restart",), seconds=8, rate=4
     ),
