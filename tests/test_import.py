@@ -1,11 +1,16 @@
-"""Importing the package changes nothing in Celery but what is listed here."""
+"""Importing the package changes nothing in Celery but what is listed here, and it warns if
+the other libraries are not as a caller's patches expect."""
 
 import json
+import logging
 import subprocess
 import sys
 
 import pytest
+from celery import signals
+from celery.result import ResultSet
 
+from celery_singleton_lock import installation
 from harness.binaries import ROOT
 from tests.support import TIMEOUT
 
@@ -39,6 +44,7 @@ app = celery.Celery(set_as_current=False)
 def job():
     pass
 
+assert "job" in app.tasks
 assert not [name for name in app.tasks if "singleton" in name]
 """
     assert changes_after(code) == sorted(AT_IMPORT)
@@ -60,3 +66,61 @@ threading.Thread(target=threading.Event().wait, daemon=True).start()
         "signal task_postrun",
         "threads",
     ]
+
+
+def test_apply_installs_only_the_receiver_that_releases_its_locks():
+    code = """
+from celery.exceptions import Ignore
+from celery_singleton_lock import SingletonTask
+from celery_singleton_lock.testing import SingletonLocks
+
+app = celery.Celery(set_as_current=False, broker="memory://")
+
+@app.task(base=SingletonTask, shared=False, name="job")
+def job():
+    raise Ignore  # So Celery calls no after_return.
+
+with SingletonLocks():
+    assert job.apply().state == "IGNORED"
+    assert not hasattr(job, "lease")
+"""
+    changes = [name for name in changes_after(code) if name.startswith(("signal ", "logger "))]
+
+    assert set(changes) - set(AT_IMPORT) == {"signal task_postrun"}
+
+
+@pytest.fixture
+def install_again(monkeypatch, caplog):
+    """Returns the warnings of a second installation, whose changes are undone afterwards."""
+    monkeypatch.setattr(ResultSet, "join_native", ResultSet.join_native)
+    for signal in (signals.worker_init, signals.worker_process_init):
+        monkeypatch.setattr(signal, "receivers", [])
+
+    def install():
+        with caplog.at_level(logging.WARNING):
+            installation.install()
+        return caplog.records
+
+    return install
+
+
+def test_every_callers_patch_fits_the_installed_libraries(install_again):
+    assert install_again() == []
+
+
+@pytest.mark.parametrize(
+    ("changed", "named"),
+    [
+        ("celery.result.ResultSet.join_native", "ResultSet.join_native"),
+        ("celery.app.base.Celery._task_from_fun", "the task decorator"),
+        ("celery._state._tls", "the current app"),
+        ("celery.app.routes.MapRoute.__init__", "the task router"),
+        ("redis.connection.Connection.__init__", "redis-py's socket"),
+    ],
+)
+def test_a_changed_library_gets_one_warning(install_again, monkeypatch, changed, named):
+    with monkeypatch.context() as change:
+        change.setattr(changed, lambda self, other=None: None)
+        (warning,) = install_again()
+
+    assert (warning.action, warning.patches) == ("unsupported", [named])

@@ -44,7 +44,7 @@ def check_arguments(task: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
 
 def is_celerys_own(task: Any) -> bool:
     """Whether Celery itself defines the task. A user's may be named ``celery.something`` too."""
-    return type(task).__module__.startswith("celery.")
+    return str(type(task).__module__).startswith("celery.")
 
 
 @patch("pydantic arguments")

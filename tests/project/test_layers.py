@@ -102,7 +102,7 @@ NOT_PATCHES = {
     "merging/publish.py": {"result.ignored": "the result is an instance of this library's class"},
 }
 #: Files whose patches have yet to be moved.
-TO_MOVE = ("merging/", "runtime/", "store/wakeups.py", "testing/wiring.py", "worker/")
+TO_MOVE = ("runtime/", "testing/wiring.py")
 
 
 @pytest.fixture(scope="module")

@@ -51,7 +51,7 @@ def main(code):
     celery.Celery(set_as_current=False).finalize()  # Celery fills some tables at its first use.
     _ = celery.Task, celery.shared_task
     before = snapshot()
-    exec(code, {"celery": celery})
+    exec(code, {"__name__": "program", "celery": celery})
     after = snapshot()
     changed = [
         name for name in before if list(map(id, before[name])) != list(map(id, after.get(name, ())))

@@ -16,8 +16,9 @@ from celery.worker.control import Panel, control_command
 from celery.worker.request import Request
 
 from celery_singleton_lock import SingletonTask, hold
+from celery_singleton_lock.patches import checks
 from celery_singleton_lock.worker.main.request import WatchedRequest
-from celery_singleton_lock.worker.patches import Patches, checks
+from celery_singleton_lock.worker.patches import Patches
 from celery_singleton_lock.worker.patches import consumer as consumer_patches
 from celery_singleton_lock.worker.patches import events as event_patches
 from celery_singleton_lock.worker.patches import pool as pool_patches

@@ -13,6 +13,7 @@ from celery import shared_task
 
 from celery_singleton_lock import LockUnavailable, SingletonTask, hold
 from celery_singleton_lock.store import store_of
+from celery_singleton_lock.worker.pool import workflows
 from tests.support import LONG_TTL, TIMEOUT, journal, wait_until
 from tests.support.stories import shut_down
 
@@ -58,6 +59,12 @@ def known_epoch(self):
     return store_of(self.app).server.epoch.decode()
 
 
+@shared_task(bind=True)
+def can_run(self, name):
+    """A child can run only the tasks that it knew when it built its tracers."""
+    return name in self.app.tasks and self.app.tasks[name].__trace__ is not None
+
+
 def tables_of(pid):
     """The open files of a process that are tables of leases."""
     links = Path(f"/proc/{pid}/fd").iterdir()
@@ -67,6 +74,7 @@ def tables_of(pid):
 def test_a_child_gets_the_epoch_and_the_stamps_and_is_renewed_for(celery_setup, tmp_path):
     # This is the child's first job, and it has not talked to the locks' Redis.
     assert known_epoch.delay().get(TIMEOUT)
+    assert all(can_run.delay(name).get(TIMEOUT) for name in workflows.TASKS)
     assert host.delay().get(TIMEOUT) == "let in"
 
     os.mkfifo(pipe := tmp_path / "pipe")
