@@ -13,6 +13,7 @@ from celery.exceptions import Ignore, SoftTimeLimitExceeded
 from ...errors import ConfigurationError, JobLost
 from ...locking import heartbeat
 from ...locking.lease import Grant
+from ...merging import shared_errors
 from ...merging.wants import shares_results
 from ...runtime import report, tracing
 from ...store import BadKey, Unavailable
@@ -137,11 +138,13 @@ class Acquisition:
             time.sleep(_PAUSE_IN_POOL_SLOT)
 
     def _read_followed_outcome(self, verdict: Follow) -> bool:
-        """Sets ``followed``. It returns False if the result backend has no outcome of that run."""
-        success_without_value = {"status": states.SUCCESS, "result": None}
-        self.followed = (
-            self._read_result(verdict.id) if verdict.must_read else success_without_value
-        )
+        """Sets ``followed``. It returns False if that run's outcome cannot be read."""
+        if verdict.error:  # The run has failed, and no result backend has its error.
+            self.followed = shared_errors.as_task_meta(verdict.error)
+        elif verdict.must_read:
+            self.followed = self._read_result(verdict.id)
+        else:  # The run has succeeded, and nothing needs its value.
+            self.followed = {"status": states.SUCCESS, "result": None}
         return self.followed["status"] in (states.SUCCESS, states.FAILURE)
 
     def _fail_unless_outcome_is_stored(self, lost: Lost) -> None:

@@ -14,7 +14,7 @@ from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded
 from ...config.headers import HEADER
 from ...locking import interrupt, lease
 from ...locking.lease import Grant
-from ...merging import parent
+from ...merging import parent, shared_errors
 from ...merging.wants import shares_results
 from ...runtime import report
 from ...store import Outcome, Unavailable
@@ -142,9 +142,10 @@ class Attempt:
             lease.leave(grant)
             grant.release()
         else:
-            self._end_run(grant, outcome)
+            self._end_run(grant, outcome, value)
 
-    def _end_run(self, grant: Grant, outcome: Outcome) -> None:
+    def _end_run(self, grant: Grant, outcome: Outcome, value: object) -> None:
+        """Ends the run in Redis with what its followers need to know, and releases its locks."""
         delivery, task = self._delivery, self._task
         # A body that failed after it lost its locks probably failed for that reason. Its followers
         # should run, and not share that failure.
@@ -155,10 +156,12 @@ class Attempt:
         )
         followable = outcome != "ignored" and not self.changed_workflow
         readable = is_stored and shares_results(task)
+        end = partial(delivery.end, outcome=outcome, followable=followable, readable=readable)
+        if outcome == "failed" and not readable and delivery.message.policy.merges:
+            # Followers cannot read this error from the result backend, so Redis carries it to them.
+            end = partial(end, error=shared_errors.pack(task, value))
         lease.leave(grant)
-        grant.release(
-            partial(delivery.end, outcome=outcome, followable=followable, readable=readable)
-        )
+        grant.release(end)
 
     def _call_body(self, grant: Grant, body: Callable[[], Any]) -> Any:
         """Calls the body so that a lost lock or a newer call can interrupt it.
