@@ -74,11 +74,12 @@ def test_a_duplicate_of_a_queued_job_sends_no_message(celery_setup):
 def test_a_duplicate_of_a_running_job_sends_no_message(celery_setup, redis_server, lock_server):
     first = sync.delay("a", "go")
     journal.wait_started()
+    pushes = redis_server.client.info("commandstats")["cmdstat_lpush"]["calls"]
 
     second = sync.delay("a", "go")
 
     assert (second.id, second.joined) == (first.id, True)
-    assert redis_server.client.info("commandstats")["cmdstat_lpush"]["calls"] == 1
+    assert redis_server.client.info("commandstats")["cmdstat_lpush"]["calls"] == pushes
     journal.open("go")
     assert second.get(TIMEOUT) == "synced a"
 

@@ -38,6 +38,8 @@ def test_calls_that_were_paused_start_in_order_and_most_wait_on_the_broker(
     cli(celery_setup.app, "pause", mail.name)
     for number in range(COUNT):
         mail.delay(number)
+    if broker.kind != "redis":  # A message that is on its way to the holding queue has no place.
+        wait_until(lambda: broker.control.counts(broker.vhost, "celery") == (0, 0), interval=0.2)
     wait_for_tickets(redis_server.client, COUNT)
 
     cli(celery_setup.app, "resume", mail.name)

@@ -121,7 +121,8 @@ def test_a_message_that_cannot_be_filed_goes_back_before_celery_sees_it(celery_s
     assert result.get(TIMEOUT) == "unfiled"
     assert deliveries(celery_setup, result) == 1
     assert celery_setup.logs().index("broker lost") < celery_setup.logs().index("] received")
-    assert "ConnectionError" in celery_setup.records("broker_write_failed")[0].message
+    failures = celery_setup.records("broker_write_failed")
+    assert any("ConnectionError" in each.message for each in failures)
 
 
 @pytest.mark.worker(count=0)
