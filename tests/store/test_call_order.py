@@ -149,6 +149,44 @@ def test_purged_messages_cost_one_lease_together_and_a_failed_publish_nothing(st
     run(stage, stage.receive(step(stage)))
 
 
+@pytest.mark.parametrize("purged", [1, 3])
+def test_calls_that_replace_each_other_wait_one_lease_together_for_purged_ones(stage, purged):
+    for _ in range(purged):
+        stage.send("restart", is_step=True)
+    stage.wait(100)
+    for _ in range(3):
+        assert is_held_back(stage, stage.receive(stage.send("restart")))
+        stage.wait(4)
+
+    run(stage, stage.receive(stage.send("restart")))
+
+
+def test_a_call_made_after_the_one_that_began_to_wait_gets_a_lease_of_its_own(stage):
+    step(stage)  # It is purged.
+    first_to_wait, slow, last = (stage.receive(step(stage)) for _ in range(3))
+    stage.wait(100)
+    assert is_held_back(stage, first_to_wait)
+    stage.finish(first_to_wait, "void")
+    stage.wait(LEASE + 0.5)
+
+    assert is_held_back(stage, last)
+    run(stage, slow)
+    run(stage, last)
+
+
+def test_a_call_that_is_replaced_while_it_waits_for_earlier_ones_is_woken(stage):
+    stage.start(step(stage))
+    waiting = stage.receive(stage.send("latest"))
+    assert is_held_back(stage, waiting)
+    wakeups = stage.store.wakeups(WAITER)
+
+    step(stage)
+
+    assert [token for token, _ in wakeups.wait(1)] == [waiting.holder.token]
+    assert stage.ask(waiting) == "replaced"
+    wakeups.close()
+
+
 @pytest.mark.parametrize(("policy", "waits"), [("latest", True), ("join", False)])
 def test_where_no_worker_can_be_woken_only_latest_keeps_the_order(stage, policy, waits):
     variant(stage, "a", policy)

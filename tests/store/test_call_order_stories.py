@@ -99,6 +99,20 @@ def test_runs_start_in_the_order_of_their_calls_and_nothing_waits_in_vain(stage)
         assert library_keys(stage.client) == [], seed
 
 
+def test_after_a_purge_steady_calls_that_replace_each_other_still_run(stage):
+    for seed in range(STORIES // 2):
+        story = Story(stage, [stage.store], seed)
+        story.tell()
+        story.queued.clear()
+        while story.waiting or story.running:  # Those that have reached a worker are revoked.
+            stage.finish(story.take(story.waiting or story.running), "void")
+
+        began = stage.now
+        while kind(stage.deliver(stage.send("restart")).verdict) != "granted":
+            assert stage.now - began < 4 * LEASE, seed
+            stage.wait(story.random.choice([1, 4, 9]))
+
+
 def test_beside_the_released_version_every_call_still_ends(stage, monkeypatch):
     current = stage.store
     stores = [ReleasedStore(current.settings, monkeypatch), current]

@@ -42,9 +42,14 @@ local function write_order_entry(job, number, entry)
   keep_until(job.order_key, ordered.ends)
 end
 
--- Removes the entry with that order number, whichever message it names.
+-- Removes the entry with that order number, whichever message it names. If that is another message than this
+-- script's, and it is waiting at a worker, it is woken. A message that was replaced thus ends at once, and whoever
+-- waits for its result does not have to wait until it next asks.
 local function remove_order_entry(job, number)
+  local entry = order_entry_at(job, number)
+  if not entry then return end
   redis.call('ZREMRANGEBYSCORE', job.order_key, number, number)
+  if entry.waiter and entry.call ~= message.call then wake(job.order_record, entry.token, entry.waiter) end
 end
 
 -- Gives a claim its entry in the order, under its rank, or else under a number that is drawn now and stored in

@@ -26,9 +26,9 @@ local function leave_order(job, claim)
 end
 
 -- The time until which this script's message waits for an earlier entry, whose order number is `number`. That is
--- a lease after the entry's message is `expected`, or after this one began to wait if that is later. It is 0, for
+-- a lease after the entry's message is `expected`, or after `awaited_since` if that is later. It is 0, for
 -- no wait, if the entry is this message's own, is not due soon (`counts_from`), or was revoked.
-local function wait_deadline(job, entry, number, waits_since)
+local function wait_deadline(job, entry, number, awaited_since)
   if entry.call == message.call or now < (entry.counts_from or 0) or is_revoked(job, entry) then return 0 end
   -- A waiting message refreshes its entry each time that it asks. One that has a permit is running, or about to,
   -- and no longer asks. So its entry is refreshed here, or it would be taken for missing.
@@ -36,26 +36,36 @@ local function wait_deadline(job, entry, number, waits_since)
     entry.expected = now + message.ttl
     write_order_entry(job, number, entry)
   end
-  return math.max(entry.expected, waits_since) + message.ttl
+  return math.max(entry.expected, awaited_since) + message.ttl
 end
 
 -- Returns the verdict 'wait' if an earlier call is to run before this script's message, whose order number is
 -- `number`, and else nil. It removes earlier entries that are not worth waiting for, by wait_deadline. If such a
 -- message does arrive later, it gets its entry back here, because this always writes the message's own entry.
+--
+-- A missing message gets a lease from when a later call began to wait for it. The order's `awaited` keeps that
+-- time, since the call that began to wait may be replaced. If each new call counted from its own arrival, steady
+-- calls behind a purged message would never run.
 local function wait_for_earlier_calls(job, number, request)
-  local own = order_entry_at(job, number)
+  local own, ordered = order_entry_at(job, number), job.order_record.state.ordered
   local waits_since, verdict = own and own.waits_since or now, nil
   for _ = 1, MOST_STEPS do
     local first, first_number = first_order_entry(job)
+    local is_first_awaited = first and ordered.awaited and tonumber(first_number) < tonumber(ordered.awaited.below)
+    if not is_first_awaited then ordered.awaited = nil end
     if not first or tonumber(first_number) >= tonumber(number) then
       verdict = nil
       break
     end
-    local left = wait_deadline(job, first, first_number, waits_since) - now
+    local awaited_since = is_first_awaited and math.min(ordered.awaited.since, waits_since) or waits_since
+    local left = wait_deadline(job, first, first_number, awaited_since) - now
     local poll_interval = POLL_INTERVAL_PER_ENTRY * redis.call('ZCOUNT', job.order_key, '-inf', '(' .. number)
     -- This verdict also stands if the loop runs out of steps. The message then asks again at once.
     verdict = {kind = 'wait', cause = 'order', lasts = math.max(math.min(left, poll_interval, message.ttl), 1)}
-    if left > 0 then break end
+    if left > 0 then
+      ordered.awaited = ordered.awaited or {below = number, since = waits_since}
+      break
+    end
     remove_order_entry(job, first_number)
   end
   write_order_entry(job, number, {call = message.call, id = message.id, stamps = message.stamps,

@@ -154,7 +154,11 @@ local STATE = {
   started = STARTED,  -- the message that has started that run
   lost = {['*'] = STARTED}, -- by message name, the messages that had started when their worker died
   recent = DONE,      -- the last run, if it did not fail and its min_interval has not passed
-  ordered = {ends = 'number!', epoch = 'digits!'}, -- present while the key order:<record> is in use
+  ordered = {         -- present while the key order:<record> is in use: see _call_order.lua
+    ends = 'number!', epoch = 'digits!',
+    -- A call with the order number `below` has waited for the entries before it since this time.
+    awaited = {below = 'digits!', since = 'number!'},
+  },
   newest = {          -- [rank state] under "latest" and "restart": see _latest.lua
     rank = 'digits!', -- the highest rank whose message is known to have been published
     ends = 'number!',

@@ -6,7 +6,7 @@
 --
 -- A job's line can also have placeholders, which belong to no waiter and never get a permit. Under "wait", one
 -- keeps a message's turn from its call until the message is over: see _placeholders.lua.
---include rates
+--include wakeups rates
 
 -- One loop removes at most this many members of a sorted set, so that a script never holds up the server.
 -- Whichever script next opens the record goes on from there.
@@ -67,14 +67,6 @@ local function front_of(record)
   end
   return {token = fields[1], limit = fields[2], waiter = fields[3], task = fields[4], id = fields[5],
     text = found[1], number = tonumber(found[2]), is_placeholder = fields[3] == SENT or fields[3] == DELIVERED}
-end
-
--- Publishes a wake-up on the waiter's channel, which says that this token should ask again about this record.
--- An ACL may bar the channel, hence the pcall. That only costs time, because a waiter also learns of its
--- reserved permits from its heartbeat, renew_tickets.lua.
-local function wake(record, token, waiter)
-  local prefix = string.sub(KEYS[1], 1, #KEYS[1] - #'epoch')
-  redis.pcall('PUBLISH', prefix .. 'wake:' .. waiter, token .. ' ' .. record.key)
 end
 
 -- Makes all of a waiter's tickets in this line valid until at least `ends`. Call it with each ticket that is

@@ -3,7 +3,7 @@
 --   KEYS   the keys of the job: see open_job
 --   args   message
 --   reply  the verdict 'joined' or 'send'
---include records runs call_order latest merging
+--include records wakeups runs call_order latest merging
 
 local job = open_job()
 local earlier_claim = job.state.claims[message.call]

@@ -2,7 +2,7 @@
 -- it, or does it replace older ones, because until now the publish could have failed.
 --   KEYS  the keys of the job: see open_job
 --   args  message; due: when it falls due, as claim.lua replied
---include records runs call_order latest merging
+--include records wakeups runs call_order latest merging
 
 local job = open_job()
 -- The claim is gone if a worker has started the run already. Then only a rank is left to note.
