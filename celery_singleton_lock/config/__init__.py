@@ -1,1 +1,1 @@
-"""Options, policies, settings and identity: pure, and checked once."""
+"""Reads and checks options, policies and settings, and works out a call's identity. No I/O."""

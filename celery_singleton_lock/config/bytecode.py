@@ -28,17 +28,21 @@ _ENDS_PATH = re.compile(r"JUMP_(FORWARD|ABSOLUTE|BACKWARD.*)|RETURN_(VALUE|CONST
 
 
 class Unreadable(Exception):
-    """The wrapper does not plainly pass its arguments on."""
+    """The bytecode does not show which arguments the wrapper passes to the function it wraps."""
 
 
 def passed_on(
     code: CodeType, inner: str, rest: str | None
 ) -> tuple[set[Arguments], set[Arguments]]:
-    """The arguments of each call of the variable ``inner``, and each value that is assigned to the
-    variable ``rest``. Functions that are defined inside ``code`` count too."""
+    """Returns the positional arguments of each call of the variable ``inner``, and each value that
+    is assigned to the variable ``rest``, which is the wrapper's ``*args``.
+
+    Functions that are defined inside ``code`` are read too.
+    """
     reader = _Reader(code, inner, rest)
     reader.read()
-    if reader.loads > reader.uses:  # It hands the function to other code, which may call it.
+    # The wrapper hands the function to other code, which may call it with any arguments.
+    if reader.loads > reader.uses:
         raise Unreadable
     for nested in code.co_consts:
         if isinstance(nested, CodeType):
@@ -51,14 +55,18 @@ def passed_on(
 
 
 def _as_one(value: _Value) -> str:
+    """Describes a value as one argument: by its variable's name, or as unknown."""
     return value if isinstance(value, str) else UNKNOWN
 
 
 def _as_starred(value: _Value) -> Arguments:
+    """Describes the arguments that ``*value`` would give."""
     return value if isinstance(value, tuple) else (f"*{value}",)
 
 
 class _Reader:
+    """Walks the instructions of one code object, and collects ``calls`` and ``assigned``."""
+
     def __init__(self, code: CodeType, inner: str, rest: str | None) -> None:
         self._code, self._inner, self._rest = code, inner, rest
         self._stack: list[_Value] = []
@@ -81,7 +89,9 @@ class _Reader:
             falls_through = not _ENDS_PATH.fullmatch(instruction.opname)
 
     def _pop(self, count: int) -> list[_Value]:
-        """An exception's handler starts with a stack of which nothing is known."""
+        """Pops values, the deepest first. Missing ones are unknown: this happens in an exception's
+        handler, which no jump leads to, so that it starts with an empty stack here.
+        """
         return [self._stack.pop() if self._stack else UNKNOWN for _ in range(count)][::-1]
 
     def _step(self, instruction: dis.Instruction) -> None:
@@ -119,6 +129,9 @@ class _Reader:
             self._step_over(instruction)
 
     def _step_over(self, instruction: dis.Instruction) -> None:
+        """Handles an instruction that is not modelled: it resizes the stack, and its result is
+        unknown. Reading an attribute of ``inner``, such as ``__name__``, is a harmless use of it.
+        """
         if instruction.opname.endswith(("_ATTR", "_METHOD")) and self._stack[-1:] == [self._inner]:
             self._stack[-1] = UNKNOWN
             self.uses += 1
@@ -127,6 +140,7 @@ class _Reader:
             self._stack[-1] = UNKNOWN
 
     def _access(self, action: str, kind: str, variable: str) -> None:
+        """Handles a load or a store of a local or a closure's variable."""
         if action == "STORE":
             (value,) = self._pop(1)
             if variable == self._rest:
@@ -138,6 +152,9 @@ class _Reader:
             self.loads += variable == self._inner
 
     def _call(self, name: str, size: int) -> None:
+        """Handles a call that takes ``size`` values off the stack, and notes it if it calls
+        ``inner``.
+        """
         function, *given = [value for value in self._pop(size) if value is not None]
         if name.endswith("_KW"):  # The last value is the tuple of the keywords' names.
             self._keywords = len(_as_starred(given.pop()))
@@ -160,6 +177,7 @@ def _resized(stack: list[_Value], change: int) -> list[_Value]:
 
 
 def _in_common(stacks: list[list[_Value]]) -> list[_Value]:
-    """Where paths meet, a value is known if it is the same on all of them."""
+    """Merges the stacks of paths that meet. A value is known only if it is the same on all of
+    them."""
     from_the_top = zip(*map(reversed, stacks), strict=False)
     return [values[0] if len(set(values)) == 1 else UNKNOWN for values in from_the_top][::-1]

@@ -29,7 +29,7 @@ from kombu.utils.json import JSONEncoder
 
 MAX_DEPTH = 100
 
-#: By every serializer.
+#: The types that every serializer delivers unchanged.
 CARRIED_AS_IS = {str, int, bool, type(None)}
 _CONTAINERS = {list, tuple, dict, set, frozenset}
 _HAVE_OWN_FORMS = (
@@ -41,7 +41,9 @@ _PICKLE_PROTOCOL = 4
 
 
 class Unstable(Exception):
-    """Says what a value is, without saying what it holds."""
+    """A value has no form. The message describes its type and never its contents, which are a
+    task's arguments and must stay out of errors.
+    """
 
 
 def as_received(value: Any, serializer: str) -> Any:
@@ -49,13 +51,17 @@ def as_received(value: Any, serializer: str) -> Any:
     try:
         content_type, encoding, data = serialization.dumps([value], serializer)
         return serialization.loads(data, content_type, encoding, accept=[content_type])[0]
-    except KombuError as error:  # A direct call needs no serializer, and a publish raises itself.
+    # The value is used as it is. A direct call needs no serializer, and for any other call Celery
+    # raises this same error when it publishes.
+    except KombuError as error:
         if isinstance(error.__context__, SoftTimeLimitExceeded):  # Kombu wraps every exception.
             raise error.__context__ from None
         return value
 
 
 def form_of(value: Any, depth: int = 0) -> str:
+    """Returns the value's form, or raises ``Unstable``. ``depth`` counts the containers around
+    it."""
     kind = type(value)
     if kind is str:
         return f"s{len(value)}:{value}"
@@ -88,7 +94,8 @@ def form_of(value: Any, depth: int = 0) -> str:
     except Unstable:
         if not isinstance(value, BaseException):
             raise
-        return form + _pickled(hidden)  # An errback has to take whatever its task raised.
+        # An errback gets whatever its task raised, so an exception is never refused.
+        return form + _pickled(hidden)
 
 
 def _class_name(value: Any) -> str | None:
@@ -105,7 +112,9 @@ def _class_name(value: Any) -> str | None:
 
 
 def _is_registered(value: Any) -> bool:
-    """Whether its form is what an app's encoder for kombu's JSON gives, which names the type."""
+    """Whether the app has registered the value's type with kombu's JSON. The form is then that
+    encoder's output, which already names the type.
+    """
     if isinstance(value, _HAVE_OWN_FORMS) or hasattr(value, "__json__"):
         return False
     try:
@@ -116,17 +125,19 @@ def _is_registered(value: Any) -> bool:
 
 
 def _plainer(value: Any) -> Any:
+    """Turns a value that is neither a scalar nor a container into containers and scalars."""
     kind = type(value).__qualname__
     if isinstance(value, Enum):
         return kind, value.value
     if isinstance(value, timedelta):
         return kind, value.days, value.seconds, value.microseconds
-    if isinstance(value, Context):  # Celery calls an errback with the request and the exception
+    if isinstance(value, Context):  # Celery passes the failed task's request to an errback.
         return kind, value.id
     if isinstance(value, (str, PurePath, BaseException)):
         return kind, str.__str__(str(value))  # A subclass's __str__ may return a subclass.
     with suppress(TypeError):
-        return JSONEncoder().default(value)  # dates, UUID, Decimal, bytes and registered types
+        # This covers dates, UUID, Decimal, bytes and the types that are registered with kombu.
+        return JSONEncoder().default(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return kind, {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if hasattr(type(value), "model_dump"):
@@ -139,7 +150,8 @@ def _hidden(value: Any) -> dict[str, Any]:
 
     A key in brackets stands for something that is not an attribute.
     """
-    if isinstance(value, (Enum, Context, Signature, ChainMap)):  # Their attributes are machinery.
+    # The attributes of these types are implementation details, and add nothing to their value.
+    if isinstance(value, (Enum, Context, Signature, ChainMap)):
         return {}
     held = _attributes(value)
     if isinstance(value, BaseException):
@@ -150,7 +162,8 @@ def _hidden(value: Any) -> dict[str, Any]:
     if isinstance(value, dict):  # Django's QueryDict, for one, shows each key's last value only.
         stored = dict(dict.items(value))
         return held if stored == dict(value.items()) else held | {"(items)": stored}
-    if isinstance(value, Mapping):  # It needs one attribute to keep its items in.
+    # A single attribute is taken to be where the mapping keeps its items.
+    if isinstance(value, Mapping):
         return held if len(held) > 1 else {}
     if isinstance(value, (list, tuple, set, frozenset, PurePath, timedelta)):
         return held
@@ -170,7 +183,9 @@ def _hidden(value: Any) -> dict[str, Any]:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    """Without caches, type parameters and the standard library's slots."""
+    """The value's instance attributes and slots. It leaves out ``cached_property`` values, a
+    generic's type parameters, and the slots of the standard library's classes.
+    """
     kind, own = type(value), getattr(value, "__dict__", {})
     held = {
         name: item
@@ -186,6 +201,7 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 
 def _unprinted(error: BaseException) -> dict[str, Any]:
+    """The parts of an exception that ``str(error)`` does not show exactly."""
     held: dict[str, Any] = {}
     if isinstance(error, ImportError) and (error.name or error.path):
         held["(module)"] = error.name, error.path
@@ -197,9 +213,12 @@ def _unprinted(error: BaseException) -> dict[str, Any]:
 
 
 def _pickled(hidden: dict[str, Any]) -> str:
+    """A form for an exception's attributes that have no stable one: their pickle."""
     try:
         return f"+p{pickle.dumps(hidden, _PICKLE_PROTOCOL).hex()};"
     except SoftTimeLimitExceeded:
         raise
-    except Exception:  # Then no message can carry it, and a direct call is never merged.
+    # No message can carry this exception, so the call is a direct one. That is never merged, so two
+    # exceptions that share a form only exclude each other.
+    except Exception:
         return ""

@@ -11,7 +11,9 @@ from .parameters import RAW, Parameters, signature_of
 
 
 class Function:
-    """It is given, as keywords, the arguments that it asks for."""
+    """Wraps a ``unique_on`` or ``locks`` function. It checks the function's parameters against the
+    task's, and passes it, as keywords, the arguments that it names.
+    """
 
     def __init__(
         self, task_name: str, option: str, function: Callable[..., Any], parameters: Parameters
@@ -25,11 +27,11 @@ class Function:
         if parameters.extra not in parameters.names:  # The task has no **kwargs to hold them.
             parameters.require(subject, [p.name for p in named if p.default is p.empty])
         parameters.require(subject, [p.name for p in named if p.name in parameters.names])
-        #: None if it takes them all.
+        #: The keywords to pass. None if the function has ``**kwargs``, and so gets every argument.
         self._keywords = [p.name for p in named] if len(named) == len(asked) else None
         if self._keywords is None:
             parameters.require_positions(subject)
-        #: The arguments that it may depend on.
+        #: The arguments that the function may depend on.
         self.uses = {*parameters.names, parameters.extra}
 
     def __call__(self, arguments: dict[str, Any]) -> Any:

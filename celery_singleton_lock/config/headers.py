@@ -1,4 +1,6 @@
-"""Which of a message's headers say what its call asks for, as a tenant's name does."""
+"""Decides which of a message's headers count. A header counts if it may change what the call asks
+for, as a tenant's name does. Calls whose counted headers differ are not merged.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +12,13 @@ from typing import Any
 
 from kombu.utils import json
 
-#: This library's own.
+#: The header that this library adds to a message.
 HEADER = "singleton_lock"
+#: Celery's beat sets this header on what it sends, except in Celery 5.5.
 BEAT_HEADER = "celery_beat_task"
 
-#: On every message, so they are set aside before any pattern is tried.
+#: Celery's own headers never count. Every message has them, so they are removed by a set operation
+#: before any pattern is tried.
 _CELERYS = frozenset((
     "lang", "task", "id", "shadow", "eta", "expires", "group", "group_index", "retries",
     "timelimit", "root_id", "parent_id", "argsrepr", "kwargsrepr", "origin", "ignore_result",
@@ -59,7 +63,9 @@ def _counts(name: str) -> bool:
 
 
 def counted(headers: Mapping[str, Any], only: Collection[str] | None) -> dict[str, str]:
-    """The headers that count, each with a hash of its value."""
+    """Returns the headers that count, each with a hash of its value. ``only`` is the setting
+    ``singleton_lock_headers``: if it is set, exactly the headers that it names count.
+    """
     if isinstance(nested := headers.get("headers"), Mapping):  # Sentry and Datadog nest some.
         headers = {**nested, **headers, "headers": None}
     if only is not None:
@@ -73,12 +79,15 @@ def counted(headers: Mapping[str, Any], only: Collection[str] | None) -> dict[st
 
 
 def variant(hashes: Mapping[str, str], only: Collection[str] | None) -> str | None:
-    """Tells calls of one job apart by their counted headers. Part of the stored format."""
+    """Returns the name of a call's variant, from its counted headers. Part of the stored format.
+
+    A call with no counted header has no variant, unless the app lists its headers in ``only``.
+    """
     return _hash(ascii(sorted(hashes.items()))) if hashes or only else None
 
 
 def stamp_name(header: object, value: object) -> str:
-    """What a revoke by this stamp is noted under."""
+    """The name under which a revoke by this stamp is stored in the set of revoked ids."""
     return f"stamp {_hash(_text([header, value]))}"
 
 

@@ -1,4 +1,4 @@
-"""Arguments -> identity. Pure, so that caller and worker agree.
+"""Works out a call's identity from its arguments, in the same way for caller and worker.
 
 The text that is hashed is part of the stored format: a change gives queued jobs new identities.
 """
@@ -25,12 +25,14 @@ class Identity:
         if callable(unique_on):
             self._function = Function(name, "unique_on", unique_on, parameters)
         self._names = [] if self._function else self._listed(unique_on)
-        #: The arguments that it depends on.
+        #: The arguments that the identity depends on.
         self.uses = set(self._function.uses if self._function else self._names)
         if self.is_whole:
             self.uses.add(RAW)
 
     def _listed(self, unique_on: Any) -> list[str]:
+        """Checks a ``unique_on`` that is not a function, and returns the parameters that it
+        names."""
         if unique_on is None:
             return sorted(self.parameters.names)
         if isinstance(unique_on, str):
@@ -52,5 +54,8 @@ class Identity:
         return hashlib.blake2s(text.encode("utf-8", "surrogatepass"), digest_size=16).hexdigest()
 
     def _part(self, name: str, value: Any) -> str:
+        """One argument's share of the hashed text. It is empty for an argument that equals its
+        default, so ``f(1)`` and ``f(1, page=0)`` are one job.
+        """
         form = self.parameters.form(name, value)
         return form and f"{name}={form}"

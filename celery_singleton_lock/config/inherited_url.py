@@ -20,7 +20,8 @@ def of_broker(url: str, conf: Any) -> tuple[str, dict[str, Any]]:
         options |= _given(conf, port="broker_port")
     tls = conf.broker_use_ssl
     if _has_tls_options(parse_qs(rest.split(";")[0].partition("?")[2])):
-        options["ssl"] = True  # Whatever the scheme, and in place of broker_use_ssl.
+        # kombu then uses TLS whatever the scheme, and ignores broker_use_ssl.
+        options["ssl"] = True
     elif tls and isinstance(tls, Mapping):
         options |= {"ssl": True, **tls}
     elif scheme.lower() == "rediss":
@@ -34,14 +35,17 @@ def of_broker(url: str, conf: Any) -> tuple[str, dict[str, Any]]:
 def of_backend(url: str, conf: Any) -> tuple[str, dict[str, Any]]:
     """Follows Celery's ``RedisBackend``."""
     parts = {part: f"redis_{part}" for part in ("host", "port", "db", "username", "password")}
-    options: dict[str, Any] = {"port": 6379}  # for a Sentinel too
+    # Celery's backend uses this default port for a Sentinel too.
+    options: dict[str, Any] = {"port": 6379}
     options |= _given(conf, credential_provider="redis_backend_credential_provider", **parts)
     if (tls := conf.redis_backend_use_ssl) and isinstance(tls, Mapping):
         options |= {"ssl": True, **tls}
-    return (url if "://" in url else f"{url}://"), options  # It may be just the backend's name.
+    # The setting may be just the backend's name, "redis", with no "://".
+    return (url if "://" in url else f"{url}://"), options
 
 
 def _given(conf: Any, **settings: str) -> dict[str, Any]:
+    """Maps each keyword to the value of the setting that it names, if that is set."""
     return {keyword: conf.get(name) for keyword, name in settings.items() if conf.get(name)}
 
 

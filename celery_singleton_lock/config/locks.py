@@ -21,9 +21,9 @@ UNLIMITED = 1_000_000_000
 MAX_LOCKS = 100
 MAX_NAME = 1024
 
-#: The most seconds that a rate forgives a start for being late. Without that, the time from each
+#: A start may be this many seconds late without delaying the next one. Otherwise the time from each
 #: wake-up to its start would add up, and a line would move well below its rate.
-_SLACK = 0.02
+_MOST_FORGIVEN_LATENESS = 0.02
 
 _FORMATTER = Formatter()
 
@@ -31,17 +31,20 @@ _FORMATTER = Formatter()
 class Rate(NamedTuple):
     """How a holder's start is spaced from the others'."""
 
-    #: Seconds between two starts. With 0, the holder goes ahead of those that wait for their time.
+    #: Seconds between two starts. With 0 the holder is exempt from the rate, and goes ahead of the
+    #: waiters that the rate holds back.
     gap: float
     #: How many may start at once after a quiet time.
     burst: int = 1
-    #: By how many seconds a start may be late without putting off the next.
+    #: By how many seconds a start may be late without delaying the next one.
     slack: float = 0
 
     @classmethod
     def of(cls, gap: float, burst: int) -> Rate:
-        """A named lock's."""
-        return cls(gap, burst, min(gap / 2, _SLACK))
+        """The rate of a named lock, which forgives a little lateness. ``min_interval`` forgives
+        none.
+        """
+        return cls(gap, burst, min(gap / 2, _MOST_FORGIVEN_LATENESS))
 
 
 @dataclass(frozen=True, init=False)
@@ -104,23 +107,28 @@ def _rate(rate: object, burst: object) -> Rate:
 
 
 def interval(policy: Policy, min_interval: float, *, exempt: bool) -> Rate | None:
-    """``min_interval`` as a rate of the job itself. None where calls join the last run instead."""
+    """Expresses ``min_interval`` as a rate on the job's own record.
+
+    Returns None under "join" and "raise", where calls within the interval are merged into the last
+    run instead. An ``exempt`` holder does not wait for the rate: a retry, a direct call, or a call
+    that gives its own ``on_duplicate``.
+    """
     if not min_interval or policy.joins_running:
         return None
     return Rate(0 if exempt else min_interval)
 
 
 class Need(NamedTuple):
-    """A permit that a holder needs: in a named lock, or in a job."""
+    """Describes one permit that a holder asks for, in a named lock or in a job."""
 
     #: The lock's name, or the job's identity.
     name: str
     limit: int = 1
-    #: What logs and errors call it, so it is free of arguments.
+    #: What logs and errors call the lock. It never contains a task's arguments.
     label: str = "its job"
     #: The job's task. A named lock has none.
     task: str | None = None
-    #: Its slowest rate, and any others that were named for the same lock.
+    #: The slowest rate that the holder has named for this lock, and any others. All of them apply.
     rate: Rate | None = None
     other_rates: tuple[Rate, ...] = ()
 
@@ -134,11 +142,12 @@ class Need(NamedTuple):
 
     @property
     def lock(self) -> str | None:
+        """The lock's name, or None if the permit is in a job."""
         return None if self.task else self.name
 
 
 def declared(locks: Any) -> tuple[Lock, ...]:
-    """Locks as a user lists them: names and ``Lock`` objects, or a single one."""
+    """Checks locks as a user gives them: a list of names and ``Lock`` objects, or a single one."""
     if isinstance(locks, (str, Lock)):
         locks = [locks]
     if not isinstance(locks, (list, tuple, set, frozenset)) or len(locks) > MAX_LOCKS:
@@ -151,7 +160,8 @@ def declared(locks: Any) -> tuple[Lock, ...]:
 
 @cache
 def _pieces(template: str) -> list[tuple[str, str | None, str]]:
-    """Each run of text, with the field and format that follow it."""
+    """Splits a template into each stretch of literal text, with the field and the format after
+    it."""
     try:
         pieces = list(_FORMATTER.parse(template))
     except ValueError as error:
@@ -162,10 +172,14 @@ def _pieces(template: str) -> list[tuple[str, str | None, str]]:
 
 
 def parameters_in(template: str) -> set[str]:
+    """The parameters that a template names: ``"{order[id]}"`` names ``order``."""
     return {re.split(r"[.\[]", field)[0] for _, field, _ in _pieces(template) if field is not None}
 
 
 def _field(field: str, arguments: Mapping[str, Any]) -> Any:
+    """The value of one field of a template. It raises ``TypeError`` for a type whose text might
+    differ between caller and worker.
+    """
     value = (
         arguments[field] if field in arguments else _FORMATTER.get_field(field, (), arguments)[0]
     )
@@ -194,14 +208,18 @@ def _fill(template: str, arguments: Mapping[str, Any]) -> str:
 
 
 def needs(locks: Sequence[Lock], arguments: Mapping[str, Any] | None = None) -> list[Need]:
-    """The permits to take, in the order to line up for them. Without arguments, names are literal.
+    """Returns the permits to take, in the order in which a holder lines up for them.
 
-    The narrowest comes first. Between equal limits, that is one with a rate, and then the one that
-    depends on the call. A lock that is named twice gets the smaller limit, and both rates.
+    ``arguments`` fill the templates. Without them, the names are taken literally.
+
+    The lock with the smallest limit comes first. Between equal limits, a lock with a rate comes
+    first, and then one whose name depends on the call. A lock that is named twice gets the smaller
+    limit, and both rates.
     """
     ranked, rates_of = [], dict[str, list[Rate]]()
     for number, lock in enumerate(locks, 1):
-        if arguments is None:  # Such a name is often an f-string of a task's arguments.
+        # A literal name is often an f-string of a task's arguments, so the label leaves it out.
+        if arguments is None:
             name, label = lock.name, "its lock" if len(locks) == 1 else f"its lock number {number}"
         else:
             name, label = _fill(lock.name, arguments), f"the lock {lock.name!r}"

@@ -1,4 +1,4 @@
-"""A task's options, checked once, and what they make of a call."""
+"""Reads and checks a task's options, and works out the identity and the locks of each call."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ if TYPE_CHECKING:
     from celery import Task
 
 #: By default, ``max_wait`` is this many times a call's countdown, and this many seconds at least.
-_MAX_WAIT_TIMES = _MAX_WAIT_LEAST = 10
+_MAX_WAIT_FACTOR = _SHORTEST_DEFAULT_MAX_WAIT = 10
 
 
 class Job(NamedTuple):
-    """What one call needs. Under ``"allow"`` it has no identity."""
+    """The identity and the named locks of one call. Under ``"allow"`` there is no identity."""
 
     identity: str | None
     locks: Sequence[locks.Need]
@@ -36,6 +36,9 @@ class Job(NamedTuple):
 
 
 class Options:
+    """The checked options of one task. Creating it raises ``ConfigurationError`` for a wrong
+    one."""
+
     def __init__(self, task: Task) -> None:
         self._task = task
         self.name: str = task.name or type(task).__name__
@@ -50,16 +53,19 @@ class Options:
     def _read(self, task: Task) -> None:
         self.policy = POLICIES[values.choice("on_duplicate", task.on_duplicate, tuple(POLICIES))]
         unique_on, named = _unbound(task, "unique_on"), _unbound(task, "locks")
-        if internals.is_celerys_own(task):  # They inherit from the app's task_cls too.
+        # Celery's built-in tasks inherit from the app's task_cls too, and must never lock.
+        if internals.is_celerys_own(task):
             self.policy, named, unique_on = POLICIES["allow"], (), None
         elif not self.policy.excludes and "unique_on" in vars(type(task)) and unique_on is not None:
             raise ConfigurationError(
                 f'on_duplicate="{self.policy.name}" has no identity: remove unique_on'
             )
         self.locks = () if callable(named) else locks.declared(named or ())
-        #: With neither an identity nor a lock, the task is an ordinary one.
+        #: Whether the task takes any lock. With neither an identity nor a named lock, it is an
+        #: ordinary task.
         self.guarded = self.policy.excludes or bool(named)
-        #: Whether its messages take a ticket as soon as they arrive.
+        #: Whether a worker puts the task's messages in line as soon as they arrive, before they get
+        #: a pool slot.
         self.lines_up = self.policy.keeps_order or bool(named)
         #: Whether working out an identity runs the user's code.
         self.asks_user = callable(unique_on)
@@ -106,6 +112,9 @@ class Options:
             self.identity.parameters.require(f"the lock {lock.name!r}", names)
 
     def _require(self, option: str, value: object, trait: str) -> None:
+        """Raises if the option is set, and the task's policy lacks the trait that gives it a
+        meaning.
+        """
         if value is not None and self.guarded and not getattr(self.policy, trait):
             names = policies.names_with(trait)
             raise ConfigurationError(
@@ -114,7 +123,9 @@ class Options:
 
     @cached_property
     def ttl(self) -> float:
-        """Without ``lock_ttl``, the app's. That may be set after the task is defined."""
+        """The lease in seconds, for a task without ``lock_ttl``. It is read at its first use,
+        because the app may be configured after the task is defined.
+        """
         return settings.default_ttl(self._task.app.conf)
 
     def policy_for_call(self, name: object) -> Policy:
@@ -131,10 +142,10 @@ class Options:
         raise ConfigurationError(f"{self.name} {problem}")
 
     def max_wait(self, countdown: float) -> float:
-        """How long calls with this countdown may put their job off."""
+        """For how many seconds newer calls with this countdown may keep delaying their job."""
         if self._max_wait is not None:
             return float(self._max_wait)
-        return max(_MAX_WAIT_TIMES * countdown, _MAX_WAIT_LEAST)
+        return max(_MAX_WAIT_FACTOR * countdown, _SHORTEST_DEFAULT_MAX_WAIT)
 
     def job(
         self,
@@ -143,9 +154,10 @@ class Options:
         identity: str | None = None,
         named: Sequence[locks.Need] | None = None,
     ) -> Job:
-        """The job of a message that a worker has received.
+        """Returns the job of a message that a worker has received.
 
-        Where its ``identity`` or its ``named`` locks are given, no function is asked for them.
+        If ``identity`` is given, the ``unique_on`` function is not called. If the ``named`` locks
+        are given, the ``locks`` function is not called.
         """
         return self._job(self.identity.parameters.bind(args, kwargs), identity, named)
 
@@ -156,7 +168,9 @@ class Options:
         serializer: str | None = None,
         named: Sequence[locks.Need] | None = None,
     ) -> Job:
-        """The job that a worker would make of these arguments."""
+        """Returns the job of a call, on the caller's side. The arguments that matter are first
+        passed through the serializer, so that the caller gets the same job as the worker will.
+        """
         task, parameters = self._task, self.identity.parameters
         serializer = serializer or task.serializer
         arguments = parameters.bind(*internals.dump_models(task, args, kwargs, serializer))
@@ -189,7 +203,9 @@ class Options:
 
 
 def _unbound(task: Task, name: str) -> Any:
-    """A function given as an option becomes a method of the task, though it expects no ``self``."""
+    """Reads an option that may be a function. Python binds such a function to the task as a method,
+    so this undoes the binding, unless the function's first parameter is named ``self``.
+    """
     value = getattr(task, name)
     if inspect.ismethod(value) and value.__self__ is task:
         first = next(iter(signature_of(value.__func__).parameters), None)

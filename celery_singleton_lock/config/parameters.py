@@ -18,7 +18,8 @@ from .wrappers import Shift, Wrappers
 
 _P = inspect.Parameter
 
-#: Among a call's arguments: its ``[args, kwargs]``, if the parameters do not tell all of them.
+#: A key among a call's bound arguments. It holds the whole ``[args, kwargs]``, and is present only
+#: if the named parameters alone might not tell this call from another.
 RAW = "*"
 
 MEND = (
@@ -41,7 +42,9 @@ class Parameters:
         self._task_name = task_name
         try:
             self._signature = signature_of(run)
-        except ValueError:  # bind=True on a wrapper that keeps `self` from a function of nothing
+        # This is bind=True on a wrapper that takes `self`, around a function with no parameters.
+        # Python finds no parameter to bind `self` to.
+        except ValueError:
             self._signature = signature_of(lambda *args, **kwargs: None)
         self.wrappers = Wrappers(run)
         parameters = self._signature.parameters.values()
@@ -53,11 +56,12 @@ class Parameters:
         self._positional = of_kind(_P.POSITIONAL_ONLY, _P.POSITIONAL_OR_KEYWORD)
         self._keywords = set(of_kind(_P.POSITIONAL_OR_KEYWORD, _P.KEYWORD_ONLY))
         self._rest = of_kind(_P.VAR_POSITIONAL)
-        #: Among a call's arguments: the keywords that name no parameter.
+        #: The key, among a call's bound arguments, of the keywords that name no parameter.
         self.extra = next(iter(of_kind(_P.VAR_KEYWORD)), "**")
+        #: Whether all parameters are positional and unmoved, so that ``bind`` can simply zip.
         self._simple = self.names == self._positional and not self.wrappers.shift
-        #: For each parameter that every call must reveal, the option that needs it.
-        self._needed: dict[str, str] = {}
+        #: Each parameter whose value must be found in every call, with the option that uses it.
+        self._required_by: dict[str, str] = {}
         self._defaults: dict[str, Any] = {}
         self._default_forms: dict[str, set[str]] = {}
         for p in parameters:
@@ -70,7 +74,9 @@ class Parameters:
                     forms.add(form_of(as_received(default, serializer)))
 
     def require(self, option: str, names: Iterable[str]) -> None:
-        """From now on, ``bind`` refuses a call that hides one of these parameters."""
+        """Notes that ``option`` uses these parameters, so that ``bind`` refuses a call in which one
+        of them cannot be found. It raises if the task has no such parameter.
+        """
         for name in names:
             if name not in self.names:
                 raise ConfigurationError(
@@ -79,17 +85,18 @@ class Parameters:
                     "the function with a default. A decorator hides the function's parameters "
                     "unless it uses functools.wraps."
                 )
-            self._needed.setdefault(name, option)
+            self._required_by.setdefault(name, option)
 
     def require_positions(self, option: str) -> None:
-        """From now on, ``bind`` refuses a call with a positional argument that it cannot name."""
-        self._needed[RAW] = option
+        """Makes ``bind`` refuse a call with a positional argument whose parameter it cannot
+        tell."""
+        self._required_by[RAW] = option
 
     def is_default(self, name: str, value: Any) -> bool:
         return self._defaults.get(name, _P.empty) is value
 
     def form(self, name: str, value: Any) -> str:
-        """Empty for a value that equals the parameter's default."""
+        """Returns the value's form, or "" for a value that equals the parameter's default."""
         if self.is_default(name, value):
             return ""
         try:
@@ -103,19 +110,22 @@ class Parameters:
         return "" if form in self._default_forms.get(name, ()) else form
 
     def at_risk(self, *, all_count: bool) -> list[str]:
-        """The parameters that matter, and whose positions a wrapper moves or may move.
+        """For ``doctor``: the parameters that an option uses, and whose positions a decorator's
+        wrapper moves or may move.
 
-        Where ``all_count`` for the identity, a wrong name does harm only if it has a default: an
-        argument that equals it is left out.
+        ``all_count`` says that every argument is part of the identity. Then giving an argument the
+        wrong name does harm only if that parameter has a default, because an argument that equals
+        its default is left out of the identity.
         """
         shift, wrappers = self.wrappers.shift, self.wrappers
         start = shift.start if shift and wrappers.understood else 0
-        exposed = [*self._positional[start:], *self._rest] if wrappers.suspects else []
-        if RAW in self._needed:
+        exposed = [*self._positional[start:], *self._rest] if wrappers.may_move else []
+        if RAW in self._required_by:
             return exposed
-        unseen = all_count and not wrappers.understood  # bind() allows for a move that is seen.
+        # bind() already handles a move that could be read from the wrapper's code.
+        unseen = all_count and not wrappers.understood
         optional = self._defaults.keys() & self._positional if unseen else ()
-        return [name for name in exposed if name in self._needed or name in optional]
+        return [name for name in exposed if name in self._required_by or name in optional]
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The parameters' values in this call, defaults included, and perhaps ``RAW``."""
@@ -124,7 +134,7 @@ class Parameters:
         try:
             arguments = self._defaults | self._signature.bind(*args, **kwargs).arguments
         except TypeError as error:
-            misfit = f"the call does not fit the task's signature ({error})"
+            why_not_bound = f"the call does not fit the task's signature ({error})"
         else:
             if (shift := self.wrappers.shift) and len(args) > shift.start:
                 self._refuse_hidden(arguments, args, kwargs, shift, "a decorator moves arguments")
@@ -134,11 +144,13 @@ class Parameters:
         arguments = self._bind_loosely(args, kwargs)
         shift = self.wrappers.shift
         if not self.wrappers.understood and not self._positions_fit(args, kwargs):
-            shift = Shift(0, len(self._positional), 0)  # Something unseen may move any of them.
-        self._refuse_hidden(arguments, args, kwargs, shift, misfit)
+            # A wrapper that could not be read may move any of the positional arguments.
+            shift = Shift(0, len(self._positional), 0)
+        self._refuse_hidden(arguments, args, kwargs, shift, why_not_bound)
         return arguments
 
     def _bind_loosely(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Binds a call that does not fit the signature as far as it can, and adds ``RAW``."""
         arguments = self._defaults | dict(zip(self._positional, args, strict=False))
         arguments |= dict.fromkeys(self._rest, tuple(args[len(self._positional) :]))
         arguments |= {name: value for name, value in kwargs.items() if name in self._keywords}
@@ -146,7 +158,9 @@ class Parameters:
         return arguments | {self.extra: extra, RAW: [args, kwargs]}
 
     def _positions_fit(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-        """Whether only keywords are amiss, which is no sign that an argument moves."""
+        """Whether the positional arguments fit the signature. If they do, a call that does not fit
+        has only a wrong keyword, which is no sign that a wrapper moves arguments.
+        """
         taken, left = self._positional[: len(args)], self._positional[len(args) :]
         return (
             (len(args) == len(taken) or bool(self._rest))
@@ -162,12 +176,15 @@ class Parameters:
         shift: Shift | None,
         why: str,
     ) -> None:
+        """Raises ``IdentityError`` if a parameter that an option uses is missing from the call, or
+        is at a position that ``shift`` moves. ``why`` goes into the message.
+        """
         moved: set[str] = set()
         if shift and len(args) > shift.start:
             reach = len(args) + shift.added
             moved = {RAW, *self._positional[shift.start : reach]} - kwargs.keys()
             moved.update(self._rest if reach > len(self._positional) else ())
-        for name, option in self._needed.items():
+        for name, option in self._required_by.items():
             if name in moved or (name != RAW and name not in arguments):
                 needed = "each argument's name" if name == RAW else repr(name)
                 raise IdentityError(
@@ -176,7 +193,9 @@ class Parameters:
                 )
 
     def _is_ambiguous(self, args: Sequence[Any], kwargs: Mapping[str, Any], shift: Shift) -> bool:
-        """Whether a different call could have the same values under the signature's wrong names."""
+        """Whether two different calls could bind to the same values. A wrapper moves the arguments,
+        so the signature gives them the wrong names, and one may equal the wrong default.
+        """
         if shift.dropped and any(name in kwargs for name in self._positional):
             return True
         for name, value in list(zip(self._positional, args, strict=False))[shift.start :]:

@@ -1,4 +1,4 @@
-"""What each value of ``on_duplicate`` does. Other code asks for a trait, never a name."""
+"""What each value of ``on_duplicate`` does. Other code tests a policy's traits, never its name."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ class Policy(NamedTuple):
     excludes: bool = True
     #: A call claims a run before it is published, so that a duplicate can be merged into that.
     merges: bool = False
-    #: A call is merged into a run that has started, too.
+    #: A call is merged into a run that has started, and not only into one that is queued.
     joins_running: bool = False
     #: A caller whose call was merged gets ``DuplicateTask``.
     refuses: bool = False
@@ -45,5 +45,5 @@ def named(name: str) -> Policy:
 
 
 def names_with(trait: str) -> str:
-    """For an error message, as in ``"join" or "raise"``."""
+    """Lists the policies that have a trait, for an error message: ``"join" or "raise"``."""
     return " or ".join(f'"{name}"' for name, each in POLICIES.items() if getattr(each, trait))

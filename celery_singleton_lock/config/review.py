@@ -1,6 +1,7 @@
-"""What an app has set that seems to have no effect, and that is too unsure a mistake to refuse.
+"""Finds options and settings that seem to have no effect.
 
-``doctor`` shows it, and a worker logs it as it starts.
+They may be deliberate, so they are not errors. ``doctor`` shows them, and a worker logs them as it
+starts.
 """
 
 from __future__ import annotations
@@ -27,10 +28,19 @@ _FOREIGN_SETTINGS = {
     "singleton_raise_on_duplicate": 'on_duplicate="raise" on the tasks',
     "singleton_lock_expiry": "max_hold on the tasks",
 }
-_NEED_A_LOCK = ("min_interval", "debounce", "max_wait", "lock_ttl", "max_hold", "spans_workflow")
+_OPTIONS_THAT_REQUIRE_A_LOCK = (
+    "min_interval",
+    "debounce",
+    "max_wait",
+    "lock_ttl",
+    "max_hold",
+    "spans_workflow",
+)
 
 
 class Ignored(NamedTuple):
+    """One finding: the name of ``doctor``'s check, what was found, and what to change."""
+
     check: str
     found: str
     advice: str
@@ -52,6 +62,7 @@ def warn_of_ignored_input(app: Celery) -> None:
 
 
 def _of_ordinary(task: Any) -> Iterator[Ignored]:
+    """Finds this library's options on a task that is not a ``SingletonTask``."""
     names = vars(type(task)).keys() & option_names.NAMES
     names.update(name for name in option_names.DISTINCTIVE if getattr(task, name, None))
     if undeclared := names - unread.declared_names(type(task)):
@@ -60,11 +71,12 @@ def _of_ordinary(task: Any) -> Iterator[Ignored]:
 
 
 def _of_singleton(task: Any) -> Iterator[Ignored]:
+    """Finds attributes that look like options, and options that do nothing under "allow"."""
     for name, advice in unread.suspicious_attributes(task):
         yield Ignored("options", f"{task.name} has {name}, which is no option", advice)
     own = vars(type(task))
     if own.get("on_duplicate") and not task.singleton_options.guarded:
-        for name in filter(own.get, _NEED_A_LOCK):
+        for name in filter(own.get, _OPTIONS_THAT_REQUIRE_A_LOCK):
             found = f'{task.name} sets {name}, which does nothing under "allow" without locks'
             yield Ignored("options", found, "Remove it, or choose another on_duplicate.")
 
@@ -97,11 +109,14 @@ def _of_settings(app: Celery) -> Iterator[Ignored]:
 
 
 def _has_other_locking_library(app: Celery) -> bool:
+    """Whether any task still uses celery-once or celery-singleton, which read their own
+    settings."""
     marks = ("once", "raise_on_duplicate")
     return any(hasattr(task, mark) for task in app.tasks.values() for mark in marks)
 
 
 def _of_beat(app: Celery) -> Iterator[Ignored]:
+    """Finds beat entries whose options would make ``apply_async`` raise at every tick."""
     for name, entry in (app.conf.beat_schedule or {}).items():
         if not isinstance(entry, Mapping):
             continue
@@ -130,8 +145,12 @@ def _of_annotations(annotations: Any) -> Iterator[Ignored]:
 
 
 def _options_in(setting: Any) -> Iterator[tuple[Any, str]]:
-    """Each entry that has an option of ours, by its key. The setting is a table or a list of
-    tables and of objects, and a table is a mapping or a list of pairs."""
+    """Yields the key of each route or annotation that sets one of this library's options, and that
+    option.
+
+    The setting is one table, or a list of tables and of other objects, which are skipped. A table
+    is a mapping or a list of pairs.
+    """
     for table in setting if isinstance(setting, (list, tuple)) else [setting]:
         pairs = table.items() if isinstance(table, Mapping) else table
         for pair in pairs if isinstance(table, (Mapping, list, tuple)) else ():

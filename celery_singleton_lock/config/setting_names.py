@@ -19,7 +19,7 @@ _PREFIX = "singleton_lock_"
 NAMES = tuple(
     _PREFIX + name for name in ("url", "options", "prefix", "ttl", "headers", "allow_eviction")
 )
-#: It starts as ours do, and is celery-singleton's.
+#: This setting is celery-singleton's, although it has this library's prefix.
 _FOREIGN = "singleton_lock_expiry"
 
 
@@ -37,12 +37,16 @@ def plain_names(conf: Any) -> dict[str, str]:
 
 
 def refuse_unread(conf: Any) -> None:
+    """Raises for a setting that is meant for this library, under a name that it does not read."""
     for key, name in plain_names(conf).items():
         if problem := _problem(conf, key, name):
             raise ConfigurationError(f"there is no setting {key}: {problem}")
 
 
 def _problem(conf: Any, key: str, name: str) -> str | None:
+    """Says what is wrong with one key, if anything. ``name`` is the key as ``plain_names`` gives
+    it.
+    """
     option = name.removeprefix("task_").removeprefix(_PREFIX).removeprefix("singleton_")
     # Among Django's settings, a bare ON_DUPLICATE may be the project's own.
     if option in option_names.DISTINCTIVE and key != option.upper():
@@ -59,7 +63,9 @@ def _problem(conf: Any, key: str, name: str) -> str | None:
 
 
 def _is_another_apps(conf: Any, key: str) -> bool:
-    """Apps with different namespaces can share one module of settings."""
+    """Whether a ``CELERY_`` key belongs to another app. Apps with different namespaces can share
+    one module of settings, and ``CELERY_BROKER_URL`` shows that such an app exists.
+    """
     is_celerys = key.upper().startswith("CELERY_")
     has_other_namespace = (conf.prefix or "CELERY_").upper() != "CELERY_"
     return is_celerys and has_other_namespace and "CELERY_BROKER_URL" in conf

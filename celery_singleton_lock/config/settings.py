@@ -15,10 +15,11 @@ if TYPE_CHECKING:
 
 DEFAULT_TTL = 30.0
 DEFAULT_VISIBILITY = 3600.0
-#: Kombu looks for timed-out messages only now and then, and a copy still has its queue to cross.
-_LATE_COPY = 600
+#: Seconds by which a copy may arrive after the visibility timeout. Kombu looks for timed-out
+#: messages only now and then, and the copy then waits in its queue.
+_REDELIVERY_MARGIN = 600
 _REDIS_SCHEMES = {"redis", "rediss", "redis+socket", "socket", "sentinel"}
-_INHERITED = ("master_name", "sentinel_kwargs", "credential_provider")
+_INHERITED_TRANSPORT_OPTIONS = ("master_name", "sentinel_kwargs", "credential_provider")
 
 
 @dataclass(frozen=True)
@@ -40,13 +41,17 @@ class Settings:
     own_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     def beat_every(self, ttl: float) -> float:
-        """A third of a lease, and often enough to restore a long one within any grace period."""
+        """Seconds between renewals of a lease of ``ttl`` seconds: a third of it.
+
+        A lease that is longer than the app's is renewed as often as the app's. After Redis has lost
+        its data, its holder must restore it within the grace period, which is one such lease.
+        """
         return min(ttl, self.ttl) / 3
 
     @cached_property
     def memory(self) -> float:
-        """How long a marker is kept: until any copy of a message has come."""
-        return max(self.visibility, DEFAULT_VISIBILITY) + _LATE_COPY
+        """Seconds for which a marker is kept: until any copy of its message must have arrived."""
+        return max(self.visibility, DEFAULT_VISIBILITY) + _REDELIVERY_MARGIN
 
     @classmethod
     def of(cls, app: Celery) -> Settings:
@@ -83,13 +88,16 @@ def default_ttl(conf: Any) -> float:
 
 
 def _text(url: Any) -> str:
+    """A URL setting as one string. Celery also takes a list of URLs to fail over between."""
     return (";".join(url) if isinstance(url, (list, tuple)) else str(url or "")).strip()
 
 
 def _find_redis(conf: Any) -> tuple[str, str, dict[str, Any], str]:
-    """The setting's name, its URL, the options that go with it, and its ``global_keyprefix``.
+    """Finds the Redis for the locks: ``singleton_lock_url``, else the broker, else the result
+    backend.
 
-    Apps that share a server by that prefix must not share their jobs either.
+    Returns the setting's name, its URL, the options that go with it, and its ``global_keyprefix``.
+    Apps that share a server and are kept apart by that prefix must not share their jobs either.
     """
     if url := _text(conf.get("singleton_lock_url")):
         return "singleton_lock_url", url, {}, ""
@@ -109,7 +117,11 @@ def _find_redis(conf: Any) -> tuple[str, str, dict[str, Any], str]:
     ):
         if url.partition("://")[0].lower() in _REDIS_SCHEMES:
             address, options = read(url, conf)
-            options |= {name: transport[name] for name in _INHERITED if transport.get(name)}
+            options |= {
+                name: transport[name]
+                for name in _INHERITED_TRANSPORT_OPTIONS
+                if transport.get(name)
+            }
             return source, address, options, transport.get("global_keyprefix") or ""
     raise ConfigurationError(
         "SingletonTask needs a Redis server, and neither the broker nor the result backend "

@@ -10,7 +10,7 @@ from typing import Any
 from ..errors import ConfigurationError
 
 LONGEST = timedelta(days=3650).total_seconds()
-#: A heartbeat needs a few ticks within one lease.
+#: In seconds. A lease must be long enough for the heartbeat to renew it a few times.
 SHORTEST_LEASE = 0.5
 
 _FLAGS = {"true": True, "yes": True, "on": True, "1": True}
@@ -48,7 +48,8 @@ def flag(name: str, value: object) -> bool:
 def header_names(name: str, value: object) -> tuple[str, ...] | None:
     """Reads a list, or the text of one: ``"tenant, org"``, ``"tenant org"`` or ``'["tenant"]'``.
 
-    None if it is unset. Only a list with nothing in it gives no name, as that merges every call.
+    Returns None if the setting is unset, blank, "none" or "null". An empty tuple makes no header
+    count, which merges the calls of different tenants, so blank text does not give that.
     """
     items = re.split(r"\s", value) if isinstance(value, str) else value
     if items is None:

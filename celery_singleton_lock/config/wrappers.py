@@ -1,8 +1,8 @@
-"""What a task's decorators do to the positions of its arguments.
+"""Finds out what a task's decorators do to the positions of its arguments.
 
-``functools.wraps`` shows the inner function's signature, also where the wrapper supplies an
-argument and so moves the others along. Only the wrapper's code tells. What is read there decides
-whether a position is trusted, and never gives a parameter its value.
+``functools.wraps`` shows the inner function's signature, even if the wrapper supplies an argument
+and so moves the others along. Only the wrapper's code shows that. What is read from the code only
+decides whether a position can be trusted. It is never used to give a parameter its value.
 """
 
 from __future__ import annotations
@@ -17,7 +17,9 @@ from .bytecode import Arguments, Unreadable, passed_on
 
 
 class Shift(NamedTuple):
-    """From the position ``start`` on, arguments move: up by ``added``, down by ``dropped``."""
+    """How wrappers move positional arguments. From the position ``start`` on, an argument may move
+    right by up to ``added`` places, or left by up to ``dropped``.
+    """
 
     start: int
     added: int
@@ -34,11 +36,11 @@ class Wrappers:
     """The layers between ``task.run`` and the function whose signature it shows."""
 
     def __init__(self, run: Any) -> None:
-        #: How they are known to move a call's arguments.
+        #: How the wrappers that could be read move a call's arguments. None if they move none.
         self.shift: Shift | None = None
-        #: The names of those that move arguments, or may.
-        self.suspects: list[str] = []
-        #: Whether there are any besides Celery's, and each could be read.
+        #: The names of the wrappers that move arguments, or that could not be read.
+        self.may_move: list[str] = []
+        #: True if the task has wrappers besides Celery's, and every one of them could be read.
         self.understood = False
         readable, bound, layer = True, 0, run
         inspect.unwrap(run)  # Raises if the layers form a loop.
@@ -54,25 +56,29 @@ class Wrappers:
                     shift = _shift_by(layer, inner)
                 except Unreadable:
                     readable = False
-                    self.suspects.append(_name(layer))
+                    self.may_move.append(_name(layer))
                 else:
                     if shift:  # A call's positions are counted without `self`.
                         self.shift = shift._replace(start=max(shift.start - bound, 0)).plus(
                             self.shift
                         )
-                        self.suspects.append(_name(layer))
+                        self.may_move.append(_name(layer))
                 self.understood = readable
             layer = inner
 
 
 def _declares_signature(layer: Any, inner: Any) -> bool:
-    """``functools.wraps`` copies the inner function's ``__signature__``, which declares nothing."""
+    """Whether a wrapper states its own parameters in ``__signature__``. One that
+    ``functools.wraps`` has merely copied from the inner function does not count.
+    """
     own = getattr(layer, "__signature__", None)
     return own is not None and own is not getattr(inner, "__signature__", None)
 
 
 def _is_celerys(layer: Any) -> bool:
-    """Those of ``autoretry_for`` and ``pydantic=True``, which move nothing."""
+    """Whether it is Celery's wrapper for ``autoretry_for`` or ``pydantic=True``. These move
+    nothing.
+    """
     return type(layer) is FunctionType and layer.__globals__.get("__package__") == "celery.app"
 
 
@@ -83,6 +89,7 @@ def _name(layer: Any) -> str:
 
 
 def _shift_by(wrapper: Any, inner: Any) -> Shift | None:
+    """How a wrapper moves arguments. It can be read only if it holds ``inner`` in its closure."""
     if type(wrapper) is not FunctionType:
         raise Unreadable
     for name, cell in zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True):
@@ -116,7 +123,8 @@ def _shift_between(taken: Arguments, given: Arguments) -> Shift | None:
     if moves := [(old, new) for old, new in moves if old != new]:
         steps = [0, *(new - old for old, new in moves)]
         return Shift(min(map(min, moves)), max(steps), -min(steps))
-    # An argument that is not passed on as it came may have been converted in its place.
+    # No argument has moved. A parameter that is not passed on is taken to have been converted in
+    # its place, as in f(int(x)), provided that the number of arguments is the same.
     left_out = [name for name in taken if name not in given]
     if left_out and (len(given) != len(taken) or left_out[-1].startswith("*")):
         raise Unreadable

@@ -1,1 +1,1 @@
-"""The message, the caller's side of a call, and the results that callers share."""
+"""The caller's side of a call: its message and header, merging it, and the shared results."""

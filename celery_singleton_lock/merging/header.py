@@ -17,32 +17,43 @@ VERSION = 1
 
 
 class Header(TypedDict, total=False):
+    """The value of the ``singleton_lock`` header. Its field names are stored in queued messages."""
+
+    #: The format's version.
     v: int
-    #: The task id that it was written for. Users pass headers on to other tasks.
+    #: The task id that the header was written for. Users pass a request's headers on to other
+    #: tasks, so a header with another id is ignored.
     id: str
-    #: These are the message's. ``job`` is what the caller took for its identity.
+    #: The message's own name, which its copies share and its retries do not.
     call: str
+    #: The identity that the caller worked out, followed by "." and the variant if there is one.
     job: str
+    #: The name of its run.
     gen: str
+    #: Its rank under "latest".
     rank: str
+    #: The task id of the run that made the call.
     parent: str
-    #: Whether anything can observe its outcome.
+    #: Whether anything can observe the call's outcome: a stored result, a callback or an errback.
     watched: bool
-    #: Whether it is a step of a workflow.
+    #: Whether the call is a step of a workflow, and so must never be replaced.
     firm: bool
-    #: The name that it was sent under, where a broadcast has made several messages of it.
+    #: The original ``call``, if a broadcast has made one message for each worker, each with a name
+    #: of its own.
     sent_as: str
-    #: Its number in line.
+    #: Its ticket number.
     ticket: str
-    #: How often it was published again.
+    #: How often a worker has published it again with a countdown, because it had to wait.
     put_offs: int
     #: The policy for this call, if that is not the task's.
     policy: str
-    #: The task id of the run that the call has joined, too late to save the message.
+    #: The task id of the run that the call has joined. It is set if the caller learnt that too late
+    #: to stop the message from being published. The worker then drops the message.
     joined: str
-    #: Whether its first two arguments are a failed task's request and exception, as text.
+    #: Whether its first two arguments are a failed task's request and exception, as JSON. See
+    #: ``errbacks.py``.
     errback: bool
-    #: What the task's ``locks`` function gave, so that it is asked once.
+    #: The locks that the task's ``locks`` function returned, so that it is not called again.
     locks: list[dict[str, Any]]
 
 
@@ -69,7 +80,7 @@ def _is_lock(fields: Any) -> bool:
 
 
 _NAME, _NUMBER = _matches(r"[\w.-]{1,200}"), _matches(r"\d{1,16}")
-_IS_GAP = _matches(r"gap\d*")
+_IS_INTERVAL_FIELD = _matches(r"gap\d*")
 _CHECKS: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(("call", "job", "gen", "sent_as"), _NAME),
     **dict.fromkeys(("rank", "ticket"), _NUMBER),
@@ -82,19 +93,26 @@ _CHECKS: dict[str, Callable[[Any], bool]] = {
 
 
 def text_of(task_id: object) -> str:
-    """Celery takes any value for a task id, and its backends store the result under this."""
+    """A task id as text. Celery takes any value for an id, and its backends convert it in this
+    way."""
     return task_id if type(task_id) is str else str(bytes_to_str(task_id))
 
 
 def header_of(request: Any, name: str) -> Any:
-    """A message's header. Celery leaves ``request.headers`` unfilled if one of them is named
-    "headers", as with Sentry and Datadog; under protocol 1 it fills only that."""
+    """Reads one header from a request.
+
+    Celery makes each header an attribute of the request, and normally repeats the custom ones in
+    ``request.headers``. It does not if a header is itself named "headers", as with Sentry and
+    Datadog. Under protocol 1 it fills only ``request.headers``. So both places are tried.
+    """
     found, nested = request.get(name), request.get("headers")
     return found or (nested.get(name) if isinstance(nested, dict) else None)
 
 
 def read(request: Any, task_id: str) -> Header:
-    """Empty unless there is a well-formed header for this id, in a known format."""
+    """Returns the request's header, or an empty one if it is missing, malformed, in an unknown
+    version, or written for another task id.
+    """
     header = header_of(request, HEADER)
     if type(header) is not dict or header.get("v") != VERSION or "call" not in header:
         return {}
@@ -105,20 +123,25 @@ def read(request: Any, task_id: str) -> Header:
 
 
 def locks_in(header: Header) -> list[Need] | None:
+    """The permits that the header's ``locks`` field lists. None if it has no such field."""
     if "locks" not in header:
         return None
-    return [_need_of(fields, number) for number, fields in enumerate(header["locks"], 1)]
+    return [_spec_of(fields, number) for number, fields in enumerate(header["locks"], 1)]
 
 
-def _need_of(fields: dict[str, Any], number: int) -> Need:
+def _spec_of(fields: dict[str, Any], number: int) -> Need:
     need = Need(fields["name"], fields.get("limit", 1), f"its lock number {number}")
-    suffixes = [name.removeprefix("gap") for name in fields if _IS_GAP(name)]
+    suffixes = [name.removeprefix("gap") for name in fields if _IS_INTERVAL_FIELD(name)]
     rates = [Rate.of(fields[f"gap{n}"], int(fields.get(f"burst{n}", 1))) for n in suffixes]
     return need.with_rates(rates) if rates else need
 
 
 def _fields_of(need: Need) -> dict[str, Any]:
-    """Further rates are "gap2", "burst2" and so on: 0.2.0 refuses a field that is no number."""
+    """One lock as the header stores it. "gap" is a rate's interval, in seconds.
+
+    Further rates are "gap2", "burst2" and so on, and not a list, because a worker of 0.2.0 refuses
+    a field that is not a number.
+    """
     fields = {"name": need.name, "limit": need.limit}
     for number, rate in enumerate(need.rates, 1):
         suffix = number if number > 1 else ""
@@ -127,6 +150,9 @@ def _fields_of(need: Need) -> dict[str, Any]:
 
 
 def write(message: Message, named: Sequence[Need] | None = None, **more: Any) -> Header:
+    """Builds the header for a message. ``named`` is what a ``locks`` function returned, and
+    ``more`` are further fields. A field with a false value is left out.
+    """
     fields = {
         "v": VERSION,
         "id": message.id,

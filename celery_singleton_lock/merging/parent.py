@@ -1,4 +1,6 @@
-"""The run that a call is made from. A call is never merged into it, so a task can call itself."""
+"""Finds the run that a call is made from. A call is never merged into that run, so a task can call
+itself.
+"""
 
 from __future__ import annotations
 
@@ -19,11 +21,13 @@ def running_job() -> str | None:
     )
 
 
-#: Prefork and solo run one job at a time, on the main thread. All other threads are its helpers.
+#: The last run that started on the main thread. Prefork and solo run one job at a time there, so a
+#: call from any other thread is taken to come from a thread that this job started.
 _in_main_thread: Grant | None = None
 
 
 def note_start(grant: Grant) -> None:
+    """Called as a run starts, to remember it if it runs on the process's main thread."""
     global _in_main_thread  # noqa: PLW0603
     if threading.current_thread() is threading.main_thread() and not threads.green():
         _in_main_thread = grant

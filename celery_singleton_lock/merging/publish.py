@@ -1,4 +1,8 @@
-"""The caller's side: claim, then join, or publish and confirm."""
+"""The caller's side of ``apply_async``.
+
+A call first asks Redis to claim a run. If it joins an existing run instead, it sends no message.
+Otherwise it publishes its message and then confirms the claim, after which others may join it.
+"""
 
 from __future__ import annotations
 
@@ -32,17 +36,19 @@ if TYPE_CHECKING:
 
 #: An option of ``apply_async``, for this library's own use: fields for the header.
 EXTRA = "singleton_lock_header"
-#: What a retry keeps of its header.
+#: The fields that a retry copies from the header of the message that it retries.
 _KEPT_BY_RETRIES = ("policy", "errback")
 
-#: The ``apply_async`` of the next class.
+#: The ``apply_async`` of the class that follows ``SingletonTask`` among the task's bases.
 Publish = Callable[..., Any]
 
 
 def send(
     task: Task, own: Options, publish: Publish, args: Any, kwargs: Any, options: dict[str, Any]
 ) -> OwnResult:
-    """This is ``apply_async``."""
+    """Implements ``SingletonTask.apply_async``. ``own`` is the task's options, and ``options`` the
+    call's.
+    """
     own.check_call(options)
     if (name := options.pop("on_duplicate", None)) is not None:
         options[EXTRA] = {"policy": own.policy_for_call(name).name}
@@ -50,11 +56,12 @@ def send(
         outgoing = _Outgoing(task, own, args or (), kwargs or {}, options)
         if store := locking_store(task.app):
             return outgoing.send(store, publish, args, kwargs)
-    return _marked(publish(args, kwargs, **options))
+    return _with_joined_flag(publish(args, kwargs, **options))
 
 
-def _marked(result: Any) -> OwnResult:
-    if not hasattr(result, "joined") and isinstance(result, AsyncResult):  # Eager, or a mixin's.
+def _with_joined_flag(result: Any) -> OwnResult:
+    """Sets ``joined = False`` on a result that lacks it: an eager one, or one that a mixin made."""
+    if not hasattr(result, "joined") and isinstance(result, AsyncResult):
         result.joined = False
     return result  # type: ignore[no-any-return]
 
@@ -67,12 +74,14 @@ class _Outgoing:
     """One call of ``apply_async``."""
 
     _store: Store
-    #: What the store has answered; None if it was not asked, or could not say.
+    #: The answer to the claim. None if no claim was made, or Redis could not be reached.
     _verdict: Joined | Send | None = None
+    #: The ticket number that a call under "wait" has drawn.
     _ticket: str | None = None
     #: What a ``locks`` function gave.
     _named: Sequence[Need] | None = None
-    #: What Celery would have swallowed, had it been raised in a signal's receiver.
+    #: An error from ``_claim_late``. Celery swallows what a signal's receiver raises, so ``send``
+    #: raises it afterwards.
     _error: Exception | None = None
     #: The call's router, if that may add headers.
     _router: Any = None
@@ -86,14 +95,17 @@ class _Outgoing:
         options: dict[str, Any],
     ) -> None:
         self._task, self._own, self._options = task, own, options
-        self._before: Header = call_options.retried_header(task, options)
+        self._retried_header: Header = call_options.retried_header(task, options)
         self._extra: dict[str, Any] = {
-            name: self._before.get(name) for name in _KEPT_BY_RETRIES if self._before
+            name: self._retried_header.get(name)
+            for name in _KEPT_BY_RETRIES
+            if self._retried_header
         }
         self._extra |= options.pop(EXTRA, {})
         policy = POLICIES[self._extra["policy"]] if self._extra.get("policy") else own.policy
         self._call, job = (args, kwargs), Job(None, ())
-        if not self._extra.get("errback"):  # Those arguments are packed. The worker finds its job.
+        # An errback's arguments are packed as JSON, so its job is left for the worker to work out.
+        if not self._extra.get("errback"):
             job = own.job_of_call(args, kwargs, options.get("serializer"), named=())
         self._fits = job.fits
         is_timed = options.get("countdown") is not None or options.get("eta") is not None
@@ -103,29 +115,38 @@ class _Outgoing:
         self._message.overrides = bool(self._extra.get("policy"))
 
     def send(self, store: Store, publish: Publish, args: Any, kwargs: Any) -> OwnResult:
+        """Claims, and then joins or publishes.
+
+        Counted headers are part of the claim, so it is made as soon as they are all known: at once,
+        after the router has run, or in the last moment before the message is published.
+        """
         self._store, message, app = store, self._message, self._task.app
-        pretends = bool(stand_ins and app.conf.task_always_eager)  # No worker will get a message.
+        # In a user's test with task_always_eager, Celery runs the call in place. The claim only
+        # shows whether the call is a duplicate, and is withdrawn again.
+        is_faked = bool(stand_ins and app.conf.task_always_eager)
         listed = store.settings.headers
-        heeds_headers = not pretends and (listed or (listed is None and message.policy.merges))
+        counts_headers = not is_faked and (listed or (listed is None and message.policy.merges))
         if routers.may_add_headers(router := self._options.get("router") or app.amqp.router):
             self._router = router
         try:
-            if heeds_headers and self._must_claim_late(publish):
+            if counts_headers and self._must_claim_late(publish):
                 with late_headers.last_look(message.call, self._claim_late):
                     result = self._publish(publish, args, kwargs)
                 if self._error:
                     raise self._error
-            elif heeds_headers and self._router:
+            elif counts_headers and self._router:
                 result = self._claim_once_routed(publish, args, kwargs)
             else:
-                if not self._fits:  # Celery's own check, which a call that joins would never reach.
+                # Celery checks the arguments as it publishes, which a call that joins would never
+                # reach.
+                if not self._fits:
                     internals.check_arguments(self._task, *self._call)
                 self._claim(self._options.get("headers"))
                 if isinstance(self._verdict, Joined):
                     return self._join(self._verdict)
-                if pretends:
+                if is_faked:
                     self._withdraw()
-                    return _marked(publish(args, kwargs, **self._options))
+                    return _with_joined_flag(publish(args, kwargs, **self._options))
                 result = self._publish(publish, args, kwargs)
         except BaseException:
             self._withdraw()
@@ -137,10 +158,15 @@ class _Outgoing:
         )
 
     def _claim(self, headers: Mapping[str, Any] | None) -> None:
-        message, store, before = self._message, self._store, self._before
+        """Asks Redis where the call belongs, and sets ``_verdict``. Under "wait" it draws a ticket
+        instead, which keeps the call's turn while its message is on the broker.
+        """
+        message, store, before = self._message, self._store, self._retried_header
         hashes = variants.counted(headers, store.settings)
         variants.set_variant(message, hashes, store.settings)
         variants.warn_of_differences(message, hashes, store.settings)
+        # A retry stays in the run of the message that it retries, and keeps its rank unless its new
+        # arguments make it another job.
         if message.is_retry and message.policy.merges:
             message.is_step = before.get("firm", message.is_step and not before)
             rank = before.get("rank") if before.get("job") == message.job else None
@@ -148,6 +174,8 @@ class _Outgoing:
         try:
             if message.policy.merges:
                 self._verdict = verdict = store.claim(message)
+                # The run spans a workflow that has already ended. Naming that run as the parent
+                # keeps the call from being merged into it.
                 if verdict.workflow and self._has_ended(verdict.workflow):
                     message = self._message = replace(message, parent=verdict.workflow)
                     self._verdict = verdict = store.claim(message)
@@ -156,16 +184,22 @@ class _Outgoing:
             elif message.policy.keeps_order and message.identity and not message.delay:
                 message.identify(message.id or uuid())
                 self._ticket = store.draw_ticket(message)
-        except Unavailable:  # The message goes out all the same, and claims when it arrives.
+        # The message is published all the same, and the worker claims when it arrives. Under
+        # "latest" the caller's clock gives it a rank.
+        except Unavailable:
             if message.policy.replaces and not message.is_retry:
                 message.place(None, str(time.time_ns() // 1000))
 
     def _has_ended(self, task_id: str) -> bool:
-        """A workflow's outcome shows a moment before its run can be closed."""
+        """Whether the backend has a spanning job's result. It is stored a moment before the
+        workflow's callback ends the run, and a caller that has seen it must get a new run.
+        """
         return shares_results(self._task) and self._task.backend.get_state(task_id) in READY_STATES
 
     def _must_claim_late(self, publish: Publish) -> bool:
-        """Whether the claim has to wait until the message is about to be published."""
+        """Whether the claim has to wait until the message is about to be published, because a
+        signal's receiver or a base class may still add headers.
+        """
         app = self._task.app
         if late_headers.may_come(publish, app):
             return True
@@ -184,25 +218,32 @@ class _Outgoing:
             self._ask_for_locks()
             return self._header()
 
-        self._address(claim)
+        self._add_id_and_header(claim)
         with suppress(_NeedsNoMessage):
             return publish(args, kwargs, **self._options)
 
     def _claim_late(self, headers: dict[str, Any], body: Any) -> None:
+        """Claims with the final headers and body, and rewrites the message's header.
+
+        The message can no longer be stopped. If the call joins a run, the header says so, and the
+        worker drops the message.
+        """
         try:
-            if self._message.identity and isinstance(body, tuple):  # A base class may change these.
+            # A base class may have changed the arguments, so the identity is worked out again.
+            if self._message.identity and isinstance(body, tuple):
                 serializer = self._options.get("serializer")
                 job = self._own.job_of_call(body[0], body[1], serializer, named=())
                 self._message.identity = job.identity
             self._claim(headers)
             headers[HEADER] = self._header()
-            if (sooner := self._sooner()) and headers.get("eta"):
+            if (sooner := self._countdown_cut()) and headers.get("eta"):
                 due = datetime.fromisoformat(headers["eta"]) - timedelta(seconds=sooner)
                 headers["eta"] = due.isoformat()
         except Exception as error:
             self._error = error
 
-    def _sooner(self) -> float:
+    def _countdown_cut(self) -> float:
+        """By how many seconds ``max_wait`` has shortened the call's countdown."""
         return self._verdict.sooner / 1000 if isinstance(self._verdict, Send) else 0
 
     def _header(self) -> Header:
@@ -214,20 +255,25 @@ class _Outgoing:
 
     def _publish(self, publish: Publish, args: Any, kwargs: Any) -> Any:
         self._ask_for_locks()
-        self._address(lambda _: self._header())
-        if sooner := self._sooner():
+        self._add_id_and_header(lambda _: self._header())
+        if sooner := self._countdown_cut():
             countdown = countdowns.at_most(self._message.delay - sooner, self._task.app)
             self._options |= {"eta": None, "countdown": countdown}
         return publish(args, kwargs, **self._options)
 
     def _ask_for_locks(self) -> None:
-        """This is put off until the call is known to need a message, where that can be known."""
+        """Calls the task's ``locks`` function. Where possible this waits until the call is known to
+        need a message, so that a duplicate does not pay for it.
+        """
         if self._own.locks_function and not self._extra.get("errback"):
             self._named = self._own.job_of_call(*self._call, self._options.get("serializer")).locks
 
-    def _address(self, header_for: Callable[[Mapping[str, Any]], Header]) -> None:
-        """Puts the task id and the header into the call's options. After a router that may add
-        headers, the header is what ``header_for`` makes of those."""
+    def _add_id_and_header(self, header_for: Callable[[Mapping[str, Any]], Header]) -> None:
+        """Puts the task id and the header into the call's options.
+
+        If the router may add headers, it is wrapped, and ``header_for`` is then called with the
+        routed headers to make the final header.
+        """
         message, options = self._message, self._options
         if not message.id:
             message.identify(uuid())
@@ -237,9 +283,12 @@ class _Outgoing:
         options["headers"] = {**(options.get("headers") or {}), HEADER: self._header()}
 
     def _confirm(self, result: Any) -> OwnResult:
-        """Other calls may join the message once it is on the broker."""
+        """Confirms the claim once the message is on the broker, so that other calls may join it.
+        Inside ``producer.batch()`` that is when the batch is sent.
+        """
         message, verdict = self._message, self._verdict
-        was_sent = header.text_of(getattr(result, "id", None)) == message.id  # A mixin may not.
+        # A mixin's apply_async may return without having published this message.
+        was_sent = header.text_of(getattr(result, "id", None)) == message.id
         if was_sent:
             if isinstance(verdict, Send):
                 result.message = message
@@ -247,7 +296,7 @@ class _Outgoing:
             batches.once_sent(producer, self._confirm_claim, self._withdraw)
         elif self._ticket:
             self._withdraw()
-        return _marked(result)
+        return _with_joined_flag(result)
 
     def _confirm_claim(self) -> None:
         if isinstance(self._verdict, Send):
@@ -255,12 +304,18 @@ class _Outgoing:
                 self._store.confirm(self._message, self._verdict.due)
 
     def _withdraw(self) -> None:
+        """Removes the claim or the ticket of a message that was not published."""
         if isinstance(self._verdict, Send) or self._ticket:
             self._verdict = self._ticket = None
-            with suppress(Unavailable):  # Nobody joins a claim that was never confirmed.
+            # If this fails the claim simply lapses, and meanwhile no call joins it, as it is
+            # unconfirmed.
+            with suppress(Unavailable):
                 self._store.finish(None, self._message, "withdrawn")
 
     def _join(self, verdict: Joined) -> JoinedResult:
+        """Returns the result of the run that the call has joined. Under "raise" it raises instead,
+        except for beat, which would log an error at each tick.
+        """
         task = self._task
         report.merged(task, None, verdict.id, verdict.trace)
         if self._message.policy.refuses and not call_options.is_tick(self._options):

@@ -12,9 +12,10 @@ from ..config.settings import Settings
 from ..runtime import report
 from ..store import Message
 
-#: To name a header that differs, the last call of this many jobs is remembered.
+#: To warn of a header that differs between calls, the last call's headers are remembered for up to
+#: this many jobs.
 _MOST_JOBS = 1000
-#: No app has more headers than this, unless their names are data.
+#: A bound on the warnings, for an app whose header names are data and so never repeat.
 _MOST_WARNINGS = 100
 
 _last_call: dict[tuple[str, str | None], Mapping[str, str]] = {}
@@ -26,7 +27,11 @@ def counted(found: Mapping[str, Any] | None, settings: Settings) -> dict[str, st
 
 
 def set_variant(message: Message, hashes: Mapping[str, str], settings: Settings) -> None:
-    """Unless the app has listed its headers, they only keep calls from merging."""
+    """Gives the message its variant, from the hashes of its counted headers.
+
+    If the app lists its headers, the variants of a job run side by side. If it does not, they are
+    only kept from merging, and still run one at a time.
+    """
     listed = settings.headers
     if message.identity and (listed or message.policy.merges):
         message.variant = headers.variant(hashes, listed)
@@ -34,10 +39,15 @@ def set_variant(message: Message, hashes: Mapping[str, str], settings: Settings)
 
 
 def job_needs(message: Message, settings: Settings, rate: Rate | None = None) -> list[Need]:
-    """A variant also takes a permit in the job itself, which direct calls and messages without
-    headers take alone. Variants by listed headers share that, and so run side by side.
+    """Returns the permits that a message takes in its job, before any named lock.
 
-    Runs that exclude each other share the ``rate`` too."""
+    A message with no variant takes the only permit in the record of its identity. A variant takes
+    the only permit in a record of its own, and one in the identity's record as well, so that it
+    excludes direct calls and messages without headers. If the app lists its headers, that second
+    permit has no limit, and so variants run side by side.
+
+    ``rate`` is the task's ``min_interval``. It goes on the record in which runs exclude each other.
+    """
     task = message.task
     if not (message.variant and message.identity):
         return [Need(message.job, task=task, rate=rate)]
@@ -50,12 +60,18 @@ def job_needs(message: Message, settings: Settings, rate: Rate | None = None) ->
 
 
 def is_watching() -> bool:
-    """Whether a call without headers could differ from one that this process has seen."""
+    """Whether this process has seen a call with a counted header. From then on a call with none
+    must be passed to ``warn_of_differences`` too, because it may differ from that one.
+    """
     return bool(_last_call)
 
 
 def warn_of_differences(message: Message, hashes: Mapping[str, str], settings: Settings) -> None:
-    """Once in a process for each header's name, and only while the app has not listed any."""
+    """Logs a warning if a header keeps this call from merging with the job's previous call.
+
+    It warns once in a process for each header's name, and only if ``singleton_lock_headers`` is
+    unset.
+    """
     if not (hashes or _last_call) or settings.headers is not None or not message.policy.merges:
         return
     if len(_last_call) >= _MOST_JOBS:

@@ -1,4 +1,6 @@
-"""Who wants what of a call's result."""
+"""Works out what a call requires of a run that it is merged into: its value, its outcome, or
+nothing.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +25,8 @@ def shares_results(task: Task) -> bool:
 
 
 def wants_of(*, is_read: bool, passes_value: bool = False, is_observed: bool = False) -> Wants:
-    """What a call wants of a run that it is merged into.
+    """Returns "value" if the call needs the run's return value, "outcome" if it only needs to know
+    whether the run succeeded, and None if nothing depends on the run.
 
     ``is_read``: someone may fetch a result under its id. ``passes_value``: a next step or a chord
     takes its value. ``is_observed``: something else happens when it succeeds or fails.

@@ -1,1 +1,1 @@
-"""For the person on call: what is going on (``status``), in ``words``, and the ``doctor``."""
+"""The ``celery singleton`` commands and ``lock_status()``: what an operator can see and repair."""

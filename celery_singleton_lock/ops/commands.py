@@ -37,13 +37,17 @@ class Exit(IntEnum):
 
 
 class Answer(NamedTuple):
+    """What a command returns: the data for ``--json``, the text otherwise, and the exit code."""
+
     data: object
     text: str
     code: Exit = Exit.OK
 
 
 def run(command: Callable[..., Answer], app: Celery, as_json: bool, **options: Any) -> int:
-    report.logger.addHandler(logging.NullHandler())  # The command says itself what went wrong.
+    """Runs one command, prints its answer or its error, and returns the exit code."""
+    # This keeps the library's log off stderr, because the command prints what went wrong itself.
+    report.logger.addHandler(logging.NullHandler())
     try:
         answer = command(app, **options)
     except (ConfigurationError, LockUnavailable, Unavailable) as error:
@@ -57,13 +61,16 @@ def run(command: Callable[..., Answer], app: Celery, as_json: bool, **options: A
 
 
 def _public(value: object) -> dict[str, Any]:
+    """The fields of an entry, a status or a finding that ``--json`` shows."""
     return {name: field for name, field in vars(value).items() if not name.startswith("_")}
 
 
 def list_all(app: Celery, task: str | None) -> Answer:
     entries, grace, unreadable, pauses = admin.look_at_all(store_of(app))
     waiters = Counter(entry._record for entry in entries if entry.state == "waiting")
-    if task:  # Its locks are shown with whoever holds them.
+    # Keep every entry of the records that the task uses, so that its locks are shown with their
+    # holders, even if those belong to other tasks.
+    if task:
         records = {entry._record for entry in entries if entry.task == task}
         entries = [entry for entry in entries if entry._record in records]
         pauses = [each for each in pauses if each.task == task or each._record in records]
@@ -74,38 +81,39 @@ def list_all(app: Celery, task: str | None) -> Answer:
     jobs = status.jobs_in(e for e in entries if e.task or e.state == "waiting")
     jobs = sorted((job for job in jobs if task in (None, job.task)), key=lambda job: job.task or "")
 
-    def behind(entry: Entry) -> int:
+    def waiters_behind(entry: Entry) -> int:
         return waiters[entry._record] - (entry.place or 0)
 
-    blocked = Counter[str]()  # A job is in the way of those behind it at any of its locks.
+    # For each token, the number of waiters behind it, summed over all of its locks.
+    blocked = Counter[str]()
     for entry in entries:
-        blocked[entry._token] += behind(entry) if entry.pid else 0
+        blocked[entry._token] += waiters_behind(entry) if entry.pid else 0
 
     def row(entry: Entry) -> tuple[object, ...]:
         lease = entry.lease_left if entry.pid else None
         return (
             entry.state + (" (workflow)" if entry.workflow else " (overdue)" * entry.overdue),
             *(entry.task or "hold()", entry.task_id, entry.worker, entry.pid),
-            *map(words.span, (entry.age, entry.last_heartbeat, lease)),
+            *map(words.duration, (entry.age, entry.last_heartbeat, lease)),
         )
 
     def awaited(job: Entry) -> str | None:
         if job.place:
             cause = f" ({job.cause})" if job.cause else ""
             return (job.lock or "its turn") + cause
-        return f"due in {words.span(job.due_in)}" if job.due_in else None
+        return f"due in {words.duration(job.due_in)}" if job.due_in else None
 
-    heads = ("STATE", "TASK", "ID", "WORKER", "PID", "AGE", "BEAT", "LEASE", "WAITERS")
+    headings = ("STATE", "TASK", "ID", "WORKER", "PID", "AGE", "BEAT", "LEASE", "WAITERS")
     parts = [] if jobs or permits else ["Nothing is running, waiting or queued."]
     if jobs:
         rows = ((*row(job), blocked[job._token], job.merged, awaited(job)) for job in jobs)
-        parts.append(words.table((*heads, "MERGED", "WAITS FOR"), rows))
+        parts.append(words.table((*headings, "MERGED", "WAITS FOR"), rows))
     if permits:
         rows = (
-            (permit.lock, words.limit(permit.limit), *row(permit), behind(permit))
+            (permit.lock, words.limit(permit.limit), *row(permit), waiters_behind(permit))
             for permit in permits
         )
-        parts.append(words.table(("LOCK", "LIMIT", *heads), rows))
+        parts.append(words.table(("LOCK", "LIMIT", *headings), rows))
     if pauses:
         parts.append("\n".join(words.printable(words.pause(each)) for each in pauses))
     if grace:
@@ -113,7 +121,7 @@ def list_all(app: Celery, task: str | None) -> Answer:
     parts += [words.printable(words.unreadable(key)) for key in unreadable]
     data = {
         "jobs": [_public(job) | {"waiters": blocked[job._token]} for job in jobs],
-        "locks": [_public(permit) | {"waiters": behind(permit)} for permit in permits],
+        "locks": [_public(permit) | {"waiters": waiters_behind(permit)} for permit in permits],
         "pauses": pauses,
         "grace": grace,
         "unreadable": unreadable,
@@ -122,6 +130,7 @@ def list_all(app: Celery, task: str | None) -> Answer:
 
 
 def _task_named(app: Celery, name: str) -> Any:
+    """Returns the singleton task of that name, or raises with the closest name as a hint."""
     app.loader.import_default_modules()
     names = [each for each, task in app.tasks.items() if hasattr(task, "singleton_options")]
     if name not in names:
@@ -132,6 +141,7 @@ def _task_named(app: Celery, name: str) -> Any:
 
 
 def _find(app: Celery, target: str, args: Any, kwargs: Any) -> status.LockStatus:
+    """Looks up TARGET: a task's name with its arguments, or else a lock's name or a task id."""
     app.loader.import_default_modules()
     if target not in app.tasks and args is None and kwargs is None:
         return status.of_name(app, target)
@@ -208,11 +218,13 @@ def resume(app: Celery, target: str) -> Answer:
 
 
 def _pausable(app: Celery, target: str) -> str:
+    """The record that holds TARGET's pause: a task's if it names one, and otherwise a lock's."""
     app.loader.import_default_modules()
     return keys.whole_task(target) if target in app.tasks else keys.lock(locks.Lock(target).name)
 
 
 def _templates(app: Celery) -> set[str]:
+    """The lock names with fields, such as ``"account:{id}"``, that the app's tasks declare."""
     options = (getattr(task, "singleton_options", None) for task in app.tasks.values())
     names = (lock.name for each in options if each for lock in each.locks)
     return set(filter(locks.parameters_in, names))
@@ -227,19 +239,23 @@ def _seconds(duration: str) -> float:
 
 
 def sweep(app: Celery, dry_run: bool, say: Callable[[str], None]) -> Answer:
-    """Says each key as it goes, so that a sweep that is cut short has still named them."""
+    """Prints each key through ``say`` as it goes, so that an interrupted sweep has still named the
+    keys that it changed.
+    """
     names: dict[str, list[str]] = {"deleted": [], "repaired": [], "foreign": []}
     total, would = 0, "would be " if dry_run else ""
     for number, page in enumerate(admin.sweep(store_of(app), dry_run=dry_run), 1):
         total += len(page)
-        for name, fate in page:
-            if fate != "kept":
-                names[fate].append(name)
-                what = "not ours, left alone" if fate == "foreign" else would + fate
+        for name, outcome in page:
+            if outcome != "kept":
+                names[outcome].append(name)
+                what = "not ours, left alone" if outcome == "foreign" else would + outcome
                 say(f"{what}: {words.printable(name)}")
         if number % 100 == 0:
             click.echo(f"About {number * admin.PAGE:,} keys scanned, {total:,} ours...", err=True)
-    done = ", ".join(f"{len(names[fate]):,} {would}{fate}" for fate in ("deleted", "repaired"))
+    done = ", ".join(
+        f"{len(names[outcome]):,} {would}{outcome}" for outcome in ("deleted", "repaired")
+    )
     text = f"{words.count(total, 'key')} checked: {done}."
     return Answer({"dry_run": dry_run, "checked": total, **names}, text)
 

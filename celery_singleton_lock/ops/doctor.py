@@ -33,6 +33,7 @@ class Finding:
 
 
 def _check(name: str, found: str, advice: str, *, warn: object, fault: object = False) -> Finding:
+    """A finding whose level follows from the two conditions. One that is "ok" has no advice."""
     if warn or fault:
         return Finding("fault" if fault else "warning", name, found, advice)
     return Finding("ok", name, found)
@@ -50,6 +51,7 @@ def examine(app: Celery) -> list[Finding]:
 
 
 def _server(store: Store) -> Iterator[Finding]:
+    """Checks the connection to Redis, and what is stored under the prefix."""
     store.pool.read_epoch()
     server, settings = store.server, store.settings
     where = f"{server.address.describe(server.node)}, from {settings.source}"
@@ -63,12 +65,12 @@ def _server(store: Store) -> Iterator[Finding]:
         advice = "Allow INFO, or check that maxmemory-policy is noeviction or volatile-*."
         yield Finding("warning", "info", "the server bars INFO, so little can be checked", advice)
 
-    fates = Counter(fate for page in admin.sweep(store, dry_run=True) for _, fate in page)
-    found = f"{fates.total():,} in all, {fates['deleted']:,} lapsed, "
-    found += f"{fates['repaired']:,} with a missing or unwanted TTL"
-    yield _check("keys", found, "Run `singleton sweep`.", warn=fates["repaired"])
-    if fates["foreign"]:
-        found = f"{words.count(fates['foreign'], 'key')} under the prefix with no deadline"
+    outcomes = Counter(outcome for page in admin.sweep(store, dry_run=True) for _, outcome in page)
+    found = f"{outcomes.total():,} in all, {outcomes['deleted']:,} lapsed, "
+    found += f"{outcomes['repaired']:,} with a missing or unwanted TTL"
+    yield _check("keys", found, "Run `singleton sweep`.", warn=outcomes["repaired"])
+    if outcomes["foreign"]:
+        found = f"{words.count(outcomes['foreign'], 'key')} under the prefix with no deadline"
         advice = "`singleton sweep --dry-run` names them. Delete them, or change the prefix."
         yield Finding("warning", "keys", found, advice)
     snapshot = admin.look_at_all(store)
@@ -82,6 +84,7 @@ def _server(store: Store) -> Iterator[Finding]:
 
 
 def _info(store: Store, info: Mapping[str, str]) -> Iterator[Finding]:
+    """Checks the server's version, memory, persistence and role, from its ``INFO``."""
     valkey = info.get("valkey_version")
     version = valkey or info.get("redis_version", "unknown")
     found, old = f"{'Valkey' if valkey else 'Redis'} {version}", version[:2] in ("2.", "3.", "4.")
@@ -119,6 +122,7 @@ def _info(store: Store, info: Mapping[str, str]) -> Iterator[Finding]:
 
 
 def _app(app: Celery, visibility: float) -> Iterator[Finding]:
+    """Checks the app's tasks and settings. ``visibility`` is the broker's visibility timeout."""
     conf = app.conf
     tasks = {
         name: task
@@ -146,7 +150,9 @@ def _app(app: Celery, visibility: float) -> Iterator[Finding]:
     redelivers = str(conf.broker_url).startswith(("redis", "sentinel", "sqs"))
     for name, task in tasks.items():
         limits: tuple[Any, ...] = (task.time_limit, conf.task_time_limit, task.soft_time_limit)
-        own = task.singleton_options  # A workflow's max_hold is for its steps, not for one message.
+        # With spans_workflow, max_hold covers the whole workflow, and so is no limit on one
+        # message.
+        own = task.singleton_options
         limits += (conf.task_soft_time_limit, None if own.spans_workflow else own.max_hold)
         limit = float(next(filter(None, limits), 0))
         if redelivers and limit >= visibility:
@@ -168,7 +174,9 @@ def _app(app: Celery, visibility: float) -> Iterator[Finding]:
 
 
 def _queue_limits(app: Celery) -> Iterator[Finding]:
-    """Only the app's own declarations can be seen, and not the server's policies."""
+    """Warns of RabbitMQ queues that can drop a job. Only the limits that the app declares can be
+    seen here, and not those that a policy on the server sets.
+    """
     for name, queue in sorted(app.amqp.queues.items()):
         limits = holding_queues.declared_limits(queue)
         if holding_queues.can_have_one(queue):
@@ -187,12 +195,13 @@ def _queue_limits(app: Celery) -> Iterator[Finding]:
 
 
 def _positions(options: Options) -> Iterator[Finding]:
+    """Warns if an option uses a positional argument that a decorator may have moved."""
     identity, wrappers = options.identity, options.identity.parameters.wrappers
     all_count = identity.is_whole and options.policy.excludes
     if names := ", ".join(identity.parameters.at_risk(all_count=all_count)):
         moves = "moves" if wrappers.understood else "may move"
         found = f"{options.name} depends on the position of {names}, "
-        found += f"and its wrapper {moves} arguments: {', '.join(wrappers.suspects)}"
+        found += f"and its wrapper {moves} arguments: {', '.join(wrappers.may_move)}"
         advice = (
             "Make each keyword-only, or set the decorator's wrapper.__signature__ to the "
             "parameters that callers give."

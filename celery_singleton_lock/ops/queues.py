@@ -1,4 +1,6 @@
-"""Which queue a job was sent to. Redis knows what the call chose, and the app knows the rest."""
+"""Works out which queue a job was sent to. Redis stores only the route that the call itself gave,
+so otherwise the app's routers are asked.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +20,11 @@ Call = tuple[Sequence[Any], Mapping[str, Any]]
 
 
 def with_queue(app: Celery, entry: Entry, call: Call | None = None) -> Entry:
-    """Its ``_route`` becomes None where the queue is only the task's usual one."""
+    """Returns the entry of a queued job with its ``queue`` filled in.
+
+    Without the ``call``'s arguments, a router that is a function may give another queue than it
+    gave the job. Then ``_route`` is set to None, and the text calls it the task's usual queue.
+    """
     if entry.state not in ("queued", "retrying"):
         return entry
     if chosen := _chosen(app, entry._route or ""):
@@ -33,7 +39,9 @@ def with_queue(app: Celery, entry: Entry, call: Call | None = None) -> Entry:
 
 
 def _chosen(app: Celery, route: str) -> str | None:
-    """A route is the call's queue, exchange, routing key and priority."""
+    """The queue that the call itself chose, if any. ``route`` is the call's queue, exchange,
+    routing key and priority, joined by spaces, with "None" for each that it did not give.
+    """
     queue, _, key, _ = route.rsplit(" ", 3) if route.count(" ") >= 3 else ["None"] * 4
     if queue != "None" or key == "None":
         return None if queue == "None" else queue

@@ -1,4 +1,4 @@
-"""What a job is doing or waiting for, and who is in its way."""
+"""Finds out what a job is doing or waiting for, and who holds the locks that it waits for."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from .queues import with_queue
 if TYPE_CHECKING:
     from celery import Celery, Task
 
-_ORDER = get_args(State)
-_SEATED = ("running", "reserved")
-_UNSEEN = (
+_STATES_BY_PROGRESS = get_args(State)
+_STATES_WITH_A_PERMIT = ("running", "reserved")
+_WHAT_REDIS_CANNOT_SEE = (
     'Redis knows of a message of an "allow" task, of a "wait" task that is not yet due, or from '
     "send_task, only once a worker has it. It does not know a follower that is still on the broker."
 )
@@ -29,8 +29,9 @@ _UNSEEN = (
 class LockStatus:
     """A job or a lock at one moment. ``str()`` gives it in plain words."""
 
-    #: That of the first of ``jobs``. Without one, ``"held"`` if a lock is taken, else ``"idle"``.
-    #: In place of those two, and of ``"waiting"`` behind a pause, it is ``"paused"``.
+    #: The state of the first of ``jobs``. With no job, it is ``"held"`` if a lock is taken, and
+    #: otherwise ``"idle"``. It is ``"paused"`` if the first job waits behind a pause, or if there
+    #: is a pause and no job.
     state: State | Literal["held", "idle"]
     #: The id of the first of ``jobs``.
     task_id: str | None
@@ -41,7 +42,7 @@ class LockStatus:
     #: Seconds for which no lock may be granted, because Redis has forgotten its locks.
     grace: float
     explanation: str
-    #: Those of its task and of its locks.
+    #: The pauses of its task and of its locks.
     pauses: list[Entry] = field(default_factory=list)
 
     def __str__(self) -> str:
@@ -52,23 +53,29 @@ class LockStatus:
 
 
 def jobs_in(entries: Iterable[Entry]) -> list[Entry]:
-    """One entry for each message: it can have a claim, a ticket and several permits at once."""
+    """Picks one entry for each message, which can have a claim, a ticket and several permits at
+    once. The message that is furthest along comes first.
+    """
     jobs: dict[str, Entry] = {}
     for entry in sorted(entries, key=_progress):
         name = entry.task_id or entry._token
         first = jobs.setdefault(name, entry)
-        if (first.state, entry.state) == ("reserved", "waiting"):  # It only keeps that permit.
+        # A message that has reserved one lock and waits for another is shown as waiting.
+        if (first.state, entry.state) == ("reserved", "waiting"):
             jobs[name] = entry
+        # A placeholder has no age and no count of merged calls, so they are taken from the
+        # message's claim.
         if entry._gen and first.age is None:
             jobs[name] = replace(first, age=entry.age, merged=entry.merged)
     return sorted(jobs.values(), key=_progress)
 
 
 def _progress(entry: Entry) -> tuple[int, int, bool]:
-    return _ORDER.index(entry.state), entry.place or 0, bool(entry.lock)
+    return _STATES_BY_PROGRESS.index(entry.state), entry.place or 0, bool(entry.lock)
 
 
 def of_call(task: Task, args: Sequence[Any], kwargs: Mapping[str, Any]) -> LockStatus:
+    """The status of the job that these arguments name. This is ``task.lock_status()``."""
     options = task.singleton_options
     job = options.job_of_call(args, kwargs)
     if not job.fits:
@@ -88,12 +95,14 @@ def of_call(task: Task, args: Sequence[Any], kwargs: Mapping[str, Any]) -> LockS
     if not job.identity:
         notes = [f'{task.name} has on_duplicate="allow", so only its locks can be looked up.']
     if not options.policy.merges:
-        notes.append(_UNSEEN)
+        notes.append(_WHAT_REDIS_CANNOT_SEE)
     return _status(snapshot, jobs, [need.lock or "" for need in job.locks], notes, options.name)
 
 
 def of_name(app: Celery, name: str) -> LockStatus:
-    """Of a lock, or else of a task id. No key is named for an id, so that takes a scan."""
+    """The status of the lock of that name, or else of the job with that task id. No key is named
+    after a task id, so finding one scans all records.
+    """
     store = store_of(app)
     snapshot = admin.look(store, [keys.lock(name)])
     if snapshot.entries or snapshot.pauses:
@@ -104,7 +113,9 @@ def of_name(app: Celery, name: str) -> LockStatus:
     ahead = [
         entry
         for entry in snapshot.entries
-        if entry._record in records and entry.task_id != name and entry.state in _SEATED
+        if entry._record in records
+        and entry.task_id != name
+        and entry.state in _STATES_WITH_A_PERMIT
     ]
     unknown = (
         f"No lock named {name!r} is taken, and Redis knows of no job with that id. "
@@ -116,7 +127,7 @@ def of_name(app: Celery, name: str) -> LockStatus:
         snapshot,
         jobs + ahead,
         locks,
-        [] if own else [unknown, _UNSEEN],
+        [] if own else [unknown, _WHAT_REDIS_CANNOT_SEE],
         own[0].task if own else None,
     )
 
@@ -128,6 +139,9 @@ def _status(
     notes: Sequence[str],
     task: str | None = None,
 ) -> LockStatus:
+    """Builds the status and its text. ``names`` are the named locks to describe, and ``notes`` are
+    sentences to put after the jobs.
+    """
     locks = {name: [entry for entry in snapshot.entries if entry.lock == name] for name in names}
     pauses = [p for p in snapshot.pauses if (p.lock in names if p.lock else p.task == task)]
     lines = [*words.describe_all(jobs), *notes, *map(words.pause, pauses)]
@@ -147,8 +161,12 @@ def _status(
 
 
 def release(store: Store, status: LockStatus, name: str, *, force: bool) -> list[tuple[Entry, str]]:
-    """Frees the holders that ``name`` stands for, or if it has none, its claims. Unless that is
-    refused, it also ends the job's ``min_interval``."""
+    """Frees what ``name``, the command's TARGET, stands for, and returns each entry with its
+    outcome.
+
+    It frees the running holders, or the claims if nothing runs. Unless a holder was refused because
+    it is alive, it also ends the job's ``min_interval``.
+    """
     chosen = [job for job in status.jobs if job.task_id == name] or status.jobs
     outcomes = _free(store, chosen or status.locks.get(name, []), force)
     if all(outcome != "refused" for _, outcome in outcomes):
@@ -159,7 +177,11 @@ def release(store: Store, status: LockStatus, name: str, *, force: bool) -> list
 
 
 def _free(store: Store, chosen: Sequence[Entry], force: bool) -> list[tuple[Entry, str]]:
-    """A holder loses all its locks, as it would by a lapse. Finding the others takes a scan."""
+    """Frees the running holders among ``chosen``, or its claims if there are none.
+
+    A holder loses all of its locks, as it would if its lease had lapsed. Finding its other locks
+    takes a scan of all records.
+    """
     holders = {entry._token: entry for entry in chosen if entry.state == "running"}
     if not holders:
         return [(claim, admin.free(store, [claim])) for claim in chosen if claim._gen]

@@ -1,4 +1,4 @@
-"""Entries as sentences and as tables."""
+"""Writes entries as the sentences and tables that the commands print."""
 
 from __future__ import annotations
 
@@ -8,17 +8,19 @@ from collections.abc import Iterable, Sequence
 from ..config.locks import UNLIMITED
 from ..store.admin import Entry
 
-_SHOWN = 10
+_MOST_DESCRIBED = 10
 
 
 def printable(text: object) -> str:
-    """Names come from arguments, and must not reach a terminal as control characters."""
+    """Escapes control characters. Lock names come from a task's arguments, and must not be able to
+    control a terminal.
+    """
     if (text := str(text)).isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def span(seconds: float | None) -> str:
+def duration(seconds: float | None) -> str:
     if seconds is None:
         return "-"
     if seconds < 120:
@@ -27,8 +29,11 @@ def span(seconds: float | None) -> str:
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{int(seconds % 60):02}s"
 
 
-def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    cells = [heads, *([printable("-" if cell is None else cell) for cell in row] for row in rows)]
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    cells = [
+        headings,
+        *([printable("-" if cell is None else cell) for cell in row] for row in rows),
+    ]
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
     padded = (
         "  ".join(cell + " " * (w - _width(cell)) for cell, w in zip(row, widths, strict=True))
@@ -38,6 +43,7 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def _width(text: str) -> int:
+    """How many columns of a terminal the text takes."""
     if text.isascii():
         return len(text)
     spacing = (c for c in text if not unicodedata.combining(c))
@@ -57,7 +63,7 @@ def limit(number: int | None) -> str:
 def grace(seconds: float) -> str:
     return (
         "Redis has forgotten its locks (a restart, flush or failover). For up to "
-        f"{span(seconds)} more, running holders restore theirs and no other is granted."
+        f"{duration(seconds)} more, running holders restore theirs and no other is granted."
     )
 
 
@@ -66,13 +72,13 @@ def pause(entry: Entry) -> str:
     ends = (
         "until `singleton resume`"
         if entry.lease_left is None
-        else f"for {span(entry.lease_left)} more"
+        else f"for {duration(entry.lease_left)} more"
     )
-    return f"{what} was paused {span(entry.age)} ago, and stays so {ends}."
+    return f"{what} was paused {duration(entry.age)} ago, and stays so {ends}."
 
 
 def awaited(entry: Entry) -> str:
-    """What it is in line for."""
+    """Says what a waiting entry is in line for."""
     if not entry.lock:
         return "its task to be resumed" if entry.cause == "pause" else "its turn at the job"
     return f"the {'paused ' if entry.cause == 'pause' else ''}lock {entry.lock!r}"
@@ -83,15 +89,15 @@ def unreadable(key: str) -> str:
 
 
 def describe(entry: Entry) -> list[str]:
-    """A sentence, and indented ones that add to it."""
-    name, left = who(entry), span(entry.lease_left)
+    """Returns one sentence on the entry's state, followed by indented lines of detail."""
+    name, left = who(entry), duration(entry.lease_left)
     where = f"on {entry.worker} (pid {entry.pid})"
     if entry.workflow:
-        lines = [f"{name} started {span(entry.age)} ago, and is held by its workflow."]
+        lines = [f"{name} started {duration(entry.age)} ago, and is held by its workflow."]
         lines.append(f"Its locks free when that ends, or by max_hold in {left}.")
     elif entry.state == "running":
-        lines = [f"{name} has been running for {span(entry.age)} {where}."]
-        beat = f"was {span(entry.last_heartbeat)} ago"
+        lines = [f"{name} has been running for {duration(entry.age)} {where}."]
+        beat = f"was {duration(entry.last_heartbeat)} ago"
         lines.append(
             f"It has missed a heartbeat (the last {beat}) and may be dead. "
             f"Its locks free in {left}."
@@ -103,7 +109,7 @@ def describe(entry: Entry) -> list[str]:
         if entry.cause in ("rate", "min_interval"):
             whose = "the lock's" if entry.lock else "the job's"
             lines.append(
-                f"It waits for {whose} {entry.cause}, and starts in about {span(entry.due_in)}."
+                f"It waits for {whose} {entry.cause}, and starts in about {duration(entry.due_in)}."
             )
     elif entry.state == "reserved":
         lines = [
@@ -122,8 +128,8 @@ def describe(entry: Entry) -> list[str]:
         lines = [f"{name} is queued, and its turn at the job is kept."]
     else:
         what = "waits to be retried" if entry.state == "retrying" else "is queued"
-        due = f", and is due in {span(entry.due_in)}" if entry.due_in else ""
-        lines = [f"{name} {what}. It was sent {span(entry.age)} ago{due}."]
+        due = f", and is due in {duration(entry.due_in)}" if entry.due_in else ""
+        lines = [f"{name} {what}. It was sent {duration(entry.age)} ago{due}."]
         if entry.overdue:
             lines.append("It is overdue: its queue has a backlog or no worker, or was purged,")
             lines.append("or a dead worker had fetched it. The next call sends a new message.")
@@ -136,11 +142,18 @@ def describe(entry: Entry) -> list[str]:
 
 
 def describe_all(entries: Sequence[Entry]) -> list[str]:
-    lines = [line for entry in entries[:_SHOWN] for line in describe(entry)]
-    return [*lines, f"And {len(entries) - _SHOWN} more."] if entries[_SHOWN:] else lines
+    lines = [line for entry in entries[:_MOST_DESCRIBED] for line in describe(entry)]
+    return (
+        [*lines, f"And {len(entries) - _MOST_DESCRIBED} more."]
+        if entries[_MOST_DESCRIBED:]
+        else lines
+    )
 
 
 def describe_lock(name: str, entries: Sequence[Entry], described: Sequence[Entry]) -> list[str]:
+    """Describes a lock and its holders. ``described`` are the jobs that the text has already
+    described, which are only named here.
+    """
     permits = [entry for entry in entries if entry.state != "waiting"]
     how = "has no holder"
     if permits:
@@ -152,8 +165,8 @@ def describe_lock(name: str, entries: Sequence[Entry], described: Sequence[Entry
     lines += describe_all([permit for permit in permits if permit._token not in known])
     if not described:  # The question was about the lock itself.
         lines += describe_all([entry for entry in entries if entry.state == "waiting"])
-    lead = f"The lock {name!r} {how}{waiting}{':' if permits else '.'}"
-    return [lead, *(f"  {line}" for line in lines)]
+    first_line = f"The lock {name!r} {how}{waiting}{':' if permits else '.'}"
+    return [first_line, *(f"  {line}" for line in lines)]
 
 
 def count(number: int, noun: str) -> str:

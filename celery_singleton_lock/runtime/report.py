@@ -1,4 +1,4 @@
-"""Tells the log, the signals and the current span what happened.
+"""Reports each event to the log, to this library's signals and to the current span.
 
 A lock's name can hold a task's arguments, so the log gets its template instead.
 """
@@ -19,11 +19,14 @@ Task = Any
 
 
 class Holder(Protocol):
+    """What this module reads of ``store.Holder``, which it cannot import: the store imports it."""
+
     task_id: str | None
     needs: Sequence[Any]
 
 
 def log(level: int, action: str, message: str, *args: object, **fields: object) -> None:
+    """Logs a record with ``action`` and ``fields`` as attributes, which users can filter on."""
     if logger.isEnabledFor(level):
         logger.log(level, message, *args, extra={"action": action, **fields})
 
@@ -31,7 +34,7 @@ def log(level: int, action: str, message: str, *args: object, **fields: object) 
 def about(
     level: int, action: str, task: Task, task_id: str | None, message: str, *args: object
 ) -> None:
-    """Logs a sentence whose subject is that job."""
+    """Logs ``message`` after the job's name, as in "tasks.sync[id] waits for its job"."""
     if logger.isEnabledFor(level):
         name = task.name if task else None
         who = f"{name}[{task_id or 'direct call'}]" if name else "hold()"
@@ -39,6 +42,7 @@ def about(
 
 
 def bug(error: BaseException) -> None:
+    """Logs an unexpected error of this library, which the caller has caught in order to go on."""
     message = "A step of celery-singleton-lock failed"
     logger.error(message, exc_info=error, extra={"action": "bug"})
 
@@ -66,13 +70,15 @@ def lost(task: Task, holder: Holder, held: float, reason: str) -> None:
     _send(signals.lock_lost, task, holder, held=held, reason=reason)
 
 
-def _awaited_need(holder: Holder, verdict: Any) -> Any:
+def _awaited_spec(holder: Holder, verdict: Any) -> Any:
+    """The permit that a ``Wait`` verdict is for. None if it is for no one lock, or for Redis."""
     return holder.needs[verdict.lock - 1] if verdict.lock and not verdict.is_for_redis else None
 
 
 def awaited(holder: Holder, verdict: Any) -> str:
-    """What a holder that was told to wait is waiting for. It is free of arguments."""
-    need = _awaited_need(holder, verdict)
+    """Says what a holder with a ``Wait`` verdict is waiting for, with none of its task's
+    arguments."""
+    need = _awaited_spec(holder, verdict)
     if verdict.cause == "paused":
         return f"the end of a pause of {need.label if need else 'its task'}"
     if verdict.cause == "rate":
@@ -81,7 +87,7 @@ def awaited(holder: Holder, verdict: Any) -> str:
 
 
 def waiting(task: Task, holder: Holder, verdict: Any) -> None:
-    need, what = _awaited_need(holder, verdict), awaited(holder, verdict)
+    need, what = _awaited_spec(holder, verdict), awaited(holder, verdict)
     about(logging.INFO, "waiting", task, holder.task_id, "waits for %s", what)
     signals.job_waiting.send(task, task_id=holder.task_id, lock=need and need.lock)
 
@@ -92,6 +98,9 @@ def dropped_copy(task: Task, task_id: str) -> None:
 
 
 def merged(task: Task, task_id: str | None, into: str | None, trace: str | None = None) -> None:
+    """Reports that a call has joined the run ``into``, or was replaced if that is None. ``task_id``
+    is None for a call that sent no message, and ``trace`` identifies the run's span.
+    """
     tracing.merged(into, trace)
     if logger.isEnabledFor(logging.INFO):
         who = f"{task.name}[{task_id}]" if task_id else f"A call to {task.name}"
@@ -103,6 +112,7 @@ def merged(task: Task, task_id: str | None, into: str | None, trace: str | None 
 
 
 def recovered(task: Task, task_id: str, worker: str, *, runs_again: bool) -> None:
+    """Reports that a message has come back after ``worker`` died in the middle of its run."""
     fate = "It runs again." if runs_again else "It fails with JobLost."
     message = "was cut off in mid-run on the worker %s. %s"
     about(logging.WARNING, "recovered", task, task_id, message, worker, fate)

@@ -1,7 +1,7 @@
-"""Tells the current OpenTelemetry span, if one is recording.
+"""Adds attributes and events to the current OpenTelemetry span, if one is recording.
 
 It starts no span: Celery's instrumentation or the program does. It also never imports
-OpenTelemetry, as a process that has not done so has no span.
+OpenTelemetry, because a process that has not imported it has no span.
 """
 
 from __future__ import annotations
@@ -10,7 +10,8 @@ import re
 import sys
 from typing import Any
 
-#: The property of a request in which the main process notes what it last waited for.
+#: The key, in a request's properties, under which the main process tells the pool what the message
+#: last waited for.
 WAITED_FOR = "singleton_waited_for"
 
 _API = "opentelemetry.trace"
@@ -18,7 +19,7 @@ _POSITION = re.compile(r"([0-9a-f]{32})-([0-9a-f]{16})")
 
 
 def span() -> Any:
-    """None unless it is recording."""
+    """The current span, or None if there is none that is recording."""
     if _API not in sys.modules:
         return None
     # Another thread may be halfway through the import.
@@ -28,7 +29,7 @@ def span() -> Any:
 
 
 def position() -> str | None:
-    """The span's trace id and its own, for another process to link to."""
+    """The current span as "<trace id>-<span id>", so that another process can link to it."""
     if not (current := span()):
         return None
     context = current.get_span_context()
@@ -36,7 +37,9 @@ def position() -> str | None:
 
 
 def acquired(task: Any, holder: Any, waited: float) -> None:
-    """A job's locks describe its span. Those of a block or a direct call are an event in it."""
+    """Records that a holder has its locks. A delivered job has a span of its own, which gets
+    attributes. A ``hold()`` block or a direct call is inside some other span, which gets an event.
+    """
     if not (current := span()):
         return
     facts = {"singleton.waited": waited, **_locks(holder)}
@@ -49,12 +52,17 @@ def acquired(task: Any, holder: Any, waited: float) -> None:
 
 
 def goes_back(what: str) -> None:
-    """The span is of an attempt that found a lock taken. The job's run will have another."""
+    """Marks the span of an attempt that found a lock taken, and returns to the main process to wait
+    for ``what``. The run will have a span of its own later.
+    """
     if current := span():
         current.set_attribute("singleton.waits_for", what)
 
 
 def merged(into: str | None, run_position: object) -> None:
+    """Records that a call was replaced, or has joined the run ``into``. In that case the span is
+    also linked to the run's, which ``run_position`` gives in the form of ``position()``.
+    """
     if not (current := span()):
         return
     if not into:
@@ -76,6 +84,8 @@ def lost(holder: Any, reason: str, at_ns: int) -> None:
 
 
 def _locks(holder: Any) -> dict[str, Any]:
-    """By their templates, as their names can hold a task's arguments."""
+    """The attribute that lists the holder's named locks. It has their templates, because their
+    names can hold a task's arguments.
+    """
     labels = [need.label for need in holder.needs if need.lock]
     return {"singleton.locks": labels} if labels else {}

@@ -27,7 +27,8 @@ from .fake_worker import FakeWorker
 
 __all__ = ["SingletonLocks", "singleton_locks"]
 
-#: The lease of a pretended holder, so that the clock can pass it in one step.
+#: The lease of a pretended holder. It is long so that ``advance()`` does not have to move the clock
+#: in small steps to renew it.
 _A_YEAR = 365 * 86400
 
 
@@ -82,6 +83,9 @@ class SingletonLocks:
     def _pretend(
         self, holder: Holder, verdict: Verdict, task: Any = None, let_go: Any = None
     ) -> Iterator[None]:
+        """Keeps the permits that ``verdict`` has granted for the block, or raises if it has not.
+        The last argument, if given, is called with the store in place of the plain release.
+        """
         if not isinstance(verdict, Granted):
             closed = verdict.lock - 1 if isinstance(verdict, Wait) else 0
             raise LockUnavailable(f"{holder.needs[closed].label} is already taken")

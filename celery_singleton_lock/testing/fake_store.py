@@ -1,4 +1,4 @@
-"""The real scripts, in fakeredis, on a clock that a test can stop and move."""
+"""A store that runs the real scripts in fakeredis, on a clock that a test can stop and move."""
 
 from __future__ import annotations
 
@@ -12,19 +12,22 @@ import fakeredis
 from ..config.settings import DEFAULT_TTL, Settings
 from ..store import Holder, Store, encoding, keys, scripts
 
-#: The epoch of a server that was first used long ago, and so grants locks at once. Under "sweep"
-#: no key has a TTL, so only the scripts' clock counts.
+#: The epoch of a server that was first used long ago, and so has no grace period. "sweep" makes the
+#: scripts set no TTLs, which fakeredis would expire by the real clock.
 _OLD_EPOCH = "1 fresh sweep "
 
 
 @cache
 def _on_our_clock(script: str) -> str:
+    """The script's text, changed to take the time from its arguments."""
     return scripts.text_of(script).replace("redis.call('TIME')", "{ARGV[3], ARGV[4]}")
 
 
 class _Connection(fakeredis.FakeRedisConnection):
     def send_command(self, *words: Any, **how: Any) -> None:
-        """redis-py would connect in a way after which fakeredis never reports a wake-up."""
+        """Connects first. Otherwise redis-py connects by a route after which fakeredis never
+        reports a wake-up as readable.
+        """
         self.connect()
         super().send_command(*words, **how)  # type: ignore[no-untyped-call]
 
@@ -41,6 +44,7 @@ class FakeStore(Store):
         super().__init__(Settings("redis://fakeredis", "", options, "{test}:1:", DEFAULT_TTL))
         self._client.hset(self.server.key(keys.EPOCH), "id", _OLD_EPOCH)
         self.pool.read_epoch()
+        #: The holders that ``running()`` and ``held()`` have made up.
         self.pretended: list[Holder] = []
 
     def run(
@@ -62,11 +66,12 @@ class FakeStore(Store):
         return self
 
     def check_epoch(self) -> None:
-        """It never forgets."""
+        """Does nothing, because this server never loses its data."""
 
     def usual_wait(self, holder: Holder) -> float:
-        """A test should not sit out a lease behind a holder that it has made up, or a clock that
-        it has stopped."""
+        """How long ``hold()`` or a direct call waits by default. It is 0 where waiting cannot help:
+        behind a pretended holder, or for a rate while the clock is stopped.
+        """
         if self.stopped_at and any(need.rate and need.lock for need in holder.needs):
             return 0
         taken = {record for other in self.pretended for record in other.records}

@@ -1,6 +1,6 @@
-"""Stands in for a broker and a worker: it keeps messages, and runs each when its turn has come.
+"""A broker and a worker in memory: it keeps messages, and runs each when its turn has come.
 
-Like a real worker, it has a message line up and listen for its wake-up, and then hands it to
+Like a real worker, it puts a message in line, listens for its wake-up, and then hands it to
 Celery's tracer. So the scripts alone decide what runs, and when.
 """
 
@@ -41,7 +41,7 @@ _HOSTNAME = "celery@test"
 @dataclass
 class _Queued:
     request: Request
-    #: When it asks for its locks next, in microseconds, unless it is woken before.
+    #: When the message next asks for its locks, in microseconds, unless a wake-up comes first.
     ask_at: float
     has_waited: bool = False
 
@@ -51,7 +51,7 @@ class FakeWorker:
         self._app, self._store = app, store
         self._name = waiter_name(_HOSTNAME)
         self._wakeups = store.wakeups(self._name)
-        #: By token, in the order of their calls.
+        #: The messages that are not over, by token, in the order of their calls.
         self._queued: dict[str, _Queued] = {}
         self._is_busy = False
         # The scripts count in milliseconds, so the clock stops on a whole one.
@@ -76,7 +76,9 @@ class FakeWorker:
             self._is_busy = False
 
     def _move_towards(self, moment: float) -> None:
-        """No further than the leases that the test holds will last."""
+        """Moves the clock towards ``moment``. It first renews the leases that the test itself
+        holds, as with ``hold()``, and moves by at most half of the shortest, so that none lapses.
+        """
         leases = [each for each in heartbeat.leases() if each.store is self._store]
         if leases:
             heartbeat.renew(self._store, leases)
@@ -107,10 +109,13 @@ class FakeWorker:
                     del self._queued[due[0]]
 
     def _deliver(self, queued: _Queued) -> bool:
-        """False if it has to wait."""
+        """Does for one message what a worker's main process and pool would. Returns True if the
+        message is over, and False if it has to wait.
+        """
         request = queued.request
         if delivery := _delivery_of(request):
-            if into := delivery.header.get("joined"):  # The caller found that out as it sent it.
+            # The caller learnt that the call had joined a run too late to stop this message.
+            if into := delivery.header.get("joined"):
                 _end_as_joined(request, into)
                 return True
             verdict = delivery.ask(ticket_ttl=LONGEST, reserve=True)
@@ -138,8 +143,12 @@ class FakeWorker:
         return True
 
     def _trace(self, request: Request) -> Any:
-        """Runs it, and gives Celery's account of anything but a success."""
-        for each in lease.entered():  # The job is a holder of its own, whatever the test holds.
+        """Runs the request in Celery's tracer. Returns its ``TraceInfo``, which is None for a
+        success.
+        """
+        # The job must not re-enter locks that the test holds. This runs in a copy of the test's
+        # context, so the test keeps them.
+        for each in lease.entered():
             lease.leave(each)
         tracer = build_tracer(request.name, request.task, hostname=_HOSTNAME, app=self._app)
         return tracer(request.id, request.args, request.kwargs, vars(context_of(request))).info
@@ -151,7 +160,7 @@ def _end_as_joined(request: Request, into: str) -> None:
 
 
 def _delivery_of(request: Request) -> Delivery | None:
-    """None for a message that goes to the pool without lining up."""
+    """Reads the request as the main process would. None if it goes to the pool without a ticket."""
     if not (isinstance(request.task, SingletonTask) and request.task.singleton_options.guarded):
         return None
     try:

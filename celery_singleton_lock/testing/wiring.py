@@ -1,4 +1,4 @@
-"""Cuts an app off from its broker, its result backend and the time of day."""
+"""Replaces an app's broker, result backend and clock with ones in memory, for a test."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from ..patches import app_doubles, internals
 
 
 class _Producer(Producer):
+    """Serializes a message as kombu would, and passes it to ``receive`` in place of a broker."""
+
     def __init__(self, connection: Connection, receive: Callable[[Message], None]) -> None:
         super().__init__(connection, auto_declare=False)
         self._receive = receive
@@ -39,7 +41,9 @@ class _Producer(Producer):
 def rewired(
     app: Celery, receive: Callable[[Message], None], now: Callable[[], float]
 ) -> Iterator[None]:
-    """Its messages go to ``receive``, and its results stay in memory."""
+    """For the block, the app's messages go to ``receive``, its results stay in memory, and its
+    clock is ``now``, in seconds since 1970.
+    """
     with ExitStack() as undo:
         undo.enter_context(internals.as_current(app))  # The current app sends a chord's callback.
         producer = _Producer(undo.enter_context(Connection("memory://")), receive)
