@@ -59,7 +59,7 @@ class Broker:
         #: The channel of every held message, which turns its ``ack()`` into the end of its hold.
         self._ack_receiver = AckReceiver(self._end_by_tag)
         #: Guards this object and its channel. A thread that needs both takes the mutex of
-        #: ``main/waiters.py`` first, so nothing that runs under this one may call into the line.
+        #: ``main/waiter_table.py`` first, so no code under this one may call into the line.
         self._mutex = threading.RLock()
         #: What other threads have asked for, and Celery's loop has yet to carry out.
         self._loop_calls: deque[Callable[[], None]] = deque()

@@ -1,3 +1,0 @@
-from .rabbitmq.moved import was_moved
-
-__all__ = ["was_moved"]
