@@ -12,10 +12,12 @@ from tests.support.clock import use_the_tests_clock
 
 _PACKAGE = "released_singleton_lock"
 
-#: What the released store calls the methods and the arguments that have other names here.
+#: What the released store calls the methods, arguments and outcomes that have other names here.
 _ITS_NAMES = {
     "block_copies": "mind",
+    "cannot_follow": "alone",
     "delete_markers": "forget",
+    "discarded": "void",
     "draw_ticket": "draw",
     "hold_for_workflow": "span",
     "is_result_shared": "is_lent",
@@ -23,6 +25,17 @@ _ITS_NAMES = {
     "mark_closing": "seal",
     "renew_tickets": "tend",
     "ticket_ttl": "patience",
+}
+#: The same for the fields of its data classes.
+_ITS_FIELDS = {
+    "may_deadlock": "crossed",
+    "needs_own_id": "pinned",
+    "overrides_policy": "overrides",
+    "permit_specs": "needs",
+    "requires": "wants",
+    "run_name": "gen",
+    "spanning_tokens": "hosts",
+    "stores_result": "stores",
 }
 _OUR_NAMES = {"Standing": "TicketRenewal"}
 
@@ -36,9 +49,12 @@ def released(name):
 
 
 def _converted(value, cls, **replaced):
-    """An object of ``cls`` with the fields that it has in common with ``value``."""
-    names = [field.name for field in dataclasses.fields(cls) if field.init]
-    return cls(**{name: getattr(value, name) for name in names if hasattr(value, name)} | replaced)
+    """An object of ``cls`` with the fields that it has in common with ``value``, under either
+    version's name for them."""
+    given = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    given = {_ITS_FIELDS.get(name, name): each for name, each in (given | replaced).items()}
+    names = {f.name: _ITS_FIELDS.get(f.name, f.name) for f in dataclasses.fields(cls) if f.init}
+    return cls(**{name: given[its_name] for name, its_name in names.items() if its_name in given})
 
 
 def _as_released(value):
@@ -47,14 +63,14 @@ def _as_released(value):
         policy = released("config.policies").named(value.policy.name)
         return _converted(value, store.Message, policy=policy)
     if isinstance(value, Holder):
-        need = released("config.locks").Need
-        needs = [need(each.name, each.limit, each.label, each.task) for each in value.needs]
-        return _converted(value, store.Holder, needs=needs)
+        its_class = vars(released("config.locks"))["Need"]
+        specs = [its_class(each.name, each.limit, each.label, each.task) for each in value.needs]
+        return _converted(value, store.Holder, permit_specs=specs)
     if isinstance(value, Restorable):
         return store.Restorable(value.epoch, value.fence, value.age, value.run)
     if type(value) in (list, tuple):
         return type(value)(map(_as_released, value))
-    return value
+    return _ITS_NAMES.get(value, value) if isinstance(value, str) else value
 
 
 class ReleasedStore:
@@ -77,8 +93,10 @@ class ReleasedStore:
         for ours, theirs in zip(args, given, strict=True):  # The store writes to its arguments.
             if isinstance(ours, Holder):
                 ours.ticket = theirs.ticket
-            elif isinstance(ours, Message) and (ours.gen, ours.rank) != (theirs.gen, theirs.rank):
-                ours.place(theirs.gen, theirs.rank)
+            elif isinstance(ours, Message):
+                after = _converted(theirs, Message)
+                if (ours.gen, ours.rank) != (after.gen, after.rank):
+                    ours.place(after.gen, after.rank)
         if dataclasses.is_dataclass(answer):
             name = type(answer).__name__
             return _converted(answer, getattr(verdicts, _OUR_NAMES.get(name, name)))
