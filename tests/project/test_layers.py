@@ -101,8 +101,6 @@ NOT_PATCHES = {
     "locking/lease_table.py": {"self._close.atexit": "weakref documents that it can be set"},
     "merging/publish.py": {"result.ignored": "the result is an instance of this library's class"},
 }
-#: Files whose patches have yet to be moved.
-TO_MOVE = ("runtime/", "testing/wiring.py")
 
 
 @pytest.fixture(scope="module")
@@ -123,7 +121,6 @@ def test_only_patches_use_the_private_names_of_other_libraries(finder, outside_p
     assert [
         f"{path}:{line} uses {name}"
         for path, text in outside_patches.items()
-        if not path.startswith(TO_MOVE)
         for line, name in finder.private_names(text)
     ] == []
 
@@ -132,9 +129,29 @@ def test_only_patches_assign_to_the_objects_of_other_libraries(finder, outside_p
     assert [
         f"{path}:{line} assigns to {target}"
         for path, text in outside_patches.items()
-        if not path.startswith(TO_MOVE)
         for line, target in finder.assignments(text)
         if target not in NOT_PATCHES.get(path, ())
+    ] == []
+
+
+def test_each_exception_to_that_rule_is_still_in_use(finder, outside_patches):
+    for path, targets in NOT_PATCHES.items():
+        assert {target for _, target in finder.assignments(outside_patches[path])} == set(targets)
+
+
+def test_each_patch_says_what_happens_without_it(sources):
+    docstrings = {
+        f"{path}: {node.name}": ast.get_docstring(node) or ""
+        for path, text in sources.items()
+        for node in ast.walk(ast.parse(text))
+        if any(
+            ast.unparse(each).startswith("patch(") for each in getattr(node, "decorator_list", ())
+        )
+    }
+
+    assert docstrings
+    assert [
+        name for name, text in docstrings.items() if not re.search(r"\n\n(If|With)", text)
     ] == []
 
 
