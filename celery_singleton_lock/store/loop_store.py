@@ -27,7 +27,10 @@ P = ParamSpec("P")
 
 #: The least and the most seconds for which the loop waits for a reply. In between, the limit
 #: follows how long replies have lately taken, so that a distant or busy server can still be used.
-_SHORTEST_WAIT, _LONGEST_WAIT = 0.1, 2.0
+_SHORTEST_WAIT, _LONGEST_WAIT = 0.25, 2.0
+#: Each quick reply shortens the limit by this factor. It falls slowly, because on a busy machine
+#: slow replies come now and then, and each that misses the limit costs a new connection.
+_DECAY = 0.99
 #: Seconds between the connector's checks for work, and between its tries to connect.
 _CHECK_EVERY, _CONNECT_EVERY = 0.05, 0.25
 #: The most seconds for which a starting worker waits for its connection, and a stopping worker
@@ -62,7 +65,7 @@ class _LoopPool(Pool):
             connection.reply_within = self._reply_within
             result = action(connection, *arguments)
             has_answered = True
-            self._set_reply_limit(max(2 * (monotonic() - started), self._reply_within / 2))
+            self._set_reply_limit(max(2 * (monotonic() - started), self._reply_within * _DECAY))
             return result
         except (redis.RedisError, OSError) as error:
             if isinstance(error, redis.TimeoutError):

@@ -1,9 +1,12 @@
 """While the locks' Redis is silent, a worker's ordinary tasks do not wait for it."""
 
+import itertools
+
 import pytest
 from celery import shared_task, signals
 
 from celery_singleton_lock import SingletonTask, hold
+from celery_singleton_lock.worker.main import line
 from harness import Proxy
 from tests.support import TIMEOUT, journal, wait_until
 from tests.support.lines import in_line
@@ -111,3 +114,27 @@ def test_a_worker_that_holds_no_messages_keeps_singletons_out_of_its_pool(
 
         link.heal()
         assert values([first, second]) == [0, 1]
+
+
+@signals.worker_init.connect
+def leave_no_time_for_slices(sender, **_):
+    if sender.app.conf.get("test_no_slices"):
+        line._SLICE = 0.0
+
+
+@pytest.mark.leaves_keys
+@pytest.mark.settings(test_no_slices=True)  # As on a worker that arrivals keep busy.
+def test_arrivals_cannot_outpace_the_jobs_that_an_outage_held_up(celery_setup, lock_server, link):
+    link.blackhole()
+    jobs = [in_line(celery_setup, print_page.delay("first"))]
+    jobs += [in_line(celery_setup, needs_no_line.delay(number)) for number in range(3)]
+    link.heal()
+
+    numbers = itertools.count(3)
+
+    def have_run():
+        needs_no_line.delay(next(numbers))
+        return all(job.ready() for job in jobs)
+
+    wait_until(have_run, interval=0.1)
+    assert values(jobs) == ["first", 0, 1, 2]

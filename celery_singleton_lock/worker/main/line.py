@@ -106,6 +106,8 @@ class Line:
                     report.waiting(request.task, delivery.holder, verdict)
                 request.has_waited = True
                 self._prepare_to_wait(waiter, request)
+            if self._is_catching_up:
+                self._catch_up()
             self._plan_slice()
         self.ready.submit()
         return True
@@ -203,14 +205,28 @@ class Line:
             if is_timer or not self._has_timer:
                 self._has_timer, until = False, monotonic() + _SLICE
                 while self._due and monotonic() < until and not self._is_redis_down():
-                    token, woken_at = self._due.pop()
-                    if waiter := self.waiters.waiting.get(token):
-                        threads.log_errors(partial(self._advance, waiter, woken_at))
+                    self._ask_next()
                 self._is_catching_up &= bool(self._due)
                 # Waiters that leave a line make Redis wake the next ones at once. The timer keeps
                 # those from starting another slice before Celery has had the loop.
                 self._plan_slice(even_if_none_due=self._backlog.flush(is_last=not self._due))
         self.ready.submit()
+
+    def _ask_next(self) -> None:
+        """Lets the due waiter with the lowest ticket number ask Redis."""
+        token, woken_at = self._due.pop()
+        if waiter := self.waiters.waiting.get(token):
+            threads.log_errors(partial(self._advance, waiter, woken_at))
+
+    def _catch_up(self) -> None:
+        """After an outage, each new waiter is due behind those that the outage held up. So two of
+        them ask for each that arrives. On a busy worker, the slices alone could fall behind the
+        arrivals for so long that a "wait" job lost its turn."""
+        for _ in range(2):
+            if self._due and not self._is_redis_down():
+                self._ask_next()
+        self._is_catching_up = bool(self._due)
+        self._backlog.flush(is_last=not self._due)
 
     def _plan_slice(self, even_if_none_due: bool = False) -> None:
         if (even_if_none_due or self._due) and not self._has_timer:
