@@ -9,6 +9,7 @@ from celery_singleton_lock import SingletonTask, hold
 from celery_singleton_lock.worker.main import line
 from harness import Proxy
 from tests.support import TIMEOUT, journal, wait_until
+from tests.support.leaks import library_keys
 from tests.support.lines import in_line
 from tests.support.stories import numbers_run, values, work
 
@@ -114,6 +115,7 @@ def test_a_worker_that_holds_no_messages_keeps_singletons_out_of_its_pool(
 
         link.heal()
         assert values([first, second]) == [0, 1]
+        wait_until(lambda: not library_keys(lock_server.client), "the releases to pass the link")
 
 
 @signals.worker_init.connect
