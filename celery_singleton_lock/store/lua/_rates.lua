@@ -96,7 +96,7 @@ local function rate_expiry(rate, lease)
 end
 
 -- Makes sure that the record's rate state (`pace`) exists and has each of the rates that a holder names, and
--- puts off their expiry. It also drops other rates that have expired or are too many. It counts no start.
+-- extends their expiry. It also drops other rates that have expired or are too many. It counts no start.
 -- _locks.lua calls it each time that a holder with rates asks for the lock.
 local function register_rates(record, rates, lease)
   local rate_state = record.state.pace
