@@ -7,7 +7,7 @@ import time
 
 from celery import Celery
 
-from celery_singleton_lock.config.locks import Need
+from celery_singleton_lock.config.locks import PermitSpec
 from celery_singleton_lock.ops import commands, words
 from celery_singleton_lock.store import Holder, store_of
 from celery_singleton_lock.store.verdicts import Granted
@@ -19,7 +19,7 @@ FILL = "for n = 1, ARGV[1] do redis.call('SET', 'foreign:' .. n, 'x') end"
 
 def take_locks(app: Celery, count: int, ttl: float) -> None:
     def take(n: int) -> bool:
-        verdict = store_of(app).acquire(Holder(f"token{n}", [Need(f"{ttl}:{n}")], ttl))
+        verdict = store_of(app).acquire(Holder(f"token{n}", [PermitSpec(f"{ttl}:{n}")], ttl))
         return isinstance(verdict, Granted)
 
     wait_until(lambda: take(0), "a new server's first grant")

@@ -104,7 +104,7 @@ PLANTS = {
     ),
     "acknowledged-early": Plant(
         "lost_call",
-        python("Broker.set_aside", "return self.acknowledge(message)"),
+        python("Broker.free_prefetch_slot", "return self.acknowledge(message)"),
         ("wait",),
         ("kill_worker",),
         seconds=8,
@@ -139,7 +139,7 @@ PLANTS = {
     "keys-never-expire": Plant("left_behind", lua("keep_until", "return"), ("latest", "join")),
     "worker-exits": Plant(
         "crash",
-        python("Broker.set_aside", f"{_ONE_IN_FIVE} and __import__('os')._exit(3)"),
+        python("Broker.free_prefetch_slot", f"{_ONE_IN_FIVE} and __import__('os')._exit(3)"),
         ("wait",),
     ),
     "default-address": Plant(

@@ -33,18 +33,18 @@ class Rate(NamedTuple):
 
     #: Seconds between two starts. With 0 the holder is exempt from the rate, and goes ahead of the
     #: waiters that the rate holds back.
-    gap: float
+    interval: float
     #: How many may start at once after a quiet time.
     burst: int = 1
     #: By how many seconds a start may be late without delaying the next one.
-    slack: float = 0
+    forgiven_lateness: float = 0
 
     @classmethod
-    def of(cls, gap: float, burst: int) -> Rate:
+    def of(cls, interval: float, burst: int) -> Rate:
         """The rate of a named lock, which forgives a little lateness. ``min_interval`` forgives
         none.
         """
-        return cls(gap, burst, min(gap / 2, _MOST_FORGIVEN_LATENESS))
+        return cls(interval, burst, min(interval / 2, _MOST_FORGIVEN_LATENESS))
 
 
 @dataclass(frozen=True, init=False)
@@ -99,14 +99,14 @@ def _count(name: str, value: object) -> int:
 
 
 def _rate(rate: object, burst: object) -> Rate:
-    gap = rates.seconds_between_starts(rate)
+    interval = rates.seconds_between_starts(rate)
     at_once = _count("burst", 1 if burst is None else burst)
-    if at_once * gap > values.LONGEST:
+    if at_once * interval > values.LONGEST:
         raise ConfigurationError(f"burst={at_once} is more than rate={rate!r} allows in ten years")
-    return Rate.of(gap, at_once)
+    return Rate.of(interval, at_once)
 
 
-def interval(policy: Policy, min_interval: float, *, exempt: bool) -> Rate | None:
+def min_interval_rate(policy: Policy, min_interval: float, *, exempt: bool) -> Rate | None:
     """Expresses ``min_interval`` as a rate on the job's own record.
 
     Returns None under "join" and "raise", where calls within the interval are merged into the last
@@ -118,7 +118,7 @@ def interval(policy: Policy, min_interval: float, *, exempt: bool) -> Rate | Non
     return Rate(0 if exempt else min_interval)
 
 
-class Need(NamedTuple):
+class PermitSpec(NamedTuple):
     """Describes one permit that a holder asks for, in a named lock or in a job."""
 
     #: The lock's name, or the job's identity.
@@ -132,7 +132,7 @@ class Need(NamedTuple):
     rate: Rate | None = None
     other_rates: tuple[Rate, ...] = ()
 
-    def with_rates(self, named: Iterable[Rate]) -> Need:
+    def with_rates(self, named: Iterable[Rate]) -> PermitSpec:
         slowest, *others = sorted(set(named), reverse=True)
         return self._replace(rate=slowest, other_rates=tuple(others))
 
@@ -207,7 +207,9 @@ def _fill(template: str, arguments: Mapping[str, Any]) -> str:
     return name
 
 
-def needs(locks: Sequence[Lock], arguments: Mapping[str, Any] | None = None) -> list[Need]:
+def permit_specs(
+    locks: Sequence[Lock], arguments: Mapping[str, Any] | None = None
+) -> list[PermitSpec]:
     """Returns the permits to take, in the order in which a holder lines up for them.
 
     ``arguments`` fill the templates. Without them, the names are taken literally.
@@ -226,16 +228,16 @@ def needs(locks: Sequence[Lock], arguments: Mapping[str, Any] | None = None) -> 
         ranked.append((lock.limit, not lock.rate, name == lock.name, name, label))
         if lock.rate:
             rates_of.setdefault(name, []).append(lock.rate)
-    unique: dict[str, Need] = {}
+    unique: dict[str, PermitSpec] = {}
     for limit, _, _, name, label in sorted(ranked):
-        unique.setdefault(name, Need(name, limit, label))
+        unique.setdefault(name, PermitSpec(name, limit, label))
     for name, named_rates in rates_of.items():
         unique[name] = unique[name].with_rates(named_rates)
     return list(unique.values())
 
 
-def named(names: tuple[str | Lock, ...]) -> list[Need]:
+def named(names: tuple[str | Lock, ...]) -> list[PermitSpec]:
     """The permits for locks whose names are literal, as in ``hold()``."""
     if not names or any(isinstance(name, (int, float)) for name in names):
         raise ConfigurationError('name the locks by strings, as in hold("account:7", wait=10)')
-    return needs(declared(names[0] if len(names) == 1 else names))
+    return permit_specs(declared(names[0] if len(names) == 1 else names))

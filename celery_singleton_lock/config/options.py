@@ -30,7 +30,7 @@ class Job(NamedTuple):
     """The identity and the named locks of one call. Under ``"allow"`` there is no identity."""
 
     identity: str | None
-    locks: Sequence[locks.Need]
+    locks: Sequence[locks.PermitSpec]
     #: Whether the call fits the task's signature.
     fits: bool = True
 
@@ -66,9 +66,9 @@ class Options:
         self.guarded = self.policy.excludes or bool(named)
         #: Whether a worker puts the task's messages in line as soon as they arrive, before they get
         #: a pool slot.
-        self.lines_up = self.policy.keeps_order or bool(named)
+        self.takes_ticket_on_arrival = self.policy.keeps_order or bool(named)
         #: Whether working out an identity runs the user's code.
-        self.asks_user = callable(unique_on)
+        self.has_identity_function = callable(unique_on)
 
         self.min_interval = values.seconds("min_interval", task.min_interval or 0)
         self._require("min_interval", self.min_interval or None, "excludes")
@@ -152,7 +152,7 @@ class Options:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         identity: str | None = None,
-        named: Sequence[locks.Need] | None = None,
+        named: Sequence[locks.PermitSpec] | None = None,
     ) -> Job:
         """Returns the job of a message that a worker has received.
 
@@ -166,7 +166,7 @@ class Options:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         serializer: str | None = None,
-        named: Sequence[locks.Need] | None = None,
+        named: Sequence[locks.PermitSpec] | None = None,
     ) -> Job:
         """Returns the job of a call, on the caller's side. The arguments that matter are first
         passed through the serializer, so that the caller gets the same job as the worker will.
@@ -181,21 +181,26 @@ class Options:
         return self._job(arguments, None, named)
 
     def _job(
-        self, arguments: dict[str, Any], identity: str | None, named: Sequence[locks.Need] | None
+        self,
+        arguments: dict[str, Any],
+        identity: str | None,
+        named: Sequence[locks.PermitSpec] | None,
     ) -> Job:
         identity = (identity or self.identity.of(arguments)) if self.policy.excludes else None
         if not self.locks_function:
-            named = locks.needs(self.locks, arguments) if self.locks else ()
+            named = locks.permit_specs(self.locks, arguments) if self.locks else ()
         elif named is None:
             named = self._ask_for_locks(self.locks_function, arguments)
         return Job(identity, named, RAW not in arguments)
 
-    def _ask_for_locks(self, function: Function, arguments: dict[str, Any]) -> list[locks.Need]:
+    def _ask_for_locks(
+        self, function: Function, arguments: dict[str, Any]
+    ) -> list[locks.PermitSpec]:
         found = function(arguments)
         if isinstance(found, Iterator):
             found = list(islice(found, locks.MAX_LOCKS + 1))
         try:
-            return locks.needs(locks.declared(() if found is None else found))
+            return locks.permit_specs(locks.declared(() if found is None else found))
         except ConfigurationError as error:
             raise ConfigurationError(
                 f"{self.name}: in what the locks function gave, {error}"

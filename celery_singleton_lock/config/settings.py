@@ -40,7 +40,7 @@ class Settings:
     #: The part of ``options`` that ``singleton_lock_options`` gave.
     own_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
-    def beat_every(self, ttl: float) -> float:
+    def heartbeat_interval(self, ttl: float) -> float:
         """Seconds between renewals of a lease of ``ttl`` seconds: a third of it.
 
         A lease that is longer than the app's is renewed as often as the app's. After Redis has lost
@@ -49,7 +49,7 @@ class Settings:
         return min(ttl, self.ttl) / 3
 
     @cached_property
-    def memory(self) -> float:
+    def marker_ttl(self) -> float:
         """Seconds for which a marker is kept: until any copy of its message must have arrived."""
         return max(self.visibility, DEFAULT_VISIBILITY) + _REDELIVERY_MARGIN
 

@@ -45,7 +45,7 @@ class Renewable(Protocol):
     started: float
     renew_at: float
     give_up_at: float
-    let_go: Release | None
+    release_call: Release | None
 
     def is_due(self, now: float) -> bool: ...
     def restorable(self) -> Restorable | None: ...
@@ -68,10 +68,10 @@ def renew(store: Store, leases: Sequence[Renewable]) -> None:
         elif lease.holder.token in lost:
             lease.lose("the lease has lapsed, or was released by force")
         else:
-            if lease.let_go and lease.epoch != epoch:
+            if lease.release_call and lease.epoch != epoch:
                 # The holder released the lease while this request was on its way. In a new epoch
                 # the request restores missing permits, so they must be released once more.
-                retry_later(lease.store, lease.let_go)
+                retry_later(lease.store, lease.release_call)
             lease.renewed(asked_at, epoch)
 
 
@@ -166,10 +166,10 @@ def start() -> None:
     _heartbeat().start()
 
 
-def show_in(table: LeaseWriter) -> None:
+def use_table(table: LeaseWriter) -> None:
     """A prefork child calls this as it starts, to list its leases in that table for its parent."""
     _heartbeat().table = table
-    show()
+    update_table()
 
 
 def add(lease: Renewable) -> None:
@@ -188,13 +188,13 @@ def leases() -> list[Renewable]:
 def drop(token: str) -> bool:
     """Stops renewing the token's lease. If several threads call this, only one gets True.
 
-    A prefork parent still sees the lease until ``show``. So if the child is killed before it has
-    released the lease, the parent does.
+    A prefork parent still sees the lease until ``update_table``. So if the child is killed before
+    it has released the lease, the parent does.
     """
     return _heartbeat().leases.pop(token, None) is not None
 
 
-def show() -> None:
+def update_table() -> None:
     """In a prefork child, takes the leases that were dropped out of its parent's table."""
     _heartbeat().update_table()
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from celery import current_task, signals
 
 from ..config import locks, values
-from ..config.locks import UNLIMITED, Lock, Need
+from ..config.locks import UNLIMITED, Lock, PermitSpec
 from ..errors import ConfigurationError, LockUnavailable
 from ..patches import internals
 from ..patches.receivers import connect_first
@@ -53,8 +53,8 @@ class hold:  # noqa: N801 - it reads as a function, like contextlib.suppress
         ttl: float | timedelta | None = None,
         app: Celery | None = None,
     ) -> None:
-        self._needs = locks.named(names)
-        if not self._needs:
+        self._permit_specs = locks.named(names)
+        if not self._permit_specs:
             raise ConfigurationError('the list is empty: name a lock, as in hold("account:7")')
         self._wait = None if wait is None else values.seconds("wait", wait)
         self._ttl = None if ttl is None else values.seconds("ttl", ttl, values.SHORTEST_LEASE)
@@ -82,7 +82,7 @@ class hold:  # noqa: N801 - it reads as a function, like contextlib.suppress
     def _begin(self, owner: Owner) -> Lease | LockRequest:
         if not (store := locking_store(self._app or internals.current_app())):
             return Lease(owner=owner)
-        holder = Holder(random_name(), self._needs, self._ttl or store.settings.ttl)
+        holder = Holder(random_name(), self._permit_specs, self._ttl or store.settings.ttl)
         return _begin(store, holder, owner, self._wait)
 
     def _enter(self, taken: Lease) -> Lease:
@@ -120,11 +120,16 @@ def call_directly(
     job = options.job_of_call(args, kwargs) if options.guarded else None
     if not (job and (store := locking_store(task.app))):
         return interrupt.call(Lease(), body, interrupts=False)
-    rate = locks.interval(options.policy, options.min_interval, exempt=True)
-    needs = [Need(job.identity, task=options.name, rate=rate)] if job.identity else []
+    rate = locks.min_interval_rate(options.policy, options.min_interval, exempt=True)
+    permit_specs = [PermitSpec(job.identity, task=options.name, rate=rate)] if job.identity else []
     task_id = str(task.request.id) if task.request.is_eager else None
     holder = Holder(
-        random_name(), [*needs, *job.locks], options.ttl, options.name, task_id, options.max_hold
+        random_name(),
+        [*permit_specs, *job.locks],
+        options.ttl,
+        options.name,
+        task_id,
+        options.max_hold,
     )
     if if_taken:
         try:
@@ -169,44 +174,44 @@ def _begin(
     ``LockUnavailable`` if the owner would have to wait for a lock that it holds itself.
     """
     held, within, new = lease.already_held(owner), list[Lease](), []
-    needs = list(holder.needs)
-    while needs:
-        need = needs.pop(0)
-        had, outer = held.get((need.task, need.name), (None, None))
+    permit_specs = list(holder.permit_specs)
+    while permit_specs:
+        spec = permit_specs.pop(0)
+        had, outer = held.get((spec.task, spec.name), (None, None))
         if not (had and outer) or (
-            need.rate and need.lock and need.limit == had.limit == UNLIMITED
+            spec.rate and spec.lock and spec.limit == had.limit == UNLIMITED
         ):
-            new.append(need)  # A lock with only a rate is not re-entered: each entry is a start.
-        elif need.rate and need.lock:
+            new.append(spec)  # A lock with only a rate is not re-entered: each entry is a start.
+        elif spec.rate and spec.lock:
             raise LockUnavailable(
-                f"this holder already has {need.label}, so it cannot wait for another start there: "
+                f"this holder already has {spec.label}, so it cannot wait for another start there: "
                 "give the rate a lock of its own, without a limit"
             )
-        elif need.limit < had.limit and not need.task:
+        elif spec.limit < had.limit and not spec.task:
             raise LockUnavailable(
-                f"this holder already shares {need.label} with others, so it would wait for "
+                f"this holder already shares {spec.label} with others, so it would wait for "
                 "itself: take it with the smaller limit from the start"
             )
         else:
             outer.verify(may_block=not owner.awaits)
             within.append(outer)
             if owner.awaits and not outer.owner.coroutine:
-                needs.insert(0, _lock_among_coroutines(need, had, outer))
+                permit_specs.insert(0, _lock_among_coroutines(spec, had, outer))
     if not new:
         return Lease(max(outer.fence for outer in within), task, within, owner)
     if current_task:
         _release_leftovers_after_each_task()
     return LockRequest(
-        store, replace(holder, needs=new) if within else holder, owner, wait, task, within
+        store, replace(holder, permit_specs=new) if within else holder, owner, wait, task, within
     )
 
 
-def _lock_among_coroutines(need: Need, had: Need, outer: Grant) -> Need:
+def _lock_among_coroutines(spec: PermitSpec, had: PermitSpec, outer: Grant) -> PermitSpec:
     """An extra lock for coroutines that re-enter a lock which their thread took outside the event
     loop. They all share the thread's one permit, so without this they would not exclude each other.
     """
-    limit = need.limit if had.limit == 1 or need.limit == UNLIMITED else 1
-    return Need(f"{need.name} within {outer.holder.token}", limit, need.label)
+    limit = spec.limit if had.limit == 1 or spec.limit == UNLIMITED else 1
+    return PermitSpec(f"{spec.name} within {outer.holder.token}", limit, spec.label)
 
 
 def _leave_and_release(taken: Lease) -> None:

@@ -24,7 +24,7 @@ from .release_retries import Release
 if TYPE_CHECKING:
     from celery import Task
 
-    from ..config.locks import Need
+    from ..config.locks import PermitSpec
 
 #: A holder gives up once this fraction of its lease has passed without a renewal. Its body then has
 #: the rest of the lease to stop, before Redis can grant the locks to anyone else.
@@ -146,14 +146,16 @@ def held_by_this_thread(record: str) -> bool:
     return any(record in each.holder.records for each in grants() if is_mine(each))
 
 
-def already_held(owner: Owner) -> dict[tuple[str | None, str], tuple[Need, Grant]]:
+def already_held(owner: Owner) -> dict[tuple[str | None, str], tuple[PermitSpec, Grant]]:
     """The locks that the owner may re-enter, keyed by their task and name, each with its lease.
 
     Being in the context is not enough, since a context can be copied to another thread or
     coroutine, and a copy can outlive the release.
     """
     own = [each for each in _entered.get() if isinstance(each, Grant) and owner.may_reenter(each)]
-    return {(n.task, n.name): (n, g) for g in own if not g.let_go for n in g.holder.needs}
+    return {
+        (n.task, n.name): (n, g) for g in own if not g.release_call for n in g.holder.permit_specs
+    }
 
 
 class Grant(Lease):
@@ -166,7 +168,7 @@ class Grant(Lease):
     #: Whether a body that loses its locks is interrupted.
     interrupts = True
     #: The call that freed its permits, once it has been released. The heartbeat may repeat it.
-    let_go: Release | None = None
+    release_call: Release | None = None
     #: Starts interrupting the body. Set only while the body runs and has not been interrupted yet.
     interrupt: Callable[[], None] | None = None
     #: Why and when (in nanoseconds) it was lost, until ``trace_loss`` adds that to the trace.
@@ -203,13 +205,13 @@ class Grant(Lease):
         """Sets when to renew next, and when to give up if that fails. Both count from when the
         request was sent, so the holder never thinks that its lease lasts longer than Redis does."""
         self.epoch = self._last_seen_epoch = epoch
-        self.renew_at = asked_at + self.store.settings.beat_every(self.holder.ttl)
+        self.renew_at = asked_at + self.store.settings.heartbeat_interval(self.holder.ttl)
         self.give_up_at = asked_at + self.holder.ttl * _GIVE_UP_AFTER
 
     def is_due(self, now: float) -> bool:
         """Whether to renew now: at ``renew_at``, and once as soon as the process has seen a new
         epoch, since the permits must be restored within the grace period."""
-        before, self._last_seen_epoch = self._last_seen_epoch, self.store.server.born
+        before, self._last_seen_epoch = self._last_seen_epoch, self.store.server.epoch_id
         return now >= self.renew_at or before != self._last_seen_epoch
 
     def restorable(self) -> Restorable | None:
@@ -268,25 +270,25 @@ class Grant(Lease):
             self._loss = None
             tracing.lost(self.holder, *loss)
 
-    def release(self, let_go: Release | None = None) -> None:
-        """Ends the lease and frees its permits. A job passes as ``let_go`` the call that ends its
-        run in Redis, which frees the permits too."""
+    def release(self, release_call: Release | None = None) -> None:
+        """Ends the lease and frees its permits. A job passes as ``release_call`` the call that ends
+        its run in Redis, which frees the permits too."""
         self.ended = self.ended or "the lock was released"
-        self.let_go = let_go or partial(Store.release, holder=self.holder)
-        release(self.store, self.let_go, self.holder.token)
+        self.release_call = release_call or partial(Store.release, holder=self.holder)
+        release(self.store, self.release_call, self.holder.token)
         self.trace_loss()
         report.released(self._task, self.holder, monotonic() - self.started)
 
 
-def release(store: Store, let_go: Release, token: str = "") -> None:
-    """Stops renewing the token's lease, if it has one, and calls ``let_go`` with the store. If that
-    fails, the heartbeat's thread repeats it until Redis answers."""
+def release(store: Store, release_call: Release, token: str = "") -> None:
+    """Stops renewing the token's lease, if it has one, and calls ``release_call`` with the store.
+    If that fails, the heartbeat's thread repeats it until Redis answers."""
     try:
         heartbeat.drop(token)
-        let_go(store)
+        release_call(store)
     except BaseException as error:  # Also a soft time limit, which can be raised on any line.
         heartbeat.drop(token)  # The exception may have come before the first `drop`.
-        heartbeat.retry_later(store, let_go)
+        heartbeat.retry_later(store, release_call)
         if not isinstance(error, Unavailable):
             raise
-    heartbeat.show()
+    heartbeat.update_table()

@@ -18,7 +18,7 @@ from ..errors import LockUnavailable
 from ..runtime import report
 from ..store import Holder, Store, Unavailable, keys
 from ..store.verdicts import Granted, Wait
-from . import guests, lease
+from . import lease, workflow_steps
 from .lease import Grant, Lease, Owner
 
 if TYPE_CHECKING:
@@ -55,7 +55,9 @@ class LockRequest:
     ) -> None:
         """``within`` are the owner's leases that already cover the rest of its locks."""
         if current_task:
-            holder = guests.as_guest(holder, guests.hosts_of(current_task.request))
+            holder = workflow_steps.as_workflow_step(
+                holder, workflow_steps.spanning_jobs_of(current_task.request)
+            )
         self.store, self.holder, self._task = store, holder, task
         self.token, self.keeps = holder.token, tuple(holder.records)
         self._wait = store.usual_wait(holder) if wait is None else wait
@@ -113,7 +115,7 @@ class LockRequest:
         Redis breaks only when it is asked: the request is nested, or it and another ticket may each
         have a permit reserved that the other waits for.
         """
-        return not self.verdict or self._is_nested or self.verdict.crossed
+        return not self.verdict or self._is_nested or self.verdict.may_deadlock
 
     def withdraw(self) -> None:
         """Gives up its ticket, and any permit that Redis has reserved or granted for it."""
@@ -140,11 +142,14 @@ class LockRequest:
 
     def _reason(self, verdict: Wait) -> str:
         """Puts the verdict into words. It also ends the wait if that could never succeed."""
-        need, record = self.holder.needs[verdict.lock - 1], self.holder.records[verdict.lock - 1]
-        if self._blocks_event_loop and need.limit == 1 and lease.held_by_this_thread(record):
+        spec, record = (
+            self.holder.permit_specs[verdict.lock - 1],
+            self.holder.records[verdict.lock - 1],
+        )
+        if self._blocks_event_loop and spec.limit == 1 and lease.held_by_this_thread(record):
             self._deadline = self._started
             return (
-                f"another coroutine has {need.label}, and waiting would block it. "
+                f"another coroutine has {spec.label}, and waiting would block it. "
                 "Write `async with hold(...)`"
             )
         if verdict.cause == "forgot":
@@ -152,7 +157,7 @@ class LockRequest:
         if verdict.cause == "fresh":
             return "Redis was empty a moment ago, and grants no lock yet"
         if verdict.cause == "paused":
-            return f"{need.label if verdict.lock else 'its task'} is paused"
+            return f"{spec.label if verdict.lock else 'its task'} is paused"
         if verdict.cause == "rate":
-            return f"the rate of {need.label} allows no start yet"
-        return f"{need.label} is taken"
+            return f"the rate of {spec.label} allows no start yet"
+        return f"{spec.label} is taken"

@@ -30,7 +30,7 @@ class ReleaseRetries:
 
     def add(self, store: Store, release: Release) -> None:
         """It is tried until Redis confirms it, or would have forgotten the job anyway."""
-        self.pending.append((store, monotonic() + store.settings.memory, release))
+        self.pending.append((store, monotonic() + store.settings.marker_ttl, release))
 
     def send(self, own_store: Callable[[Store], Store], seconds: float) -> None:
         """Tries each release once, but starts no new try after ``seconds``, as leases may be due.

@@ -86,7 +86,7 @@ class TicketRenewer(Generic[T]):
         self._awaited, self._kept = Counter[str](), Counter[str]()
         #: The tokens for which the last renewal found a reserved permit that nobody would take.
         self._unclaimed: list[str] = []
-        self._epoch = store.server.born
+        self._epoch = store.server.epoch_id
         self._tried_at = self._renewed_at = self._kept_renewed_at = monotonic()
         #: What renewals have found, oldest first. The renewer's owner takes it from here.
         self.news: deque[News] = deque()
@@ -168,7 +168,7 @@ class TicketRenewer(Generic[T]):
                 self._send_renewal()
             else:  # With no tickets, a pause or a new epoch is no reason for news later.
                 self._renewed_at = self._kept_renewed_at = monotonic()
-                self._epoch = self._store.server.born
+                self._epoch = self._store.server.epoch_id
             self.redis_down = False
         except Unavailable:
             self.redis_down = True

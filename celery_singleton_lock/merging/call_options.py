@@ -14,7 +14,7 @@ from ..store import Message, random_name
 from . import header
 from .header import Header, text_of
 from .parent import running_job
-from .wants import shares_results, stores_results, wants_of
+from .requirements import requirement_of, shares_results, stores_results
 
 if TYPE_CHECKING:
     from celery import Task
@@ -58,7 +58,9 @@ def message_of(
     """
     message = Message(own.name, policy, own.ttl, random_name(), identity=identity)
     message.parent = running_job()
-    message.stores = not options.get("ignore_result", task.ignore_result) and stores_results(task)
+    message.stores_result = not options.get("ignore_result", task.ignore_result) and stores_results(
+        task
+    )
     if (expires := options.get("expires", task.expires)) is not None:
         message.expires = seconds_until(expires)
     in_workflow = any(map(options.get, _WORKFLOW_OPTIONS))
@@ -69,9 +71,9 @@ def message_of(
     has_successor = in_workflow or bool(options.get("link_error"))
     # Beat never reads a result. Its call still counts as observed if the result is stored, because
     # another call may join it and read that.
-    message.wants = wants_of(
-        is_read=message.stores and not is_tick(options),
-        is_observed=has_successor or (message.stores and shares_results(task)),
+    message.requires = requirement_of(
+        is_read=message.stores_result and not is_tick(options),
+        is_observed=has_successor or (message.stores_result and shares_results(task)),
     )
     return message
 
@@ -94,7 +96,7 @@ def _read(message: Message, options: Mapping[str, Any], in_workflow: bool) -> No
     # gets DuplicateTask needs no message all the same, because its errback would never be called.
     would_be_refused = message.policy.refuses and not is_tick(options)
     keeps_errback = options.get("link_error") and not would_be_refused
-    message.pinned = bool(message.id or message.is_step or keeps_errback)
+    message.needs_own_id = bool(message.id or message.is_step or keeps_errback)
 
 
 def seconds_until(when: float | datetime | str) -> float:

@@ -9,7 +9,7 @@ from typing import Any, TypedDict, cast
 from kombu.utils.encoding import bytes_to_str
 
 from ..config.headers import HEADER
-from ..config.locks import MAX_LOCKS, Need, Rate
+from ..config.locks import MAX_LOCKS, PermitSpec, Rate
 from ..config.policies import POLICIES
 from ..store import Message
 
@@ -122,34 +122,34 @@ def read(request: Any, task_id: str) -> Header:
     return cast("Header", header) if text_of(header.get("id")) == task_id else {}
 
 
-def locks_in(header: Header) -> list[Need] | None:
+def locks_in(header: Header) -> list[PermitSpec] | None:
     """The permits that the header's ``locks`` field lists. None if it has no such field."""
     if "locks" not in header:
         return None
     return [_spec_of(fields, number) for number, fields in enumerate(header["locks"], 1)]
 
 
-def _spec_of(fields: dict[str, Any], number: int) -> Need:
-    need = Need(fields["name"], fields.get("limit", 1), f"its lock number {number}")
+def _spec_of(fields: dict[str, Any], number: int) -> PermitSpec:
+    spec = PermitSpec(fields["name"], fields.get("limit", 1), f"its lock number {number}")
     suffixes = [name.removeprefix("gap") for name in fields if _IS_INTERVAL_FIELD(name)]
     rates = [Rate.of(fields[f"gap{n}"], int(fields.get(f"burst{n}", 1))) for n in suffixes]
-    return need.with_rates(rates) if rates else need
+    return spec.with_rates(rates) if rates else spec
 
 
-def _fields_of(need: Need) -> dict[str, Any]:
+def _fields_of(spec: PermitSpec) -> dict[str, Any]:
     """One lock as the header stores it. "gap" is a rate's interval, in seconds.
 
     Further rates are "gap2", "burst2" and so on, and not a list, because a worker of 0.2.0 refuses
     a field that is not a number.
     """
-    fields = {"name": need.name, "limit": need.limit}
-    for number, rate in enumerate(need.rates, 1):
+    fields = {"name": spec.name, "limit": spec.limit}
+    for number, rate in enumerate(spec.rates, 1):
         suffix = number if number > 1 else ""
-        fields |= {f"gap{suffix}": rate.gap, f"burst{suffix}": rate.burst}
+        fields |= {f"gap{suffix}": rate.interval, f"burst{suffix}": rate.burst}
     return fields
 
 
-def write(message: Message, named: Sequence[Need] | None = None, **more: Any) -> Header:
+def write(message: Message, named: Sequence[PermitSpec] | None = None, **more: Any) -> Header:
     """Builds the header for a message. ``named`` is what a ``locks`` function returned, and
     ``more`` are further fields. A field with a false value is left out.
     """
@@ -158,9 +158,9 @@ def write(message: Message, named: Sequence[Need] | None = None, **more: Any) ->
         "id": message.id,
         "call": message.call,
         "job": message.identity and message.job,
-        "gen": message.gen,
+        "gen": message.run_name,
         "rank": message.rank,
-        "watched": message.wants is not None,
+        "watched": message.requires is not None,
         "firm": message.is_step,
         **more,
     }

@@ -43,7 +43,7 @@ def _is_from(packages: Collection[str], function: Any) -> bool:
     return True
 
 
-def may_come(apply_async: Callable[..., Any], app: Any) -> bool:
+def may_be_added(apply_async: Callable[..., Any], app: Any) -> bool:
     """Whether any code that might add a counted header stands between here and the broker.
 
     ``apply_async`` is that of the task's next class after ``SingletonTask``.
@@ -73,7 +73,7 @@ def _run_inspector(headers: dict[str, Any] | None = None, body: Any = None, **_:
 
 
 @contextmanager
-def last_look(call: str, inspector: Inspector) -> Iterator[None]:
+def inspecting_final_message(call: str, inspector: Inspector) -> Iterator[None]:
     """Calls ``inspector`` when the block publishes the message of ``call``, after all other code
     has changed that message."""
     receivers.connect_last(signals.before_task_publish, _run_inspector)

@@ -17,7 +17,9 @@ def running_job() -> str | None:
         if isinstance(each, Grant) and each.run:
             return each.holder.task_id
     return (
-        _in_main_thread.holder.task_id if _in_main_thread and not _in_main_thread.let_go else None
+        _in_main_thread.holder.task_id
+        if _in_main_thread and not _in_main_thread.release_call
+        else None
     )
 
 

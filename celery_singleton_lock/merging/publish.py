@@ -18,18 +18,18 @@ from celery.result import AsyncResult
 from celery.states import READY_STATES
 
 from ..config.headers import HEADER
-from ..config.locks import Need
+from ..config.locks import PermitSpec
 from ..config.options import Job, Options
 from ..config.policies import POLICIES
 from ..errors import DuplicateTask
 from ..patches import internals
 from ..runtime import report
-from ..store import Store, Unavailable, locking_store, stand_ins
+from ..store import Store, Unavailable, fake_stores, locking_store
 from ..store.verdicts import Joined, Send
 from . import batches, call_options, countdowns, header, late_headers, routers, variants
 from .header import Header
+from .requirements import shares_results
 from .result import JoinedResult, OwnResult, joined_result
-from .wants import shares_results
 
 if TYPE_CHECKING:
     from celery import Task
@@ -79,7 +79,7 @@ class _Outgoing:
     #: The ticket number that a call under "wait" has drawn.
     _ticket: str | None = None
     #: What a ``locks`` function gave.
-    _named: Sequence[Need] | None = None
+    _named: Sequence[PermitSpec] | None = None
     #: An error from ``_claim_late``. Celery swallows what a signal's receiver raises, so ``send``
     #: raises it afterwards.
     _error: Exception | None = None
@@ -112,7 +112,7 @@ class _Outgoing:
         if own.debounce and policy.merges and not is_timed:
             options["countdown"] = countdowns.at_least(own.debounce, task.app)
         self._message = call_options.message_of(task, own, policy, job.identity, options)
-        self._message.overrides = bool(self._extra.get("policy"))
+        self._message.overrides_policy = bool(self._extra.get("policy"))
 
     def send(self, store: Store, publish: Publish, args: Any, kwargs: Any) -> OwnResult:
         """Claims, and then joins or publishes.
@@ -123,14 +123,14 @@ class _Outgoing:
         self._store, message, app = store, self._message, self._task.app
         # In a user's test with task_always_eager, Celery runs the call in place. The claim only
         # shows whether the call is a duplicate, and is withdrawn again.
-        is_faked = bool(stand_ins and app.conf.task_always_eager)
+        is_faked = bool(fake_stores and app.conf.task_always_eager)
         listed = store.settings.headers
         counts_headers = not is_faked and (listed or (listed is None and message.policy.merges))
         if routers.may_add_headers(router := self._options.get("router") or app.amqp.router):
             self._router = router
         try:
             if counts_headers and self._must_claim_late(publish):
-                with late_headers.last_look(message.call, self._claim_late):
+                with late_headers.inspecting_final_message(message.call, self._claim_late):
                     result = self._publish(publish, args, kwargs)
                 if self._error:
                     raise self._error
@@ -170,7 +170,7 @@ class _Outgoing:
         if message.is_retry and message.policy.merges:
             message.is_step = before.get("firm", message.is_step and not before)
             rank = before.get("rank") if before.get("job") == message.job else None
-            message.place(before.get("gen") or message.call, rank)
+            message.assign_run(before.get("gen") or message.call, rank)
         try:
             if message.policy.merges:
                 self._verdict = verdict = store.claim(message)
@@ -180,7 +180,7 @@ class _Outgoing:
                     message = self._message = replace(message, parent=verdict.workflow)
                     self._verdict = verdict = store.claim(message)
                 if isinstance(verdict, Send):
-                    message.place(verdict.gen, verdict.rank)
+                    message.assign_run(verdict.run_name, verdict.rank)
             elif message.policy.keeps_order and message.identity and not message.delay:
                 message.identify(message.id or uuid())
                 self._ticket = store.draw_ticket(message)
@@ -188,7 +188,7 @@ class _Outgoing:
         # "latest" the caller's clock gives it a rank.
         except Unavailable:
             if message.policy.replaces and not message.is_retry:
-                message.place(None, str(time.time_ns() // 1000))
+                message.assign_run(None, str(time.time_ns() // 1000))
 
     def _has_ended(self, task_id: str) -> bool:
         """Whether the backend has a spanning job's result. It is stored a moment before the
@@ -201,7 +201,7 @@ class _Outgoing:
         signal's receiver or a base class may still add headers.
         """
         app = self._task.app
-        if late_headers.may_come(publish, app):
+        if late_headers.may_be_added(publish, app):
             return True
         # Under "latest" a claim may shorten the countdown, which a router cannot do.
         return bool(self._router) and (
@@ -250,7 +250,7 @@ class _Outgoing:
         message, verdict = self._message, self._verdict
         more = {"ticket": self._ticket, "parent": message.parent, **self._extra}
         if isinstance(verdict, Joined):
-            more |= {"joined": verdict.id, "gen": verdict.gen, "watched": False}
+            more |= {"joined": verdict.id, "gen": verdict.run_name, "watched": False}
         return header.write(message, self._named, **more)
 
     def _publish(self, publish: Publish, args: Any, kwargs: Any) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..config import headers
-from ..config.locks import UNLIMITED, Need, Rate
+from ..config.locks import UNLIMITED, PermitSpec, Rate
 from ..config.settings import Settings
 from ..runtime import report
 from ..store import Message
@@ -38,7 +38,9 @@ def set_variant(message: Message, hashes: Mapping[str, str], settings: Settings)
         message.variants_exclude = not listed
 
 
-def job_needs(message: Message, settings: Settings, rate: Rate | None = None) -> list[Need]:
+def job_permit_specs(
+    message: Message, settings: Settings, rate: Rate | None = None
+) -> list[PermitSpec]:
     """Returns the permits that a message takes in its job, before any named lock.
 
     A message with no variant takes the only permit in the record of its identity. A variant takes
@@ -50,16 +52,16 @@ def job_needs(message: Message, settings: Settings, rate: Rate | None = None) ->
     """
     task = message.task
     if not (message.variant and message.identity):
-        return [Need(message.job, task=task, rate=rate)]
+        return [PermitSpec(message.job, task=task, rate=rate)]
     if settings.headers:
         return [
-            Need(message.job, task=task, rate=rate),
-            Need(message.identity, UNLIMITED, task=task),
+            PermitSpec(message.job, task=task, rate=rate),
+            PermitSpec(message.identity, UNLIMITED, task=task),
         ]
-    return [Need(message.job, task=task), Need(message.identity, task=task, rate=rate)]
+    return [PermitSpec(message.job, task=task), PermitSpec(message.identity, task=task, rate=rate)]
 
 
-def is_watching() -> bool:
+def has_seen_headers() -> bool:
     """Whether this process has seen a call with a counted header. From then on a call with none
     must be passed to ``warn_of_differences`` too, because it may differ from that one.
     """

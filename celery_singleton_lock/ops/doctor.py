@@ -14,7 +14,7 @@ from celery.schedules import crontab, maybe_schedule
 
 from ..config import review
 from ..config.options import Options
-from ..merging.wants import shares_results, stores_results
+from ..merging.requirements import shares_results, stores_results
 from ..store import Store, Unavailable, admin, store_of
 from ..worker.brokers import holding_queues
 from . import words

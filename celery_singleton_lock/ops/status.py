@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from ..config.locks import Need
+from ..config.locks import PermitSpec
 from ..errors import LockUnavailable
 from ..patches import internals
 from ..store import Store, Unavailable, admin, keys, locking_store, store_of
@@ -80,12 +80,12 @@ def of_call(task: Task, args: Sequence[Any], kwargs: Mapping[str, Any]) -> LockS
     job = options.job_of_call(args, kwargs)
     if not job.fits:
         internals.check_arguments(task, args, kwargs)
-    need = Need(job.identity, task=options.name) if job.identity else None
+    spec = PermitSpec(job.identity, task=options.name) if job.identity else None
     try:
         store = locking_store(task.app)
         snapshot, records = Snapshot([], 0), set[str]()
         if store:
-            snapshot, records = admin.look_at_job(store, need, job.locks, options.name)
+            snapshot, records = admin.look_at_job(store, spec, job.locks, options.name)
     except Unavailable as error:
         raise LockUnavailable(f"Redis cannot be used ({error})") from None
     own = {entry.task_id or entry._token for entry in snapshot.entries if entry._record in records}
@@ -96,7 +96,7 @@ def of_call(task: Task, args: Sequence[Any], kwargs: Mapping[str, Any]) -> LockS
         notes = [f'{task.name} has on_duplicate="allow", so only its locks can be looked up.']
     if not options.policy.merges:
         notes.append(_WHAT_REDIS_CANNOT_SEE)
-    return _status(snapshot, jobs, [need.lock or "" for need in job.locks], notes, options.name)
+    return _status(snapshot, jobs, [spec.lock or "" for spec in job.locks], notes, options.name)
 
 
 def of_name(app: Celery, name: str) -> LockStatus:

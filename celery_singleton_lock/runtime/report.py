@@ -22,7 +22,7 @@ class Holder(Protocol):
     """What this module reads of ``store.Holder``, which it cannot import: the store imports it."""
 
     task_id: str | None
-    needs: Sequence[Any]
+    permit_specs: Sequence[Any]
 
 
 def log(level: int, action: str, message: str, *args: object, **fields: object) -> None:
@@ -49,7 +49,7 @@ def bug(error: BaseException) -> None:
 
 def _send(signal: Any, task: Task, holder: Holder, **fields: object) -> None:
     if signal.has_listeners(task):
-        locks = tuple(need.lock for need in holder.needs if need.lock)
+        locks = tuple(spec.lock for spec in holder.permit_specs if spec.lock)
         signal.send(task, task_id=holder.task_id, locks=locks, **fields)
 
 
@@ -72,24 +72,26 @@ def lost(task: Task, holder: Holder, held: float, reason: str) -> None:
 
 def _awaited_spec(holder: Holder, verdict: Any) -> Any:
     """The permit that a ``Wait`` verdict is for. None if it is for no one lock, or for Redis."""
-    return holder.needs[verdict.lock - 1] if verdict.lock and not verdict.is_for_redis else None
+    return (
+        holder.permit_specs[verdict.lock - 1] if verdict.lock and not verdict.is_for_redis else None
+    )
 
 
 def awaited(holder: Holder, verdict: Any) -> str:
     """Says what a holder with a ``Wait`` verdict is waiting for, with none of its task's
     arguments."""
-    need = _awaited_spec(holder, verdict)
+    spec = _awaited_spec(holder, verdict)
     if verdict.cause == "paused":
-        return f"the end of a pause of {need.label if need else 'its task'}"
+        return f"the end of a pause of {spec.label if spec else 'its task'}"
     if verdict.cause == "rate":
-        return f"the rate of {need.label}" if need.lock else "its min_interval"
-    return "Redis" if verdict.is_for_redis else need.label if need else "its job"
+        return f"the rate of {spec.label}" if spec.lock else "its min_interval"
+    return "Redis" if verdict.is_for_redis else spec.label if spec else "its job"
 
 
 def waiting(task: Task, holder: Holder, verdict: Any) -> None:
-    need, what = _awaited_spec(holder, verdict), awaited(holder, verdict)
+    spec, what = _awaited_spec(holder, verdict), awaited(holder, verdict)
     about(logging.INFO, "waiting", task, holder.task_id, "waits for %s", what)
-    signals.job_waiting.send(task, task_id=holder.task_id, lock=need and need.lock)
+    signals.job_waiting.send(task, task_id=holder.task_id, lock=spec and spec.lock)
 
 
 def dropped_copy(task: Task, task_id: str) -> None:

@@ -51,7 +51,7 @@ def acquired(task: Any, holder: Any, waited: float) -> None:
         current.add_event("singleton.lock_acquired", facts)
 
 
-def goes_back(what: str) -> None:
+def returns_to_wait(what: str) -> None:
     """Marks the span of an attempt that found a lock taken, and returns to the main process to wait
     for ``what``. The run will have a span of its own later.
     """
@@ -87,5 +87,5 @@ def _locks(holder: Any) -> dict[str, Any]:
     """The attribute that lists the holder's named locks. It has their templates, because their
     names can hold a task's arguments.
     """
-    labels = [need.label for need in holder.needs if need.lock]
+    labels = [spec.label for spec in holder.permit_specs if spec.lock]
     return {"singleton.locks": labels} if labels else {}

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from ..config.settings import Settings
 from .holder import Holder, Restorable, random_name, waiter_name
-from .message import Message, Outcome, Wants
+from .message import Message, Outcome, Requirement
 from .server import BadKey, Unavailable
 from .store import Store
 from .wakeups import Wakeups
@@ -20,14 +20,14 @@ __all__ = [
     "Holder",
     "Message",
     "Outcome",
+    "Requirement",
     "Restorable",
     "Store",
     "Unavailable",
     "Wakeups",
-    "Wants",
+    "fake_stores",
     "locking_store",
     "random_name",
-    "stand_ins",
     "store_of",
     "waiter_name",
 ]
@@ -35,17 +35,17 @@ __all__ = [
 _stores: WeakKeyDictionary[Celery, Store] = WeakKeyDictionary()
 
 #: The test helpers put their fake store here. The last one then serves every app.
-stand_ins: list[Store] = []
+fake_stores: list[Store] = []
 
 
 def store_of(app: Celery) -> Store:
     """The app's one store, which is made on first use and connects only when it must."""
-    if stand_ins:
-        return stand_ins[-1]
+    if fake_stores:
+        return fake_stores[-1]
     return _stores.get(app) or _stores.setdefault(app, Store(Settings.of(app)))
 
 
 def locking_store(app: Celery) -> Store | None:
     """The app's store, or None if no locks are to be taken. That is so under ``task_always_eager``,
     unless the test helpers are on."""
-    return None if app.conf.task_always_eager and not stand_ins else store_of(app)
+    return None if app.conf.task_always_eager and not fake_stores else store_of(app)

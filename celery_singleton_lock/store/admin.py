@@ -12,7 +12,7 @@ from itertools import count
 from time import monotonic
 from typing import Any, Literal, NamedTuple
 
-from ..config.locks import Need
+from ..config.locks import PermitSpec
 from ..config.values import LONGEST
 from . import keys
 from .encoding import decode, ms
@@ -122,7 +122,7 @@ def look(store: Store, records: Sequence[str]) -> Snapshot:
 
 
 def look_at_job(
-    store: Store, job: Need | None, named: Sequence[Need], task: str = ""
+    store: Store, job: PermitSpec | None, named: Sequence[PermitSpec], task: str = ""
 ) -> tuple[Snapshot, set[str]]:
     """Reads a job with its variants, the ``named`` locks, and the pause of ``task`` if that is
     given. Also returns which of the records are the job's: its own, and those of its variants."""
@@ -155,13 +155,13 @@ def _permits_and_runs(record: str, found: dict[str, Any], now: int) -> Iterator[
 
     The fields have their stored names, which _format.lua explains.
     """
-    need = keys.need_of(record)
+    spec = keys.spec_of(record)
 
     def entry_of(state: State, stored: dict[str, Any], **more: Any) -> Entry:
         return Entry(
             state,
-            need.lock,
-            task=stored.get("task") or need.task,
+            spec.lock,
+            task=stored.get("task") or spec.task,
             task_id=stored.get("id") or None,
             age=(now - stored["since"]) / 1000 if "since" in stored else None,
             last_heartbeat=(now - stored["beat"]) / 1000 if "beat" in stored else None,
@@ -201,7 +201,7 @@ def _permits_and_runs(record: str, found: dict[str, Any], now: int) -> Iterator[
         yield entry_of(_SHOWN_AS[run["state"]], stored, **more)
     # Where calls do not join a finished run, min_interval is kept in the job's rate state (`pace`).
     # Users see it in the same way: as a finished run that lasts until the next may start.
-    if need.task and (left := _time_to_next_start(found["state"], now)):
+    if spec.task and (left := _time_to_next_start(found["state"], now)):
         last_run = {"id": found["state"]["pace"].get("id"), "ends": now + ms(left)}
         yield entry_of("finished", last_run)
 
@@ -223,7 +223,7 @@ def _wait_cause(
     taken = {int(each): permits for each, permits in dict(state.get("taken") or {}).items()}
     if 0 in taken:  # `taken` counts the permits by their limits, and a pause has the limit 0.
         return {"cause": "pause"}
-    left, is_job = _time_to_next_start(state, now), keys.need_of(record).task
+    left, is_job = _time_to_next_start(state, now), keys.spec_of(record).task
     is_full = sum(taken.values()) >= min([limit, *taken])
     if not state.get("pace") or (is_job and not left) or is_full:
         return {}
@@ -239,7 +239,7 @@ def _tickets(store: Store, record: str, state: dict[str, Any], now: int) -> Iter
     alive = {name for name, ends in dict(state.get("waiters") or {}).items() if ends > now}
     if not (alive or state.get("expected")):
         return
-    entry, places = partial(Entry, lock=keys.need_of(record).lock, _record=record), count(1)
+    entry, places = partial(Entry, lock=keys.spec_of(record).lock, _record=record), count(1)
     for token, limit, waiter, task, task_id, *_ in _read_line(store, record):
         who = {"task": task or None, "task_id": task_id or None, "_token": token}
         if waiter in alive:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..config.locks import Need, Rate
+from ..config.locks import PermitSpec, Rate
 from ..config.settings import Settings
 from . import keys
 from .encoding import encode, ms
@@ -22,7 +22,7 @@ _OVERDUE_AFTER_INTERVALS = 1.5
 _TIME_TO_STOP = 1.0
 #: For each named lock that it takes, a step of a spanned workflow first takes an extra lock, at
 #: which the steps wait for each other. That is stored like a job, with this for the task's name.
-GUESTS = "workflow steps"
+WORKFLOW_STEPS = "workflow steps"
 
 
 def random_name() -> str:
@@ -45,7 +45,7 @@ class Holder:
     token: str
     #: The locks that it takes, in the order in which it waits for them: its job first, if it has
     #: one, and then the named locks from the smallest limit up.
-    needs: Sequence[Need]
+    permit_specs: Sequence[PermitSpec]
     #: The length of its lease, in seconds.
     ttl: float
     task: str | None = None
@@ -58,19 +58,19 @@ class Holder:
     ticket: str | None = None
     #: If it is a step of a workflow, the tokens of the jobs that span that workflow. Their permits
     #: do not count against it, or it would wait for a job that is waiting for it.
-    hosts: Sequence[str] = ()
+    spanning_tokens: Sequence[str] = ()
     #: The key of each lock's record, without the prefix.
     records: list[str] = field(init=False)
     _encoded: str = field(init=False, default="", repr=False)
 
     def __post_init__(self) -> None:
-        self.records = [keys.record_of(need) for need in self.needs]
+        self.records = [keys.record_of(spec) for spec in self.permit_specs]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles it as small as it can, without the two fields that are made from the rest."""
         return Holder, (
-            self.token, self.needs, self.ttl, self.task, self.task_id, self.max_hold,
-            self.worker, self.waiter, self.ticket, self.hosts,
+            self.token, self.permit_specs, self.ttl, self.task, self.task_id, self.max_hold,
+            self.worker, self.waiter, self.ticket, self.spanning_tokens,
         )  # fmt: skip
 
     def keys(self, first: int = 0) -> list[str]:
@@ -88,23 +88,25 @@ class Holder:
     def _fields(self, settings: Settings) -> dict[str, Any]:
         fields = {
             "token": self.token,
-            "limits": [need.limit for need in self.needs],
+            "limits": [spec.limit for spec in self.permit_specs],
             "ttl": ms(self.ttl),
             # How long after one heartbeat it will have missed the next.
-            "overdue_after": ms(_OVERDUE_AFTER_INTERVALS * settings.beat_every(self.ttl)),
+            "overdue_after": ms(_OVERDUE_AFTER_INTERVALS * settings.heartbeat_interval(self.ttl)),
             # How long it waits after Redis has lost its keys, so that others can restore locks.
             "grace_period": ms(max(self.ttl, self.restores_within(settings))),
             "worker": self.worker or socket.gethostname(),
             "pid": os.getpid(),
         }
-        if any(need.rate for need in self.needs):  # For each lock, its rates or else False.
-            fields["rates"] = [list(map(_encoded_rate, need.rates)) or False for need in self.needs]
+        if any(spec.rate for spec in self.permit_specs):  # For each lock, its rates or else False.
+            fields["rates"] = [
+                list(map(_encoded_rate, spec.rates)) or False for spec in self.permit_specs
+            ]
         if self.max_hold:
             fields["max_hold"] = ms(self.max_hold + min(_TIME_TO_STOP, self.ttl / 2))
-        if self.hosts:
-            fields["spanning_tokens"] = self.hosts
+        if self.spanning_tokens:
+            fields["spanning_tokens"] = self.spanning_tokens
             # For each lock, whether it is one of the extra locks that only the steps take.
-            fields["steps_only"] = [need.task == GUESTS for need in self.needs]
+            fields["steps_only"] = [spec.task == WORKFLOW_STEPS for spec in self.permit_specs]
         if self.task:
             fields["task"] = self.task
         if self.task_id:
@@ -118,17 +120,17 @@ class Holder:
         job, so there its own lease will do. A named lock can be any task's, and all that those
         have in common is that they wait for at least the app's lease.
         """
-        return settings.ttl if self.needs[-1].lock else self.ttl
+        return settings.ttl if self.permit_specs[-1].lock else self.ttl
 
 
 def _encoded_rate(rate: Rate) -> dict[str, str]:
     """A rate as _rates.lua takes and stores it, in microseconds: the interval between two starts
     (``gap``), the burst time (``lead``), and the lateness that is forgiven (``slack``)."""
-    gap = math.ceil(rate.gap * 1e6)
+    gap = math.ceil(rate.interval * 1e6)
     return {
         "gap": str(gap),
         "lead": str((rate.burst - 1) * gap),
-        "slack": str(int(rate.slack * 1e6)),
+        "slack": str(int(rate.forgiven_lateness * 1e6)),
     }
 
 

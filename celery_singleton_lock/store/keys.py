@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..config.locks import Need
+from ..config.locks import PermitSpec
 
 EPOCH = "epoch"
 REVOKED = "revoked"
@@ -23,9 +23,9 @@ def lock(name: str) -> str:
     return f"lock:{name}"
 
 
-def record_of(need: Need) -> str:
+def record_of(spec: PermitSpec) -> str:
     """The record behind one of a holder's locks, which is a job or a named lock."""
-    return job(need.task, need.name) if need.task else lock(need.name)
+    return job(spec.task, spec.name) if spec.task else lock(spec.name)
 
 
 def line(record: str) -> str:
@@ -84,11 +84,11 @@ def is_marker(name: str) -> bool:
     return kind_of(name) == "ran"
 
 
-def need_of(record: str) -> Need:
+def spec_of(record: str) -> PermitSpec:
     """The reverse of ``record_of``. A key does not tell its lock's limit or rate."""
     kind, _, name = record.partition(":")
     task, _, identity = name.rpartition(":")
-    return Need(name) if kind == "lock" else Need(identity, task=task)
+    return PermitSpec(name) if kind == "lock" else PermitSpec(identity, task=task)
 
 
 def owner_of(name: str) -> str:

@@ -136,19 +136,19 @@ class LoopStore(Store):
     def start(self) -> None:
         """Starts the connector, and waits for its first try to connect."""
         self._thread = threads.start(self._run_connector, "connector")
-        self.settle()
+        self.wait_until_ready()
 
     def close(self) -> None:
         """Waits for the queued writes, and then ends the connector and its connections."""
         if self._thread and not self._is_closed:
-            self.settle()
+            self.wait_until_ready()
             self._is_closed = True
             self._thread.join(2 * _CONNECT_EVERY)  # The thread may be stuck on a silent server.
 
     def is_ready(self) -> bool:
         return self.pool.is_ready()
 
-    def settle(self) -> None:
+    def wait_until_ready(self) -> None:
         """Blocks until the store is ready, or Redis is known to be down. Call it only as a worker
         starts or stops, because it would stall a loop that is handling messages."""
         deadline = monotonic() + _LONGEST_BLOCK

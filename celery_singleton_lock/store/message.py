@@ -21,9 +21,9 @@ from .encoding import encode, ms, present
 
 #: What a call requires of a run that it is merged into: nothing, to learn whether it succeeded
 #: ("outcome"), or its return value too ("value").
-Wants = Literal["outcome", "value"] | None
+Requirement = Literal["outcome", "value"] | None
 #: How a message ended. finish.lua says what each means for its run, its followers and its copies.
-Outcome = Literal["succeeded", "failed", "ignored", "void", "withdrawn", "requeued", "died"]
+Outcome = Literal["succeeded", "failed", "ignored", "discarded", "withdrawn", "requeued", "died"]
 
 
 @dataclass(slots=True)
@@ -44,16 +44,16 @@ class Message:
     #: the headers that tell jobs apart in ``singleton_lock_headers``.
     variants_exclude: bool = False
     #: The name of its run, once it has one. That is the name of the run's first message.
-    gen: str | None = None
+    run_name: str | None = None
     #: Under "latest" and "restart", its rank, once it has one. A newer call has a higher rank.
     rank: str | None = None
 
-    wants: Wants = None
+    requires: Requirement = None
     #: Whether it stores a result in the backend.
-    stores: bool = False
+    stores_result: bool = False
     #: Whether it has to be sent, and to end under its own task id: the caller chose that id, or it
     #: is a workflow's step or has an errback. It can then follow a run, but never join one.
-    pinned: bool = False
+    needs_own_id: bool = False
     #: Whether it is a step of a workflow, which a newer call never replaces.
     is_step: bool = False
     is_retry: bool = False
@@ -71,7 +71,7 @@ class Message:
     trace: str | None = field(default_factory=tracing.position)
     min_interval: float = 0
     #: Whether the call chose its own policy. The task's ``min_interval`` then does not apply.
-    overrides: bool = False
+    overrides_policy: bool = False
     max_wait: float = math.inf
 
     #: Whether it has reached a worker without a run, although its policy merges calls. It came from
@@ -79,7 +79,7 @@ class Message:
     unclaimed: bool = False
     is_redelivered: bool = False
     #: Whether a worker has published it again, as one does on the plain path when it has to wait.
-    was_put_off: bool = False
+    was_republished: bool = False
     #: Whether it has no header, eta or delivery tag to be named by. Its name then comes from its
     #: task id alone, which a sender may use twice. So a marker under that name may be an earlier
     #: call's, and does not prove that this message is a copy.
@@ -105,9 +105,9 @@ class Message:
         """The key of its job's record, without the prefix. Each variant has its own."""
         return keys.job(self.task, self.job)
 
-    def place(self, gen: str | None, rank: str | None) -> None:
+    def assign_run(self, run_name: str | None, rank: str | None) -> None:
         """Stores the run and the rank that it has been given."""
-        self.gen, self.rank, self.unclaimed, self._encoded = gen, rank, False, ""
+        self.run_name, self.rank, self.unclaimed, self._encoded = run_name, rank, False, ""
 
     def identify(self, task_id: str) -> None:
         """Sets its task id. A call that joins a run needs none, so one is made only to send it."""
@@ -135,28 +135,28 @@ class Message:
             call=self.call,
             id=self.id,
             variant=self.variant,
-            run_name=self.gen,
+            run_name=self.run_name,
             rank=self.rank,
-            requires=self.wants,
-            stores_result=self.stores,
-            needs_own_id=self.pinned,
+            requires=self.requires,
+            stores_result=self.stores_result,
+            needs_own_id=self.needs_own_id,
             is_step=self.is_step,
             is_retry=self.is_retry,
             parent=self.parent,
             route=self.route,
             stamps=self.stamps,
-            overrides_policy=self.overrides,
+            overrides_policy=self.overrides_policy,
             unclaimed=self.unclaimed,
             is_redelivered=self.is_redelivered,
             name_may_repeat=self.name_may_repeat,
             acks_late=self.acks_late,
             sent_as=self.sent_as,
-            was_republished=self.was_put_off,
+            was_republished=self.was_republished,
         )
         fields["ttl"], fields["policy"] = ms(self.ttl), _traits(self.policy)
         # How long a broker may take to deliver a message again. Markers, and all else that a late
         # delivery has to find, are kept for this long.
-        fields["marker_ttl"] = ms(settings.memory)
+        fields["marker_ttl"] = ms(settings.marker_ttl)
         if self.policy.keeps_order:  # Its placeholder names its task.
             fields["task"] = self.task
         if self.variant and self.variants_exclude and self.policy.merges:

@@ -57,7 +57,7 @@ class Server:
         #: The epoch as Redis stores it. Each script gets it, and refuses to run if it has changed.
         self.epoch = b""
         #: The first word of ``epoch``, which identifies it: the time at which the epoch began.
-        self.born = ""
+        self.epoch_id = ""
         #: The host and port of the master, as last located.
         self.node: Node | None = None
         self.info: dict[str, str] = {}
@@ -86,7 +86,7 @@ class Server:
         arguments = (self.epoch_key, known, self.info.get("run_id", ""), expiry)
         connection.send_command("EVAL", script("epoch").source, 1, *arguments)
         self.epoch = connection.read_response()
-        self.born = self.epoch.split()[0].decode()
+        self.epoch_id = self.epoch.split()[0].decode()
         if known and known.split()[0] != self.epoch.split()[0]:
             same_run_id = known.split(b" ")[3] == self.epoch.split(b" ")[3]
             self._warn(

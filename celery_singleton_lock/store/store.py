@@ -140,7 +140,7 @@ class Store:
             nonlocal epoch
             names = keys.with_lines(record for holder, _ in some for record in holder.records)
             encoded = f"[{','.join([self._encoded_lease(*lease) for lease in some])}]"
-            fields = {"marker_ttl": ms(self.settings.memory)}
+            fields = {"marker_ttl": ms(self.settings.marker_ttl)}
             reply = self.run("renew", names, fields, leases=encoded)
             epoch = reply["epoch"]
             lost.update(reply["lost"])
@@ -164,12 +164,16 @@ class Store:
         """Frees the holder's permits, and removes its tickets. If the key of one lock is damaged,
         it frees the other locks before it raises ``BadKey``."""
 
-        def release_some(needs: Sequence[Any]) -> None:
-            part = holder if needs is holder.needs else replace(holder, needs=needs)
+        def release_some(permit_specs: Sequence[Any]) -> None:
+            part = (
+                holder
+                if permit_specs is holder.permit_specs
+                else replace(holder, permit_specs=permit_specs)
+            )
             names, encoded = part.keys(), part.encoded(self.settings)
             self.run("release", names, {"request": _lock_request(part)}, holder=encoded)
 
-        if _skipping_bad_keys(holder.needs, release_some):
+        if _skipping_bad_keys(holder.permit_specs, release_some):
             raise BadKey("a lock's key cannot be read")
 
     # Lines
@@ -221,7 +225,7 @@ class Store:
                 entry = encoding.encode(present(call=message.call, ticket=holder.ticket))
                 # The holder is JSON already, so it is put in as text, before the closing brace.
                 entries.append(f'{entry[:-1]},"holder":{holder.encoded(self.settings)}}}')
-            fields = {"waiter": waiter, "marker_ttl": ms(self.settings.memory)}
+            fields = {"waiter": waiter, "marker_ttl": ms(self.settings.marker_ttl)}
             self.run("give_back", names, fields, messages=f"[{','.join(entries)}]")
 
         # Most messages have two records: their job's, and one named lock's.
@@ -278,7 +282,7 @@ class Store:
 
     def is_result_shared(self, message: Message) -> bool:
         """Whether other callers may rely on the result that is stored under the message's id."""
-        names = (keys.run_marker(message.gen or message.call), message.record)
+        names = (keys.run_marker(message.run_name or message.call), message.record)
         encoded = message.encoded(self.settings)
         return bool(self.run("result_is_shared", names, {}, message=encoded)["is_shared"])
 
@@ -291,25 +295,25 @@ class Store:
         *,
         ticket_ttl: float = 0,
         reserve: bool = False,
-        alone: bool = False,
+        cannot_follow: bool = False,
     ) -> Verdict:
         """Decides what becomes of a delivered message, and if it is to run, asks for its locks.
 
         With ``ticket_ttl``, it joins a line if it has to wait. With ``reserve``, its permits are
-        only reserved. With ``alone``, it runs instead of following a run whose result it could not
-        read. A run or a rank that it is given is stored in ``message``, and a ticket number in
-        ``holder``.
+        only reserved. With ``cannot_follow``, it runs instead of following a run whose result it
+        could not read. A run or a rank that it is given is stored in ``message``, and a ticket
+        number in ``holder``.
         """
         request = _lock_request(holder, ticket_ttl=ms(ticket_ttl), reserve=reserve)
         fields: dict[str, Any] = {"request": request}
-        if alone:
+        if cannot_follow:
             fields["cannot_follow"] = True
         if message.policy.keeps_order:
             fields["app_lease"] = ms(self.settings.ttl)
         while True:
             reply = self._run_for_message("deliver", holder, message, fields)
             if assigned := reply.pop("assigned", None):
-                message.place(assigned["run_name"], assigned.get("rank"))
+                message.assign_run(assigned["run_name"], assigned.get("rank"))
             holder.ticket = reply.get("ticket", holder.ticket)
             if verdict := _verdict_on(message, reply):
                 return verdict  # type: ignore[no-any-return]
@@ -372,7 +376,7 @@ class Store:
 
         ``running`` has each message's name, by the token of the delivery that runs it.
         """
-        fields = {"lasts": ms(lasts), "marker_ttl": ms(self.settings.memory)}
+        fields = {"lasts": ms(lasts), "marker_ttl": ms(self.settings.marker_ttl)}
         for tokens in _batches(list(running), _ITEMS_PER_SCRIPT):
             names = [keys.message_marker(running[token]) for token in tokens]
             self.run("block_copies", names, fields | {"tokens": tokens})
@@ -396,7 +400,10 @@ class Store:
         self, script: str, holder: Holder | None, message: Message, fields: dict[str, Any]
     ) -> Any:
         """Runs deliver.lua or finish.lua, which take the same keys."""
-        markers = keys.message_marker(message.call), keys.run_marker(message.gen or message.call)
+        markers = (
+            keys.message_marker(message.call),
+            keys.run_marker(message.run_name or message.call),
+        )
         names = [*markers, *message.job_keys()]
         encoded = {"message": message.encoded(self.settings)}
         if holder:

@@ -15,7 +15,7 @@ Cause = Literal[
 class Send:
     """The caller has to publish a message, which belongs to the run of this name."""
 
-    gen: str
+    run_name: str
     #: When the message falls due, in milliseconds on the server's clock.
     due: int
     rank: str | None = None
@@ -31,7 +31,7 @@ class Joined:
     """The call is merged into the run with this task id."""
 
     id: str
-    gen: str | None = None
+    run_name: str | None = None
     #: Whether the run has ended already, and the call came within its ``min_interval``.
     finished: bool = False
     #: As for ``Send``.
@@ -72,7 +72,7 @@ class Wait:
     #: Whether another holder keeps a permit of that lock, and may be waiting for one that this
     #: holder keeps. The wake-up that breaks such a deadlock can be lost, so it should ask again
     #: now and then.
-    crossed: bool = False
+    may_deadlock: bool = False
     #: Why it waits, unless that is simply for another holder:
     #:   "closing"  the job's holder has only to store its result and release
     #:   "backoff"  its run is waiting for a retry
@@ -147,8 +147,4 @@ _BY_KIND = {
 
 def verdict_of(reply: dict[str, Any]) -> Any:
     """Turns a script's decoded reply into the verdict that its ``kind`` names."""
-    if "run_name" in reply:
-        reply.update(gen=reply.pop("run_name"))
-    if "may_deadlock" in reply:
-        reply.update(crossed=reply.pop("may_deadlock"))
     return _BY_KIND[reply.pop("kind")](**reply)

@@ -64,7 +64,7 @@ class Wakeups:
         if self._is_closed:  # Another thread called `close` while this one was connecting.
             self._drop(connection)
 
-    def offer_slots(self, queues: Collection[str]) -> None:
+    def announce_idle(self, queues: Collection[str]) -> None:
         """Shows other workers that this one could start a job of these queues, and of no others, at
         once. A new connection starts without idle channels, so call this regularly."""
         if not (connection := self._connection):

@@ -19,7 +19,7 @@ from celery import Celery, uuid
 from ..config import locks, values
 from ..errors import LockUnavailable
 from ..locking.lease import Grant
-from ..store import Holder, Message, Store, random_name, stand_ins
+from ..store import Holder, Message, Store, fake_stores, random_name
 from ..store.verdicts import Granted, Verdict, Wait
 from ..task import SingletonTask
 from .fake_store import FakeStore
@@ -39,11 +39,11 @@ class SingletonLocks:
         self._store = FakeStore()
         self._worker: FakeWorker | None = None
         self._undo = ExitStack()
-        stand_ins.append(self._store)
+        fake_stores.append(self._store)
         return self
 
     def __exit__(self, *_: object) -> None:
-        stand_ins.remove(self._store)
+        fake_stores.remove(self._store)
         self._undo.close()
 
     def queue_calls(self, app: Celery) -> None:
@@ -64,11 +64,13 @@ class SingletonLocks:
         """Pretends that a worker runs this job, with its locks. Gives the job's task id."""
         own, task_id, name = task.singleton_options, uuid(), random_name()
         job = own.job_of_call(args, kwargs)
-        message = Message(own.name, own.policy, own.ttl, name, task_id, job.identity, stores=True)
-        message.gen = name if own.policy.merges else None
-        needs = [locks.Need(message.job, task=own.name), *job.locks]
-        holder = Holder(random_name(), needs, _A_YEAR, own.name, task_id)
-        finish = partial(Store.finish, holder=holder, message=message, outcome="void")
+        message = Message(
+            own.name, own.policy, own.ttl, name, task_id, job.identity, stores_result=True
+        )
+        message.run_name = name if own.policy.merges else None
+        permit_specs = [locks.PermitSpec(message.job, task=own.name), *job.locks]
+        holder = Holder(random_name(), permit_specs, _A_YEAR, own.name, task_id)
+        finish = partial(Store.finish, holder=holder, message=message, outcome="discarded")
         with self._pretend(holder, self._store.deliver(holder, message), task, finish):
             yield task_id
 
@@ -81,21 +83,21 @@ class SingletonLocks:
 
     @contextmanager
     def _pretend(
-        self, holder: Holder, verdict: Verdict, task: Any = None, let_go: Any = None
+        self, holder: Holder, verdict: Verdict, task: Any = None, release_call: Any = None
     ) -> Iterator[None]:
         """Keeps the permits that ``verdict`` has granted for the block, or raises if it has not.
         The last argument, if given, is called with the store in place of the plain release.
         """
         if not isinstance(verdict, Granted):
             closed = verdict.lock - 1 if isinstance(verdict, Wait) else 0
-            raise LockUnavailable(f"{holder.needs[closed].label} is already taken")
+            raise LockUnavailable(f"{holder.permit_specs[closed].label} is already taken")
         grant = Grant(self._store, holder, verdict, monotonic(), task=task)
         self._store.pretended.append(holder)
         try:
             yield
         finally:
             self._store.pretended.remove(holder)
-            grant.release(let_go)
+            grant.release(release_call)
 
 
 @pytest.fixture

@@ -72,7 +72,7 @@ class FakeStore(Store):
         """How long ``hold()`` or a direct call waits by default. It is 0 where waiting cannot help:
         behind a pretended holder, or for a rate while the clock is stopped.
         """
-        if self.stopped_at and any(need.rate and need.lock for need in holder.needs):
+        if self.stopped_at and any(spec.rate and spec.lock for spec in holder.permit_specs):
             return 0
         taken = {record for other in self.pretended for record in other.records}
         return 0 if taken.intersection(holder.records) else super().usual_wait(holder)

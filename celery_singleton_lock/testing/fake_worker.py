@@ -27,7 +27,7 @@ from ..runtime import report
 from ..store import random_name, waiter_name
 from ..store.verdicts import Joined, Replaced, Wait
 from ..task import SingletonTask
-from ..worker.delivery import RECEIPT, Delivery, Receipt
+from ..worker.delivery import POOL_CONTEXT, Delivery, PoolContext
 from ..worker.main import merged
 from ..worker.patches.requests import context_of
 from ..worker.pool import hooks
@@ -88,8 +88,8 @@ class FakeWorker:
     def _receive(self, message: Message) -> None:
         request, token = Request(message, app=self._app, hostname=_HOSTNAME), random_name()
         counted = variants.counted(message.headers, self._store.settings)
-        receipt = Receipt(token, counted, self._name, can_return=True)
-        request.request_dict["properties"][RECEIPT] = tuple(receipt)
+        pool_context = PoolContext(token, counted, self._name, can_return=True)
+        request.request_dict["properties"][POOL_CONTEXT] = tuple(pool_context)
         due = round(request.eta.timestamp() * 1e6) if request.eta else self._now
         self._queued[token] = _Queued(request, due)
 

@@ -14,10 +14,10 @@ from ..config import locks
 from ..config.headers import BEAT_HEADER, stamp_names
 from ..config.options import Job, Options
 from ..config.policies import POLICIES
-from ..locking import guests
+from ..locking import workflow_steps
 from ..merging import errbacks, header, variants
 from ..merging.header import Header, header_of, text_of
-from ..merging.wants import stores_results, wants_of
+from ..merging.requirements import requirement_of, stores_results
 from ..patches import internals
 from ..runtime import report
 from ..store import Holder, Message, Outcome, Store, random_name, store_of
@@ -29,10 +29,10 @@ if TYPE_CHECKING:
 
 #: The key in a request's ``properties`` under which the main process passes the tuple below to the
 #: pool. It is not a header, because a retry would carry a header on to its new message.
-RECEIPT = "singleton_receipt"
+POOL_CONTEXT = "singleton_receipt"
 
 
-class Receipt(NamedTuple):
+class PoolContext(NamedTuple):
     """What the main process tells the pool of one delivery."""
 
     token: str
@@ -71,7 +71,7 @@ class Delivery:
         "holder",
         "knows_its_locks",
         "message",
-        "receipt",
+        "pool_context",
         "store",
         "task",
         "waits_for_itself",
@@ -84,14 +84,14 @@ class Delivery:
         self.task, self.store = task, store_of(task.app)
         settings, task_id = self.store.settings, text_of(request.id)
         # The main process has passed nothing if a task's own ``Strategy`` makes its requests.
-        found = (request.properties or {}).get(RECEIPT)
-        self.receipt = Receipt(
+        found = (request.properties or {}).get(POOL_CONTEXT)
+        self.pool_context = PoolContext(
             *found or (random_name(), variants.counted(request.headers, settings))
         )
         self.header = sent = header.read(request, task_id)
 
         sent_identity, _, sent_variant = sent.get("job", "").partition(".")
-        trusted = sent_identity if options.asks_user and not in_pool else None
+        trusted = sent_identity if options.has_identity_function and not in_pool else None
         args = errbacks.unpack(task, request.args) if sent.get("errback") else request.args
         named = header.locks_in(sent) if options.locks_function else None
         #: False if the header does not list the locks, and the task's ``locks`` function has yet to
@@ -99,28 +99,28 @@ class Delivery:
         self.knows_its_locks = in_pool or named is not None or not options.locks_function
         job = options.job(args, request.kwargs, trusted, named if self.knows_its_locks else ())
         self.message = message = _message(task, request, task_id, sent, job)
-        variants.set_variant(message, self.receipt.headers, settings)
-        exempt = message.is_retry or message.overrides
-        rate = locks.interval(options.policy, options.min_interval, exempt=exempt)
-        needs = (*variants.job_needs(message, settings, rate), *job.locks)
+        variants.set_variant(message, self.pool_context.headers, settings)
+        exempt = message.is_retry or message.overrides_policy
+        rate = locks.min_interval_rate(options.policy, options.min_interval, exempt=exempt)
+        permit_specs = (*variants.job_permit_specs(message, settings, rate), *job.locks)
         self.holder = Holder(
-            self.receipt.token,
-            needs,
+            self.pool_context.token,
+            permit_specs,
             options.ttl,
             options.name,
             task_id,
             options.max_hold,
             request.hostname,
-            self.receipt.waiter,
+            self.pool_context.waiter,
             sent.get("ticket"),
         )
         #: Whether it is a step of a workflow that this same job spans. It could never have its
         #: lock, so the pool fails it.
         self.waits_for_itself = False
         if request.stamps:
-            hosts = guests.hosts_of(request)
-            self.waits_for_itself = message.record in hosts.values()
-            self.holder = guests.as_guest(self.holder, hosts)
+            spanning_jobs = workflow_steps.spanning_jobs_of(request)
+            self.waits_for_itself = message.record in spanning_jobs.values()
+            self.holder = workflow_steps.as_workflow_step(self.holder, spanning_jobs)
 
         #: The same message under the identity in its header, if that is not the one found here. Its
         #: claim or ticket in that other record must be withdrawn, or it would hold up that job.
@@ -129,10 +129,10 @@ class Delivery:
             self._under_callers_identity = replace(
                 message, identity=sent_identity, variant=sent_variant or None
             )
-            message.gen = None
-            if options.asks_user and sent_identity != job.identity:
+            message.run_name = None
+            if options.has_identity_function and sent_identity != job.identity:
                 _report_other_identity(task, task_id)
-        message.unclaimed = message.policy.merges and not message.gen
+        message.unclaimed = message.policy.merges and not message.run_name
 
     @property
     def can_line_up(self) -> bool:
@@ -143,7 +143,7 @@ class Delivery:
     def is_as_sent(self) -> bool:
         """Whether its header still names its job, its run and its rank."""
         sent, message = self.header, self.message
-        now = message.job, message.gen, message.rank
+        now = message.job, message.run_name, message.rank
         return (sent.get("job"), sent.get("gen"), sent.get("rank")) == now
 
     def ask(self, **how: Any) -> Verdict:
@@ -153,8 +153,8 @@ class Delivery:
 
     def _withdraw_from_callers_identity(self, store: Store) -> None:
         if as_sent := self._under_callers_identity:
-            needs = variants.job_needs(as_sent, store.settings)
-            store.finish(replace(self.holder, needs=needs), as_sent, "withdrawn")
+            permit_specs = variants.job_permit_specs(as_sent, store.settings)
+            store.finish(replace(self.holder, permit_specs=permit_specs), as_sent, "withdrawn")
             self._under_callers_identity = None
 
     def end(self, store: Store, outcome: Outcome, **facts: Any) -> None:
@@ -171,7 +171,7 @@ class Delivery:
         }
         named = None
         if self.task.singleton_options.locks_function and self.knows_its_locks:
-            named = [need for need in self.holder.needs if need.lock]
+            named = [spec for spec in self.holder.permit_specs if spec.lock]
         return header.write(self.message, named, ticket=self.holder.ticket, **kept | more)
 
     def header_for_copy(self) -> Header:
@@ -200,16 +200,23 @@ def _message(task: Task, request: Context, task_id: str, sent: Header, job: Job)
 
     message = Message(options.name, policy, options.ttl, name, task_id, job.identity)
     message.sent_as = sent.get("sent_as")
-    message.was_put_off = bool(sent.get("put_offs"))
-    message.overrides = "policy" in sent
+    message.was_republished = bool(sent.get("put_offs"))
+    message.overrides_policy = "policy" in sent
     if policy.merges:
-        message.gen, message.rank = sent.get("gen"), sent.get("rank") if policy.replaces else None
-        message.min_interval = (
-            options.min_interval if policy.joins_running and not message.overrides else 0
+        message.run_name, message.rank = (
+            sent.get("gen"),
+            sent.get("rank") if policy.replaces else None,
         )
-    message.stores, message.pinned, message.is_step = stored and watched, watched, is_step
-    message.wants = wants_of(
-        is_read=message.stores, passes_value=_passes_value(request), is_observed=watched
+        message.min_interval = (
+            options.min_interval if policy.joins_running and not message.overrides_policy else 0
+        )
+    message.stores_result, message.needs_own_id, message.is_step = (
+        stored and watched,
+        watched,
+        is_step,
+    )
+    message.requires = requirement_of(
+        is_read=message.stores_result, passes_value=_passes_value(request), is_observed=watched
     )
     message.is_retry, message.acks_late = bool(request.retries), bool(task.acks_late)
     message.parent = sent.get("parent") or (request.parent_id and text_of(request.parent_id))

@@ -170,7 +170,7 @@ def prepare_child(**_: Any) -> None:
     hooks.install_for_deliveries()
     Patches().apply(tasks.before_task_is_replaced, workflows.pass_on_stamps)
     if setup := vars(current_process()).pop("singleton_setup", None):
-        heartbeat.show_in(setup.table.open_for_writing())
+        heartbeat.use_table(setup.table.open_for_writing())
         server = store_of(setup.app).server
         server.epoch = server.epoch or setup.epoch
 

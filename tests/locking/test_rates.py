@@ -169,7 +169,7 @@ def test_only_ordinary_calls_wait_for_the_interval_and_release_ends_it(celery_se
     ],
 )
 def test_rates_are_written_as_in_celery_or_as_apis_state_them(rate, gap):
-    assert Lock("a", rate=rate).rate.gap == pytest.approx(gap)
+    assert Lock("a", rate=rate).rate.interval == pytest.approx(gap)
 
 
 @pytest.mark.parametrize(

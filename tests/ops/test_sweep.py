@@ -6,7 +6,7 @@ import pytest
 from celery import shared_task
 
 from celery_singleton_lock import SingletonTask, hold
-from celery_singleton_lock.config.locks import Need
+from celery_singleton_lock.config.locks import PermitSpec
 from celery_singleton_lock.store import Holder, admin, store_of
 from celery_singleton_lock.store.verdicts import Wait
 from celery_singleton_lock.worker.main import sweeper
@@ -68,7 +68,7 @@ def test_a_line_is_deleted_only_once_its_waiters_are_dead(volatile, app):
     store = store_of(app)
     for name, ticket_ttl in (("deserted", 0.01), ("awaited", 600)):
         abandon(app, name)
-        holder = Holder("ticket", [Need(name)], 600, waiter="host/1/x")
+        holder = Holder("ticket", [PermitSpec(name)], 600, waiter="host/1/x")
         assert isinstance(store.acquire(holder, ticket_ttl=ticket_ttl), Wait)
     volatile.zadd(f"{PREFIX}line:lock:orphan", {"ticket": 1})
     wait_until(lambda: len(admin.look(store, ["lock:deserted"]).entries) == 1)

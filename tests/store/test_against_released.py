@@ -66,8 +66,10 @@ class Story:
 
     def call(self):
         stores = self.rarely(True, False, usual=self.stores_results)
-        message = self.stage.message(self.policy, stores=stores, wants="value" if stores else None)
-        message.pinned, message.route = self.rarely(True), self.rarely("gpu")
+        message = self.stage.message(
+            self.policy, stores_result=stores, requires="value" if stores else None
+        )
+        message.needs_own_id, message.route = self.rarely(True), self.rarely("gpu")
         message.delay, message.expires = self.rarely(5, 30, usual=0), self.rarely(3, 100)
         message.parent = self.rarely(None, *(each.message.id for each in self.deliveries))
         message.min_interval, message.acks_late = self.interval, self.rarely(False, usual=True)
@@ -118,7 +120,7 @@ class Story:
         if (said := self.stage.ask(delivery, **how)) == "granted":
             self.leases[delivery] = self.stage.now + LEASE
         elif said not in ("wait", "reserved"):
-            self.end(delivery, "void")
+            self.end(delivery, "discarded")
         return delivery.verdict
 
     def hold(self):
@@ -151,7 +153,7 @@ class Story:
     def retry(self):
         if delivery := self.one_that("granted"):
             verdict = self.send(self.stage.retry_of(delivery.message, delay=5))
-            self.end(delivery, "void")
+            self.end(delivery, "discarded")
             return verdict
         return None
 
@@ -180,7 +182,7 @@ class Story:
     def check_limits(self):
         limits = {}
         for holder in (each.holder for each, ends in self.leases.items() if ends > self.stage.now):
-            for record, need in zip(holder.records, holder.needs, strict=True):
+            for record, need in zip(holder.records, holder.permit_specs, strict=True):
                 limits.setdefault(record, []).append(need.limit)
         assert all(len(found) <= min(found) for found in limits.values()), limits
 

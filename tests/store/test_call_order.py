@@ -16,7 +16,7 @@ def variant(stage, name, policy="latest", **fields):
 
 
 def step(stage, **fields):
-    return stage.send("latest", is_step=True, pinned=True, **fields)
+    return stage.send("latest", is_step=True, needs_own_id=True, **fields)
 
 
 def is_held_back(stage, delivery):
@@ -81,7 +81,7 @@ def test_the_newest_waits_through_an_older_calls_run_and_its_long_backoff(stage,
     newest = stage.deliver(stage.send("latest"))
     keep_asking(stage, 60, newest, running=older)
     retry = stage.publish(stage.retry_of(older.message, delay=180))
-    stage.finish(older, "void")
+    stage.finish(older, "discarded")
     keep_asking(stage, 180, newest)
 
     run(stage, stage.receive(retry))
@@ -112,7 +112,7 @@ def test_nobody_waits_for_a_retry_that_is_replaced_or_revoked(stage):
         older = stage.start(variant(stage, "a", is_step=is_step))
         newest = stage.deliver(variant(stage, "a"))
         stage.publish(stage.retry_of(older.message, delay=600))
-        stage.finish(older, "void")
+        stage.finish(older, "discarded")
         if is_step:
             assert is_held_back(stage, newest)
             stage.store.revoke([older.message.id])
@@ -166,7 +166,7 @@ def test_a_call_made_after_the_one_that_began_to_wait_gets_a_lease_of_its_own(st
     first_to_wait, slow, last = (stage.receive(step(stage)) for _ in range(3))
     stage.wait(100)
     assert is_held_back(stage, first_to_wait)
-    stage.finish(first_to_wait, "void")
+    stage.finish(first_to_wait, "discarded")
     stage.wait(LEASE + 0.5)
 
     assert is_held_back(stage, last)
@@ -190,7 +190,7 @@ def test_a_call_that_is_replaced_while_it_waits_for_earlier_ones_is_woken(stage)
 @pytest.mark.parametrize(("policy", "waits"), [("latest", True), ("join", False)])
 def test_where_no_worker_can_be_woken_only_latest_keeps_the_order(stage, policy, waits):
     variant(stage, "a", policy)
-    later = stage.receive(variant(stage, "b", policy), was_put_off=True)
+    later = stage.receive(variant(stage, "b", policy), was_republished=True)
     assert is_held_back(stage, later)
 
     later.holder.waiter = None

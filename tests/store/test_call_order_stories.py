@@ -55,7 +55,7 @@ class Story:
             self.running.append(delivery)
             self.starts.append(delivery.message.id)
         elif said == "replaced":
-            self.stage.finish(delivery, "void")
+            self.stage.finish(delivery, "discarded")
         if said != "wait":
             assert kind(delivery.verdict) in ("granted", "replaced")
             self.waiting.remove(delivery)
@@ -68,7 +68,7 @@ class Story:
     def retry(self):
         if delivery := self.take(self.running):
             self.queued.append(self.stage.publish(self.stage.retry_of(delivery.message)))
-            self.stage.finish(delivery, "void")
+            self.stage.finish(delivery, "discarded")
 
     def end(self):
         if delivery := self.take(self.running):
@@ -105,7 +105,7 @@ def test_after_a_purge_steady_calls_that_replace_each_other_still_run(stage):
         story.tell()
         story.queued.clear()
         while story.waiting or story.running:  # Those that have reached a worker are revoked.
-            stage.finish(story.take(story.waiting or story.running), "void")
+            stage.finish(story.take(story.waiting or story.running), "discarded")
 
         began = stage.now
         while kind(stage.deliver(stage.send("restart")).verdict) != "granted":

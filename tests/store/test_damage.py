@@ -5,7 +5,7 @@ import json
 import pytest
 
 from celery_singleton_lock import Lock
-from celery_singleton_lock.config.locks import Need
+from celery_singleton_lock.config.locks import PermitSpec
 from celery_singleton_lock.store import BadKey, admin, keys
 from tests.support.command_line import PREFIX
 from tests.support.stage import JOB, kind
@@ -61,7 +61,7 @@ def test_a_damaged_index_of_variants_stops_no_call_and_no_look(stage, is_text):
     stage.send()
     stage.send(variant="tenant")
 
-    snapshot, _ = admin.look_at_job(stage.store, Need("same", task="task"), [])
+    snapshot, _ = admin.look_at_job(stage.store, PermitSpec("same", task="task"), [])
     assert len(snapshot.entries) == (1 if is_text else 2)
 
 

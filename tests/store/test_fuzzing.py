@@ -141,7 +141,7 @@ class Scene:
         self.lost = stage.start(stage.send(acks_late=True)).message
         stage.wait(11)
         first = send()
-        self.follower = send(pinned=True)
+        self.follower = send(needs_own_id=True)
         stage.finish(stage.start(first))
         self.over, self.later = first, stage.send(delay=900, stamps=["stamp"])
         self.running = stage.start(stage.send("rerun", stamps=["stamp"]), Lock("a", 2))
@@ -204,7 +204,7 @@ class Scene:
             partial(store.revoke, ["another"]),
             partial(stage.wait, 4),
             lambda: list(admin.sweep(store)),
-            partial(admin.look_at_job, store, running.holder.needs[0], []),
+            partial(admin.look_at_job, store, running.holder.permit_specs[0], []),
             free,
         ]
 

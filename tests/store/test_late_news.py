@@ -10,7 +10,7 @@ import redis
 from celery import shared_task
 
 from celery_singleton_lock import LockLost, SingletonTask, hold, signals
-from celery_singleton_lock.config.locks import Need
+from celery_singleton_lock.config.locks import PermitSpec
 from celery_singleton_lock.config.policies import POLICIES
 from celery_singleton_lock.store import Holder, Message, Restorable, store_of
 from celery_singleton_lock.store.verdicts import Joined, Send
@@ -92,7 +92,7 @@ def test_a_forked_process_learns_that_the_lease_has_ended(app):
 
 def test_a_holder_does_not_restore_its_lock_after_the_grace_period(app, redis_server):
     store = store_of(app)
-    holder = Holder("cut off", [Need("a")], 100 * TTL)
+    holder = Holder("cut off", [PermitSpec("a")], 100 * TTL)
     granted = store.acquire(holder)
     redis_server.client.flushall()
     with hold("a", wait=TIMEOUT, app=app):
@@ -109,13 +109,13 @@ def test_a_claim_from_before_a_failover_is_not_joined(app, redis_server):
         return message, store_of(app).claim(message)
 
     first, verdict = claim("first")
-    first.place(verdict.gen, None)
+    first.assign_run(verdict.run_name, None)
     store_of(app).confirm(first, verdict.due)
     assert isinstance(claim("second")[1], Joined)
     redis_server.client.delete("{singleton}:1:epoch")  # Its run may have begun on the old master.
 
     _, verdict = claim("third")
-    assert (type(verdict), verdict.gen) == (Send, "third")
+    assert (type(verdict), verdict.run_name) == (Send, "third")
 
 
 class NoToken(redis.CredentialProvider):

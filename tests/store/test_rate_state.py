@@ -6,7 +6,7 @@ import pytest
 
 from celery_singleton_lock import Lock
 from celery_singleton_lock.config.locks import UNLIMITED, Rate
-from celery_singleton_lock.merging.variants import job_needs
+from celery_singleton_lock.merging.variants import job_permit_specs
 from celery_singleton_lock.store import admin, keys
 from tests.support.leaks import library_keys
 from tests.support.released_store import ReleasedStore, released
@@ -27,8 +27,8 @@ def arrive(stage, lock=RATED):
 
 def of_job(stage, message, rate=INTERVAL):
     delivery = stage.receive(message)
-    needs = job_needs(message, stage.store.settings, rate)
-    delivery.holder = replace(delivery.holder, needs=needs)
+    permit_specs = job_permit_specs(message, stage.store.settings, rate)
+    delivery.holder = replace(delivery.holder, permit_specs=permit_specs)
     stage.ask(delivery)
     return delivery
 
@@ -61,7 +61,7 @@ def test_only_the_front_of_a_line_is_told_when_to_ask(stage, woken):
     assert woken() == tokens(first, second)
     assert stage.ask(first) == "granted"
     assert (stage.ask(second), why(second)) == ("wait", ("rate", 1000))
-    stage.finish(second, "void")
+    stage.finish(second, "discarded")
     assert woken() == tokens(third)
 
 
@@ -91,7 +91,7 @@ def test_a_job_that_came_too_soon_keeps_its_place_whatever_else_it_holds(stage):
 def test_a_turn_that_is_given_up_goes_to_the_next_at_once(stage):
     first, second = arrive(stage), arrive(stage)
     assert (kind(first.verdict), kind(second.verdict)) == ("reserved", "wait")
-    stage.finish(first, "void")
+    stage.finish(first, "discarded")
     assert stage.ask(second) == "granted"
 
 
@@ -189,7 +189,7 @@ def test_an_exempt_call_passes_the_waiters_and_never_overlaps(stage, policy):
 
 
 def test_a_follower_learns_the_outcome_through_an_interval_and_a_pause(stage):
-    own, follower = stage.send("rerun"), stage.send("rerun", pinned=True)
+    own, follower = stage.send("rerun"), stage.send("rerun", needs_own_id=True)
     running = of_job(stage, own)
     of_job(stage, stage.send("rerun"))
     admin.pause(stage.store, TASK, None)
@@ -207,7 +207,7 @@ def test_a_pause_holds_back_even_a_reserved_permit_and_leaves_nothing(stage, wok
     assert stage.renew(running)
     assert (stage.ask(reserved), why(reserved)) == ("wait", ("paused", 0))
     revoked, given_back = arrive(stage, lock), arrive(stage, lock)
-    stage.finish(revoked, "void")
+    stage.finish(revoked, "discarded")
     stage.give_back(given_back)
     assert stage.renew_tickets(record) == woken() == []
 
@@ -325,7 +325,7 @@ def test_starts_on_workers_of_the_released_version_count_against_the_slower_rate
     old = ReleasedStore(stage.store.settings, monkeypatch)._store
 
     def ask_as_released():
-        need = released("config.locks").Need("api", UNLIMITED, rate=both[1].rate)
+        need = released("config.locks").PermitSpec("api", UNLIMITED, rate=both[1].rate)
         return old.acquire(released("store").Holder(f"token-{next(stage.names)}", [need], LEASE))
 
     verdicts = []

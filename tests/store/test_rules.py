@@ -15,7 +15,7 @@ LOCK, OTHER = keys.lock("a"), "other/2/b"
 def outcome(stage, message, *names, **fields):
     """The verdict on a message, which then ends as a worker would end it."""
     delivery = stage.deliver(message, *names, **fields)
-    stage.finish(delivery, "succeeded" if kind(delivery.verdict) == "granted" else "void")
+    stage.finish(delivery, "succeeded" if kind(delivery.verdict) == "granted" else "discarded")
     return kind(delivery.verdict)
 
 
@@ -389,7 +389,7 @@ def test_a_message_without_a_claim_learns_its_run_from_a_repeated_request(stage,
     again.holder = unheard.holder
 
     assert stage.ask(again) == "granted"
-    assert (again.message.gen, again.message.rank) == (sent.call, unheard.message.rank)
+    assert (again.message.run_name, again.message.rank) == (sent.call, unheard.message.rank)
 
 
 def test_a_message_that_dies_after_its_retry_was_sent_does_not_start_again(stage):
@@ -412,7 +412,7 @@ def test_a_run_that_redis_had_forgotten_counts_as_joined(stage):
 
 
 def test_a_follower_that_was_dropped_is_owed_a_run(stage):
-    first, follower = stage.send(wants=None), stage.send(wants=None, pinned=True)
+    first, follower = stage.send(requires=None), stage.send(requires=None, needs_own_id=True)
     stage.wait(2 * 3600)
     stage.start(first)
     assert outcome(stage, follower) == "joined"
@@ -422,7 +422,7 @@ def test_a_follower_that_was_dropped_is_owed_a_run(stage):
 
 
 def test_a_lost_message_that_joins_its_retry_is_over(stage):
-    running = stage.start(stage.send(wants=None))
+    running = stage.start(stage.send(requires=None))
     stage.publish(stage.retry_of(running.message, delay=60))
     stage.wait(11)
 
@@ -468,13 +468,13 @@ def test_what_a_follower_takes_from_a_run_that_is_over(stage):
         ("failed", True, True, "outcome"): "reads",
         ("failed", True, False, "outcome"): "granted",
         ("failed", False, False, None): "joined",
-        ("void", True, True, None): "granted",
+        ("discarded", True, True, None): "granted",
     }
 
     def verdict(ending, followable, readable, wants):
         stage.reset()
         running = stage.start(stage.send())
-        follower = stage.send(pinned=True, wants=wants)
+        follower = stage.send(needs_own_id=True, requires=wants)
         stage.finish(running, ending, followable=followable, readable=readable)
         found = stage.deliver(follower).verdict
         return "reads" if getattr(found, "must_read", False) else kind(found)

@@ -96,7 +96,7 @@ class Run:
     def __init__(self, stage, state):
         self.stage, self.store, self.is_claimed = stage, stage.store, False
         self.first = stage.message(min_interval=60, acks_late=True)
-        self.first.place(self.first.call, None)
+        self.first.assign_run(self.first.call, None)
         #: The message that is to take the run forward, and the delivery that has last tried to.
         self.message, self.delivery = self.first, stage.receive(self.first)
         started = [self.call, self.confirm, self.start]
@@ -118,7 +118,7 @@ class Run:
         return self.stage.runs()
 
     def follower(self, **fields):
-        return self.stage.message(gen=self.first.gen, min_interval=60, **fields)
+        return self.stage.message(run_name=self.first.run_name, min_interval=60, **fields)
 
     def turn_to_the_retry(self):
         self.message, self.delivery = self.retried, self.stage.receive(self.retried)
@@ -145,7 +145,7 @@ class Run:
     def start(self):
         self.delivery = self.stage.receive(self.message)
         self.delivery.holder.max_hold = 3600
-        self.stage.ask(self.delivery, alone=True)
+        self.stage.ask(self.delivery, cannot_follow=True)
 
     def span(self):
         self.store.hold_for_workflow(self.delivery.holder)
@@ -157,7 +157,7 @@ class Run:
         self.stage.finish(self.delivery)
 
     def drop(self):
-        self.stage.finish(self.delivery, "void")
+        self.stage.finish(self.delivery, "discarded")
 
     def die(self):
         self.stage.finish(self.delivery, "died")
@@ -171,7 +171,7 @@ class Run:
     def a_call(self, policy="join"):
         verdict = self.stage.claim(self.stage.message(policy))
         if kind(verdict) == "send":
-            return "follows" if verdict.gen == self.first.gen else "new run"
+            return "follows" if verdict.run_name == self.first.run_name else "new run"
         assert verdict.id == self.first.id
         return kind(verdict)
 
@@ -182,7 +182,7 @@ class Run:
         return self.told(self.follower())
 
     def an_unwatched_follower(self):
-        return self.told(self.follower(wants=None))
+        return self.told(self.follower(requires=None))
 
     def a_copy(self):
         return self.told(self.first, is_redelivered=True)

@@ -95,7 +95,7 @@ class Sent:
     #: Whether Redis has heard of that outcome, and still knows it.
     known_over: bool = False
     #: The runs that it has started. Without a claim, it is placed anew at each delivery.
-    gens: set = field(default_factory=set)
+    run_names: set = field(default_factory=set)
     #: Whether a call has been given its id.
     joined: bool = False
     #: Under "wait": whether no later call may start before it is over.
@@ -163,12 +163,12 @@ class Scripts(RuleBasedStateMachine):
 
     def limits(self, record):
         holders = (each.holder for each in self.holders(record))
-        return [holder.needs[holder.records.index(record)].limit for holder in holders]
+        return [holder.permit_specs[holder.records.index(record)].limit for holder in holders]
 
     def has_room(self, holder):
         return all(
             len(limits := self.limits(record)) < min([*limits, need.limit])
-            for record, need in zip(holder.records, holder.needs, strict=True)
+            for record, need in zip(holder.records, holder.permit_specs, strict=True)
         )
 
     def undelivered(self):
@@ -216,13 +216,17 @@ class Scripts(RuleBasedStateMachine):
         for call, worker in crowd:
             self.arrive(call, is_main=worker < 6, worker=worker, reserve=False, twice=False)
 
-    @rule(call=calls, is_main=coins, pinned=coins, confirmed=coins, twice=coins)
-    def call(self, call, is_main, pinned, confirmed, twice):
+    @rule(call=calls, is_main=coins, needs_own_id=coins, confirmed=coins, twice=coins)
+    def call(self, call, is_main, needs_own_id, confirmed, twice):
         job = self.main if is_main else call.job
         message = self.stage.message("join" if job == "paced" else job, max_wait=MAX_WAIT)
         message.identity = message.identity and job
-        message.stores, message.wants = call.watched, "value" if call.watched else None
-        message.pinned, message.delay, message.acks_late = pinned, call.delay, call.acks_late
+        message.stores_result, message.requires = call.watched, "value" if call.watched else None
+        message.needs_own_id, message.delay, message.acks_late = (
+            needs_own_id,
+            call.delay,
+            call.acks_late,
+        )
         message.min_interval = INTERVAL if job == "paced" else 0
         self.send(Sent(message, call.locks, self.now), call.claims, confirmed, twice)
 
@@ -231,14 +235,14 @@ class Scripts(RuleBasedStateMachine):
         if claims and message.policy.merges:
             verdicts = [self.store.claim(message) for _ in range(1 + twice)]
             verdict = verdicts[-1]
-            assert len({each.gen == message.call for each in verdicts}) == 1
+            assert len({each.run_name == message.call for each in verdicts}) == 1
             if not message.is_retry:
-                self.merged |= {each.gen for each in verdicts} - {message.call}
+                self.merged |= {each.run_name for each in verdicts} - {message.call}
             if kind(verdict) == "joined":
-                assert not message.pinned
+                assert not message.needs_own_id
                 self.check_join(message, verdict.id)
                 return
-            message.place(verdict.gen, verdict.rank)
+            message.assign_run(verdict.run_name, verdict.rank)
             sent.due = verdict.due
         elif claims and message.policy.keeps_order and not message.delay:
             assert len({self.store.draw_ticket(message) for _ in range(1 + twice)}) == 1
@@ -280,7 +284,9 @@ class Scripts(RuleBasedStateMachine):
 
     @rule(call=calls, is_main=coins, worker=picks, reserve=coins, twice=coins)
     def arrive(self, call, is_main, worker, reserve, twice):
-        self.call(call._replace(delay=0), is_main, pinned=True, confirmed=not twice, twice=False)
+        self.call(
+            call._replace(delay=0), is_main, needs_own_id=True, confirmed=not twice, twice=False
+        )
         self.receive(self.sent[-1], worker, reserve, twice)
 
     @precondition(undelivered)
@@ -298,7 +304,7 @@ class Scripts(RuleBasedStateMachine):
         self.receive(sent, worker, reserve, twice)
 
     def receive(self, sent, worker, reserve, twice=False):
-        how = {"is_redelivered": sent.was_delivered, "pinned": bool(sent.message.wants)}
+        how = {"is_redelivered": sent.was_delivered, "needs_own_id": bool(sent.message.requires)}
         how["waiter"] = pick(self.waiters, worker)
         delivery = self.stage.receive(sent.message, *sent.locks, **how)
         sent.published = sent.was_delivered = True
@@ -333,8 +339,10 @@ class Scripts(RuleBasedStateMachine):
         if attempt.counts_until < self.now or not attempt.awaited:
             attempt.counts_from = f"token-{next(self.stage.names)}"
         attempt.counts_until = self.now + LEASE
-        if sent.message.gen is None and (gen := getattr(verdict, "gen", None) or message.gen):
-            self.merged.update({gen} - {message.call})
+        if sent.message.run_name is None and (
+            run_name := getattr(verdict, "run_name", None) or message.run_name
+        ):
+            self.merged.update({run_name} - {message.call})
         self.seen.update([said, getattr(verdict, "cause", None)])
         self.seen["kept a permit"] += getattr(verdict, "keeps", False)
 
@@ -352,15 +360,15 @@ class Scripts(RuleBasedStateMachine):
                 self.attempts.remove(attempt)
                 sent.over, sent.has_turn, sent.unacknowledged = True, False, False
             else:
-                self.end(attempt, "void")
+                self.end(attempt, "discarded")
 
     def start(self, attempt):
         sent, message, granted = attempt.sent, attempt.message, attempt.verdict
         assert int(granted.fence) > self.fence
-        sent.gens.add(message.gen)
+        sent.run_names.add(message.run_name)
         if sent.starts:
             self.seen["ran again"] += 1
-            may_be_joined = sent.gens & self.merged or (message.gen and self.grace_until)
+            may_be_joined = sent.run_names & self.merged or (message.run_name and self.grace_until)
             assert message.acks_late or (may_be_joined and not message.policy.replaces)
             assert sent.starts < MOST_TRIES
         if sent.has_turn:
@@ -374,7 +382,7 @@ class Scripts(RuleBasedStateMachine):
         if kind(verdict) == "follow":
             assert any(s.over and s.was_delivered for s in self.with_id(message, verdict.id))
         elif kind(verdict) == "joined":
-            assert not message.wants
+            assert not message.requires
             self.with_id(message, verdict.id)
         elif kind(verdict) == "replaced":
             ranks = [
@@ -382,14 +390,14 @@ class Scripts(RuleBasedStateMachine):
             ]
             assert any(rank is None or rank > message.rank for rank in ranks)
         elif kind(verdict) == "copy":
-            assert sent.over or (sent.starts and not message.wants)  # It has just been dropped.
+            assert sent.over or (sent.starts and not message.requires)  # It has just been dropped.
         else:
             assert verdict.tries == sent.starts or self.grace_until
             assert verdict.tries == MOST_TRIES or not (message.acks_late or self.is_owed(sent))
 
     def is_owed(self, sent):
         """A call has joined it, and no other message has had a part in that run."""
-        same_run = [other for other in self.sent if other.message.gen == sent.message.gen]
+        same_run = [other for other in self.sent if other.message.run_name == sent.message.run_name]
         return sent.joined and same_run == [sent]
 
     @rule(worker=picks, twice=coins)
@@ -416,11 +424,11 @@ class Scripts(RuleBasedStateMachine):
         """By the holder itself, or by its parent, which can restore nothing."""
         attempt = pick(self.running(), which)
         alive, message = attempt.holds_until > self.now, attempt.message
-        run = {"call": message.call, "gen": message.gen, "stored": message.stores}
+        run = {"call": message.call, "gen": message.run_name, "stored": message.stores_result}
         facts = Restorable(
             attempt.epoch, int(attempt.verdict.fence), 0, run | {"sealed": attempt.sealed}
         )
-        restores = own and (alive or attempt.epoch == self.store.server.born)
+        restores = own and (alive or attempt.epoch == self.store.server.epoch_id)
         for _ in range(1 + twice):
             epoch, lost, failed = self.store.renew([(attempt.holder, facts if restores else None)])
 
@@ -449,16 +457,16 @@ class Scripts(RuleBasedStateMachine):
             sent = Sent(retry, attempt.sent.locks, self.now, published=True)
             self.send(sent, claims=True, confirmed=True, twice=twice)
             if ends:
-                self.end(attempt, "void", twice)
+                self.end(attempt, "discarded", twice)
             for waiter in self.waiting():  # Its followers are woken.
-                if ends and waiter.message.gen == retry.gen:
+                if ends and waiter.message.run_name == retry.run_name:
                     self.ask(waiter)
 
     @precondition(running)
     @rule(which=picks, outcome=st.sampled_from(["succeeded", "died", "failed"]), twice=coins)
     def finish(self, which, outcome, twice):
         attempt = pick(self.running(), which)
-        self.end(attempt, "void" if attempt.retried and outcome != "died" else outcome, twice)
+        self.end(attempt, "discarded" if attempt.retried and outcome != "died" else outcome, twice)
 
     @precondition(waiting)
     @rule(which=picks, twice=coins)
@@ -477,7 +485,7 @@ class Scripts(RuleBasedStateMachine):
         attempt = pick(self.waiting(), which)
         self.store.revoke([attempt.message.id])
         self.lingering.add(attempt.message.record)
-        self.end(attempt, "void", twice)
+        self.end(attempt, "discarded", twice)
 
     def end(self, attempt, outcome, twice=False):
         for _ in range(1 + twice):
@@ -493,7 +501,7 @@ class Scripts(RuleBasedStateMachine):
     def repeat_an_old_finish_and_renewal(self, which):
         attempt, outcome = pick(self.ended[::-1], which)
         self.stage.finish(attempt, outcome)
-        facts = Restorable(self.store.server.born, self.fence, 0)
+        facts = Restorable(self.store.server.epoch_id, self.fence, 0)
         assert self.store.renew([(attempt.holder, facts)])[1] == {attempt.holder.token}
 
     # Faults
@@ -550,7 +558,7 @@ class Scripts(RuleBasedStateMachine):
         permits = self.permits()
         # A lease ends only by its owner's release, or by lapsing.
         leases = {place for place, permit in permits.items() if "fence" in permit}
-        known = (each for each in self.holders() if each.epoch == self.store.server.born)
+        known = (each for each in self.holders() if each.epoch == self.store.server.epoch_id)
         assert leases == {(record, h.holder.token) for h in known for record in h.records}
 
         # Among jobs with one lock, nobody passes an older ticket.
@@ -585,7 +593,7 @@ class Scripts(RuleBasedStateMachine):
             self.deliver(0, len(self.attempts), reserve=True, twice=False)
         for _ in range(4 * len(self.attempts) + 1):
             for attempt in self.running():
-                self.end(attempt, "void" if attempt.retried else "succeeded")
+                self.end(attempt, "discarded" if attempt.retried else "succeeded")
             called = self.renew_tickets(0) + self.renew_tickets(1)
             for attempt in self.waiting():
                 lapsed = attempt.counts_until < self.now

@@ -7,7 +7,7 @@ from typing import Any
 from celery import Celery
 from click.testing import CliRunner, Result
 
-from celery_singleton_lock.config.locks import Need
+from celery_singleton_lock.config.locks import PermitSpec
 from celery_singleton_lock.ops.cli import singleton
 from celery_singleton_lock.store import Holder, store_of
 from celery_singleton_lock.store.verdicts import Granted
@@ -27,6 +27,6 @@ def data(app: Celery, *words: str) -> Any:
 
 def abandon(app: Celery, *names: str, ttl: float = 600, token: str = "abandoned") -> Holder:
     """Takes locks as a process that dies at once: nothing renews or releases them."""
-    holder = Holder(token, [Need(name) for name in names], ttl)
+    holder = Holder(token, [PermitSpec(name) for name in names], ttl)
     assert isinstance(store_of(app).acquire(holder), Granted)
     return holder

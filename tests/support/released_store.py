@@ -64,7 +64,9 @@ def _as_released(value):
         return _converted(value, store.Message, policy=policy)
     if isinstance(value, Holder):
         its_class = vars(released("config.locks"))["Need"]
-        specs = [its_class(each.name, each.limit, each.label, each.task) for each in value.needs]
+        specs = [
+            its_class(each.name, each.limit, each.label, each.task) for each in value.permit_specs
+        ]
         return _converted(value, store.Holder, permit_specs=specs)
     if isinstance(value, Restorable):
         return store.Restorable(value.epoch, value.fence, value.age, value.run)
@@ -95,8 +97,8 @@ class ReleasedStore:
                 ours.ticket = theirs.ticket
             elif isinstance(ours, Message):
                 after = _converted(theirs, Message)
-                if (ours.gen, ours.rank) != (after.gen, after.rank):
-                    ours.place(after.gen, after.rank)
+                if (ours.run_name, ours.rank) != (after.run_name, after.rank):
+                    ours.assign_run(after.run_name, after.rank)
         if dataclasses.is_dataclass(answer):
             name = type(answer).__name__
             return _converted(answer, getattr(verdicts, _OUR_NAMES.get(name, name)))

@@ -9,7 +9,7 @@ import pytest
 from celery_singleton_lock.config import locks
 from celery_singleton_lock.config.policies import POLICIES
 from celery_singleton_lock.config.settings import Settings
-from celery_singleton_lock.merging.variants import job_needs
+from celery_singleton_lock.merging.variants import job_permit_specs
 from celery_singleton_lock.store import Holder, Message, Restorable, Store, admin, keys
 from celery_singleton_lock.store.verdicts import Send, Verdict
 from tests.support.clock import START, set_clock, use_the_tests_clock
@@ -65,18 +65,23 @@ class Stage:
     def message(self, policy="join", **fields):
         """A call whose result is stored and read. All that have an identity are of one job."""
         name, policy = next(self.names), POLICIES[policy]
-        usual = {"call": f"call-{name}", "id": f"id-{name}", "stores": True, "wants": "value"}
+        usual = {
+            "call": f"call-{name}",
+            "id": f"id-{name}",
+            "stores_result": True,
+            "requires": "value",
+        }
         usual["identity"] = "same" if policy.excludes else None
         return Message("task", policy, LEASE, **usual | fields)
 
     def retry_of(self, message, **fields):
         name = f"retry-{next(self.names)}"
-        return replace(message, call=name, is_retry=True, pinned=True, **fields)
+        return replace(message, call=name, is_retry=True, needs_own_id=True, **fields)
 
     def claim(self, message):
         verdict = self.store.claim(message)
         if isinstance(verdict, Send):
-            message.place(verdict.gen, verdict.rank)
+            message.assign_run(verdict.run_name, verdict.rank)
         return verdict
 
     def confirm(self, message, due=None):
@@ -101,11 +106,16 @@ class Stage:
 
     def receive(self, message, *names, waiter=WAITER, **fields):
         """The message as a worker reads it, with a holder of its job and of these locks."""
-        unclaimed = message.policy.merges and not message.gen
+        unclaimed = message.policy.merges and not message.run_name
         message = replace(message, delay=0, unclaimed=unclaimed, **fields)
-        needs = [*job_needs(message, self.store.settings), *locks.needs(locks.declared(names))]
+        permit_specs = [
+            *job_permit_specs(message, self.store.settings),
+            *locks.permit_specs(locks.declared(names)),
+        ]
         token, worker = f"token-{next(self.names)}", waiter.split("/")[0]
-        holder = Holder(token, needs, LEASE, "task", message.id, worker=worker, waiter=waiter)
+        holder = Holder(
+            token, permit_specs, LEASE, "task", message.id, worker=worker, waiter=waiter
+        )
         return Delivery(holder, message)
 
     def ask(self, delivery, **how):
@@ -126,12 +136,12 @@ class Stage:
     def renew(self, delivery):
         """As the holder itself does, which can restore its permits. Returns whether it has them."""
         granted, message = delivery.verdict, delivery.message
-        run = {"call": message.call, "gen": message.gen, "stored": message.stores}
+        run = {"call": message.call, "gen": message.run_name, "stored": message.stores_result}
         own = Restorable(granted.epoch, int(granted.fence), 0, run)
         return not self.store.renew([(delivery.holder, own)])[1]
 
     def finish(self, delivery, outcome="succeeded", **facts):
-        facts = {"followable": True, "readable": delivery.message.stores} | facts
+        facts = {"followable": True, "readable": delivery.message.stores_result} | facts
         self.store.finish(delivery.holder, delivery.message, outcome, **facts)
 
     def renew_tickets(self, *records, waiter=WAITER):

@@ -150,6 +150,7 @@ def test_a_moved_message_looks_like_its_original_and_spends_no_token(celery_setu
 
 
 @on_brokers("quorum")
+@pytest.mark.settings(test_first_hold=2)  # A delivery that is moved starts its count again.
 def test_a_tasks_own_rejections_count_and_reach_the_dead_letter_exchange(celery_setup, broker):
     with celery_setup.app.connection_for_write() as connection:
         Queue("dead")(connection.default_channel).queue_declare()

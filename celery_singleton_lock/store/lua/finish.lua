@@ -16,7 +16,7 @@ local OUTCOMES = {
   failed    = {event = 'finish', is_over = true},
   ignored   = {event = 'finish', is_over = true}, -- The body raised Ignore, as replace() does.
   -- The message is over, but has no outcome for a follower to take: it was merged, retried or revoked, say.
-  void      = {event = 'drop', is_over = true},
+  discarded = {event = 'drop', is_over = true},
   -- The message may never arrive, as its publish failed or the broker may drop it; or it belongs to another job.
   withdrawn = {event = 'drop'},
   requeued  = {event = 'drop', comes_back = true}, -- The body raised Reject with requeue, under acks_late.

@@ -109,7 +109,7 @@ class Broker:
         self._publisher.close()
 
     @contextmanager
-    def away_from_the_loop(self) -> Iterator[None]:
+    def acting_as_loop(self) -> Iterator[None]:
         """Lets the calling thread use the connection as if it were Celery's loop. This is for the
         solo pool: the real loop must be inside a job, and stay there until the block ends."""
         with self._mutex:
@@ -142,7 +142,7 @@ class Broker:
         """
         return math.inf
 
-    def set_aside(self, message: KombuMessage) -> None:
+    def free_prefetch_slot(self, message: KombuMessage) -> None:
         """Frees a held message's prefetch slot, so that the worker can fetch another in its place.
         A second call does nothing.
 
@@ -152,7 +152,7 @@ class Broker:
         """
         self._on_loop(lambda: self._set_slot(message, False) if self.has(message) else None)
 
-    def take_up(self, message: KombuMessage) -> None:
+    def take_prefetch_slot(self, message: KombuMessage) -> None:
         """Has a held message take a prefetch slot again. There is no need to before a hold ends.
 
         Where RabbitMQ's prefetch count applies to each subscription, the worker keeps the extra

@@ -75,7 +75,9 @@ class ChildLeaseRenewer:
         self.release_dead(store)
         holders = [holder for table in self._tables.copy().values() for holder, _ in table.read()]
         seen = self._renewed_at = {h.token: self._renewed_at.get(h.token, now) for h in holders}
-        due = [h for h in holders if now - seen[h.token] >= store.settings.beat_every(h.ttl)]
+        due = [
+            h for h in holders if now - seen[h.token] >= store.settings.heartbeat_interval(h.ttl)
+        ]
         with suppress(Unavailable):
             if holders and now >= self._check_epoch_at:
                 self._check_epoch_at = now + heartbeat.CHECK_EPOCH_EVERY

@@ -30,7 +30,7 @@ class IdleWorkers:
             self._unsubscribed_at = monotonic()
         self.is_this_one_idle = is_idle
         queues = self._celery.queues() if is_idle else ()
-        self._wakeups.offer_slots([self._namespace + queue for queue in queues])
+        self._wakeups.announce_idle([self._namespace + queue for queue in queues])
 
     def count(self, queue: str) -> int:
         """How many other workers could start a job of this queue at once."""

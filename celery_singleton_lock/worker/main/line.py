@@ -119,7 +119,7 @@ class Line:
         # it would be given back for being revoked, and come round again and again.
         keeps_body = request.may_be_a_copy and self.deadlines.is_revoked_or_expired(waiter)
         if len(self.waiters.waiting) <= self._most_waiters:
-            broker.set_aside(message)
+            broker.free_prefetch_slot(message)
         if broker.has(message) and not keeps_body:
             self.waiters.budget.add(waiter, can_drop_body=broker.can_drop_body(message))
         self._drop_excess_bodies()
@@ -350,9 +350,9 @@ def _wake_up_is_enough(
     wake-up may only tell it to set a timer, nor under "latest", as it may have been replaced.
     """
     return (
-        len(holder.needs) <= 2
+        len(holder.permit_specs) <= 2
         and woken_at == waited_at == holder.records[-1]
-        and not any(each.rate for each in holder.needs)
+        and not any(each.rate for each in holder.permit_specs)
         and not message.rank
     )
 

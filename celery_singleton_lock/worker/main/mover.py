@@ -90,7 +90,7 @@ class Mover:
         if waiter:
             self._waiters.refile(waiter, before, to)
         if to is Phase.READY:
-            self._broker.take_up(delivery.message)
+            self._broker.take_prefetch_slot(delivery.message)
         if not request:
             return
 
@@ -118,10 +118,10 @@ class Mover:
         pool, or Celery has given up on it there. Its run then leaves no outcome to follow."""
         if saved := request.saved_holder_and_message:
             # The body may still be running. With no holder, the script leaves its permits alone.
-            finish = partial(Store.finish, holder=None, message=saved[1], outcome="void")
+            finish = partial(Store.finish, holder=None, message=saved[1], outcome="discarded")
             lease.release(self._store, finish)
         elif delivery := request.delivery():
-            lease.release(self._store, partial(delivery.end, outcome="void"))
+            lease.release(self._store, partial(delivery.end, outcome="discarded"))
 
     def _give_back(self, deliveries: Sequence[WatchedRequest | Waiter], requeue: Requeue) -> None:
         """Redis hears first, and keeps each waiter's ticket number for the next worker that gets

@@ -18,7 +18,7 @@ from ...runtime import threads, tracing
 from ...store import Holder, Message, Unavailable, random_name, store_of
 from ...store.started import had_started
 from ...store.verdicts import Joined, Replaced, Verdict, Wait
-from ..delivery import RECEIPT, Delivery, Receipt
+from ..delivery import POOL_CONTEXT, Delivery, PoolContext
 from ..patches.events import Dispatcher, sends_task_events
 from ..patches.requests import context_of, mixing_into_requests, wrap_on_success
 from ..patches.worker_state import request_by_id
@@ -113,8 +113,8 @@ class WatchedRequest(Request):
 
     def write_pool_context(self, process_name: str | None) -> None:
         """``process_name`` is that of the worker's tickets, if the request is to join a line."""
-        context = Receipt(self.token, self.counted_headers, process_name, can_return=True)
-        properties = {**self.request_dict["properties"], RECEIPT: tuple(context)}
+        context = PoolContext(self.token, self.counted_headers, process_name, can_return=True)
+        properties = {**self.request_dict["properties"], POOL_CONTEXT: tuple(context)}
         self.request_dict["properties"] = properties
 
     def write_header(self, fields: Header) -> None:

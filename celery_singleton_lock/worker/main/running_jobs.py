@@ -80,7 +80,7 @@ class RunningJobs:
 
     def _free_prefetch_slot(self, request: WatchedRequest) -> None:
         if not request.task.acks_late:  # With ``acks_late`` it takes one in plain Celery too.
-            self._broker.set_aside(request.message)
+            self._broker.free_prefetch_slot(request.message)
 
     def _replace_with_copy(self, request: WatchedRequest) -> None:
         """For a job that runs for longer than the broker lets a message be held. The copy waits in

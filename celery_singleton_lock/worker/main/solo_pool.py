@@ -15,7 +15,7 @@ from ...runtime import threads
 _PAUSE = 0.25
 
 
-class StandIn:
+class SoloPoolThread:
     """Calls ``step`` regularly from a thread while a long job runs. If it has done so, the loop
     calls ``resume`` when that job ends. A mutex keeps the loop from going on during a step."""
 

@@ -44,7 +44,7 @@ from .markers import MarkerCleanup
 from .mover import Mover
 from .request import WatchedRequest
 from .running_jobs import RunningJobs
-from .solo_pool import StandIn
+from .solo_pool import SoloPoolThread
 from .waiter_table import WaiterTable
 from .watcher import Watcher, logging_errors
 
@@ -113,7 +113,7 @@ class SingletonStep(bootsteps.StartStopStep):
             self._store.start()
             if self._celery.is_solo():
                 self._pool.around_jobs(
-                    StandIn(self._tick_during_solo_job, self._broker.resume).during_a_job
+                    SoloPoolThread(self._tick_during_solo_job, self._broker.resume).during_a_job
                 )
         self._broker.start()
         line = Line(self._store, consumer, self._broker, self._pool, self._make_mover)
@@ -143,7 +143,7 @@ class SingletonStep(bootsteps.StartStopStep):
         """A thread calls this while a long job of the solo pool blocks the loop."""
         if line := self._watcher.line:
             # The waiters' mutex comes before the broker's: see ``WaiterTable.mutex``.
-            with line.waiters.mutex, self._broker.away_from_the_loop():
+            with line.waiters.mutex, self._broker.acting_as_loop():
                 self._tick_messages()
                 line.leave_waiters_to_idle_workers()
 
@@ -190,7 +190,7 @@ class SingletonStep(bootsteps.StartStopStep):
         messages = line.close() if line else []
         if messages and self._celery.is_stopping():
             # Redis must have saved their ticket numbers before other workers get the messages.
-            self._store.settle()
+            self._store.wait_until_ready()
         return messages
 
     def _tick_during_drain(self) -> None:

@@ -86,17 +86,24 @@ class Watcher:
             request.announce_verdict(Joined(sent["joined"]))
             request.acknowledge()
             return True
-        if (request.counted_headers or variants.is_watching()) and (delivery := request.delivery()):
+        if (request.counted_headers or variants.has_seen_headers()) and (
+            delivery := request.delivery()
+        ):
             variants.warn_of_differences(
                 delivery.message, request.counted_headers, self.store.settings
             )
         # Most jobs find their locks free, so they save a round trip by asking only in the pool.
         # A message asks here first if it has named locks or must keep its order, if it may be a
         # copy, if it already has a ticket number, or if its call has chosen another policy.
-        lines_up = options.lines_up or request.may_be_a_copy or "ticket" in sent or "policy" in sent
+        takes_ticket_on_arrival = (
+            options.takes_ticket_on_arrival
+            or request.may_be_a_copy
+            or "ticket" in sent
+            or "policy" in sent
+        )
         line = self.line
         waits_for_redis = line is not None and line.is_waiting_for_redis()
-        if line and (lines_up or waits_for_redis) and self._broker.holds:
+        if line and (takes_ticket_on_arrival or waits_for_redis) and self._broker.holds:
             return line.admit(request)
         request.may_be_a_copy = False
         if waits_for_redis:

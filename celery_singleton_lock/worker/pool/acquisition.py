@@ -14,7 +14,7 @@ from ...errors import ConfigurationError, JobLost
 from ...locking import heartbeat
 from ...locking.lease import Grant
 from ...merging import shared_errors
-from ...merging.wants import shares_results
+from ...merging.requirements import shares_results
 from ...runtime import report, tracing
 from ...store import BadKey, Unavailable
 from ...store.verdicts import Copy, Follow, Granted, Joined, Lost, Replaced, Verdict, Wait
@@ -99,7 +99,7 @@ class Acquisition:
     def _ask_until_decided(self) -> Grant | None:
         delivery, pauses, must_run_itself = self._delivery, iter(_PAUSES_FOR_CLOSING_RUN), False
         while True:
-            asked_at, verdict = monotonic(), delivery.ask(alone=must_run_itself)
+            asked_at, verdict = monotonic(), delivery.ask(cannot_follow=must_run_itself)
             if isinstance(verdict, Granted):
                 return self._accept(verdict, asked_at)
             if isinstance(verdict, Follow):
@@ -119,7 +119,7 @@ class Acquisition:
         delivery, task = self._delivery, self._task
         message = delivery.message
         # If Redis loses its data, the heartbeat restores the run from these fields of its permit.
-        run = {"call": message.call, "gen": message.gen, "stored": message.stores}
+        run = {"call": message.call, "gen": message.run_name, "stored": message.stores_result}
         self.grant = Grant(
             delivery.store, delivery.holder, granted, asked_at, task=task, run=run, note=message
         )
@@ -130,9 +130,9 @@ class Acquisition:
     def _wait(self, verdict: Wait) -> None:
         """Raises ``MustWait``. If the main process cannot take the delivery back, sleeps here."""
         delivery = self._delivery
-        if delivery.receipt.can_return:
+        if delivery.pool_context.can_return:
             self.has_gone_back = True
-            tracing.goes_back(report.awaited(delivery.holder, verdict))
+            tracing.returns_to_wait(report.awaited(delivery.holder, verdict))
             raise MustWait(delivery.header_now(), verdict)
         with suppress(SoftTimeLimitExceeded):
             time.sleep(_PAUSE_IN_POOL_SLOT)

@@ -15,7 +15,7 @@ from ...config.headers import HEADER
 from ...locking import interrupt, lease
 from ...locking.lease import Grant
 from ...merging import parent, shared_errors
-from ...merging.wants import shares_results
+from ...merging.requirements import shares_results
 from ...runtime import report
 from ...store import Outcome, Unavailable
 from ...store.verdicts import Copy, Replaced
@@ -29,14 +29,14 @@ if TYPE_CHECKING:
 
 __all__ = ["Attempt", "Dropped", "MustWait", "track_started"]
 
-#: What finish.lua is told, by the state that Celery gave the task. "void" ends the run and leaves
-#: no outcome for followers. Celery gives no state to a task that an exit has cut off.
+#: What finish.lua is told, by the state that Celery gave the task. "discarded" ends the run and
+#: leaves no outcome for followers. Celery gives no state to a task that an exit has cut off.
 _OUTCOMES: dict[str | None, Outcome] = {
     states.SUCCESS: "succeeded",
     states.FAILURE: "failed",
     states.IGNORED: "ignored",
-    states.RETRY: "void",
-    states.REJECTED: "void",
+    states.RETRY: "discarded",
+    states.REJECTED: "discarded",
     None: "died",
 }
 
@@ -130,12 +130,12 @@ class Attempt:
         delivery, grant = self._delivery, self._acquisition.grant
         if self._acquisition.has_gone_back:
             return
-        outcome = _OUTCOMES.get(state, "void")
+        outcome = _OUTCOMES.get(state, "discarded")
         # Without acks_late the message is acknowledged already, and cannot be requeued.
         if isinstance(value, Reject) and value.requeue and self._task.acks_late:
             outcome = "requeued"
         if not grant:  # No body has run, so there is no outcome that a follower could take.
-            outcome = outcome if outcome in ("died", "requeued") else "void"
+            outcome = outcome if outcome in ("died", "requeued") else "discarded"
             end = partial(delivery.end, outcome=outcome)
             lease.release(delivery.store, end, delivery.holder.token)
         elif self._is_superseded:  # The other delivery ends the run. This one only frees permits.
@@ -150,8 +150,8 @@ class Attempt:
         # A body that failed after it lost its locks probably failed for that reason. Its followers
         # should run, and not share that failure.
         if grant.ended and outcome == "failed":
-            outcome = "void"
-        is_stored = delivery.message.stores or (
+            outcome = "discarded"
+        is_stored = delivery.message.stores_result or (
             outcome == "failed" and task.store_errors_even_if_ignored
         )
         followable = outcome != "ignored" and not self.changed_workflow
@@ -225,4 +225,4 @@ class Attempt:
         request = self._request
         if not succeeded and (request.errbacks or self._task.store_errors_even_if_ignored):
             return True
-        return bool(self._delivery.message.wants or request.callbacks or request.chain)
+        return bool(self._delivery.message.requires or request.callbacks or request.chain)

@@ -69,7 +69,7 @@ def begin(task: Task, trace: Trace) -> Attempt | None:
     try:
         attempt = request.singleton_attempt = Attempt(task, request)
     except Exception:
-        _abandon(task, request, "void")
+        _abandon(task, request, "discarded")
         raise
     return attempt
 
@@ -90,7 +90,7 @@ def release(task: Task, trace: Trace, state: str | None, value: object) -> None:
     elif not trace.is_called and task.singleton_options.guarded:
         # The tracer has ended before it called the task. An exception fails the task for good,
         # but after an exit, as at a cold shutdown, the broker brings the message back.
-        _abandon(task, request, "void" if isinstance(sys.exc_info()[1], Exception) else "died")
+        _abandon(task, request, "discarded" if isinstance(sys.exc_info()[1], Exception) else "died")
 
 
 def _abandon(task: Task, request: Context, outcome: Outcome) -> None:

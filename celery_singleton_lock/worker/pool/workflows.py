@@ -15,13 +15,13 @@ from celery import Task, states
 from celery.app.task import Context
 from celery.canvas import StampingVisitor
 
-from ...config.locks import Need
+from ...config.locks import PermitSpec
 from ...config.policies import POLICIES
 from ...errors import LockLost, LockUnavailable
-from ...locking import guests, heartbeat, lease
+from ...locking import heartbeat, lease, workflow_steps
 from ...locking.lease import Grant
 from ...merging.call_options import route_of
-from ...merging.wants import shares_results
+from ...merging.requirements import shares_results
 from ...patches import internals
 from ...runtime import threads
 from ...store import Holder, Message, Outcome, Store, Unavailable, store_of
@@ -51,7 +51,7 @@ def replace(
             f"the workflow was not started: Redis cannot be used ({error})"
         ) from None
     heartbeat.drop(holder.token)  # Stop renewing: the locks now last until max_hold.
-    heartbeat.show()
+    heartbeat.update_table()
 
     callback, errback = _callback_and_errback(task, holder, message)
     # A callback on a group would run when the first member ends, so one more step collects them.
@@ -83,7 +83,7 @@ class _StepStamper(StampingVisitor):
 
     def __init__(self, spanning_jobs: dict[str, Any]) -> None:
         """``spanning_jobs`` has the record of each job, by its holder's token."""
-        self._stamps = {guests.STAMP + token: job for token, job in spanning_jobs.items()}
+        self._stamps = {workflow_steps.STAMP + token: job for token, job in spanning_jobs.items()}
 
     def on_signature(self, sig: Any, **headers: Any) -> dict[str, Any]:
         return dict(self._stamps)
@@ -99,7 +99,7 @@ def _last_step(workflow: Any) -> Any:
 
 def pass_on_stamps(task: Task, replacement: Any) -> None:
     """If a step of a spanned workflow replaces itself, stamps the replacement as a step too."""
-    if spanning_jobs := guests.hosts_of(task.request):
+    if spanning_jobs := workflow_steps.spanning_jobs_of(task.request):
         replacement.stamp(_StepStamper(spanning_jobs))
 
 
@@ -108,9 +108,9 @@ def _describe_run(holder: Holder, message: Message) -> dict[str, Any]:
     return {
         "token": holder.token,
         "record": message.record,
-        "needs": [[need.name, need.limit, need.task] for need in holder.needs],
+        "needs": [[spec.name, spec.limit, spec.task] for spec in holder.permit_specs],
         "policy": message.policy.name,
-        "gen": message.gen,  # The run's name.
+        "gen": message.run_name,  # The run's name.
         **{name: getattr(message, name) for name in _MESSAGE_FIELDS},
     }
 
@@ -121,9 +121,9 @@ def end_spanning_job(run: dict[str, Any], outcome: Outcome) -> None:
     It is safe to repeat, because it releases only what that run's token still has.
     """
     fields = {name: run[name] for name in _MESSAGE_FIELDS}
-    message = Message(policy=POLICIES[run["policy"]], gen=run["gen"], **fields)
-    needs = [Need(name, limit, task=owner) for name, limit, owner in run["needs"]]
-    holder = Holder(run["token"], needs, message.ttl)
+    message = Message(policy=POLICIES[run["policy"]], run_name=run["gen"], **fields)
+    permit_specs = [PermitSpec(name, limit, task=owner) for name, limit, owner in run["needs"]]
+    holder = Holder(run["token"], permit_specs, message.ttl)
 
     def finish(store: Store) -> None:
         store.finish(holder, message, outcome, followable=True, readable=run["readable"])
@@ -143,7 +143,7 @@ def end_after_last_step(task: Task, state: str | None = None, **_: Any) -> None:
 def end_after_revoked_step(request: Context, **_: Any) -> None:
     """A ``task_revoked`` receiver. A revoked step stops its workflow, but Celery calls no errback
     for it, so the spanning job is ended here."""
-    _end_linked_jobs(request.errbacks or (), ERRBACK, "void")
+    _end_linked_jobs(request.errbacks or (), ERRBACK, "discarded")
 
 
 def _end_linked_jobs(links: Any, name: str, outcome: Outcome) -> None:

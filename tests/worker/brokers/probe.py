@@ -38,7 +38,7 @@ class Probe(bootsteps.StartStopStep):
             return self.to_pool(request)
         self.arrivals.append(request.id)
         self.messages[request.id] = request.message
-        self.broker.set_aside(request.message)
+        self.broker.free_prefetch_slot(request.message)
         if request.name == job.name:
             self.jobs.append(request.message)
             return self.to_pool(request)

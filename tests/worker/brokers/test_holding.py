@@ -41,7 +41,7 @@ def test_a_message_that_is_taken_up_or_acknowledged_leaves_no_room_behind(celery
     ids = send_waiters(20)
     arrivals(celery_setup.worker, 20)
     ask(celery_setup.worker, "acknowledge", *ids[1:])
-    ask(celery_setup.worker, "take_up", ids[0])
+    ask(celery_setup.worker, "take_prefetch_slot", ids[0])
     time.sleep(0.7)
     for _ in range(WINDOW):
         plain.delay("never")

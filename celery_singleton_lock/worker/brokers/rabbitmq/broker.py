@@ -272,7 +272,7 @@ class RabbitBroker(Broker):
 
     def _deliver_again(self, message: KombuMessage) -> None:
         if self.has(message):
-            self.take_up(message)
+            self.take_prefetch_slot(message)
             to_celery = partial(kombu_messages.pass_to_celery, self._consumer.task_consumer)
             self._pass_to_celery(to_celery, message)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
 
-from ..store import Wants
+from ..store import Requirement
 
 if TYPE_CHECKING:
     from celery import Task
@@ -24,7 +24,9 @@ def shares_results(task: Task) -> bool:
     return not isinstance(task.backend, (DisabledBackend, RPCBackend))
 
 
-def wants_of(*, is_read: bool, passes_value: bool = False, is_observed: bool = False) -> Wants:
+def requirement_of(
+    *, is_read: bool, passes_value: bool = False, is_observed: bool = False
+) -> Requirement:
     """Returns "value" if the call needs the run's return value, "outcome" if it only needs to know
     whether the run succeeded, and None if nothing depends on the run.
 

@@ -11,37 +11,38 @@ import hashlib
 from dataclasses import replace
 from typing import Any
 
-from ..config.locks import Need
+from ..config.locks import PermitSpec
 from ..store import Holder
-from ..store.holder import GUESTS
+from ..store.holder import WORKFLOW_STEPS
 
 #: Each step's message has a Celery stamp whose name is this prefix and the spanning job's token.
 #: The stamp's value describes that job. Queued messages carry these bytes, so they cannot change.
 STAMP = "singleton_host_"
 
 
-def hosts_of(request: Any) -> dict[str, Any]:
+def spanning_jobs_of(request: Any) -> dict[str, Any]:
     """The jobs that span the workflow of which this request is a step, by their tokens."""
     stamps = request.stamps if isinstance(request.stamps, dict) else {}
     return {key.removeprefix(STAMP): job for key, job in stamps.items() if key.startswith(STAMP)}
 
 
-def as_guest(holder: Holder, hosts: dict[str, Any]) -> Holder:
+def as_workflow_step(holder: Holder, spanning_jobs: dict[str, Any]) -> Holder:
     """The holder as a step of these spanning jobs' workflows.
 
     Steps skip the line of a lock that their spanning job holds, so that line cannot order them. For
     each named lock, a step therefore first takes an extra lock with the same limit, which only the
     steps of the same workflow use.
     """
-    named = [need for need in holder.needs if need.lock]
-    if not (hosts and named):
+    named = [spec for spec in holder.permit_specs if spec.lock]
+    if not (spanning_jobs and named):
         return holder
-    tokens = sorted(hosts)
+    tokens = sorted(spanning_jobs)
     among_steps = [
-        Need(_hash(f"{tokens} {need.name}"), need.limit, need.label, GUESTS) for need in named
+        PermitSpec(_hash(f"{tokens} {spec.name}"), spec.limit, spec.label, WORKFLOW_STEPS)
+        for spec in named
     ]
-    jobs = [need for need in holder.needs if not need.lock]
-    return replace(holder, needs=[*jobs, *among_steps, *named], hosts=tokens)
+    jobs = [spec for spec in holder.permit_specs if not spec.lock]
+    return replace(holder, permit_specs=[*jobs, *among_steps, *named], spanning_tokens=tokens)
 
 
 def _hash(text: str) -> str:
