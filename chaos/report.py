@@ -86,9 +86,9 @@ def _ordinary(history: History) -> dict[str, Any]:
 def lines(summary: Summary) -> Iterator[str]:
     for name, count in summary["counts"].items():
         yield f"{name:<22}{_with_parts(count)}"
-    lost, fake_stores = summary["lost by the broker"], summary["stand-ins lost in the control"]
-    yield f"{'lost by the broker':<22}{len(lost)} (of the same calls, the control lost
-    {fake_stores})" yield from (f"  {loss}" for loss in lost[:EXAMPLES])
+    lost, stand_ins = summary["lost by the broker"], summary["stand-ins lost in the control"]
+    yield f"{'lost by the broker':<22}{len(lost)} (of the same calls, the control lost {stand_ins})"
+    yield from (f"  {loss}" for loss in lost[:EXAMPLES])
 
     ours, theirs = summary["ordinary"][LIBRARY], summary["ordinary"][CONTROL]
     yield f"\n{'ordinary tasks':<22}{LIBRARY:>8}{CONTROL:>9}"
