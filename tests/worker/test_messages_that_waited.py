@@ -6,7 +6,6 @@ import pytest
 from celery import shared_task
 
 from celery_singleton_lock import SingletonTask, hold
-from harness import Proxy
 from tests.support import TIMEOUT, journal, wait_until
 from tests.support.brokers import on_brokers
 from tests.support.lines import LONG_TTL, in_line
@@ -75,27 +74,6 @@ def test_a_message_arrives_as_sent_after_a_line_a_restart_or_an_outage(
 
     wait_until_empty(broker)
     assert sorted(run.label for run in journal.runs()) == ["at once", "line", "outage", "restart"]
-
-
-@pytest.mark.worker(count=0)
-@on_brokers("quorum")
-def test_a_waiter_is_not_lost_with_a_dead_producer_connection(celery_setup, broker, lock_proxy):
-    with Proxy(broker.control.port) as publishing:
-        celery_setup.start_worker(settings={"broker_write_url": broker.url(publishing.port)})
-        for label in ("opens the connection", "finds it dead"):
-            lock_proxy.refuse()
-            if label == "finds it dead":
-                publishing.blackhole()
-            result = in_line(celery_setup, with_no_lock.delay(label))
-            time.sleep(1)  # for the worker to publish it again, if it does
-            if label == "finds it dead":
-                publishing.cut()
-                publishing.heal()
-            lock_proxy.heal()
-
-            result.get(TIMEOUT)
-            wait_until_empty(broker)
-            assert len(journal.runs(label)) == 1
 
 
 LIMITED = {"queue_arguments": {"x-queue-type": "quorum", "x-delivery-limit": DELIVERY_LIMIT}}

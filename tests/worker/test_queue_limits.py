@@ -17,6 +17,7 @@ from celery_singleton_lock import SingletonTask, hold
 from celery_singleton_lock.worker.brokers import publisher
 from celery_singleton_lock.worker.brokers.rabbitmq import holds
 from celery_singleton_lock.worker.main import budget
+from harness import Proxy
 from tests.support import LONG_TTL, TIMEOUT, journal, need, wait_until
 from tests.support.brokers import on_brokers
 from tests.support.rabbitmq import SharedRabbitMQ
@@ -199,6 +200,18 @@ def test_a_worker_that_may_not_declare_a_holding_queue_says_so_and_works(celery_
 
     assert_each_ran_once(results)
     assert len(worker.records("no_holding_queue")) == len(worker.records("requeued")) == 1
+
+
+@on_brokers("classic")
+@pytest.mark.worker(count=0)
+def test_a_copy_goes_to_the_server_that_the_worker_reads_from(celery_setup, broker):
+    with Proxy(broker.control.port) as elsewhere, printer():
+        celery_setup.start_worker(settings={"broker_write_url": broker.url(elsewhere.port)})
+        elsewhere.refuse()
+        results = send_pages(celery_setup, 1)
+        wait_until_moved(broker, 1)
+
+    assert_each_ran_once(results)
 
 
 @on_brokers("classic")

@@ -35,6 +35,9 @@ class Publisher:
 
     def __init__(self, app: Any) -> None:
         self._app = app
+        #: Whether to connect to ``broker_read_url``, which may be another server than the one
+        #: that tasks are sent to. It is set where copies go to a queue that the consumer declared.
+        self.uses_read_url = False
         self._connection: Any = None
         self._unsent: deque[tuple[Copy, OnOutcome]] = deque()
         self._changed = threading.Condition()
@@ -116,7 +119,9 @@ class Publisher:
         timeouts = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), TIMEOUT)
         options = {**timeouts, **self._app.conf.broker_transport_options}
         options["confirm_publish"] = confirm_each
-        connection = self._app.connection_for_write(transport_options=options)
+        app = self._app
+        make = app.connection_for_read if self.uses_read_url else app.connection_for_write
+        connection = make(transport_options=options)
         return connection.ensure_connection(max_retries=len(connection.alt), interval_start=0)
 
     def _disconnect(self) -> None:

@@ -97,6 +97,15 @@ def test_a_copy_has_everything_and_goes_to_one_queue(celery_setup, broker):
     assert journal.runs("published") == []  # No receiver in the worker has had a say.
 
 
+def close_connections_that_ask_for_confirms(broker):
+    closed = broker.control.evaluate(
+        '[rabbit_networking:close_connection(Connection, "by a test") || '
+        "[{_, Connection}, {_, true}, {_, Vhost}] <- "
+        f'rabbit_channel:info_all([connection, confirm, vhost]), Vhost =:= <<"{broker.vhost}">>]'
+    )
+    assert closed == "[ok]"
+
+
 @on_brokers("redis", "classic")
 def test_it_survives_a_dead_connection(celery_setup, broker):
     with Proxy(broker.proxy.target_port) as writing:
@@ -106,6 +115,8 @@ def test_it_survives_a_dead_connection(celery_setup, broker):
         ask(worker, "pause")
         assert replace_with_copy(worker, first)
         writing.cut()
+        if broker.kind != "redis":
+            close_connections_that_ask_for_confirms(broker)
         assert replace_with_copy(worker, second, countdown=50)
 
     assert take(celery_setup.app, copies_queue(broker)).headers["eta"] is None

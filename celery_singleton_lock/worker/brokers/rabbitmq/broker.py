@@ -70,9 +70,9 @@ class RabbitBroker(Broker):
         self._apply(kombu_amqp.intercept_prefetch, consumer, window.subscribed, window.set_count)
         self._apply(kombu_amqp.intercept_acks, channel, acks.send)
         self._apply(kombu_amqp.listen_to_broker, channel, self._channel_closed, acks.on_cancel_ok)
-        # This comes last, because it raises if the connection is lost, and ``stop`` then needs all
-        # of the above.
+        # This raises if the connection is lost, and ``stop`` then needs all of the above.
         self._holding_queues.add_to_consumer()
+        self._publisher.uses_read_url = self._holding_queues.has_any()
 
     def _channel_closed(self, reason: str) -> None:
         """Celery exits if RabbitMQ closes the channel for its ``consumer_timeout``. While messages

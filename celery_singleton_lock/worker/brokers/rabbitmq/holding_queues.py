@@ -86,6 +86,9 @@ class HoldingQueues:
         #: The names of the holding queues that this worker has warned that it may not declare.
         self._warned_of: set[str] = set()
 
+    def has_any(self) -> bool:
+        return bool(self._served)
+
     def of(self, queue: str) -> str | None:
         """The name of this task queue's holding queue, or None if it has none."""
         return queue + SUFFIX if queue in self._served else None
