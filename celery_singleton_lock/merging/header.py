@@ -43,7 +43,8 @@ class Header(TypedDict, total=False):
     sent_as: str
     #: Its ticket number.
     ticket: str
-    #: How often a worker has published it again with a countdown, because it had to wait.
+    #: How often a worker has replaced it with a copy: to wait out a countdown on the plain path, or
+    #: on RabbitMQ to move it to the holding queue. Above 0, its original may still exist.
     put_offs: int
     #: The policy for this call, if that is not the task's.
     policy: str

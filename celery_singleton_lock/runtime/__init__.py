@@ -1,1 +1,1 @@
-"""What every layer needs of its process: the log, real threads, and Celery's private names."""
+"""What every layer needs of its process: threads, the log, signals and tracing."""

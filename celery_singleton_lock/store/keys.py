@@ -58,7 +58,7 @@ def run_marker(run_name: str) -> str:
 
 
 def wake_channel(waiter: str) -> str:
-    """The channel of a waiter's wake-ups. ``wake`` in _lines.lua builds the same name."""
+    """The channel of a waiter's wake-ups. ``wake`` in _wakeups.lua builds the same name."""
     return f"wake:{waiter}"
 
 
