@@ -246,6 +246,53 @@ def test_giving_back_a_copy_does_not_revive_a_message_that_is_over(stage):
     assert outcome(stage, running.message, is_redelivered=True) == "copy"
 
 
+def test_giving_back_a_blocked_copy_does_not_lift_its_block(stage):
+    running = stage.start(stage.send(acks_late=True))
+    stage.wait(11)  # The job runs on, but has lost its lock.
+    stage.store.block_copies({token(running): running.message.call}, LEASE)
+    copy = stage.deliver(running.message, waiter=OTHER, is_redelivered=True)
+    assert copy.verdict.cause == "copy"
+    stage.give_back(copy)
+
+    again = stage.deliver(running.message, waiter=OTHER, is_redelivered=True)
+    assert (kind(again.verdict), getattr(again.verdict, "cause", None)) == ("wait", "copy")
+    stage.wait(11)
+    assert stage.ask(again) == "granted"
+
+
+@pytest.mark.parametrize("is_given_back_while_blocked", [False, True])
+def test_blocking_a_copy_that_was_given_back_keeps_its_place(stage, is_given_back_while_blocked):
+    running = stage.start(stage.message("allow", acks_late=True), "a")
+    block = {token(running): running.message.call}
+    copy = stage.deliver(running.message, "a", is_redelivered=True)
+    stage.give_back(copy)
+    stage.store.block_copies(block, LEASE)
+    stage.finish(running, "died")
+    stage.store.acquire(holder := stage.holder("a"))
+    stage.deliver(stage.message("allow"), "a")
+    if is_given_back_while_blocked:
+        stage.give_back(stage.deliver(running.message, "a", is_redelivered=True))
+    stage.store.block_copies(block, 0)
+
+    again = stage.deliver(running.message, "a", is_redelivered=True)
+    stage.store.release(holder)
+    assert stage.renew_tickets(LOCK) == [token(again)]
+
+
+@pytest.mark.parametrize("junk", ["NaN", "[1e999]"])
+def test_a_damaged_marker_can_be_given_back_and_blocked(stage, junk):
+    running = stage.start(stage.send())
+    marker = stage.store.server.key(keys.message_marker(running.message.call))
+    damaged = f'{{"pending":true,"ticket":{junk},"minder":{junk},"minded_until":{junk}}}'
+
+    stage.client.set(marker, damaged)
+    stage.give_back(stage.receive(running.message))
+    assert junk.encode() not in stage.store.pool.command("GET", marker)
+    stage.client.set(marker, damaged)
+    stage.store.block_copies({token(running): running.message.call}, LEASE)
+    assert junk.encode() not in stage.store.pool.command("GET", marker)
+
+
 def test_a_copy_that_takes_up_the_kept_permit_leaves_the_line(stage):
     first = stage.receive(stage.send())
     stage.ask(first, reserve=True)

@@ -17,3 +17,16 @@ local function leave_marker(key, marker)
   redis.call('SET', key, cjson.encode(marker))
   keep_until(key, marker.ends)
 end
+
+-- Sets these fields in a message's pending marker, which it creates if need be, and keeps the others. give_back.lua
+-- sets `ticket` and block_copies.lua sets the block (`minder`, `minded_until`), and a running job's copy can have
+-- both. It leaves a marker without `pending` as it is, because that message is over.
+local function update_pending_marker(key, fields, ends)
+  local old = read_marker(key) or {pending = true}
+  if not old.pending then return end
+  -- A damaged value is not kept, as cjson might be unable to encode it. A new field has to be listed here.
+  leave_marker(key, {pending = true, ends = ends,
+    ticket = fields.ticket or type(old.ticket) == 'string' and old.ticket or nil,
+    minder = fields.minder or type(old.minder) == 'string' and old.minder or nil,
+    minded_until = fields.minded_until or is_storable_number(old.minded_until) and old.minded_until or nil})
+end

@@ -9,12 +9,7 @@
 
 write_even_if_full()
 for _, token in ipairs(args.tokens) do
-  local key = next_key()
-  local marker = read_marker(key)
-  -- A marker without `pending` says that the message is over, and must stay. In the new marker, `minder` is the
-  -- one token that is not blocked, and `minded_until` is when the block ends.
-  if not marker or marker.pending then
-    leave_marker(key, {pending = true, minder = token, minded_until = now + args.lasts, ends = now + args.marker_ttl})
-  end
+  -- `minder` is the one token that is not blocked, and `minded_until` is when the block ends.
+  update_pending_marker(next_key(), {minder = token, minded_until = now + args.lasts}, now + args.marker_ttl)
 end
 return ''

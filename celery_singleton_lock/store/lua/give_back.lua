@@ -13,11 +13,7 @@ local KEEP_PERMITS_FOR = 2000
 write_even_if_full()
 for _, given_back in ipairs(args.messages) do
   local marker_key, its_holder = next_key(), given_back.holder
-  local marker = read_marker(marker_key)
-  -- A marker without `pending` must stay: this delivery is a copy of a message that is over.
-  if not marker or marker.pending then
-    leave_marker(marker_key, {pending = true, ticket = given_back.ticket, ends = now + args.marker_ttl})
-  end
+  update_pending_marker(marker_key, {ticket = given_back.ticket}, now + args.marker_ttl)
   local last_permit
   for i, lock in ipairs(open_next_records(#its_holder.limits)) do
     local permit = permit_of(lock, its_holder.token)
