@@ -12,7 +12,8 @@
 -- variants or steps never touches it.
 
 -- Under "latest", a later call waits for an earlier one whose countdown ends within this many milliseconds. It
--- passes one that is due later than that: a step that is planned for tomorrow must not hold up today's calls.
+-- passes one that is due later than that: a step that is planned for tomorrow must not hold up today's calls. A
+-- retry is the exception, and is waited for however long its countdown is.
 local LONGEST_AWAITED_COUNTDOWN = 60000
 -- Under the other policies, a later call waits only for earlier ones that are due. They count as due this many
 -- milliseconds early, because the worker's clock ends a countdown, and it may be ahead of the server's.
@@ -44,7 +45,8 @@ end
 
 -- Removes the entry with that order number, whichever message it names. If that is another message than this
 -- script's, and it is waiting at a worker, it is woken. A message that was replaced thus ends at once, and whoever
--- waits for its result does not have to wait until it next asks.
+-- waits for its result does not have to wait until it next asks. The next entry's message is not woken here, but by
+-- advance_order in _earlier_calls.lua.
 local function remove_order_entry(job, number)
   local entry = order_entry_at(job, number)
   if not entry then return end

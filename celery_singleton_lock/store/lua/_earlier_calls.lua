@@ -41,7 +41,8 @@ end
 
 -- Returns the verdict 'wait' if an earlier call is to run before this script's message, whose order number is
 -- `number`, and else nil. It removes earlier entries that are not worth waiting for, by wait_deadline. If such a
--- message does arrive later, it gets its entry back here, because this always writes the message's own entry.
+-- message does arrive later, it gets its entry back here, because this always writes the message's own entry. After
+-- 'wait', acquire_in_order in deliver.lua takes the message's permits and tickets away.
 --
 -- A missing message gets a lease from when a later call began to wait for it. The order's `awaited` keeps that
 -- time, since the call that began to wait may be replaced. If each new call counted from its own arrival, steady

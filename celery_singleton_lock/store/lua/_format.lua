@@ -32,7 +32,7 @@ local PERMIT = {
   epoch = 'digits',   -- the start time of the epoch in which it was granted or last renewed
   beat = 'number',    -- [last heartbeat] when it was granted or last renewed
   -- [trusted until] When its holder will have missed a heartbeat. From then on no call joins its run, and an
-  -- operator can free it without --force.
+  -- operator can free it without --force. The lock stays held all the same, until `ends`.
   doubt = 'number',
   -- [latest end] No renewal extends it past this time: its grant, plus max_hold, plus up to a second in which
   -- the body can stop. The holder's own process raises LockLost at max_hold. Absent without max_hold.
@@ -40,8 +40,10 @@ local PERMIT = {
   workflow = 'boolean', -- it is held for a workflow (spans_workflow), so it lasts until `cap` with no heartbeat
 
   -- A job's held permit that stands for a run also has the fields of RUN, and these.
-  sealed = 'boolean', -- [closing] the run's body has ended, so no new call may join it as a running job
-  copied = 'boolean', -- a copy of its message has arrived, so the message's marker must outlast the ack
+  -- [closing] The run's body has ended or is being cut off, so no new call may join it as a running job. The locks
+  -- are still held, and calls within min_interval still join the run, through the state's `recent`.
+  sealed = 'boolean',
+  copied = 'boolean', -- a copy of its message has arrived, or may have, so the message's marker must outlast the ack
 }
 
 -- The fields that a run can have in any state. They are added to PERMIT, CLAIM, DONE and STARTED below.
@@ -62,7 +64,7 @@ local RUN = {
 -- A claim: a run that has not started. It has the fields of RUN, where `id` is absent until the caller has
 -- confirmed that the message is on the broker.
 local CLAIM = {
-  kind = 'string!',   -- 'now'; 'later', if the call has a countdown or an eta; or 'retry'
+  kind = 'string!',   -- 'now'; 'later', if the call has a countdown or an eta; or 'retry', until that is overdue
   epoch = 'digits',   -- the start time of the epoch in which the claim was made
   since = 'number!',  -- when the claim was made
   due = 'number!',    -- when its message may start
@@ -86,17 +88,19 @@ local DONE = {
   ends = 'number!',
   finished = 'boolean',  -- in `recent`: finish.lua has run. Without it, the run is still closing
   readable = 'boolean',  -- in the marker: a follower can read the run's result from the backend
-  error = 'string',      -- in the marker: the run's exception as JSON, if it has followers and no backend stores it
+  -- In the marker: the run's exception as JSON, with which its followers fail. It is stored only if there are some
+  -- and they cannot read it from the backend: it is not stored there, or only its caller can read it, as with rpc://.
+  error = 'string',
   succeeded = 'boolean', -- in the marker: a follower that needs no value can go on without reading the result
 }
 
--- The note that a message has started its body, with the fields of RUN. It outlasts the run's permit, so
--- that the next delivery can tell that the worker died. It then moves from `started` to `lost`.
+-- The note that a message has started its body, with the fields of RUN. It outlasts the run's permit, so that the
+-- next delivery can tell that the body was cut off or has lost its lease. It then moves from `started` to `lost`.
 local STARTED = {
   call = 'string!', ends = 'number!',
   token = 'string', worker = 'string!', -- of the delivery that started
   fails = 'boolean',  -- [is being failed] a later delivery was told to store JobLost, so no other outcome counts
-  tries = 'number!',  -- how many times the message has started
+  tries = 'number!',  -- how many times the message has started; see MOST_TRIES in deliver.lua
   rank = 'digits',    -- under "latest" and "restart": the message's rank
 }
 
@@ -121,7 +125,7 @@ local STATE = {
   -- A summary of the permits, which saves the scripts from reading them all.
   taken = {['*'] = 'number'}, -- [permits by limit] for each limit, how many permits, reserved or held, have it
   kept = 'number',    -- how many permits are kept by holders that wait for a later lock
-  reserved = 'number', -- how many other permits are reserved
+  reserved = 'number', -- how many other permits are reserved; at MOST_RESERVED in _lines.lua the line stops
   soonest = 'number', -- [earliest expiry] no permit lapses before this time
   longest = 'number', -- [latest expiry] no permit lapses after this time
 
@@ -153,7 +157,7 @@ local STATE = {
   run = 'string',     -- [active run's token] the token whose permit stands for a run. A direct call's does not
   started = STARTED,  -- the message that has started that run
   lost = {['*'] = STARTED}, -- by message name, the messages that had started when their worker died
-  recent = DONE,      -- the last run, if it did not fail and its min_interval has not passed
+  recent = DONE,      -- under "join" and "raise": the last run, if it did not fail and its min_interval has not passed
   ordered = {         -- present while the key order:<record> is in use: see _call_order.lua
     ends = 'number!', epoch = 'digits!',
     -- A call with the order number `below` has waited for the entries before it since this time.
@@ -163,10 +167,12 @@ local STATE = {
     rank = 'digits!', -- the highest rank whose message is known to have been published
     ends = 'number!',
     contested = 'boolean', -- always true, and never read. Without it, a worker of 0.1 deletes this table early
-    restarts = 'digits', -- the highest rank published under "restart". A running job of a lower rank must stop
+    -- The highest rank published under "restart". outranked.lua tells a running job of a lower rank to stop, unless
+    -- its task is paused. A workflow's step is never stopped.
+    restarts = 'digits',
     served = 'digits', -- [started rank] the highest rank that has started
     since = 'number', -- from when max_wait is counted: the oldest call that no started run has served
-    overdue = 'boolean', -- a call came max_wait or more after `since`, so an outranked message may run
+    overdue = 'boolean', -- a call came max_wait or more after `since`, so under "latest" an outranked one may run
     -- While the job is `overdue` and `ordered`: the one outranked message that is to run all the same.
     spared = {rank = 'digits!', ends = 'number!'},
     -- The highest rank that waits for its locks, with its ticket number, its token and its waiter.
@@ -175,7 +181,8 @@ local STATE = {
 }
 
 -- A ticket: a member of the sorted set line:<record>, whose score is the ticket number. It is a JSON list of
--- the token, the limit, the waiter, the task name and the task id. The last two are '' if there are none.
+-- the token, the limit, the waiter, the task name and the task id. The last two are '' if there are none. A
+-- placeholder has the same shape: see encode_placeholder in _placeholders.lua.
 local TICKET = {'string!', 'number!', 'string!', 'string!', 'string!'}
 
 -- An entry of the sorted set order:<record>, which stands for one call: see _call_order.lua. Its score is the
@@ -200,11 +207,12 @@ local ORDER_ENTRY = {
 --   ran:gen:<run name>  a run's marker: DONE, as JSON
 --   ran:call:<name>     a message's marker, as JSON with `ends`. It means that the message is over, so a copy
 --                       is dropped, unless it has `pending`. Its other fields:
---     pending           the message is not over: it was given back, or delivered twice
+--     pending           the message is not over: it was given back or delivered twice, or its copies are blocked
 --     ticket            the ticket number that it had when it was given back
 --     copied            a copy may still arrive, so the marker is not deleted when the message is acknowledged
 --     minder            [owner's token] the delivery that is going to give the message its outcome, or has
---     minded_until      [copies blocked until] until then, every other delivery of the message has to wait
+--     minded_until      [copies blocked until] until then, every other delivery of the message has to wait.
+--                       block_copies.lua sets these two; keep_outcome.lua sets only `minder`, with no `pending`
 
 -- Whether a decoded value has a shape, which is a type or a table as above. Fields that the shape does not
 -- name are accepted, because a later release may add some.

@@ -1,5 +1,6 @@
 -- The policies "latest" and "restart". Each call is a run of its own, and has a rank: a newer call has a higher
--- one. When a message asks for its locks, it is replaced, and does not run, if a higher rank has been published.
+-- one. When a message asks for its locks, it is replaced, and does not run, if a higher rank has been published. A
+-- workflow's step is never replaced.
 --
 -- Steady calls would then keep the job from ever running. So once a call has waited for max_wait, the job is
 -- overdue, and under "latest" an outranked message may run. The job's rank state is stored as `newest`.
@@ -21,7 +22,8 @@ end
 
 -- Returns when a new call is to fall due: at `due`, as it asks, but no later than max_wait after the oldest call
 -- that is still unserved (`since`), and not in the past. If that deadline has passed, it marks the job as
--- overdue. If no earlier call is still queued, max_wait is counted from now.
+-- overdue. If no earlier call is still queued, max_wait is counted from now. If the result is before `due`, the
+-- caller shortens the message's countdown: see `sooner` in assign_ranked_run.
 local function apply_max_wait(job, due)
   local ranks = keep_rank_state(job, due)
   if not (ranks.since and next(job.state.claims)) then ranks.since, ranks.overdue = now, nil end
@@ -41,7 +43,8 @@ end
 -- Notes that this script's message has reached the broker, so that from now on lower ranks are replaced, and
 -- under "restart" a running one is stopped. This waits until the caller confirms or the message arrives, because
 -- a call whose publish fails must replace nothing. If the message's `claim` is given, the claims of lower ranks
--- are dropped, and counted as merged into it.
+-- are dropped, and counted as merged into it. Their messages stay on the broker, and is_replaced judges each when
+-- it arrives.
 local function note_published_rank(job, claim)
   local ranks = keep_rank_state(job, now)
   if is_lower_rank(ranks.rank, message.rank) then ranks.rank = message.rank end

@@ -1,19 +1,21 @@
 -- A line is the sorted set of the tickets that wait for one record, lowest ticket number first.
 --
--- A waiter is a process that has tickets. A ticket has no expiry of its own: it is valid until the time that
--- state.waiters has for its waiter. So one heartbeat keeps thousands alive, and all lapse together when the
--- process dies. A lapsed ticket is discarded when it reaches the front.
+-- In the scripts a waiter is a process that has tickets, not one waiting message as in worker/main. A ticket has no
+-- expiry of its own: it is valid until the time that state.waiters has for its waiter. So one heartbeat keeps
+-- thousands alive, and all lapse together when the process dies. A lapsed ticket is discarded when it reaches the
+-- front.
 --
 -- A job's line can also have placeholders, which belong to no waiter and never get a permit. Under "wait", one
 -- keeps a message's turn from its call until the message is over: see _placeholders.lua.
 --include wakeups rates
 
 -- One loop removes at most this many members of a sorted set, so that a script never holds up the server.
--- Whichever script next opens the record goes on from there.
+-- The next script that runs the same loop goes on from there.
 local MOST_STEPS = 500
 -- advance_line reserves no more permits while this many are reserved for holders that have yet to start.
 -- Otherwise a writer's release would reserve a permit for each of thousands of waiting readers, and every
 -- waiter's heartbeat would read them all. Permits that are kept while waiting for a later lock do not count.
+-- _LEAST_KEPT in worker/main/backlog.py has to stay above this number.
 local MOST_RESERVED = 100
 -- What a placeholder has in the field where a ticket has its waiter: SENT from the call until the message
 -- first asks for its locks at a worker, and DELIVERED from then on.
@@ -29,7 +31,8 @@ local function encode_ticket(token, limit, waiter, owner)
 end
 
 -- A holder's ticket in the line behind its task's pause. Its limit is huge, so that when the pause ends, the
--- task's record has room for all who waited.
+-- task's record has room for all who waited. advance_line still wakes only MOST_RESERVED of them at a time, and
+-- more as those ask again and give their permits up.
 local function task_pause_ticket(waiter, some_holder)
   return encode_ticket(some_holder.token, 1e9, waiter, some_holder)
 end
@@ -88,8 +91,8 @@ end
 
 -- Hands the record's free permits to the front of its line: it removes each ticket in turn, reserves a permit
 -- for it and wakes its waiter. It discards the tickets of dead waiters on the way. It stops at a placeholder,
--- or at the first ticket that cannot have a permit yet. Nobody passes that ticket, which is what keeps readers
--- from starving a writer.
+-- or at the first ticket that cannot have a permit yet, for lack of room, a rate, a grace period or MOST_RESERVED.
+-- Nobody passes that ticket, which is what keeps readers from starving a writer.
 local function advance_line(record)
   local state = record.state
   if not (state.waiters and record.line) then return end
@@ -126,10 +129,12 @@ local function advance_line(record)
 end
 
 -- Removes placeholders whose messages do not arrive, so that a purged message cannot block a line for ever.
--- It is called when a ticket joins the line and by its waiter's heartbeat, so only while someone waits. When it
--- finds the lock free and a placeholder at the front, it starts a timer, which is the state's `gap`. Once the
--- timeout (`allowance`) has passed, it removes that placeholder and those directly behind it. They share the
--- one timer, so a thousand purged messages cost one timeout.
+-- It is called when a ticket joins the line and by its waiter's heartbeat, so only while someone waits. A worker's
+-- heartbeat skips it unless that worker has been fetching messages. When this function finds the lock free and a
+-- placeholder at the front, it starts a timer, which is the state's `gap`. Once the timeout (`allowance`) has
+-- passed, it removes that placeholder and those directly behind it. They share the one timer, so a thousand purged
+-- messages cost one timeout. The caller then has to advance the line. A message that comes after all still runs,
+-- out of its turn.
 local function expire_placeholders(record)
   local state = record.state
   local is_in_grace_period = state.closed and now < state.closed
@@ -149,7 +154,8 @@ local function expire_placeholders(record)
 end
 
 -- The last step of every script that can free a permit. For each record that the script has opened, it hands
--- free permits to the line, and then writes the record. So no free permit is left while a ticket could have it.
+-- free permits to the line, and then writes the record. A record that was opened without its line's key is only
+-- written.
 local function advance_lines_and_save()
   for _, record in ipairs(opened_records) do
     advance_line(record)

@@ -13,6 +13,7 @@
 --
 -- A holder is granted all its locks or none. `locks` is the list of their records, in the order of
 -- holder.limits: the job first, if there is one, and then the named locks from the smallest limit up.
+-- A variant has two records for its job, and a workflow's step has extra locks before the named ones.
 -- `locks.task` is the record of the task's pause, if that exists. The record of a message's job has two flags:
 --   is_job                always
 --   keep_only_if_awaited  unless the policy is "wait": see join_line
@@ -20,7 +21,8 @@
 -- `request` says how the holder asks this time. store.py sends the first five, and deliver.lua adds the rest:
 --   waiter             the name of its process, if that can be woken
 --   ticket             its ticket number, once it has one
---   ticket_ttl         for how long its tickets and reserved permits last. Without this, it joins no line
+--   ticket_ttl         for how long its tickets and reserved permits last. Without this, as when the pool asks,
+--                      it joins no line, and if it has to wait it gives up the permits that were reserved for it
 --   reserve            only reserve the permits, as the main process asks and the body cannot start yet
 --   nested             it asks from a running task, while it holds another lock, or while it blocks an event loop
 --   waits_for_outcome  it is a copy or a follower of the job's active run, and waits to learn how that ends
@@ -38,6 +40,7 @@ local STALLED_AFTER = 500
 local STEP_POLL_INTERVAL = 1000
 -- Subtracting this from a ticket number moves the ticket to the front of its line. The result is negative, and
 -- so below every ordinary number, and tickets that were moved in this way keep their order among themselves.
+-- advance_line takes a negative number to mean that no rate holds the ticket back.
 local TO_THE_FRONT = 2 ^ 52
 
 -- Opens the holder's records from the keys that the script has not taken yet, and returns them as `locks`. A
@@ -63,7 +66,8 @@ end
 
 -- Whether the holder goes ahead of the line at its i-th lock. That only happens at a lock with a rate, where the
 -- others may be waiting out a long min_interval, and only for two kinds of holder. One is exempt from the rate:
--- a retry, or a call that chose its own policy. The other waits at its job just for the active run's outcome.
+-- a retry, a direct call, or a call that chose its own policy. The other waits at its job just for the active run's
+-- outcome.
 local function skips_line(i, request)
   local names_a_rate = holder.rates and holder.rates[i]
   return names_a_rate and (not rates_at(i) or request.waits_for_outcome and i == 1)
@@ -88,7 +92,8 @@ end
 
 -- Frees the holder's permits, held or reserved, and removes its tickets. It goes by the holder's token, so a
 -- holder whose lease has lapsed cannot free its successor's lock. The script's advance_lines_and_save then
--- hands the permits on.
+-- hands the permits on. This ends no run, and leaves a message's placeholder and its entry in the call order:
+-- finish.lua sees to those.
 local function release(locks, request)
   for i, lock in ipairs(locks) do
     if not permit_of(lock, holder.token) then leave_line(lock, i, request) end
@@ -99,8 +104,9 @@ end
 
 -- Prevents a deadlock for a nested request, or for a workflow's step. A permit at the i-th lock may be reserved
 -- for a job that cannot start until this holder is done: that job needs the pool slot that this holder occupies,
--- or a lock that this holder or its spanning job has. So this frees every stalled reservation at the lock, and
--- wakes their holders to ask again. If that makes room, this holder gets a reserved permit ahead of the line.
+-- or a lock that this holder or its spanning job has. So this frees every stalled reservation at the lock, kept
+-- ones included, and wakes their holders, who stand in this line again only once they have asked. If that makes
+-- room, this holder gets a reserved permit ahead of the line.
 local function take_stalled_reservations(locks, i, request)
   local lock, has_freed_any = locks[i], false
   for token, permit in pairs(all_permits(lock)) do
@@ -119,7 +125,8 @@ end
 -- For a workflow's step: if a job that spans its workflow holds the i-th lock, the step must not wait for that
 -- job, which ends only when the step has run. So this reserves a permit for the step, ahead of the line, if the
 -- rate allows and there is room without the spanning jobs' permits. It ignores a pause of the lock too, because
--- a pause lets a job that has started finish. Returns whether a spanning job holds the lock.
+-- a pause lets a job that has started finish. A pause of the step's own task does stop it, in `acquire`. Returns
+-- whether a spanning job holds the lock.
 local function reserve_beside_spanning_jobs(locks, i, request)
   local lock, ignored = locks[i], {} -- These permits are taken out for has_room, and put back at the end.
   for _, token in ipairs(holder.spanning_tokens) do
@@ -304,9 +311,10 @@ local function wait_for_task_pause(locks, request)
 end
 
 -- Gives the holder a held permit at each of its locks, all with one new fence, and counts the start against
--- their rates. `acquire` has checked that it may have them all. Returns the verdict 'granted'. In a permit, `cap`
--- is the time past which max_hold allows no renewal, `beat` is the last heartbeat, and `doubt` is when the holder
--- will have missed the next.
+-- their rates. `acquire` has checked that it may have them all. Returns the verdict 'granted'. For a message,
+-- start_run in deliver.lua then makes the job's permit a run. A holder that asks again after a lost reply gets a
+-- new fence. In a permit, `cap` is the time past which max_hold allows no renewal, `beat` is the last heartbeat,
+-- and `doubt` is when the holder will have missed the next.
 local function grant(locks, request)
   local fence, cap = next_number(), holder.max_hold and now + holder.max_hold
   for i, lock in ipairs(locks) do

@@ -84,8 +84,9 @@ local function assign_ranked_run(job, due)
   return {kind = 'send', run_name = message.call, rank = claim.rank, due = capped_due, sooner = due - capped_due}
 end
 
--- Whether these are the fields of the run whose body made this call. The call is never merged into that run: a
--- task that calls itself means to run once more.
+-- Whether these are the fields of the run whose body made this call. The call is never merged into that run: a task
+-- that calls itself means to run once more. merging/publish.py also names a run as the parent to keep a call out of
+-- it, if that run's spanned workflow has stored its result already.
 local function is_calling_run(fields)
   return message.parent ~= nil and fields.id == message.parent
 end
@@ -128,7 +129,8 @@ local function find_duplicated_run(job, due)
 end
 
 -- Whether the run is sure to do all that this call asks, so that the call can join it and send no message. If it
--- is not, the call sends a follower, which costs a message but cannot lose the call.
+-- is not, the call sends a follower, which costs a message but cannot lose the call. A call that needs its own task
+-- id always sends one, and assign_run does not ask this for it.
 local function is_sure_to_serve(run, due)
   local fields, needs_value = run.fields, message.requires == 'value'
   if needs_value and not fields.stored then return false end -- The run stores no result for the caller to read.
@@ -166,7 +168,8 @@ end
 
 -- Assigns this script's call to a run, and returns the verdict. 'joined' means that an existing run is sure to
 -- serve the call, which needs no message. 'send' means that it needs its own: as the first message of a new run,
--- as a retry, or as a follower of the run that it duplicates.
+-- as a retry, or as a follower of the run that it duplicates. Under "raise" the caller turns 'joined' into
+-- DuplicateTask, unless the call is from beat.
 local function assign_run(job)
   local due = now + (message.delay or 0)
   -- An earlier delivery of this message may have been given a run already. The broker's copy of the message does

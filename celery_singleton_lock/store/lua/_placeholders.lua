@@ -9,8 +9,9 @@
 -- a new placeholder, so it goes to the back of the line.
 
 -- The message's placeholder at a stage, SENT or DELIVERED, as it is stored in the line. Where a ticket has its
--- token, this has '~' and the message's name. The '~' sorts it behind the message's own ticket, which has the
--- same number. A broadcast message gets a new name at each worker, and `sent_as` is the one that its caller used.
+-- token, this has '~' and the message's name. The '~' sorts it behind the message's own ticket, which has the same
+-- number, and admin.py knows a placeholder by it. A broadcast message gets a new name at each worker, and `sent_as`
+-- is the one that its caller used.
 local function encode_placeholder(stage)
   local name = stage == SENT and message.sent_as or message.call
   return encode_ticket('~' .. name, 1, stage, message)

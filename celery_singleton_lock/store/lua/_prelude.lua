@@ -8,14 +8,17 @@
 -- A reply can be lost, and the client then sends its request again. So every script is safe to run twice.
 
 -- If the client's epoch is not the server's, Redis may have lost its keys. The script then changes nothing and
--- replies nil, at which the client runs epoch.lua and sends its request again.
+-- replies nil, at which the client runs epoch.lua and sends its request again. The exception is confirm.lua, whose
+-- reply is usually not waited for: that request is then lost.
 if redis.call('HGET', KEYS[1], 'id') ~= ARGV[1] then return false end
 
 local args = cjson.decode(ARGV[2])
 -- Who asks for locks, and the message that the request is about. Either is nil in a script that has none.
--- holder.py and message.py define their fields.
+-- holder.py and message.py define their fields. A field `call`, there and in stored tables, is a message's name,
+-- which its copies share and its retries do not.
 local holder, message = args.holder, args.message
 
+-- testing/fake_store.py puts its own clock in place of this call, which it finds by its exact text.
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 -- The parts of the epoch's id, which epoch.lua defines:
@@ -26,7 +29,7 @@ local epoch_start, epoch_kind, expiry_mode = string.match(ARGV[1], '^(%d+) (%a+)
 
 local keys_taken = 1
 -- Returns the first of KEYS that the script has not taken yet, or nil after the last. So a script must take
--- its keys in the order in which store.py lists them.
+-- its keys in the order in which store.py or admin.py lists them.
 local function next_key()
   keys_taken = keys_taken + 1
   return KEYS[keys_taken]

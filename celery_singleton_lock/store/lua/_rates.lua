@@ -2,7 +2,8 @@
 -- whose calls do not join a finished run. A record's rate state is stored as `pace`.
 --
 -- A rate has these fields, in microseconds and as text, both where a holder names it and where it is stored:
---   gap    the interval between two starts. A holder that names 0 is exempt, and goes ahead of the line
+--   gap    the interval between two starts. A holder that names 0 is exempt: it goes ahead of the line,
+--          and its start is not counted
 --   lead   the burst time: how long before its due time a start is allowed, which is (burst - 1) * interval
 --   slack  how late a start may be without delaying the next one, while there is a line
 --
@@ -18,7 +19,8 @@
 local now_micros = clock[1] * 1000000 + clock[2]
 
 -- A `locks` function can name a new rate at each call. So once a lock has this many rates besides the one that
--- its line moves by, register_rates drops those that are earliest in the list.
+-- its line moves by, register_rates drops those that are earliest in the list, but none that the asking holder
+-- names.
 local MOST_OTHER_RATES = 16
 
 -- When the record's next start is due, in microseconds, not counting any burst. `pace` is the rate state.

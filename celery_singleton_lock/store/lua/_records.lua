@@ -55,7 +55,8 @@ end
 
 -- Gives the token this permit in place of any that it has; with false, frees the token's permit. It keeps the
 -- state's counts right, and its bounds on when permits lapse (`soonest` and `longest`). It does not check
--- that there is room, and nothing is written until save_record.
+-- that there is room, and nothing is written until save_record. A permit that was changed in place may be passed in
+-- again, but not if its limit, `kept` or fence changed: the counts would go wrong.
 local function set_permit(record, token, permit)
   local state, old = record.state, permit_of(record, token)
   if not (old or permit) then return end
@@ -71,7 +72,9 @@ end
 
 -- Whether the record has room for one more permit with this limit. Reserved permits count like held ones. The
 -- smallest limit applies, among the new permit's and those already taken. That is how a shared lock works: a
--- reader has a huge limit and a writer has 1, so each shuts out the other. A pause has 0, and shuts out all.
+-- reader has a huge limit and a writer has 1, so each shuts out the other. A pause has 0, and shuts out all. A
+-- permit that the asker has already counts too, so callers test for that first. The line, the rate and the grace
+-- period are not looked at.
 local function has_room(record, limit)
   local count = 0
   for other_limit, permits in pairs(record.state.taken or {}) do
@@ -80,14 +83,16 @@ local function has_room(record, limit)
   return count < limit
 end
 
--- Whether an operator has paused the record. Only a pause's permit has the limit 0.
+-- Whether an operator has paused the record. Only a pause's permit has the limit 0. A pause of a whole task does
+-- not show in its jobs' records, but in the one that open_task_record opens.
 local function is_paused(record)
   return (record.state.taken or {})['0'] ~= nil
 end
 
 -- Frees the permits that were not renewed in time, and sets `soonest` to the earliest end among the rest.
 -- open_record calls this once `soonest` has passed. Redis cannot expire one field of a hash for the scripts,
--- so this is what frees a dead holder's lock.
+-- so this is what frees a dead holder's lock. It wakes nobody: the lock passes on when a script next advances the
+-- line, usually a waiter's heartbeat.
 local function drop_lapsed_permits(record)
   local state = record.state
   state.soonest = state.longest
@@ -113,7 +118,8 @@ end
 
 -- Reads a record's state, and drops what has expired of its permits, its note of placeholders (`expected`) and
 -- its rate state (`pace`). A key that does not exist gives an empty record. A script that opens one key twice
--- gets the same table, so that it sees its own changes.
+-- gets the same table, so that it sees its own changes, with the `line` that it gave first. A job's runs are
+-- brought up to date not here, but by prepare_job in _runs.lua.
 local function open_record(key, line)
   if opened_records[key] then return opened_records[key] end
   local stored = redis.call('HGET', key, 'state')
@@ -147,7 +153,8 @@ local function open_task_record(some_holder)
 end
 
 -- The time at which the last part of a record expires: a permit, a waiter's tickets, a run, or one of the
--- state's other tables. It is 0 if there are none. save_record keeps the key until then.
+-- state's other tables. It is 0 if there are none. save_record keeps the key until then. So a new part of the state
+-- has to be listed here, or the key may be deleted while that part is still needed.
 local function last_deadline(state)
   local ends = state.longest or 0
   local function extend_to(part) ends = math.max(ends, part and part.ends or 0) end

@@ -6,6 +6,7 @@
 --include markers
 
 -- For each state, the events that it accepts, and the state that each leads to. apply_event ignores any other.
+-- read_records.lua passes the states' names to admin.py, which has to know each, and shows them to users.
 local TRANSITIONS = {
   -- Nothing is stored about the run.
   none     = {call = 'unsure', retry = 'backoff', start = 'running'},
@@ -32,7 +33,8 @@ local IS_PERMIT = {running = true, spanning = true, closing = true}
 
 -- Whether a call may join this claim or permit, and send no message of its own. It must have a task id to give
 -- to the call. It must be of this epoch, as one that a failover brought back may have ended long ago. And its
--- message or its heartbeat must not be overdue: `doubt` is the time until which it is trusted.
+-- message or its heartbeat must not be overdue: `doubt` is the time until which it is trusted. This is not the
+-- whole test: is_revoked is separate, and is_sure_to_serve in _merging.lua asks for more.
 local function is_trusted(fields)
   return fields.id and fields.epoch == epoch_start and now < fields.doubt
 end
@@ -54,7 +56,8 @@ local function active_run(job)
   return {state = state, name = permit.gen, fields = permit}
 end
 
--- The run that the message of this name had started when its worker died, or nil if there is none.
+-- The run that the message of this name had started when its worker died, or nil if there is none. The worker may
+-- in fact be alive: a run is also lost if only its child died, its lease lapsed, or an operator freed it.
 local function lost_run(job, message_name)
   local lost = job.state.lost and job.state.lost[message_name]
   return lost and {state = 'lost', name = lost.gen, fields = lost}
@@ -84,7 +87,8 @@ local function mark_run_changed(job, run)
 end
 
 -- Notes that the message which had started was cut off: it moves the state's `started` into `lost`, under the
--- message's name (`call`). The next delivery of that message finds it there, and runs again or fails with JobLost.
+-- message's name (`call`). The next delivery of that message finds it there, and runs again or fails with JobLost,
+-- as verdict_if_lost in deliver.lua decides.
 local function add_lost_run(job)
   local state = job.state
   state.lost = state.lost or {}
@@ -101,7 +105,8 @@ end
 
 -- Moves a run to the state that TRANSITIONS gives for this event, and updates the job's record in memory to
 -- match. Returns false, and changes nothing, if the run's state does not accept the event. `new_fields` is for
--- an event after which the run is stored as another table: a new claim, or the permit of a run that starts.
+-- an event after which the run is stored as another table: a new claim, or the permit of a run that starts. No
+-- event frees a permit, leaves a run's marker or sets `recent`: finish.lua does those itself.
 local function apply_event(job, run, event, new_fields)
   local state, from, to = job.state, run.state, TRANSITIONS[run.state][event]
   if not to then return false end
@@ -233,7 +238,8 @@ end
 
 -- Withdraws the claim of a message that is not going to start its run, for finish.lua and free.lua. The run is
 -- dropped, unless it has followers (`shared`), for which it stays without a task id. Returns false, and changes
--- nothing, if the run has no claim, or if its claim names another message.
+-- nothing, if the run has no claim, or if its claim names another message. It leaves the claim's entry in the call
+-- order, which finish.lua removes itself, and free.lua does not.
 local function withdraw_claim(job, run_name, message_name, lease)
   local claim = job.state.claims[run_name]
   if not claim or claim.call ~= message_name then return false end

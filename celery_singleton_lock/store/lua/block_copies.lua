@@ -1,7 +1,8 @@
 -- Makes copies of running messages wait, even if the running jobs lose their locks. A worker's main process runs
 -- this when the broker is going to deliver such a message again: the connection was lost, or the worker has
--- published a copy because it may not hold the message any longer. It repeats this until the job ends, so the
--- copies go on only if the worker dies.
+-- published a copy because the message may not stay unacknowledged any longer. It renews the block until the job
+-- ends, and then lifts it. So before that, the copies go on only if the worker dies or cannot reach Redis for a
+-- lease. deliver.lua makes them wait.
 --   KEYS  each message's marker
 --   args  tokens: for each message, that of the delivery that is running; lasts: for how many milliseconds copies
 --         are to wait, or 0 to let them go; marker_ttl

@@ -5,7 +5,7 @@
 --   reply  bad: the kinds of the keys that are not in the stored format
 --include format
 
--- Only this many tickets at the front of a line are tested, as a line can be very long. It matches MOST_STEPS in
+-- A line's tickets are tested only up to this position, as a line can be very long. It matches MOST_STEPS in
 -- _lines.lua, which is as far as one pass of a script reads.
 local TICKETS_CHECKED = 500
 

@@ -1,5 +1,6 @@
 -- Assigns a call to a run, and tells its caller whether to publish a message. apply_async runs this first, under
--- every policy that merges calls. After 'send' the caller publishes, and then runs confirm.lua.
+-- every policy that merges calls. After 'send' the caller publishes, and then runs confirm.lua, or finish.lua if
+-- the publish fails. A caller that cannot reach Redis publishes all the same, and deliver.lua assigns the run.
 --   KEYS   the keys of the job: see open_job
 --   args   message
 --   reply  the verdict 'joined' or 'send'

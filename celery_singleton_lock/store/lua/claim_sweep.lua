@@ -1,5 +1,6 @@
 -- Chooses the one worker that runs sweep.lua in each period: the first to ask once the last period has ended.
--- The epoch's field `sweep` has the end of the present period, and the token of the request that won it.
+-- The epoch's field `sweep` has the end of the present period, and the token of the request that won it. If the
+-- winner fails, no worker sweeps until the next period. The command `singleton sweep` does not ask here.
 --   KEYS   only the epoch
 --   args   token: random for each request, so that a repeat after a lost reply still wins; period: its length
 --   reply  is_chosen: whether this request has won; left: the milliseconds until the period ends

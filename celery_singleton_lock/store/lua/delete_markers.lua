@@ -1,5 +1,6 @@
 -- Deletes the markers that finish.lua left for messages that are over. A worker's main process runs this in
--- batches, once the broker has confirmed their acks, and so will not deliver them again.
+-- batches, once the broker has confirmed their acks, and so will not deliver them again. That process leaves out
+-- any message that may have a copy (see MarkerCleanup.acknowledge), whose marker then expires by itself.
 --   KEYS  the messages' markers
 --include markers
 

@@ -1,6 +1,6 @@
 -- Decides what becomes of a delivered message, and if it is to run, asks for its locks. The pool runs this before
 -- each body. The main process runs it, with request.reserve, for a message that has to wait or may be a copy, and
--- again whenever that message is woken.
+-- again when that message is woken, unless it sends it straight to the pool (_wake_up_is_enough in line.py).
 --   KEYS   the message's marker; its run's marker; the keys of its job (see open_job), which is its first lock;
 --          the record and line of each other lock; the record and line of its task
 --   args   holder, message; request: see _locks.lua; app_lease: under "wait", see _placeholders.lua;
@@ -15,7 +15,7 @@
 -- A message that has started this many times, and was cut off each time, fails with JobLost instead of running
 -- again. The job itself is probably what kills its workers.
 local MOST_TRIES = 3
--- A copy that block_copies.lua holds back stands in no line, so nothing wakes it when the first delivery ends. It
+-- A copy that block_copies.lua has blocked stands in no line, so nothing wakes it when the first delivery ends. It
 -- is told to ask again after at most this many milliseconds.
 local COPY_POLL_INTERVAL = 5000
 
@@ -57,9 +57,10 @@ local function claim_on_arrival()
   if message.run_name ~= message.call then return {kind = 'reassigned'} end
 end
 
--- Decides what a message does about its run, which another of the run's messages may have started or ended. It
--- is not called for a retry or for a message with a rank. Returns a verdict, or nil if the message is to ask for
--- its locks: to run the job, or to wait behind the active run and come here again when that has ended.
+-- Decides what a message does about its run, which another of the run's messages may have started or ended. It is
+-- not called for a retry, for a message with a rank, or with `cannot_follow`. Returns a verdict, or nil if the
+-- message is to ask for its locks: to run the job, or to wait behind the active run and come here again when that
+-- has ended.
 local function verdict_from_run(run)
   local fields = run.fields
   clear_id_if_revoked(job, run)
@@ -104,8 +105,9 @@ local function verdict_if_lost()
   local fields, policy = lost.fields, message.policy
   local has_joined_calls = fields.merged and not (policy.refuses or policy.replaces)
   if (message.acks_late or has_joined_calls) and fields.tries < MOST_TRIES then return end
-  -- When the pool gets this verdict, it stores JobLost. `fails` tells keep_outcome.lua so, in case the first
-  -- worker is alive after all. The main process, which asks with `reserve`, stores nothing.
+  -- When the pool gets this verdict, it stores JobLost, unless the backend has the job's outcome already. `fails`
+  -- makes keep_outcome.lua refuse any other outcome, in case the first worker is alive after all. The main process,
+  -- which asks with `reserve`, stores nothing.
   fields.fails = fields.fails or not request.reserve or nil
   return {kind = 'lost', worker = fields.worker, tries = fields.tries}
 end
@@ -147,7 +149,7 @@ local function verdict_before_locks()
     return
   end
   -- Another delivery has no permit, but block_copies.lua says that its worker is alive and will give the message
-  -- its outcome. `minder` is that delivery's token, and `minded_until` is how long it holds back copies.
+  -- its outcome. `minder` is that delivery's token, and `minded_until` is when its block on copies ends.
   local is_blocked = marker and marker.minder ~= holder.token and is_storable_number(marker.minded_until)
     and now < marker.minded_until
   if is_blocked then

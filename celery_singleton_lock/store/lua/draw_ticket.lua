@@ -1,5 +1,6 @@
 -- Fixes a call's turn under "wait", by putting a placeholder at the back of its job's line. apply_async runs this
--- before it publishes, unless the call has a countdown.
+-- before it publishes, unless the call has a countdown. If Redis cannot be reached, the message is published all
+-- the same, and gets its turn only when it arrives.
 --   KEYS   the job's record and line
 --   args   message; app_lease: the app's lease, see put_placeholder
 --   reply  ticket: the placeholder's number, which the caller sends in the message's header

@@ -5,7 +5,8 @@
 --          server's eviction policy, 'ttl' or 'sweep'. Each is empty if the client does not know it
 --   reply  the epoch's id: "<start time> <kind> <expiry mode> <run_id>"
 -- The kind is 'forgot' if locks may have been lost, and else 'fresh'. For about a lease from its start, which is
--- the grace period, an epoch that forgot grants nothing, so that running holders can restore their locks.
+-- the grace period, an epoch that forgot grants nothing, so that running holders can restore their locks. A fresh
+-- one grants nothing for FRESH_GRACE_PERIOD. `acquire` in _locks.lua enforces both.
 
 local known_id, run_id, new_expiry_mode = ARGV[1], ARGV[2], ARGV[3]
 local stored_id = redis.call('HGET', KEYS[1], 'id')

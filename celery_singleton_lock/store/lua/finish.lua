@@ -1,6 +1,7 @@
 -- Ends a message's part in its run, frees its holder's locks, and wakes who is next. The pool runs this after
--- each attempt that did not go back to wait. The main process runs it for a message that never ran or whose child
--- died, a caller for a message that it could not publish, and a spanned workflow when it ends.
+-- each attempt that did not go back to wait, unless keep_outcome.lua has refused its outcome. The main process runs
+-- it for a message that never ran, whose child died or that Celery has given up on, a caller for a message that it
+-- could not publish, and a spanned workflow when it ends.
 --   KEYS  as for deliver.lua. Without a holder, they end with the job's
 --   args  message; outcome: a key of OUTCOMES;
 --         holder and request: these are left out if no permit is to be freed, as when a body may still be running;
@@ -76,8 +77,8 @@ end
 if outcome.event ~= 'die' then remove_lost_run(job, message.call) end
 
 -- The worker may yet die before it acknowledges the message, and this marker then keeps the next delivery from
--- running. After the ack the worker deletes it with delete_markers.lua, unless it has `copied`. That is set if a
--- second delivery may exist: one was seen during the run, or the message had a marker already.
+-- running. After the ack the worker usually deletes it with delete_markers.lua, unless it has `copied`. That is set
+-- if a second delivery may exist: one was seen during the run, or the message had a marker already.
 if outcome.is_over then
   local may_have_a_copy = permit and permit.copied or redis.call('EXISTS', message_marker_key) == 1
   leave_marker(message_marker_key, {copied = may_have_a_copy or nil, ends = now + message.marker_ttl})

@@ -1,5 +1,7 @@
 -- Frees one holder's locks, or withdraws one claim, for the command `singleton release`. The command has read the
 -- records a moment ago, and names the token or the message that it saw. So whoever has taken over since is safe.
+-- This does not stop the holder, which learns of its loss at its next heartbeat. If it runs a message, that run
+-- counts as lost.
 --   KEYS   the record and line of each of the holder's locks, or of the claim's job
 --   args   count: how many records there are; for a holder, token and force; for a claim, run_name, call (the
 --          name of its message) and ttl (the app's lease)

@@ -1,7 +1,8 @@
 -- Takes waiting messages out of their lines, and keeps their turns for whichever worker gets them next. A worker's
 -- main process runs this just before it gives them back to the broker, as at a shutdown. Each message's ticket
 -- number goes into its marker, and its reserved permits are kept for a moment under a token made from its name.
--- restore_given_back in deliver.lua hands both to the next delivery.
+-- restore_given_back in deliver.lua hands both to the next delivery. A placeholder and an entry in the call order
+-- stay where they are.
 --   KEYS  for each message: its marker; the record and line of each of its locks; those of its task
 --   args  waiter: the process that had them; marker_ttl; messages: for each, call (its name), ticket and holder
 --include records lines markers

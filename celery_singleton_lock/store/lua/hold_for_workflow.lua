@@ -3,7 +3,7 @@
 -- last until max_hold, unless the workflow's end frees them first with finish.lua.
 --   KEYS   the record and line of each lock, the job's first
 --   args   holder
---   reply  held: whether it still held all its locks. If not, nothing is changed
+--   reply  held: whether it still held all its locks. If not, nothing is changed, and replace() raises LockLost
 --include records runs
 
 local locks = open_next_records(#holder.limits)

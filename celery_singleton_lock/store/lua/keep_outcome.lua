@@ -1,6 +1,7 @@
 -- Decides whether Celery may store the outcome of a body that has lost its locks. The pool runs this when such a
 -- body ends. If its worker was taken for dead meanwhile, another delivery of the message may have gone on, and a
--- message must have only one outcome.
+-- message must have only one outcome. If the answer is no, the pool drops the outcome, and runs release.lua instead
+-- of finish.lua. If Redis cannot be reached, the outcome is stored.
 --   KEYS   the message's marker, the job's record
 --   args   token: of the delivery that asks; message
 --   reply  counts: whether this delivery's outcome is the message's. If so, any copy is dropped from now on

@@ -1,5 +1,6 @@
 -- Pauses or resumes a lock or a whole task, for the commands `singleton pause` and `singleton resume`. A pause is
--- a held permit with the limit 0, so it leaves room for nobody new, while those who hold the lock can finish.
+-- a held permit with the limit 0, so it leaves room for nobody new, while those who hold the lock can finish. One
+-- whose permit is only reserved cannot start. A pause without an end is one that admin.py makes very long.
 --   KEYS   the record of the lock or of the task, and its line
 --   args   lasts: for how many milliseconds to pause. Without it, the pause ends
 --   reply  was_paused: whether there was a pause; kept: whether that was left as it is, because it lasts longer

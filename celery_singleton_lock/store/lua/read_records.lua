@@ -1,4 +1,5 @@
--- Reads records as they are at one moment, for lock_status() and the command line. It saves nothing.
+-- Reads records as they are at one moment, for lock_status() and the command line. It saves nothing. admin.py reads
+-- the lines afterwards, so those may be newer.
 --   KEYS   the records, without their lines
 --   reply  now: the server's time; forgot_at: when the epoch began if Redis had lost keys then, and else 0;
 --          records: for each key what describe_record returns, or false if it is not in the stored format

@@ -4,7 +4,8 @@
 --   args   marker_ttl; leases: each has a holder. Only the holder's own process, which knows that the body is still
 --          running, adds `restore`: its fence; its age; the epoch in which it was last renewed; within, how long
 --          after an epoch's start it may be restored; and for a message, run, the stored fields of its run
---   reply  epoch: the epoch's start time; lost: the tokens that no longer hold all their locks
+--   reply  epoch: the epoch's start time; lost: the tokens that no longer hold all their locks. Only the holder's own
+--          process acts on that, in locking/heartbeat.py. A prefork parent ignores the reply
 --include records lines
 
 -- Returns whether a permit with this limit can be restored in the lock. If the lock is full, it first frees every
@@ -46,7 +47,8 @@ local function rebuild_permit(lease, lock, i)
 end
 
 -- Extends each of a lease's permits to a full lease from now, but not past the end of max_hold (`cap`). Returns
--- false at the first lock whose permit is gone and cannot be restored. The holder has then lost its lease.
+-- false at the first lock whose permit is gone and cannot be restored. The holder has then lost its lease. Its
+-- other permits are not freed here, and stay until it releases them or they lapse.
 local function renew_lease(lease, locks)
   local its_holder = lease.holder
   for i, lock in ipairs(locks) do

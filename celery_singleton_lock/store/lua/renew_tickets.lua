@@ -3,11 +3,13 @@
 -- nothing. The reply lists the waiter's reserved permits, in case their wake-ups were lost.
 --   KEYS   the record and line of each lock at which the waiter has a ticket or may have a reserved permit
 --   args   waiter; ticket_ttl: for how long to keep them, or 0 to give them all up;
---          awaited: for each lock, whether the waiter has a ticket there, for which placeholders may time out;
+--          awaited: for each lock, whether the waiter has a ticket there, for which placeholders may time out. A worker
+--          says no for all while it is not fetching messages, as a placeholder's message could not have arrived;
 --          unwanted: the set of tokens that no longer wait, whose reserved permits are to be freed
 --   reply  epoch: the epoch's start time;
 --          reserved: for each permit, its lock's position, its token, and whether it is only kept (see below);
---          absent: the positions of the locks at which the waiter has no valid ticket
+--          absent: the positions of the locks at which the waiter has no valid ticket. Those of its holders that
+--          wait there then ask again, which puts them back in line
 --include records lines
 
 write_even_if_full()

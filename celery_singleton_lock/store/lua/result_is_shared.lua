@@ -1,5 +1,6 @@
 -- Tells whether other callers may rely on the result that is stored under a message's task id. forget() on the
--- result of a call asks this, and deletes the stored result only if they do not. It saves nothing.
+-- result of a call asks this, and deletes the stored result only if they do not. It also leaves the result if Redis
+-- cannot answer. It saves nothing.
 --   KEYS   the marker of the message's run, the job's record
 --   args   message: its name (call), its run name and its task id
 --   reply  is_shared: the answer

@@ -1,6 +1,8 @@
 -- Notes revoked task ids and stamps, so that no call joins a message that a worker is going to discard. Workers
 -- run this when they hear of a revoke, and so does revoke() on a result, so that the very next call knows of it.
--- A revoke does not name its job, so all go into one sorted set, in which the score is when each expires.
+-- A revoke does not name its job, so all go into one sorted set, in which the score is when each expires. This
+-- stops no job and changes no claim: other scripts look there with is_revoked in _runs.lua, before a call joins a
+-- run or waits for an earlier call.
 --   KEYS  that set
 --   args  names: the ids and stamps; lasts: for how many milliseconds to keep them
 
