@@ -1,6 +1,6 @@
 """Reads a delivered message as what the scripts take: a ``Holder``, which asks for locks, and a
-``Message``, which belongs to a run. The main process and the pool both read it here, so they
-agree."""
+``Message``, which belongs to a run. The main process and the pool both read it here, so they agree,
+unless a ``unique_on`` or ``locks`` function gives the pool another answer."""
 
 from __future__ import annotations
 
@@ -33,17 +33,19 @@ POOL_CONTEXT = "singleton_receipt"
 
 
 class PoolContext(NamedTuple):
-    """What the main process tells the pool of one delivery."""
+    """What the main process tells the pool of one delivery. It is sent as a plain tuple, by
+    ``WatchedRequest.write_pool_context``."""
 
     token: str
     #: The counted headers, which decide the job's variant. In the pool, Celery has mixed a
     #: message's headers with the request's other fields, so only the main process can pick them
     #: out.
     headers: Mapping[str, str]
-    #: The name under which the main process has its tickets, if the message has joined a line.
+    #: The name under which the main process has its tickets (``WaiterTable.process_name``), if the
+    #: message has joined a line. The pool needs it to take over or remove this message's ticket.
     waiter: str | None = None
-    #: Whether the main process takes the request back if it must wait. If not, it waits in its
-    #: slot.
+    #: Whether the main process takes the request back if it must wait. That is so for every
+    #: ``WatchedRequest``, on the plain path too. Any other request waits in its pool slot.
     can_return: bool = False
 
 
@@ -79,7 +81,9 @@ class Delivery:
 
     def __init__(self, task: Task, request: Context, *, in_pool: bool) -> None:
         """A ``unique_on`` function may depend on what only the pool has set up, such as a database
-        connection. So unless ``in_pool``, the identity in the caller's header is used instead."""
+        connection. So unless ``in_pool``, the identity in the caller's header is used instead. If
+        the header has none, as after ``send_task``, the function is called even in the main
+        process."""
         options: Options = task.singleton_options
         self.task, self.store = task, store_of(task.app)
         settings, task_id = self.store.settings, text_of(request.id)
@@ -141,13 +145,16 @@ class Delivery:
 
     @property
     def is_as_sent(self) -> bool:
-        """Whether its header still names its job, its run and its rank."""
+        """Whether its header still names its job, its run and its rank. If not, ``Attempt.run``
+        rewrites the request's header, which a retry would carry on."""
         sent, message = self.header, self.message
         now = message.job, message.run_name, message.rank
         return (sent.get("job"), sent.get("gen"), sent.get("rank")) == now
 
     def ask(self, **how: Any) -> Verdict:
-        """Asks Redis for its locks. ``how`` is passed on to ``Store.deliver``."""
+        """Asks Redis for its locks. ``how`` is passed on to ``Store.deliver``, which may give
+        ``message`` a run and a rank, and ``holder`` a ticket number. ``header`` stays as it
+        came."""
         self._withdraw_from_callers_identity(self.store)
         return self.store.deliver(self.holder, self.message, **how)
 
@@ -158,7 +165,9 @@ class Delivery:
             self._under_callers_identity = None
 
     def end(self, store: Store, outcome: Outcome, **facts: Any) -> None:
-        """Tells Redis that the message is over, which frees its permits."""
+        """Tells finish.lua how this delivery has ended, which frees its permits. After "died" or
+        "requeued" the message can still run again. Callers go through ``lease.release``, which
+        stops the renewals, and repeats this with another ``store`` if Redis is down."""
         self._withdraw_from_callers_identity(store)
         store.finish(self.holder, self.message, outcome, **facts)
 
@@ -175,7 +184,9 @@ class Delivery:
         return header.write(self.message, named, ticket=self.holder.ticket, **kept | more)
 
     def header_for_copy(self) -> Header:
-        """The header for publishing the message again. Its field "put_offs" counts those times."""
+        """The header for publishing the message again. Its field "put_offs" counts those times. Any
+        count makes the next ``WatchedRequest`` a possible copy, which is not logged as waiting
+        again."""
         return self.header_now(put_offs=self.header.get("put_offs", 0) + 1)
 
 

@@ -34,7 +34,8 @@ _WORKFLOW_TASKS = f"{__package__}.pool.workflow_tasks"
 def prepare_worker(sender: Any, **_: Any) -> None:
     """The receiver of ``worker_init``. It checks the app, and installs the worker's side.
 
-    ``sender`` is Celery's ``WorkController``, which has not yet made its bootsteps.
+    ``sender`` is Celery's ``WorkController``, which has not yet made its bootsteps. An app with no
+    task that takes locks still gets ``SingletonWorkerStep``, since any task may call ``hold()``.
     """
     app = sender.app
     try:
@@ -62,7 +63,8 @@ def _refusal_to_start(cause: object) -> SystemExit:
 class SingletonWorkerStep(bootsteps.StartStopStep):
     """The bootstep for what lasts as long as the worker: patches, threads and Redis connections.
 
-    ``SingletonStep`` is the consumer's bootstep, for what lasts for one connection to the broker.
+    ``SingletonStep`` is the consumer's bootstep, which Celery stops and starts again with each
+    connection to the broker.
     """
 
     requires = ("celery.worker.components:Pool",)
@@ -121,7 +123,8 @@ class SingletonWorkerStep(bootsteps.StartStopStep):
     def end(self) -> None:
         """Releases the locks of dead children, ends the threads, and closes the connections.
 
-        It is called once the pool and the consumer have stopped.
+        It is called once the pool and the consumer have stopped. Threads that all of a process's
+        workers share, such as the heartbeat, end only when they have no work left.
         """
         if self.has_ended:
             return
@@ -178,7 +181,8 @@ def prepare_child(**_: Any) -> None:
 def _check_server(store: Store) -> None:
     """Raises ``ConfigurationError`` if Redis may evict locks, and warns if it cannot be asked that.
 
-    It also reads the epoch, which children inherit. The worker starts even if Redis is down.
+    It also reads the epoch, which children inherit. The worker starts even if Redis is down. If
+    ``sweeper.py`` finds such a policy later, it only logs an error.
     """
     with suppress(Unavailable):
         store.pool.read_epoch()
@@ -197,7 +201,8 @@ def _check_server(store: Store) -> None:
 
 def _note_revoke(consumer: Any, task_ids: list[Any], stamps: dict[str, Any]) -> None:
     """Notes revoked ids and stamps in Redis, so that no call joins those jobs, and tells the
-    worker's waiting jobs. It runs on Celery's loop, and does not wait for Redis."""
+    worker's waiting jobs. It runs on Celery's loop, before Celery acts on the command. So it waits
+    only briefly for Redis, and the write is sent later if that fails."""
 
     def note() -> None:
         names = [*map(text_of, task_ids), *stamp_names(stamps)]

@@ -42,7 +42,8 @@ class Backlog:
 
     def take_without_asking(self, waiter: Waiter, woken_at: str | None) -> bool:
         """Takes a waiter that was woken by the end of its task's pause, if those before it in that
-        line have gone to the broker. It then need not ask Redis for its locks first."""
+        line have gone to the broker. It then need not ask Redis for its locks first. As with
+        ``take``, the caller must ``flush``."""
         if woken_at in self._ended_pauses and self._can_go_to_the_back(waiter):
             self._batch.append(waiter)
             return True
@@ -50,7 +51,9 @@ class Backlog:
 
     def take(self, waiter: Waiter, waited_at: str | None, due: int) -> bool:
         """Takes a waiter whose turn has come, if it is part of a backlog. ``waited_at`` is the
-        record in whose line it was, and ``due`` is how many more waiters are about to ask Redis."""
+        record in whose line it was, and ``due`` is how many more waiters are about to ask Redis. A
+        waiter that is taken stays ``WAITING`` until the next ``flush``, and the caller must not
+        make it ready."""
         # One without a body goes to the broker in any case. At the front of the queue, each batch
         # of them would overtake the batch before it.
         is_one_of_many_without_body = not waiter.request and due >= _MANY_DUE
@@ -84,6 +87,8 @@ class Backlog:
 
     def _can_go_to_the_back(self, waiter: Waiter) -> bool:
         """False under "wait", where a message that is away for longer than a lease loses its turn.
-        Also false for a message that the broker does not hold, such as a broadcast on Redis."""
+        Also false for a message that the broker does not hold, such as a broadcast on Redis. The
+        policy is not looked at for a waiter without a body, which has to go to the broker
+        anyway."""
         keeps_order = waiter.delivery and waiter.delivery.message.policy.keeps_order
         return self._broker.has(waiter.message) and not keeps_order

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from .waiter import Waiter
 
-#: The bytes that all of a worker's waiters may take together.
+#: The bytes that a worker's waiters are to fit in together. Only bodies are dropped for it, so tens
+#: of thousands of waiters exceed it. Their number is limited by ``MOST_WAITERS`` in line.py.
 BYTES = 48 * 10**6
 #: About how many bytes a waiter takes without its request, and how many the request's objects add.
 _WAITER_BYTES, _REQUEST_BYTES = 2000, 5000
@@ -29,7 +30,8 @@ class BodyBudget:
         self.needing_bodies: dict[Waiter, None] = {}
 
     def add(self, waiter: Waiter, *, can_drop_body: bool) -> None:
-        """Counts the waiter's body against the limit."""
+        """Counts the waiter's body against the limit, until it leaves the phase ``WAITING``. It
+        drops nothing: ``Line._drop_excess_bodies`` does."""
         size = _REQUEST_BYTES + _BYTES_PER_BODY_BYTE * len(waiter.message.body or "")
         self._bodies[waiter] = size
         self._body_bytes += size

@@ -1,7 +1,8 @@
 """The main process renews and releases the leases of its prefork children, forked or spawned.
 
 A child cannot renew its leases while it is in C code that holds the GIL, and cannot release them
-once it has been killed. Each child lists its leases in a ``SharedLeaseTable``, which this reads.
+once it has been killed. Each child lists its leases in a ``SharedLeaseTable``, which this reads. A
+child still renews its own leases as well, and only the child learns that it has lost one.
 """
 
 from __future__ import annotations
@@ -52,13 +53,15 @@ class ChildLeaseRenewer:
         return table
 
     def entries_of(self, pid: int | None) -> list[Entry]:
-        """The leases that the child with this process id holds now."""
+        """The leases that the child with this process id holds now. The list is also empty in the
+        instant in which the child rewrites its table."""
         tables = self._tables.copy().items()
         return [entry for child, table in tables if child.pid == pid for entry in table.read()]
 
     def release_dead(self, store: Store | None = None) -> None:
-        """Frees the locks of every dead child, and tells Redis that its jobs have died. A caller
-        that must not wait for a connection passes its own ``store``."""
+        """Frees the locks of every dead child, and tells Redis that its jobs have died. This is
+        what frees them after a hard time limit or a terminate, and the thread calls it at each
+        tick. A caller that must not wait for a connection passes its own ``store``."""
         for child, table in self._tables.copy().items():
             if child.pid and _is_dead(child.pid):
                 for holder, message in table.read():

@@ -35,7 +35,9 @@ class Deadlines:
         self._alarms.set(waiter, self._leaves_at(waiter))
 
     def ask_again_in(self, waiter: Waiter, seconds: float) -> None:
-        """Replaces any earlier time. With ``math.inf``, the waiter asks only when it is woken."""
+        """Replaces any earlier time. With ``math.inf``, the waiter asks only when it is woken. The
+        time is looked at only by ``check``, at each tick of the loop, so it can be that much
+        late."""
         waiter.ask_at = monotonic() + seconds if seconds < math.inf else math.inf
         self._alarms.set(waiter, waiter.ask_at)
 
@@ -60,7 +62,8 @@ class Deadlines:
         return due
 
     def is_revoked_or_expired(self, waiter: Waiter) -> bool:
-        """Unlike Celery's ``Request.revoked()``, this needs no request and changes nothing."""
+        """Unlike Celery's ``Request.revoked()``, this needs no request and changes nothing. It is
+        also true of a possible copy, which ``WatchedRequest.revoked`` spares."""
         stamps = waiter.stamps and stamp_names(self._celery.revoked_stamps())
         return (
             any(stamp in stamps for stamp in waiter.stamps)
@@ -69,7 +72,8 @@ class Deadlines:
         )
 
     def discard_if_revoked(self, waiter: Waiter) -> bool:
-        """Lets Celery end a revoked or expired waiter: it stores ``REVOKED``, and acknowledges."""
+        """Lets Celery end a revoked or expired waiter: it stores ``REVOKED``, and acknowledges. It
+        returns false, and does nothing, for one that has no body or may be a copy."""
         if not (waiter.request and waiter.request.revoked()):
             return False
         # This is ignored unless a task's own ``Request`` class has said yes without acknowledging.

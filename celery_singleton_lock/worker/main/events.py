@@ -3,6 +3,8 @@
 Celery sends "task-received" for every delivery, also a copy, and "task-started" for every request
 that the pool accepts, also one that then has to wait. A monitor never takes either back. So the
 first is withheld until the delivery is known to be no copy, and the second until it has its locks.
+The pool does not report that, so ``PoolLeases.announce_starts`` looks for the job's lease at each
+tick.
 """
 
 from __future__ import annotations
@@ -66,7 +68,8 @@ class WithheldEvents:
                 threads.log_errors(partial(self._dispatcher.send, kind, **when | fields))
 
     def discard_start(self) -> None:
-        """Drops the withheld "task-started" of a request that left the pool without running."""
+        """Drops the withheld "task-started" of a request that goes back to wait, or is dropped with
+        no outcome. One that ``flush`` has sent already cannot be taken back."""
         with self._mutex:
             self._events.pop(STARTED, None)
 

@@ -2,7 +2,8 @@
 
 They arrive with one message name, so all but one would be dropped as copies. Each is therefore
 renamed after the queue that it came through. It is not named after the worker, because workers can
-share that queue, and a redelivery to another of them must still be known for a copy.
+share that queue, and a redelivery to another of them must still be known for a copy. The exception
+is the Redis broker, where each worker gets a broadcast of its own.
 """
 
 from __future__ import annotations
@@ -15,7 +16,8 @@ from .request import WatchedRequest
 
 def name_for_its_queue(request: WatchedRequest, consumer: Any) -> None:
     """Renames a message that has come through a fanout exchange. ``sent_as`` in its header keeps
-    the caller's name for it, and shows that a worker has renamed it already."""
+    the caller's name for it, and shows that a worker has renamed it already. Only the request's
+    header changes, so a redelivery is renamed again, to the same name."""
     receiver = "sent_as" not in request.header and _receiver(request, consumer.task_consumer)
     if receiver and (delivery := request.delivery()):
         sent_as = delivery.message.call

@@ -33,7 +33,8 @@ class IdleWorkers:
         self._wakeups.announce_idle([self._namespace + queue for queue in queues])
 
     def count(self, queue: str) -> int:
-        """How many other workers could start a job of this queue at once."""
+        """How many other workers could start a job of this queue at once. It asks Redis, and may
+        raise ``Unavailable``. A worker that has just become busy may count until its next tick."""
         is_counted = (
             self.is_this_one_idle or monotonic() < self._unsubscribed_at + _UNSUBSCRIBE_TAKES
         )

@@ -23,6 +23,7 @@ MOST_LISTED = 1000
 _FOR_A_SLOT = "a pool slot"
 
 
+# The docstring is this command's help text in ``celery inspect``. It covers only this worker.
 @inspect_command()  # type: ignore[untyped-decorator]
 def singleton_waiting(state: Any, **_: Any) -> list[dict[str, Any]]:
     """How many jobs wait for each lock, and for how long the oldest has."""

@@ -31,7 +31,8 @@ from .waiter import Waiter
 from .waiter_table import WaiterTable
 
 #: Waiters past this number keep their prefetch slots, so the worker stops fetching and the rest of
-#: a backlog stays on the broker. AMQP's prefetch count ends at 65,535.
+#: a backlog stays on the broker. AMQP's prefetch count ends at 65,535. Celery's
+#: ``worker_eta_task_limit``, if it is set, takes this number's place.
 MOST_WAITERS = 60_000
 #: While many waiters are due, they ask Redis for this many seconds at a time. Celery then has the
 #: loop for as long, so that other tasks are not held up.
@@ -48,7 +49,8 @@ _ASK_IN_BACKOFF = 5.0
 
 class Line:
     """This worker's part in all lines, for one connection to the broker. It runs on the consumer's
-    loop, under the mutex of its ``WaiterTable``."""
+    loop, under the mutex of its ``WaiterTable``. Only ``_is_fetching`` and
+    ``leave_waiters_to_idle_workers`` are called from other threads."""
 
     def __init__(
         self,
@@ -86,12 +88,14 @@ class Line:
 
     def is_waiting_for_redis(self) -> bool:
         """Whether every new job must join the line, even one that usually goes straight to the
-        pool. There it would block a slot until Redis timed out, or overtake jobs that wait here."""
+        pool. There it would block a slot until Redis timed out, or overtake jobs that wait here. On
+        the plain path, ``Watcher`` publishes such a job again with a countdown instead."""
         return self._is_catching_up or self._is_redis_down()
 
     def admit(self, request: WatchedRequest) -> bool:
-        """Makes a request a waiter, and asks Redis for its locks. It returns false for one that
-        must go to the pool, which alone calls a ``locks`` function or fails a task."""
+        """Makes a request a waiter, and asks Redis for its locks. It returns false for one that the
+        caller must send to the pool, which alone calls a ``locks`` function or fails a task. After
+        true, the request need not be waiting: it may be in the pool already, or have ended."""
         request.write_pool_context(self.waiters.process_name)
         if not ((delivery := request.delivery()) and delivery.can_line_up):
             request.may_be_a_copy = False
@@ -140,7 +144,8 @@ class Line:
     # What makes a waiter ask again
 
     def wake(self, woken: Woken) -> None:
-        """Takes the wake-ups that Redis has published for this worker."""
+        """Takes the wake-ups that Redis has published for this worker. Those for a waiter that is
+        ready or in the pool are ignored."""
         unknown: dict[str, str] = {}
         with self.waiters.mutex:
             for token, record in woken:
@@ -189,7 +194,9 @@ class Line:
 
     def _is_fetching(self) -> bool:
         """Whether this worker has been taking messages from its queues since the last call: it has
-        started a job since then, or it has a free pool slot."""
+        started a job since then, or it has a free pool slot. The ticket renewer's thread asks this,
+        without the mutex. While it is false, this worker's renewals let no placeholder time out,
+        since that message may simply be unfetched."""
         before, self._accepted_count = self._accepted_count, self._celery.accepted_count()
         return self._accepted_count != before or self._celery.free_slots() > 0
 
@@ -238,7 +245,9 @@ class Line:
         self, waiter: Waiter, woken_at: str | None = None, is_new: bool = False
     ) -> Verdict | None:
         """Gets a verdict for a waiter and acts on it. ``woken_at`` is the record that its wake-up
-        named. It returns None, without asking, for a waiter that is about to be given back."""
+        named. It returns None, without asking, for a waiter that is about to be given back: by
+        ``Backlog.flush``, or by ``close`` at a shutdown. Once it has let go of the mutex, the
+        caller must call ``ready.submit``."""
         if self._celery.is_stopping() or self._backlog.take_without_asking(waiter, woken_at):
             return None
         holder, message = waiter.holder_and_message()
@@ -268,7 +277,8 @@ class Line:
         return verdict
 
     def _ask(self, waiter: Waiter, holder: Holder, message: Message) -> Verdict:
-        """Asks Redis to reserve the waiter's permits, or else to give it a ticket."""
+        """Asks Redis to reserve the waiter's permits, or else to give it a ticket. A reserved
+        permit is not yet a lock: the pool asks again, and may still be told to wait."""
         if self._is_redis_down():
             return Wait(cause="outage")
         try:
@@ -305,20 +315,27 @@ class Line:
         """Takes every waiter that has no pool slot out of its line. Redis keeps their ticket
         numbers.
 
-        The broker still holds their messages, which this returns in line order. They may be
-        requeued only once the worker has stopped fetching, or it would get them again.
+        Their messages stay held, and may be requeued only once the worker has stopped fetching, or
+        it would get them again. This returns them in line order, in which ``_stop_early`` in
+        step.py gives them back. ``stop`` ignores the list: there ``Broker.stop`` gives back all
+        held messages in the order of their arrival, and only the ticket numbers keep the line's
+        order.
         """
         with self.waiters.mutex:
             self._renewer.stop()
             records, leaving = self._renewer.records(), self._unstarted()
             self.mover.move(Phase.GIVEN_BACK, *leaving, requeue="later")
+            # This runs renew_tickets.lua with a TTL of 0, so whatever is left under this worker's
+            # name lapses at once. That includes the permits reserved for jobs already in the pool,
+            # which are not given back. Locks that have been granted are not touched.
             self._store.leave_lines(self.waiters.process_name, records)
         self.loop.close()
         return [waiter.message for waiter in leaving]
 
     def leave_waiters_to_idle_workers(self) -> None:
         """For the solo pool, while a long job blocks the loop and no waiter here can take its turn.
-        Gives back the waiters of each queue that has an idle worker, and stops fetching."""
+        Gives back the waiters of each queue that has an idle worker, and stops fetching.
+        ``SoloPoolThread`` resumes that when the job ends."""
         with self.waiters.mutex, suppress(Unavailable):
             self.ready.announce_free_slots()
             queues = {waiter.message.singleton_queue for waiter in self._held()}
@@ -358,14 +375,16 @@ def _wake_up_is_enough(
 
 
 def _rules_out_a_copy(verdict: Verdict) -> bool:
-    """Whether Redis has said that no other delivery of the message runs or has run."""
+    """Whether Redis has said that no other delivery of the message runs or has run. From then on, a
+    revoke or an expiry applies to the request: see its ``may_be_a_copy``."""
     if isinstance(verdict, Wait):
         return verdict.cause in (None, "closing", "backoff", "rate", "paused", "order")
     return not isinstance(verdict, Copy)
 
 
 def _acknowledge_without_running(request: WatchedRequest, verdict: Joined | Copy) -> None:
-    """Ends a message that has joined another run, or is a copy. That takes no pool slot."""
+    """Ends a message that has joined another run, or is a copy. That takes no pool slot.
+    ``Waiter.note_verdict`` has already had a joined one shown as revoked."""
     if isinstance(verdict, Joined):
         report.merged(request.task, request.id, verdict.id)
     elif not was_moved(request.message):  # A copy that this library made is no news to the user.

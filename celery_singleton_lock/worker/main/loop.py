@@ -53,7 +53,8 @@ class Loop:
             )
 
     def close(self) -> None:
-        """Ends the ticks and the subscription, and makes the calls that ``soon`` has queued."""
+        """Ends the ticks and the subscription, and makes the calls that ``soon`` has queued. Those
+        of ``after`` are never made."""
         self.closed = True
         if self._hub:
             self._hub.remove(self._pipe.descriptor)
@@ -80,7 +81,8 @@ class Loop:
             self._pipe.notify()
 
     def after(self, seconds: float, step: Callable[[], object]) -> None:
-        """Calls ``step`` from Celery's timer, unless this loop has been closed by then."""
+        """Calls ``step`` from Celery's timer, unless this loop has been closed by then. Unlike
+        ``soon``, it does not end the hub's wait, so from another thread the call may come late."""
         self._timer.call_after(seconds, lambda: self.closed or threads.log_errors(step))
 
     def _tick(self) -> None:

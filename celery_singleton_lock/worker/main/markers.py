@@ -33,7 +33,9 @@ class MarkerCleanup:
         self._confirm_at = 0.0
 
     def acknowledge(self, request: WatchedRequest) -> None:
-        """Acknowledges the message, and lists its marker for deletion unless a copy may exist."""
+        """Acknowledges the message, and lists its marker for deletion unless a copy may exist. The
+        marker is also left to expire on the plain path, and for a message without the library's
+        header."""
         # Another worker requeues this one's messages if it is silent for a lease. That cannot have
         # happened to a message that arrived less than half a lease ago.
         is_recent = monotonic() - request.received_at < self._store.settings.ttl / 2
@@ -50,7 +52,8 @@ class MarkerCleanup:
         self.delete_confirmed()
 
     def ask_for_confirmation(self) -> None:
-        """Asks the broker to say when it has carried out the acknowledgements that were sent."""
+        """Asks the broker to say when it has carried out the acknowledgements that were sent. If it
+        never does, their markers are left to expire."""
         if names := _take_all(self._acknowledged):
             self._broker.confirm_acknowledgements(partial(self._confirmed.extend, names))
 

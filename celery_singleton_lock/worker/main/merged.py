@@ -25,7 +25,8 @@ REPLACED = "replaced by a newer call"
 _NOT_TERMINATED = {"terminated": False, "signum": None, "expired": False}
 #: Seconds between the background thread's checks for ``REVOKED`` states to store.
 _LOOK_EVERY = 0.05
-#: While the result backend is down, this many states wait for it, and older ones are dropped.
+#: While the result backend hangs, this many states wait for it, and older ones are dropped. A write
+#: that raises is logged, and not tried again.
 _MOST_UNSTORED = 10_000
 
 
@@ -36,7 +37,8 @@ def _reason(into: str | None) -> str:
 
 
 def store(task: Task, request: Context, into: str | None) -> None:
-    """Stores the state ``REVOKED`` for the message, with the reason as its result."""
+    """Stores the state ``REVOKED`` for the message, with the reason as its result, unless the call
+    ignores its result. The pool calls this for a replaced call, in ``Acquisition.drop``."""
     stores = not ignores_result(task, request)
     task.backend.mark_as_revoked(request.id, _reason(into), request=request, store_result=stores)
 
@@ -50,7 +52,8 @@ def store_later(task: Task, request: Context, into: str) -> None:
 
 
 def announce(task: Task, request: Context, into: str | None) -> dict[str, Any]:
-    """Sends ``task_revoked``, and returns the fields of the "task-revoked" event."""
+    """Sends ``task_revoked``, and returns the fields of the "task-revoked" event, which the caller
+    sends. It stores no state."""
     signals.task_revoked.send(task, request=request, **_NOT_TERMINATED)
     return {"result": _reason(into), "into": into, **_NOT_TERMINATED}
 

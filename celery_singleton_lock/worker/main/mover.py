@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from .waiter_table import WaiterTable
 
 #: Where in its queue a message that is given back goes. With "later" the broker is not told yet,
-#: because the connection is closing and must stop fetching first. See ``Line.close``.
+#: because the connection is closing and must stop fetching first. See ``Line.close``. On RabbitMQ,
+#: "front" and "back" usually mean the holding queue: see ``_goes_back_as_a_copy`` there.
 Requeue = Literal["front", "back", "later"]
 
 
@@ -115,7 +116,8 @@ class Mover:
 
     def _record_end(self, request: WatchedRequest) -> None:
         """Tells Redis that a message is over where the pool could not: the job never reached the
-        pool, or Celery has given up on it there. Its run then leaves no outcome to follow."""
+        pool, or Celery has given up on it there. Its run then leaves no outcome to follow. For a
+        job that was cut off, this frees no lock: see ``WatchedRequest._cut_off``."""
         if saved := request.saved_holder_and_message:
             # The body may still be running. With no holder, the script leaves its permits alone.
             finish = partial(Store.finish, holder=None, message=saved[1], outcome="discarded")
@@ -125,8 +127,12 @@ class Mover:
 
     def _give_back(self, deliveries: Sequence[WatchedRequest | Waiter], requeue: Requeue) -> None:
         """Redis hears first, and keeps each waiter's ticket number for the next worker that gets
-        its message. Then the broker gets the messages, in the given order."""
+        its message, and its reserved permits for a moment (give_back.lua). It hears nothing of a
+        delivery that is passed as a request. Then the broker gets the messages, in the given
+        order."""
         waiters = [each for each in deliveries if isinstance(each, Waiter)]
+        # This header is for RabbitMQ, where a message can go back as a copy. The Redis broker
+        # requeues the message as it was stored, so there only the marker has the ticket number.
         for waiter in waiters:
             if header := waiter.header_for_next_delivery():
                 waiter.message.headers[HEADER] = header

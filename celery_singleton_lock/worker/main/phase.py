@@ -25,11 +25,13 @@ class Phase(str, Enum):
     RECEIVED = "received"
     #: It is in line for a lock, and takes neither a pool slot nor a prefetch slot.
     WAITING = "waiting"
-    #: Its turn in line has come, and it waits for a pool slot.
+    #: Its turn in line has come, and it waits for a pool slot. It takes a prefetch slot again. Its
+    #: permits are at most reserved: only the pool is granted locks.
     READY = "ready"
     #: It has been sent to the pool, which has not accepted it yet.
     IN_POOL = "in the pool"
-    #: The pool has accepted it. There it asks for its locks, and then runs its body.
+    #: The pool has accepted it. There it asks for its locks, and then runs its body. Whether it
+    #: holds them yet is told only by ``PoolLeases.has_locks``.
     RUNNING = "running"
     #: It could not have its locks, and the consumer's loop has yet to decide where it waits.
     MUST_WAIT = "must wait"
@@ -40,7 +42,8 @@ class Phase(str, Enum):
     REJECTED = "rejected"
     #: The broker is to deliver the message again, to this worker or to another.
     GIVEN_BACK = "given back"
-    #: On the plain path: a copy with a countdown is being published, to wait in its place.
+    #: On the plain path: a copy with a countdown is being published, to wait in its place. It stays
+    #: in this phase when the broker's class acknowledges it, once the copy is confirmed.
     REPUBLISHED = "republished"
 
 

@@ -26,12 +26,14 @@ class PoolLeases:
         self._children = children
 
     def has_locks(self, request: WatchedRequest) -> bool:
-        """Whether the request's job holds its locks at this moment."""
+        """Whether the request's job holds its locks at this moment. It reads leases in memory and
+        never asks Redis, so it is false under a pool whose processes do not share theirs."""
         return any(holder.token == request.token for holder, _ in self._leases_near(request))
 
     def holder_and_message(self, request: WatchedRequest) -> tuple[Holder, Message] | None:
         """What the job was granted its locks as, or None if it holds none. That can differ from
-        what the main process reads in the request, as only the pool calls ``unique_on``."""
+        what the main process reads in the request, which trusts the identity and the locks in the
+        caller's header."""
         for holder, message in self._leases_near(request):
             if holder.token == request.token and isinstance(message, Message):
                 return holder, message

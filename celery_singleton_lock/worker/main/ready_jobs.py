@@ -66,7 +66,9 @@ class ReadyJobs:
 
     def without_slot(self) -> list[Waiter]:
         """The waiters whose turn has come and that can still be given back: first those in the
-        queue in front of a prefork pool, then those that have not been sent to the pool."""
+        queue in front of a prefork pool, then those that have not been sent to the pool. The list
+        can include a Redis broadcast, which the broker would not deliver again: see
+        ``Broker.has``."""
         tokens = (getattr(request, "token", "") for request in self._pool.queued())
         queued = filter(None, map(self._waiters.submitted.get, tokens))
         return [*queued, *self._waiters.ready.values()]
@@ -130,7 +132,9 @@ class ReadyJobs:
         return bool(self._waiters.ready) and self._celery.free_slots() + own < 0
 
     def _give_to_idle_workers(self) -> bool:
-        """Gives back one job for each other worker that is idle. Returns whether it gave any."""
+        """Gives back one job for each other worker that is idle. Returns whether it gave any. A job
+        goes to its queue and not to that worker, so any worker may get it, even this one. Its
+        permits stay reserved meanwhile, for ``KEEP_PERMITS_FOR`` in give_back.lua."""
         ready_before, idle, leaving = monotonic() - _WAIT_FOR_OWN_SLOT, dict[str, int](), []
         with suppress(Unavailable):
             for waiter in self.without_slot():

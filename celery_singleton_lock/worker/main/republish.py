@@ -30,7 +30,9 @@ def republish(
 ) -> None:
     """Publishes a copy of the request's message in the background. The original is acknowledged
     once the broker has confirmed the copy. Otherwise it stays here, and ``on_failure`` is called,
-    perhaps under the broker's mutex."""
+    perhaps under the broker's mutex, so it must not take the waiters' mutex. A copy may arrive even
+    then. This serves both a job that waits on the plain path and a running job (``RunningJobs``),
+    and changes no phase."""
 
     def conclude(is_confirmed: bool) -> None:
         if not is_confirmed:

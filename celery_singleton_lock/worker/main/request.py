@@ -64,6 +64,7 @@ class WatchedRequest(Request):
     #: The events that monitors have not been sent yet. None unless task events are on.
     withheld_events: WithheldEvents | None = None
     #: If this may be a copy, the request that the worker already had under the same task id.
+    #: ``WorkerState`` files it under that id again, so that a terminate still finds it.
     earlier_request: Request | None = None
     #: Whether the next ``acknowledge()`` is the one that Celery makes as a job starts.
     _skips_next_ack = False
@@ -87,9 +88,13 @@ class WatchedRequest(Request):
         #: Whether another delivery of the message may have started. Celery would store ``REVOKED``
         #: over that one's outcome, so a revoke or an expiry is ignored until Redis rules that out.
         self.may_be_a_copy = self.was_delivered_before
-        #: Whether the broker's class was holding the message when this request was made.
+        #: Whether the broker's class was holding the message when this request was made. If it no
+        #: longer is, a request that has not started must not run: see
+        #: ``Watcher._is_back_on_broker``.
         self.was_held = self.watcher.is_held(self)
-        #: Whether it has been logged as waiting, by this worker or an earlier one.
+        #: Whether its wait has been logged, and is not to be logged again. That is assumed of a
+        #: copy that a worker has published, which has "put_offs". A message that was only requeued,
+        #: as every give-back on the Redis broker is, does not gain that field, and is logged anew.
         self.has_waited = "put_offs" in self.header
         self.write_pool_context(None)
         if self.may_be_a_copy:
@@ -122,8 +127,9 @@ class WatchedRequest(Request):
         self.header = self.request_dict[HEADER] = fields
 
     def delivery(self) -> Delivery | None:
-        """Reads the request anew. None if no job can be made of its arguments: the pool then meets
-        the same error, and fails the task."""
+        """Reads the request anew, so a change to the result is lost unless ``write_header`` saves
+        it. None if no job can be made of its arguments: the pool then meets the same error, and
+        fails the task."""
         try:
             return Delivery(self.task, context_of(self), in_pool=False)
         except Exception:
@@ -132,6 +138,8 @@ class WatchedRequest(Request):
     # Revokes and expiry
 
     def revoked(self) -> bool:
+        """False while this may be a copy, even if its id is revoked. Celery's own method does more
+        than answer: it stores ``REVOKED`` and acknowledges the message."""
         return not self.may_be_a_copy and bool(super().revoked())
 
     def maybe_expire(self) -> bool:
@@ -160,7 +168,8 @@ class WatchedRequest(Request):
 
     def announce_verdict(self, verdict: Verdict, waits_for: str = "") -> None:
         """Tells monitors and tracing that the message has joined another call's run, or that it
-        waits for what ``waits_for`` describes. Other verdicts are no news to them."""
+        waits for what ``waits_for`` describes. A joined message also gets the state ``REVOKED``,
+        unless the run has the same task id as the message. Other verdicts are no news to them."""
         if isinstance(verdict, Joined) and verdict.id != header.text_of(self.id):
             self._announce_merge(verdict.id)
         elif isinstance(verdict, Wait) and waits_for:
@@ -170,7 +179,9 @@ class WatchedRequest(Request):
                 self.withheld_events.flush()
 
     def _announce_drop(self, verdict: Verdict, has_begun: bool) -> None:
-        """The pool has ended the message with no outcome. ``has_begun`` says if its body ran."""
+        """The pool has ended the message with no outcome. ``has_begun`` is true only of a body that
+        "restart" has stopped, and keeps its withheld "task-started". It is false for a body that
+        ran while another delivery took over, since that one reports the task's start and end."""
         if self.withheld_events and not has_begun:
             self.withheld_events.discard_start()
         if isinstance(verdict, Replaced):  # The main process leaves this verdict to the pool.
@@ -200,6 +211,8 @@ class WatchedRequest(Request):
         super().on_accepted(pid, time_accepted)
 
     def acknowledge(self) -> None:
+        """Celery's call at a job's start only sets ``acknowledged``. Any other ends the delivery:
+        Redis is told if the pool has not done so, and then the broker."""
         if self._skips_next_ack:
             self._skips_next_ack, self.acknowledged = False, True
         elif self.watcher.end(self, Phase.ACKNOWLEDGED):
@@ -233,6 +246,9 @@ class WatchedRequest(Request):
     # ``hold()`` in one of them from blocking the main process.
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
+        """At a hard limit, Celery stores the failure and the delivery ends, but no lock is freed
+        here. A prefork child is killed only afterwards, and ``ChildLeaseRenewer.release_dead`` then
+        frees its locks. Under gevent the pool has released them already, at ``task_postrun``."""
         if soft:
             super().on_timeout(soft, timeout)
             return
@@ -256,14 +272,16 @@ class WatchedRequest(Request):
 
     def _cut_off(self, is_dead: bool = False) -> None:
         """Call it before Celery stores an outcome for a job whose body has not returned. The job
-        keeps its locks until the body has really stopped."""
+        keeps its locks until the body has really stopped: they are freed by the pool's own release,
+        or by ``ChildLeaseRenewer.release_dead`` once its child is dead."""
         self.is_cut_off, self.is_end_recorded = True, False
         self.watcher.cut_off(self, is_dead)
 
     def on_failure(
         self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False
     ) -> Any:
-        """``return_ok`` is false if the pool has lost the job, as when its child has died."""
+        """``return_ok`` is false if the pool has lost the job, as when its child has died. Celery
+        also calls this for an ``Ignore``, which is how ``MustWait`` and ``Dropped`` get here."""
         error = getattr(exc_info.exception, "exc", exc_info.exception)
         if isinstance(error, MustWait) and not self.is_cut_off:
             return self._return_to_wait(*error.args)

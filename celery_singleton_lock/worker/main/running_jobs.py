@@ -22,8 +22,9 @@ from .republish import republish
 if TYPE_CHECKING:
     from .request import WatchedRequest
 
-#: On the plain path, a message without ``acks_late`` is acknowledged once it is this many seconds
-#: old and in the pool. By then its job has its locks, or has come back from the pool to wait.
+#: On the plain path, a message without ``acks_late`` is acknowledged once it is in the pool and
+#: arrived this many seconds ago. By then its job usually has its locks, or has come back to wait.
+#: One that first waited for a countdown or a slot may still be asking for them.
 _PLAIN_PATH_ACK_AFTER = 1.0
 #: Seconds before a running job's message is copied again, if the broker did not take the copy.
 _COPY_AGAIN_AFTER = 5.0
@@ -42,6 +43,8 @@ class RunningJobs:
         #: By token, the earliest time for the next try at a copy. It is infinite during a try.
         self._copy_at: dict[str, float] = {}
         self._has_blocking_thread = False
+        #: Set by ``SingletonStep.shutdown``. It ends the thread that renews blocks, and the
+        #: drain's.
         self.is_closed = False
 
     def add(self, request: WatchedRequest) -> None:
@@ -74,7 +77,8 @@ class RunningJobs:
 
     def block_redeliveries(self) -> None:
         """Call it when the connection is lost. RabbitMQ has then requeued the messages of jobs that
-        are still running here, and those copies must not run or store an outcome meanwhile."""
+        are still running here, and those copies must not run or store an outcome meanwhile. On the
+        Redis broker the messages stay held, so nothing is blocked."""
         running = self.requests()
         self._block_copies([r for r in running if r.was_held and not self._broker.has(r.message)])
 

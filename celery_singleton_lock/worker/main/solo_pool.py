@@ -17,7 +17,8 @@ _PAUSE = 0.25
 
 class SoloPoolThread:
     """Calls ``step`` regularly from a thread while a long job runs. If it has done so, the loop
-    calls ``resume`` when that job ends. A mutex keeps the loop from going on during a step."""
+    calls ``resume`` when that job ends. A mutex keeps the loop from going on during a step. The job
+    may be of any task, and ``step`` is ``SingletonStep._tick_during_solo_job``."""
 
     def __init__(self, step: Callable[[], None], resume: Callable[[], None]) -> None:
         self._step, self._resume = step, resume

@@ -98,7 +98,8 @@ class SingletonStep(bootsteps.StartStopStep):
 
     def _should_hold(self, message: Any) -> bool:
         """Whether a message is of a task that takes locks, or that ends a job's workflow. The
-        broker asks this of each delivery, before Celery sees it."""
+        broker asks this of each delivery, before Celery sees it. Only tasks that were registered
+        when the worker started count."""
         with suppress(Exception):  # Celery deals with a message that cannot be read.
             name = task_name_of(message, self._consumer)
             return name in self._tasks or name in workflows.TASKS
@@ -135,7 +136,8 @@ class SingletonStep(bootsteps.StartStopStep):
         line.tick()
 
     def _tick_messages(self) -> None:
-        """The part of a tick that must go on while Celery's loop does not run."""
+        """The part of a tick that must go on while Celery's loop does not run. The drain's thread
+        and the solo pool's thread call it too."""
         self._running.tick()
         self._markers.tick()
 
@@ -171,8 +173,9 @@ class SingletonStep(bootsteps.StartStopStep):
     def stop(self, consumer: Any) -> None:
         """Celery calls this when the connection is lost, and at a shutdown before the drain."""
         self._close_line()
-        # ``Broker.stop`` gives back every held message but these: the waiters', and also those that
-        # were prefetched or wait for a countdown.
+        # ``Broker.stop`` keeps the messages of these jobs, and gives back all other held ones in
+        # the order of their arrival: the waiters', and those that were prefetched or wait for a
+        # countdown.
         active = self._celery.active_requests()
         self._broker.stop([each.message for each in active if isinstance(each, WatchedRequest)])
         if consumer.blueprint.state == bootsteps.RUN:  # The worker goes on, with a new connection.
@@ -183,8 +186,8 @@ class SingletonStep(bootsteps.StartStopStep):
 
     @logging_errors
     def _close_line(self) -> list[Any]:
-        """Takes the waiters out of their lines, and returns their messages, which are still
-        held."""
+        """Takes the waiters out of their lines, and returns their messages in line order, still
+        held. Only ``_stop_early`` uses that list. A second call finds no line, and returns none."""
         line, self._watcher.line = self._watcher.line, None
         self._announce_starts()
         messages = line.close() if line else []

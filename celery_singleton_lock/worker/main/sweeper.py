@@ -1,5 +1,6 @@
 """The hourly sweep, which deletes the keys that have lapsed and corrects the TTLs of others. Every
-worker asks Redis whether it may sweep, and Redis lets one of them do so in each hour."""
+worker asks Redis whether it may sweep, and Redis lets one of them do so in each hour. A worker
+whose app has no task that takes locks does not ask."""
 
 from __future__ import annotations
 
@@ -28,7 +29,8 @@ def start(store: Store, until: Callable[[], bool]) -> None:
 
 
 def _sweep_if_due(store: Store) -> float:
-    """Sweeps, unless another worker has within the hour. Returns the seconds until the next try."""
+    """Sweeps, unless another worker has within the hour. Returns the seconds until the next try.
+    Every worker checks the eviction policy here, whether or not it sweeps."""
     try:
         # The eviction policy may have changed, which decides whether keys are given a TTL.
         store.pool.read_epoch()

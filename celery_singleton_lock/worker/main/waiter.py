@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 class Waiter:
     """A delivery that waits for its locks. Its entry in a line in Redis is its *ticket*.
 
-    A worker can have tens of thousands, so each is small, and can do without its request.
+    A worker can have tens of thousands, so each is small, and can do without its request. The
+    ``waiter`` of the scripts and of a ``Holder`` is something else: the name of the process that
+    has the tickets.
     """
 
     __slots__ = (
@@ -80,7 +82,9 @@ class Waiter:
         return self._delivery.holder, self._delivery.message
 
     def note_verdict(self, holder: Holder, message: Message, verdict: Verdict) -> None:
-        """Works out from Redis's answer where it now has a ticket, and where it has permits."""
+        """Works out from Redis's answer where it now has a ticket, and where it has permits, and
+        has its request announce the verdict. Call it only through ``WaiterTable.note_verdict``,
+        because the ticket renewer keeps counts of ``awaited`` and ``keeps``."""
         self.ticket_number, self.awaited, self.keeps = float(holder.ticket or "inf"), None, ()
         if not isinstance(verdict, Wait):
             self.keeps = tuple(holder.records)
@@ -103,8 +107,9 @@ class Waiter:
         self._phase_without_request, self.request = self.phase, None
 
     def header_for_next_delivery(self) -> Header | None:
-        """RabbitMQ's class gives a message back by publishing a copy. With this header, the copy
-        keeps the message's name, run, rank and ticket number.
+        """RabbitMQ's class usually gives a message back by publishing a copy. With this header, the
+        copy keeps the message's name, run, rank and ticket number. A requeued message, as on the
+        Redis broker, comes back without it.
 
         None if there is no body to copy. Also None for a message that came without a header, under
         a policy that merges nothing, if its name is made only from a task id. A second call with

@@ -33,7 +33,8 @@ class WaiterTable:
         #: In the order in which their turns came.
         self.ready: dict[str, Waiter] = {}
         #: Those that have been sent to the pool. They stay here until they have left it, so that
-        #: their reserved permits are renewed for as long as the pool may take to ask for them.
+        #: their reserved permits are renewed for as long as the pool may take to ask for them. So
+        #: this has running jobs too, but only those that came through a line.
         self.submitted: dict[str, Waiter] = {}
         #: For each of ``ready`` and ``submitted``, when its turn came, by ``time.monotonic()``.
         self.ready_since: dict[str, float] = {}
@@ -55,7 +56,8 @@ class WaiterTable:
 
     def refile(self, waiter: Waiter, before: Phase, to: Phase) -> None:
         """Files a waiter under its new phase. In a phase that has no dictionary here it is no
-        longer a waiter, and its ticket and its reserved permits are no longer renewed."""
+        longer a waiter, and its ticket and its reserved permits are no longer renewed. They are not
+        freed here: ``Mover`` tells Redis."""
         source, target = self._by_phase.get(before), self._by_phase.get(to)
         if source is target:
             return

@@ -66,8 +66,9 @@ class Watcher:
     # A request falls due
 
     def intercept(self, request: Any) -> bool:
-        """Sees each request of the worker on its way to the pool. It returns true if the request
-        must not go on: it waits, or it needs no run."""
+        """Sees each request of the worker on its way to the pool. It returns true if the caller
+        must not send it on: it waits, it needs no run, or the line has submitted it already. After
+        an error here it goes on, since the pool asks for its locks in any case."""
         if not isinstance(request, WatchedRequest):
             return False
         if self._keep_from_pool(request):
@@ -116,7 +117,8 @@ class Watcher:
         return request.was_held and not self._broker.has(request.message)
 
     def is_held(self, request: WatchedRequest) -> bool:
-        """Whether the broker's class keeps the request's message unacknowledged."""
+        """Whether the broker's class holds the request's message. That says nothing of its locks,
+        and is false on the plain path even while the message is unacknowledged."""
         return self._broker.has(request.message)
 
     # It cannot have its locks
@@ -168,7 +170,8 @@ class Watcher:
     @logging_errors
     def cut_off(self, request: WatchedRequest, is_dead: bool) -> None:
         """Celery is about to store an outcome for a job whose body has not returned. From here on
-        no call may join that run. ``is_dead`` says that the body is known to have stopped."""
+        no call may join that run, which keeps its locks. Only with ``is_dead``, which says that the
+        pool has lost the job, are the locks of dead children freed here."""
         saved = self.leases.holder_and_message(request) or request.saved_holder_and_message
         if not saved and (delivery := request.delivery()):
             saved = delivery.holder, delivery.message
@@ -181,7 +184,9 @@ class Watcher:
 
     def end(self, request: WatchedRequest, phase: Phase) -> bool:
         """Moves a request to one of the phases in which Celery ends it, and lets the next ready job
-        have its slot. It returns false if the request had been acknowledged or rejected already."""
+        have its slot. It returns false if the request had been acknowledged or rejected already.
+        The locks of a job that has run are not freed here, but by the pool or by
+        ``ChildLeaseRenewer``."""
         has_moved = self.mover.move(phase, request)
         if has_moved and (line := self.line):
             threads.log_errors(partial(line.loop.soon, line.ready.submit))
@@ -190,7 +195,8 @@ class Watcher:
     @logging_errors
     def hear_revoke(self, names: Sequence[str]) -> None:
         """A remote command is about to revoke these task ids and stamps. Redis is told first, so
-        that no call joins such a job once it shows as ``REVOKED``."""
+        that no call joins such a job once it shows as ``REVOKED``. If Redis is down, ``LoopStore``
+        sends that later. Revoked waiters leave their lines at the next tick."""
         if line := self.line:
             line.loop.soon(line.deadlines.note_revoke)
         with suppress(BadKey):

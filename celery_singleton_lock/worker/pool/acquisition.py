@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     from ..delivery import Delivery
 
 #: Seconds to pause before each new request, while the lock's holder has only to store its result
-#: and release. That is over sooner than a return to the main process would be.
+#: and release. That is over sooner than a return to the main process would be. After the last
+#: pause, the delivery waits as for any taken lock.
 _PAUSES_FOR_CLOSING_RUN = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.064)
 #: Seconds between requests, if the main process cannot take the delivery back to wait there.
 _PAUSE_IN_POOL_SLOT = 0.5
@@ -36,13 +37,16 @@ class MustWait(Ignore):
     """Ends an attempt whose lock is taken, and sends its request back to the main process to wait.
 
     Its ``args`` are this library's header, brought up to date, and the ``Wait`` verdict.
+    ``WatchedRequest.on_failure`` takes them, and keeps Celery from acknowledging the message.
     """
 
 
 class Dropped(Ignore):
     """Ends an attempt whose message is a copy, has joined another run, or has been replaced.
 
-    Its ``args`` tell the main process the verdict, and whether the body had begun.
+    Its ``args`` are for ``WatchedRequest._announce_drop``: the verdict, and whether a withheld
+    "task-started" is still to be sent. That flag is set only for a body that "restart" has stopped.
+    It does not say whether the body ran: ``Attempt._drop_if_superseded`` passes False after a run.
     """
 
 
@@ -51,7 +55,8 @@ class Acquisition:
 
     #: The locks, once Redis has granted them.
     grant: Grant | None = None
-    #: Whether ``MustWait`` was raised. The main process then keeps the delivery's ticket.
+    #: Whether ``MustWait`` was raised. ``Attempt.release`` then tells Redis nothing, so the message
+    #: keeps its claim and any ticket.
     has_gone_back = False
     #: If the delivery is a follower: the followed run's "status" and "result", as Celery has them.
     followed: dict[str, Any]
@@ -82,6 +87,8 @@ class Acquisition:
         """Reports that the message gets no outcome from a body, and raises ``Dropped``.
 
         If its run was cut off by a worker's death and may not run again, it raises ``JobLost``.
+        ``Attempt.run`` calls this too, for a body that "restart" has stopped. Only a replaced
+        call's ``REVOKED`` is stored here: the main process stores a joined one's.
         """
         task, request = self._task, self._request
         if isinstance(verdict, Lost):
@@ -138,7 +145,8 @@ class Acquisition:
             time.sleep(_PAUSE_IN_POOL_SLOT)
 
     def _read_followed_outcome(self, verdict: Follow) -> bool:
-        """Sets ``followed``. It returns False if that run's outcome cannot be read."""
+        """Sets ``followed``. It returns False if that run's outcome cannot be read, and the
+        delivery then asks for its locks again, to run the body itself."""
         if verdict.error:  # The run has failed, and no result backend has its error.
             self.followed = shared_errors.as_task_meta(verdict.error)
         elif verdict.must_read:
@@ -149,7 +157,8 @@ class Acquisition:
 
     def _fail_unless_outcome_is_stored(self, lost: Lost) -> None:
         """Raises ``JobLost``, unless the dead worker had stored the job's outcome and died only
-        before it could release. That outcome must not be overwritten."""
+        before it could release. That outcome must not be overwritten, so the message is then
+        dropped as a copy."""
         task, task_id = self._task, self._request.id
         if shares_results(task) and self._read_result(task_id)["status"] in states.READY_STATES:
             return

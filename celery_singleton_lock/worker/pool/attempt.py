@@ -31,6 +31,7 @@ __all__ = ["Attempt", "Dropped", "MustWait", "track_started"]
 
 #: What finish.lua is told, by the state that Celery gave the task. "discarded" ends the run and
 #: leaves no outcome for followers. Celery gives no state to a task that an exit has cut off.
+#: ``release`` and ``_end_run`` make exceptions, as for a ``Reject`` that requeues.
 _OUTCOMES: dict[str | None, Outcome] = {
     states.SUCCESS: "succeeded",
     states.FAILURE: "failed",
@@ -53,9 +54,11 @@ class Attempt:
     """The task calls ``acquire`` and then ``run`` or ``follow``. ``hooks.py`` calls ``release``."""
 
     #: Whether this worker was taken for dead, and another delivery of the message went on instead.
+    #: This is found out only after the body has run, by ``_drop_if_superseded``.
     _is_superseded = False
     #: Whether the body has added to its workflow, or cut it short. Followers must then run the body
     #: themselves, because taking its outcome would not make that change to their own workflows.
+    #: ``SingletonTask.add_to_chord`` sets this too.
     changed_workflow = False
 
     def __init__(self, task: Task, request: Context) -> None:
@@ -126,6 +129,9 @@ class Attempt:
         """Tells Redis how the delivery ended, and frees its locks.
 
         ``state`` is the state that Celery gave the task, and ``value`` its result or exception.
+        Nothing is freed after ``MustWait``, and finish.lua leaves the locks of a job whose spanned
+        workflow goes on. If Redis is down, this does not raise: the heartbeat's thread repeats the
+        call.
         """
         delivery, grant = self._delivery, self._acquisition.grant
         if self._acquisition.has_gone_back:
@@ -197,6 +203,9 @@ class Attempt:
                 )
         if self._is_superseded:
             report.dropped_copy(self._task, self._request.id)
+            # The body has run, but False drops its "task-started" if that is still withheld. The
+            # other delivery reports the task's outcome, so this start would have no end. ``Copy``
+            # is the verdict, and not the class in brokers/copies.py: nothing is published.
             raise Dropped(Copy(), False)
 
     def _workflow_links(self) -> list[Any]:
@@ -209,7 +218,8 @@ class Attempt:
         """Marks the run as "closing" in Redis, if anyone can see its outcome before the release.
 
         Celery stores the result and sends callbacks before any hook can release the locks. A caller
-        who has seen that outcome and calls again must get a new run, and not join this one.
+        who has seen that outcome and calls again must get a new run, and not join this one. Only
+        after a success do calls still join, for the rest of ``min_interval``. The locks stay held.
         """
         delivery = self._delivery
         if not self._is_outcome_visible(succeeded):

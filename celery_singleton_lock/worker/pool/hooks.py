@@ -54,7 +54,8 @@ def _install_for_apply() -> None:
 def begin(task: Task, trace: Trace) -> Attempt | None:
     """Returns the attempt of the delivery for which Celery's tracer has just called the task.
 
-    It returns None for ``apply()``, which has no message, and for a task that takes no lock.
+    It returns None for ``apply()``, which has no message, and for a task that takes no lock. The
+    caller, ``_call_with_locks``, takes the locks of an ``apply()`` as for a direct call.
     """
     request, trace.is_called = task.request, True
     if request.is_eager:
@@ -94,7 +95,9 @@ def release(task: Task, trace: Trace, state: str | None, value: object) -> None:
 
 
 def _abandon(task: Task, request: Context, outcome: Outcome) -> None:
-    """Frees the claim, the ticket and the reserved permits of a delivery that has no attempt."""
+    """Frees the claim, the ticket and the reserved permits of a delivery that has no attempt. It
+    trusts the caller's header, as the main process does, since the user's ``unique_on`` or
+    ``locks`` function may be what has just failed."""
     with suppress(Exception):  # If its arguments identify no job, there is nothing to free.
         delivery = Delivery(task, request, in_pool=False)
         lease.release(delivery.store, partial(delivery.end, outcome=outcome))
@@ -121,7 +124,8 @@ def _outcome_without_after_return(value: object) -> tuple[str, Exception] | None
     """Returns the state and error for ``after_return`` of a body that was stopped from outside.
 
     Celery does not call that hook before the release if a newer call has replaced the run, or at a
-    hard time limit under gevent. In every other case this returns None.
+    hard time limit under gevent. So ``_release_before_postrun`` calls it with these. In every other
+    case this returns None.
     """
     if isinstance(value, Dropped) and isinstance(value.args[0], Replaced):
         return states.REVOKED, TaskRevokedError(REPLACED)

@@ -41,7 +41,9 @@ def _start_thread(until: Callable[[], bool]) -> None:
 def _stop_replaced_jobs(stores: OwnStores) -> float:
     """Asks Redis which running jobs have a newer call, and raises ``JobReplaced`` in those bodies.
 
-    It returns the seconds until the next poll.
+    A body keeps its locks until it has stopped, and ``Attempt.run`` then drops its message as
+    replaced. No job of a paused task is stopped (outranked.lua). It returns the seconds until the
+    next poll.
     """
     running = _restartable()
     for store in {grant.store for grant in running}:

@@ -36,7 +36,11 @@ _skips_after_return: ContextVar[bool] = ContextVar("singleton_skips_after_return
 
 
 class Trace:
-    """One pass of a task through Celery's tracer: a delivery in the pool, or an ``apply()``."""
+    """One pass of a task through Celery's tracer: a delivery in the pool, or an ``apply()``.
+
+    The name is from ``celery.app.trace``. It has nothing to do with the ``trace`` of a message or a
+    verdict, which is an OpenTelemetry span. A request that returns to the pool gets a new one.
+    """
 
     #: Celery's call of ``before_start``, which is kept until the locks are taken.
     before_start: Callable[[], object] | None = None
@@ -46,9 +50,12 @@ class Trace:
     #: Whether ``after_return`` is to release the locks. It is set only when the task's ``__call__``
     #: has ended, so that a body which calls that hook itself keeps its locks.
     releases_after_return = False
-    #: Whether the task got its locks, and went on to ``before_start`` and the body.
+    #: Whether the task got its locks, if it takes any, and went on to ``before_start`` and the
+    #: body. Only then is its own ``after_return`` called.
     has_started = False
-    #: The state of the run whose outcome this delivery takes, if it is a follower.
+    #: If this delivery is a follower: ``SUCCESS`` or ``FAILURE``, as the followed run has ended.
+    #: Its ``on_success`` or ``on_failure`` is still called, but ``outcome_hook`` only logs their
+    #: errors. After a failure, ``Throws`` makes the error an expected one.
     followed_state: str | None = None
 
     def __init__(self, request: Context) -> None:
@@ -94,7 +101,8 @@ class _TraceField(str):
 
 
 def trace_of(task: Task) -> Trace | None:
-    """Returns the ``Trace`` of the task's current request, or None outside Celery's tracer."""
+    """Returns the ``Trace`` of the task's current request, which the first call makes, or None
+    outside Celery's tracer. A direct call from inside the body finds it too: see ``is_called``."""
     request = task.request
     fields = vars(request)
     if isinstance(field := fields.get("singleton_trace"), _TraceField):
@@ -134,7 +142,8 @@ def before_start(task: Task, hook: Callable[[], Any]) -> Any:
 
 
 def after_return(task: Task, hook: Callable[[], Any]) -> Any:
-    """Calls the task's own ``after_return``, unless the delivery never reached its body."""
+    """Calls the task's own ``after_return``, unless the delivery never got its locks, as a follower
+    never does. The release is in the caller, ``hooks.after_return_then_release``."""
     trace = trace_of(task)
     is_due = trace.has_started if trace else not _skips_after_return.get()
     return hook() if is_due else None

@@ -1,7 +1,9 @@
 """The two tasks that end a job which spans a workflow: that workflow's callback and errback.
 
 Importing this module registers them with every app. Only a worker needs them, so only
-``hooks.install_for_deliveries`` imports it, and Celery does in a spawned child.
+``hooks.install_for_deliveries`` imports it, and Celery does in a spawned child. Usually
+``workflows.end_after_last_step`` has ended the job before the callback runs, which then changes
+nothing.
 """
 
 from __future__ import annotations

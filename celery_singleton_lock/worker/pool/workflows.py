@@ -28,6 +28,7 @@ from ...store import Holder, Message, Outcome, Store, Unavailable, store_of
 from ..patches.tasks import extra_errback
 
 #: The names of the two tasks. Celery leaves names that start with "celery." out of its task lists.
+#: Queued messages carry these names. A worker holds those messages as it does a job's.
 CALLBACK, ERRBACK = "celery.singleton_workflow_succeeded", "celery.singleton_workflow_failed"
 TASKS = CALLBACK, ERRBACK
 
@@ -41,6 +42,8 @@ def replace(
     """Does ``task.replace(workflow)`` for a job that is to span that workflow.
 
     ``send`` is Celery's own ``replace``, which also links the request's errbacks to the workflow.
+    It ends the body with ``Ignore``, and the release that follows leaves the run and its locks
+    alone (``workflow_goes_on`` in finish.lua). If it raises an error instead, they are freed.
     """
     holder = grant.holder
     try:
@@ -76,8 +79,10 @@ def _callback_and_errback(task: Task, holder: Holder, message: Message) -> tuple
 
 
 class _StepStamper(StampingVisitor):
-    """Stamps each step of a workflow with the jobs that span it.
+    """Stamps each step with the jobs that span it, for ``replace`` and for ``pass_on_stamps``.
 
+    A stamp's name has the job's token, whose permits then do not count against the step. Its value
+    is the job's record, by which ``Delivery.waits_for_itself`` knows a step that is that same job.
     It is a visitor because stamps that are given as keywords do not reach the body of a chord.
     """
 
@@ -98,7 +103,8 @@ def _last_step(workflow: Any) -> Any:
 
 
 def pass_on_stamps(task: Task, replacement: Any) -> None:
-    """If a step of a spanned workflow replaces itself, stamps the replacement as a step too."""
+    """If a step of a spanned workflow replaces itself, stamps the replacement as a step too.
+    ``startup.py`` has this called for every task's ``replace``, also an ordinary task's."""
     if spanning_jobs := workflow_steps.spanning_jobs_of(task.request):
         replacement.stamp(_StepStamper(spanning_jobs))
 
