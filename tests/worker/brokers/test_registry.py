@@ -174,6 +174,32 @@ def test_writes_that_a_server_has_lost_are_made_again(connect, client):
     assert (queued(client), client.hkeys("unacked")) == (["waiter"], ["running"])
 
 
+@pytest.mark.parametrize("lost", ["the request", "the reply"])
+def test_a_message_is_pushed_back_once_whatever_is_lost(connect, client, proxy, lost):
+    registry, go_on = connect(), threading.Event()
+    registry.confirm(lambda: go_on.wait(TIMEOUT))  # This holds up the writer's second try.
+    proxy.refuse() if lost == "the request" else proxy.drop_reply(b"first")
+
+    registry.push_back(message("first"), "celery")
+    proxy.heal()
+    registry.push_back(message("second"), "celery")
+    go_on.set()
+    registry.flush()
+
+    assert sorted(queued(client)) == ["first", "second"]
+    assert all(client.ttl(key) > 0 for key in client.keys("unacked*"))
+
+
+def test_a_message_that_is_popped_again_is_pushed_back_again(connect, client):
+    registry = connect()
+
+    registry.push_back(message("job"), "celery")
+    registry.push_back(json.loads(client.rpop("celery")), "celery")
+    registry.flush()
+
+    assert (queued(client), client.keys("unacked*")) == (["job"], [])
+
+
 def test_its_threads_and_connections_end_with_it(redis_server, client):
     threads, clients = set(threading.enumerate()), len(client.client_list())
     registry = Registry("worker", LONG_TTL, lambda name, count: None)

@@ -2,13 +2,14 @@
 
 Its keys lie beside kombu's, and are named after ``unacked_key``. So they share that key's hash tag,
 and an ACL pattern such as ``~unacked*`` covers them. A worker that holds nothing has none. Only the
-interrupt list has a TTL, so no ``volatile-*`` policy evicts the others. Recovery deletes the keys
-of a dead worker.
+last two have a TTL, so no ``volatile-*`` policy evicts the others. Recovery deletes the keys of a
+dead worker.
 
     unacked.holders         sorted set: worker -> the end of its lease, in ms of the server's clock
     unacked.held.<worker>   sorted set: entry -> a number that gives the order of arrival
     unacked.latest          hash: delivery tag -> the delivery id of the entry that was added last
     unacked.bell.<id>       list: the worker's interrupt list, a push to which ends its BRPOP
+    unacked.bell.<id>.<n>   hash: it exists if the worker's nth ``push_back`` has been carried out
 
 A worker is named "<random id> <node name>" here. An entry stands for one held message, and is a
 JSON list of: the delivery tag, the key of the message's queue, how many bytes follow the message in
@@ -44,6 +45,9 @@ _STEP_EVERY = 0.2
 _TIMEOUT = 0.75 * OVERDUE_FOR
 #: Seconds after which the interrupt list expires, in case its worker dies before popping from it.
 _INTERRUPT_LIST_TTL = 10
+#: Seconds for which Redis remembers a ``push_back`` whose reply was lost. If the next try comes
+#: later than that, the message is queued twice.
+_PUSHED_TTL = 24 * 3600
 
 
 class _Entry(NamedTuple):
@@ -68,7 +72,7 @@ class Registry:
         self.interrupt_list = ""
         #: The entry of each held message, by its delivery tag.
         self._entries: dict[str, _Entry] = {}
-        self._arrivals = count()
+        self._arrivals, self._push_backs = count(), count()
         #: Acknowledged entries that Redis has yet to be told of. The next ``add`` takes them along,
         #: or else the lease thread's next step submits them to the writer.
         self._acknowledged: set[str] = set()
@@ -203,17 +207,23 @@ class Registry:
 
     def push_back(self, payload: Payload, queue: str) -> None:
         """Pushes a message that was popped, but never written to ``unacked``, back to the front of
-        its queue. If that fails, the writer keeps trying."""
-        key, text = self._client.key(queue), dumps(payload)
+        its queue. If that fails, the writer keeps trying. It may be an ordinary task's message,
+        whose copy nothing would catch, so ``push_back.lua`` makes only one of the tries count."""
+        # It is named after the interrupt list, so that an ACL that allows that list allows it too.
+        pushed = self._client.key(f"{self.interrupt_list}.{next(self._push_backs)}")
+        keys, text = [self._client.key(queue), pushed], dumps(payload)
 
         def write(client: RegistryClient) -> None:
-            client.run("push", self._worker, text, lists=[key])
+            client.run("push_back", self._worker, text, _PUSHED_TTL, lists=keys)
 
         try:
             write(self._client)
         except RedisError as error:
+            # The key is then left to expire, since a try that timed out may still reach Redis.
             self._failures.note("put a message back", error)
             self._writer.submit("put a message back", write)
+        else:
+            self._writer.submit("delete a key", lambda client: client.delete(pushed))
 
     def interrupt_brpop(self) -> None:
         """Has the writer push to the interrupt list, which ends this worker's open BRPOP. Writes
@@ -221,7 +231,7 @@ class Registry:
         key = self._client.key(self.interrupt_list)
         self._writer.submit(
             "stop fetching",
-            lambda client: client.run("push", self._worker, "{}", _INTERRUPT_LIST_TTL, lists=[key]),
+            lambda client: client.run("interrupt", self._worker, _INTERRUPT_LIST_TTL, lists=[key]),
         )
 
     def _interrupt_list_of(self, channel: Any) -> str:

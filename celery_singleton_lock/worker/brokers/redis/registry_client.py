@@ -54,14 +54,17 @@ class RegistryClient:
         return self._prefix + name
 
     def run(self, name: str, worker: str, *args: Any, lists: Sequence[str] = ()) -> Any:
-        """Runs a script of ``lua/`` on the entries of ``worker``. ``lists`` are the keys of the
-        lists that the script may push to, which Redis wants declared."""
+        """Runs a script of ``lua/`` on the entries of ``worker``. ``lists`` become KEYS[6] and on:
+        the lists that it may push to and any other key of its own, which Redis wants declared."""
         keys = [*self._shared_keys, self._held_by(worker), *lists]
         return self._scripts.run(name, self._send, len(keys), *keys, worker, *args)
 
     def _send(self, name: str, by_hash: bool, *words: Any) -> Any:
         command, source_or_hash = script(name, __package__).command(by_hash)
         return self._redis.execute_command(command.decode(), source_or_hash, *words)
+
+    def delete(self, key: str) -> None:
+        self._redis.delete(key)
 
     def entries_of(self, worker: str) -> list[str]:
         """The worker's entries, in the order in which their messages arrived."""
