@@ -15,7 +15,7 @@ from celery.bootsteps import RUN
 from ...runtime import report
 from ..patches import Patch, kombu_messages, mutexes, patches_of
 from ..patches.kombu_messages import AckReceiver, KombuMessage
-from .copies import Copy
+from .copies import MessageCopy
 from .publisher import OnOutcome, Publisher
 
 P = ParamSpec("P")
@@ -255,9 +255,11 @@ class Broker:
     def _confirm(self, then: Callable[[], None]) -> None:
         """Carries out ``confirm_acknowledgements``."""
 
-    def _copy_of(self, message: KombuMessage, headers: Mapping[str, Any], countdown: float) -> Copy:
+    def _copy_of(
+        self, message: KombuMessage, headers: Mapping[str, Any], countdown: float
+    ) -> MessageCopy:
         """The copy that ``replace_with_copy`` publishes."""
-        return Copy.of(message, message.singleton_queue, headers, countdown)
+        return MessageCopy.of(message, message.singleton_queue, headers, countdown)
 
     def _acknowledge_copied(self, message: KombuMessage) -> None:
         """Acknowledges the original once the copy of ``replace_with_copy`` is confirmed."""
@@ -354,7 +356,7 @@ class Broker:
             kombu_messages.set_channel(message, _ENDED)
             kombu_messages.allow_another_ack(message)
 
-    def _publish(self, copy: Copy, then: OnOutcome) -> None:
+    def _publish(self, copy: MessageCopy, then: OnOutcome) -> None:
         """Publishes the copy in the background, and calls ``then`` on Celery's loop."""
         self._publisher.publish(copy, lambda outcome: self._on_loop(partial(then, outcome)))
 

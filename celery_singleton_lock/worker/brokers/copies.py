@@ -33,7 +33,7 @@ _DELIVERY_PROPERTIES = {
 
 
 @dataclass(slots=True)
-class Copy:
+class MessageCopy:
     """All that is needed to publish a message again, to ``queue``."""
 
     queue: str
@@ -47,7 +47,7 @@ class Copy:
     @classmethod
     def of(
         cls, message: Any, queue: str, more_headers: Mapping[str, Any], countdown: float = 0
-    ) -> Copy:
+    ) -> MessageCopy:
         """Copies a kombu message. A ``countdown`` becomes the copy's ``eta``: the broker delivers
         the copy at once, and the worker that gets it waits for that time."""
         headers = {

@@ -13,7 +13,7 @@ from typing import Any
 
 from ...runtime import report, threads
 from ..patches import kombu_pubsub
-from .copies import Copy
+from .copies import MessageCopy
 
 #: Seconds to wait for each answer of the broker.
 TIMEOUT = 5
@@ -39,7 +39,7 @@ class Publisher:
         #: that tasks are sent to. It is set where copies go to a queue that the consumer declared.
         self.uses_read_url = False
         self._connection: Any = None
-        self._unsent: deque[tuple[Copy, OnOutcome]] = deque()
+        self._unsent: deque[tuple[MessageCopy, OnOutcome]] = deque()
         self._changed = threading.Condition()
         self._has_started = self._closed = False
         #: For ``wait``: how many copies have had no outcome yet, and when the last batch ended.
@@ -51,7 +51,7 @@ class Publisher:
         #: While it is not working, when to find out next whether the broker has recovered.
         self._try_at = 0.0
 
-    def publish(self, copy: Copy, then: OnOutcome) -> None:
+    def publish(self, copy: MessageCopy, then: OnOutcome) -> None:
         """``then`` is called in the publisher's thread. Copies are sent in the order given."""
         with self._changed:
             if not self._unfinished:
@@ -92,7 +92,7 @@ class Publisher:
                 self._try_at = monotonic() + _TRY_AGAIN
         self._disconnect()
 
-    def _send(self, copies: Sequence[Copy]) -> set[int]:
+    def _send(self, copies: Sequence[MessageCopy]) -> set[int]:
         """Publishes the copies, and returns the positions in ``copies`` of those that the broker
         has confirmed. It logs the others."""
         confirmed, cause = set[int](), "it refused them"
@@ -130,7 +130,7 @@ class Publisher:
             with suppress(Exception):
                 connection.collect(socket_timeout=TIMEOUT)
 
-    def _publish_all(self, copies: Sequence[Copy]) -> Iterator[int]:
+    def _publish_all(self, copies: Sequence[MessageCopy]) -> Iterator[int]:
         """Publishes the copies, and yields the position of each that the broker has taken."""
         if self._connection.transport.driver_type == "gcpubsub":
             client = self._connection.default_channel.publisher

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 import kombu
 import pytest
 
-from celery_singleton_lock.worker.brokers.copies import Copy
+from celery_singleton_lock.worker.brokers.copies import MessageCopy
 from celery_singleton_lock.worker.patches import kombu_pubsub
 from tests.worker.brokers.probe import SETTINGS, arrivals, ask, replace_with_copy, send_waiters
 
@@ -31,7 +31,7 @@ def delivered(**properties):
 
 @pytest.mark.parametrize("name", ["delay_seconds", "DelaySeconds"])
 def test_a_copy_is_not_delayed_again_on_sqs(name):
-    copy = Copy.of(delivered(reply_to="me", **{name: 900}), "celery", {})
+    copy = MessageCopy.of(delivered(reply_to="me", **{name: 900}), "celery", {})
 
     assert copy.properties == {"reply_to": "me"}
 

@@ -6,7 +6,7 @@ from celery import Celery
 from kombu import Queue
 
 from celery_singleton_lock.worker.brokers import publisher
-from celery_singleton_lock.worker.brokers.copies import Copy
+from celery_singleton_lock.worker.brokers.copies import MessageCopy
 from celery_singleton_lock.worker.brokers.rabbitmq.publisher import AmqpPublisher
 from tests.support import TIMEOUT, wait_until
 from tests.support.brokers import on_brokers
@@ -18,7 +18,7 @@ def test_it_recovers_while_copies_keep_coming(broker, monkeypatch):
 
     def is_confirmed():
         outcomes = queue.SimpleQueue()
-        copies.publish(Copy("copies", b"", "text/plain", None, None, {}, {}), outcomes.put)
+        copies.publish(MessageCopy("copies", b"", "text/plain", None, None, {}, {}), outcomes.put)
         return outcomes.get(timeout=TIMEOUT)
 
     monkeypatch.setattr(publisher, "_TRY_AGAIN", 1)

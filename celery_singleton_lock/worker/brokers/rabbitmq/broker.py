@@ -20,7 +20,7 @@ from ....runtime import report
 from ...patches import kombu_amqp, kombu_messages, rate_limits
 from ...patches.kombu_messages import AckReceiver, KombuMessage
 from ..base import Broker, Ending, ShouldHold
-from ..copies import Copy
+from ..copies import MessageCopy
 from . import holds, moved
 from .acknowledgements import Acknowledgements
 from .heartbeats import Heartbeats
@@ -227,21 +227,23 @@ class RabbitBroker(Broker):
             return False
         return self._needs_a_copy(message, hold)
 
-    def _copy_of(self, message: KombuMessage, headers: Mapping[str, Any], countdown: float) -> Copy:
+    def _copy_of(
+        self, message: KombuMessage, headers: Mapping[str, Any], countdown: float
+    ) -> MessageCopy:
         if not (self.holds or self.has(message)):  # The plain path moves nothing.
             return super()._copy_of(message, headers, countdown)
         return self._copy_to_hold(message, headers, countdown, is_running=True)
 
     def _copy_to_hold(
         self, message: KombuMessage, headers: Mapping[str, Any], countdown: float, is_running: bool
-    ) -> Copy:
+    ) -> MessageCopy:
         """A copy for the message's holding queue, or for its task queue if that has none."""
         queue = self._holding_queues.of(message.singleton_queue) or message.singleton_queue
         header = moved.header_for(message, self._consumer.hostname, is_running=is_running)
-        return Copy.of(message, queue, {**headers, **header}, countdown)
+        return MessageCopy.of(message, queue, {**headers, **header}, countdown)
 
     def _swap_for_copy(
-        self, message: KombuMessage, copy: Copy, on_failure: Callable[[], None]
+        self, message: KombuMessage, copy: MessageCopy, on_failure: Callable[[], None]
     ) -> None:
         """Publishes the copy of a message whose hold has ended, and acknowledges the message once
         the copy is confirmed. Until then the message takes no prefetch slot."""
@@ -319,6 +321,6 @@ class RabbitBroker(Broker):
         if was_held:
             kombu_messages.set_channel(message, AckReceiver(dead_letter))
 
-    def _copy_to_task_queue(self, message: KombuMessage, rejection: moved.Rejection) -> Copy:
+    def _copy_to_task_queue(self, message: KombuMessage, rejection: moved.Rejection) -> MessageCopy:
         header = moved.header_for(message, self._consumer.hostname, rejection=rejection)
-        return Copy.of(message, message.singleton_queue, header)
+        return MessageCopy.of(message, message.singleton_queue, header)

@@ -10,7 +10,7 @@ from time import monotonic
 from typing import Any
 
 from .. import publisher
-from ..copies import Copy
+from ..copies import MessageCopy
 
 #: Seconds for which ``_has_recovered`` waits for an answer on one connection. It then opens a new
 #: one, since a dead network link is as silent as a broker in an alarm.
@@ -48,7 +48,7 @@ class AmqpPublisher(publisher.Publisher):
         That confirmation must not count."""
         self._missing_queues.add(queue)
 
-    def _publish_all(self, copies: Sequence[Copy]) -> Iterator[int]:
+    def _publish_all(self, copies: Sequence[MessageCopy]) -> Iterator[int]:
         self._missing_queues.clear()
         for position, copy in enumerate(copies):
             self._unanswered[next(self._numbers)] = position
@@ -70,7 +70,7 @@ class AmqpPublisher(publisher.Publisher):
                 self._connection = self._connect()
                 self._unanswered[next(self._numbers)] = 0
                 self._probed_at = monotonic()
-                probe = Copy("", b"", "text/plain", None, None, {}, {})
+                probe = MessageCopy("", b"", "text/plain", None, None, {}, {})
                 probe.publish(self._connection, publisher.TIMEOUT)
             while self._unanswered:
                 self._connection.drain_events(timeout=0.1)
