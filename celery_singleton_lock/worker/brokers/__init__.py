@@ -28,12 +28,13 @@ def broker_of(
     """Makes the ``Broker`` for Celery's ``consumer``. A bootstep makes one for all its connections.
 
     ``should_hold`` is called with each kombu message before Celery sees it. It must be cheap and
-    must not raise.
+    must not raise. On Redis it is asked twice for a message.
 
     The other two arguments are for Redis. A worker that has been silent there for ``lease`` seconds
     counts as dead, and within 5 s more another worker gives its messages back. That worker then
     calls ``on_recovered`` with the dead worker's name and the number of messages, from a background
-    thread or a greenlet.
+    thread or a greenlet. This lease covers only messages: a dead worker's locks lapse by their own
+    leases.
     """
     transport, patches = consumer.conninfo.transport, patches_of(consumer.controller)
     # The class decides, because other packages' transports report kombu's ``driver_type`` too.

@@ -40,13 +40,14 @@ class Broker:
     of the same message.
 
     A bootstep that requires ``Tasks`` calls ``start``, ``stop`` and ``close``. Any thread or
-    greenlet of the main process may call the rest, except a signal handler and a thread of
-    ``threads.repeat``. A call from a pool's thread is carried out, in order, on the next turn of
-    Celery's loop. None of these calls raises because the broker is down.
+    greenlet of the main process may call the rest, except a thread of ``threads.repeat``. A signal
+    handler must first ask ``is_in_use``. A call from a pool's thread is carried out, in order, on
+    the next turn of Celery's loop. None of these calls raises because the broker is down.
     """
 
     #: Whether this worker holds messages. A subclass that has to take the plain path sets it to
     #: False. Then only ``acknowledge`` and ``replace_with_copy`` act on newly delivered messages.
+    #: On Redis each new connection can set it to True again, unless a patch has failed.
     holds = False
     _publisher_class = Publisher
 
@@ -67,6 +68,7 @@ class Broker:
         self._loop_thread: int | None = None
         self._patches = patches_of(consumer.controller)
         #: A patch that has failed would fail on the next connection too, so this is never reset.
+        #: ``RedisBroker._connected`` reads it, so as not to try again.
         self._patch_has_failed = False
         self._apply(kombu_messages.check_message_class)
         self._apply(kombu_messages.notice_bypass, consumer, self._bypassed)
@@ -84,14 +86,15 @@ class Broker:
 
     def stop(self, running: Iterable[KombuMessage] = ()) -> None:
         """Call this from the step's ``stop``. It gives back, in order, every held message except
-        ``running``, which are the messages of the jobs in the pool.
+        ``running``, which are the messages of the jobs that the pool has accepted. It takes no
+        waiter out of its line, so the step closes the ``Line`` first.
 
         Celery stops the step when a connection is lost, and at a shutdown before the pool drains.
         From here on any thread sends its acknowledgement itself, since no loop runs any more.
 
         After a lost connection, ``running`` stay held on Redis, and take no prefetch slot of the
         next connection. RabbitMQ has already requeued them, so there they are no longer held, and
-        copies of them will be delivered.
+        copies of them will be delivered. ``RunningJobs.block_redeliveries`` makes those wait.
         """
         with self._mutex:
             if self._loop_thread is not None:
@@ -130,12 +133,14 @@ class Broker:
 
     def has(self, message: KombuMessage) -> bool:
         """Whether the message is held. One from a fanout exchange on Redis never is, because it has
-        no list to go back to."""
+        no list to go back to. Nor is a delivery whose hold has ended, even if a later one with its
+        tag is held."""
         return self._held.get(message.delivery_tag) is message
 
     def may_hold_until(self, message: KombuMessage, arrived_at: float) -> float:
         """The ``time.monotonic()`` until which a held message is safe from the broker's limits. Ask
-        again at that time, as the answer can get later.
+        again at that time, as the answer can get later. Only RabbitMQ has such limits. On Redis the
+        ``Registry`` keeps restarting the visibility timeout.
 
         After that time the caller must give back a waiting job's message, and must call
         ``replace_with_copy`` for a running job's.
@@ -144,7 +149,8 @@ class Broker:
 
     def free_prefetch_slot(self, message: KombuMessage) -> None:
         """Frees a held message's prefetch slot, so that the worker can fetch another in its place.
-        A second call does nothing.
+        A second call does nothing. It is used for waiters, and for running jobs without
+        ``acks_late``.
 
         Celery's ``qos.value`` stays as it is. Do not call this for a message whose countdown still
         runs, as Celery has already raised that value for it. ``worker_disable_prefetch`` counts
@@ -153,7 +159,8 @@ class Broker:
         self._on_loop(lambda: self._set_slot(message, False) if self.has(message) else None)
 
     def take_prefetch_slot(self, message: KombuMessage) -> None:
-        """Has a held message take a prefetch slot again. There is no need to before a hold ends.
+        """Has a held message take a prefetch slot again, as a waiter's does when its turn has come.
+        There is no need to before a hold ends.
 
         Where RabbitMQ's prefetch count applies to each subscription, the worker keeps the extra
         room that it has already asked for.
@@ -169,14 +176,16 @@ class Broker:
         """Frees a held message's body, headers and properties. The broker still has them all.
 
         Every method here but ``replace_with_copy`` still works for the message. Celery's
-        ``Request`` refers to all three as well, so the caller must let go of the request.
+        ``Request`` refers to all three as well, so the caller must let go of the request. The job
+        can then start only after its message has been given back and delivered again.
         """
         if self.has(message):
             kombu_messages.drop_body(message, message.singleton_queue)
 
     def acknowledge(self, message: KombuMessage) -> None:
         """Removes the message from the broker, also during a shutdown. ``Request.acknowledge()``
-        leaves that to the loop, which does not run while the pool drains.
+        leaves that to the loop, which does not run while the pool drains. The broker may not have
+        the acknowledgement yet when this returns: see ``confirm_acknowledgements``.
 
         Still call that afterwards: it is what restores Celery's prefetch count after a reconnect.
         """
@@ -184,13 +193,17 @@ class Broker:
 
     def confirm_acknowledgements(self, then: Callable[[], None]) -> None:
         """Calls ``then``, in any thread, once the broker has carried out each ``acknowledge`` so
-        far. It may never be called if the connection is lost first, and on the plain path."""
+        far. It may never be called if the connection is lost first, or on the plain path.
+        ``MarkerCleanup`` deletes those messages' markers in it, so too early a call could let a job
+        run twice."""
         self._on_loop(partial(self._confirm, then))
 
     def give_back(self, messages: Iterable[KombuMessage]) -> None:
         """Has held messages delivered again, in the given order and ahead of their queues' backlog.
 
-        This worker can get them again, unless it is paused.
+        This worker can get them again, unless it is paused. No lock or ticket changes here:
+        ``Mover`` sees to those first. On RabbitMQ a message may go back as a copy, to the back of
+        its holding queue or, if it has none, of its task queue.
         """
         self._on_loop(partial(self._end, list(messages), "give_back"))
 
@@ -221,6 +234,8 @@ class Broker:
         acknowledges the original once the broker has confirmed the copy.
 
         ``then`` is told whether the broker has. After a failure, a copy may arrive all the same.
+        ``then`` mostly runs under the mutex. The one caller is ``republish``, for a job that must
+        wait on the plain path, and for a running job that has passed ``may_hold_until``.
         """
 
         def conclude(is_confirmed: bool) -> None:
@@ -243,7 +258,8 @@ class Broker:
 
     def _arrived(self, message: KombuMessage, queue: str, should_hold: bool) -> bool:
         """Is called for each delivery that needs an acknowledgement, and calls ``_hold`` if
-        ``should_hold``. It returns whether Celery is to be given the message now."""
+        ``should_hold``. It returns whether Celery is to be given the message now. After False, the
+        subclass must itself pass the message on later, or end it."""
         return True
 
     def _set_slot(self, message: KombuMessage, takes_slot: bool) -> None:
@@ -288,13 +304,15 @@ class Broker:
 
     def _take_plain_path(self, part: str, cause: str) -> None:
         """Holds no further message, and warns that this ``part`` of the worker cannot be used.
-        Messages that are already held stay so."""
+        Messages that are already held stay so. The warning is left out if the worker has already
+        given one, for any part."""
         self.holds = False
         self._patches.failures.setdefault(part, cause)
         self._patches.warn_of_failures()
 
     def _bypassed(self, message: KombuMessage) -> None:
-        """Celery is about to get a message that has not passed through ``_deliver``."""
+        """Celery is about to get a message that has not passed through ``_deliver``. So kombu has
+        changed, and the worker takes the plain path for the rest of its life."""
         with self._mutex:
             tasks = self._consumer.task_consumer
             message.singleton_queue = kombu_messages.find_queue_of(tasks, message)
@@ -323,6 +341,7 @@ class Broker:
         return self.holds and (self._loop_thread is None or self._should_hold(message))
 
     def _hold(self, message: KombuMessage) -> None:
+        """Enters a message in the table of held ones, and sends nothing to the broker."""
         # On Redis a message keeps its tag when it is delivered again, even to the same worker.
         if earlier := self._held.get(message.delivery_tag):
             self._forget(earlier)
@@ -357,13 +376,14 @@ class Broker:
             kombu_messages.allow_another_ack(message)
 
     def _publish(self, copy: MessageCopy, then: OnOutcome) -> None:
-        """Publishes the copy in the background, and calls ``then`` on Celery's loop."""
+        """Publishes the copy in the background, and calls ``then`` by way of ``_on_loop``."""
         self._publisher.publish(copy, lambda outcome: self._on_loop(partial(then, outcome)))
 
     def _on_loop(self, call: Callable[[], None]) -> None:
         """Makes the call under the mutex, after all earlier ones. While Celery's event loop runs in
         another thread, the call is left to that thread: an AMQP connection is not safe for threads,
-        and a loop that sleeps would not notice a freed prefetch slot."""
+        and a loop that sleeps would not notice a freed prefetch slot. Where no event loop runs, as
+        under gevent or after ``stop``, the calling thread makes the call at once."""
         with self._mutex:
             self._loop_calls.append(call)
             if self._consumer.hub and self._loop_thread not in (None, threading.get_ident()):

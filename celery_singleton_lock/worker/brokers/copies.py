@@ -34,7 +34,8 @@ _DELIVERY_PROPERTIES = {
 
 @dataclass(slots=True)
 class MessageCopy:
-    """All that is needed to publish a message again, to ``queue``."""
+    """All that is needed to publish a message again, to ``queue``. A worker publishes one on the
+    plain path, and to move a message on RabbitMQ. Giving a message back on Redis needs none."""
 
     queue: str
     body: bytes | str
@@ -48,8 +49,9 @@ class MessageCopy:
     def of(
         cls, message: Any, queue: str, more_headers: Mapping[str, Any], countdown: float = 0
     ) -> MessageCopy:
-        """Copies a kombu message. A ``countdown`` becomes the copy's ``eta``: the broker delivers
-        the copy at once, and the worker that gets it waits for that time."""
+        """Copies a kombu message, whose body must not have been dropped. A ``countdown`` becomes
+        the copy's ``eta``: the broker delivers the copy at once, and the worker that gets it waits
+        for that time."""
         headers = {
             name: value
             for name, value in message.headers.items()
@@ -75,7 +77,8 @@ class MessageCopy:
         return cls(queue, body, kind, encoding, priority, headers, properties)
 
     def publish(self, connection: Any, timeout: float) -> None:
-        """Sends the copy through a ``kombu.Connection`` straight to its queue, by no exchange."""
+        """Sends the copy through a ``kombu.Connection`` straight to its queue, by the default
+        exchange. On RabbitMQ this does not wait for the confirmation: ``AmqpPublisher`` does."""
         body, properties = self.body, dict(self.properties)
         if properties.get("user_id") not in (None, connection.userid):
             del properties["user_id"]  # RabbitMQ lets nobody publish in another's name.

@@ -27,7 +27,9 @@ OnOutcome = Callable[[bool], None]
 
 
 class Publisher:
-    """Publishes each copy once, and reports whether the broker has confirmed it.
+    """Publishes copies, and reports for each whether the broker has confirmed it. A copy that has
+    failed is not tried again here. But if a connection that was already open breaks, the
+    unconfirmed copies get one more try on a new one, so a copy can arrive twice.
 
     It has a connection of its own, since those in Celery's pool do not ask for confirmation. Its
     thread, which is a greenlet under gevent and eventlet, starts with the first copy.
@@ -36,7 +38,8 @@ class Publisher:
     def __init__(self, app: Any) -> None:
         self._app = app
         #: Whether to connect to ``broker_read_url``, which may be another server than the one
-        #: that tasks are sent to. It is set where copies go to a queue that the consumer declared.
+        #: that tasks are sent to. ``RabbitBroker`` sets it if it has holding queues, since it
+        #: declares those on that server.
         self.uses_read_url = False
         self._connection: Any = None
         self._unsent: deque[tuple[MessageCopy, OnOutcome]] = deque()
@@ -47,6 +50,7 @@ class Publisher:
         #: False from a failure until the broker is seen to take messages again. Meanwhile every
         #: copy fails at once, unsent. A broker in an alarm would otherwise read the copies from the
         #: socket when the alarm ends, long after their callers were told that they had failed.
+        #: ``RabbitBroker`` reads this too, and holds its messages for longer meanwhile.
         self.is_working = True
         #: While it is not working, when to find out next whether the broker has recovered.
         self._try_at = 0.0
@@ -71,6 +75,8 @@ class Publisher:
                 self._changed.wait(left)
 
     def close(self) -> None:
+        """Ends the thread after its present batch. Copies that are still unsent then may get no
+        outcome, so call ``wait`` first."""
         with self._changed:
             self._closed = True
             self._changed.notify_all()

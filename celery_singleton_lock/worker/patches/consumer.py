@@ -72,7 +72,7 @@ class PoolEntrance:
 
     def around_jobs(self, context: Callable[[], AbstractContextManager[None]]) -> None:
         """Enters a context while each request is given to the pool. The solo pool runs the whole
-        job in that call."""
+        job in that call. It is used only for that pool, by ``SoloPoolThread``."""
         to_pool = self._to_pool
 
         def to_pool_within(request: Request) -> None:
@@ -85,7 +85,8 @@ class PoolEntrance:
         """Sends an intercepted request to the pool, ahead of later arrivals that wait for a child.
 
         Without the library it would have run before those too. Each of them is overtaken at most
-        once, so that a long line whose turn has come does not keep other tasks from the pool.
+        once, so that a long line whose turn has come does not keep other tasks from the pool. Call
+        this with no mutex held, because the solo pool runs the whole job in here.
         """
         self._state.reserve(request)
         request.singleton_keeps_place = True
@@ -105,7 +106,8 @@ class PoolEntrance:
         return [request for _, (request,), _ in self._queue() or ()]
 
     def take_out(self, request: Request) -> None:
-        """Removes one of ``queued()``, so that the pool never runs it."""
+        """Removes one of ``queued()``, so that the pool never runs it. Celery still counts it as
+        reserved, and its message is still held: ``Mover`` sees to both."""
         if queue := self._queue():
             queue.remove(next(entry for entry in queue if entry[1] == (request,)))
 

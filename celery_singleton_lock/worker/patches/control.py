@@ -29,7 +29,7 @@ def _commands(*names: str) -> dict[str, Callable[..., Any]]:
 def hear_revokes(listener: RevokeListener) -> None:
     """A worker stores ``REVOKED`` as soon as it gets the command, and from then on no call may join
     that job. But Celery sends no signal until it receives the job's message. So each revoke command
-    is wrapped, and calls ``listener`` first.
+    is wrapped, and calls ``listener`` first. If that raises, the command is not carried out.
 
     If Celery changes them: calls can join a revoked job until a worker has received its message.
     The worker takes the plain path.
@@ -67,7 +67,8 @@ def show_waiting_jobs(amend_all: Callable[[], None]) -> None:
 def amend_replies(name: str, amend: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
     """Wraps a remote command, so that its reply is what ``amend`` returns.
 
-    ``amend`` is given the worker's state, Celery's own reply, and the command's arguments.
+    ``amend`` is given the worker's state, Celery's own reply, and the command's arguments. Each
+    call of this function wraps the command once more, and an error of ``amend`` is not caught here.
     """
     commands = _commands(name)
     command = commands[name]

@@ -54,7 +54,8 @@ def intercept_prefetch(
 @patch("the AMQP channel's acknowledgements")
 def intercept_acks(channel: Any, wrapper: Callable[..., None]) -> None:
     """To know how full the prefetch window is, the library must see ordinary tasks' messages leave
-    it too. ``wrapper`` is called with ``basic_ack`` or ``basic_reject``, and then its arguments.
+    it too. ``wrapper`` is called with ``basic_ack`` or ``basic_reject``, and then its arguments. It
+    is ``Acknowledgements.send``, and must itself call that method.
 
     If py-amqp changes it: the worker takes the plain path.
     """
@@ -68,7 +69,9 @@ def listen_to_broker(
 ) -> None:
     """Py-amqp has no hook for two things that the broker sends. ``on_close`` gets the broker's
     reason for closing the channel, and may raise another error before py-amqp raises its own.
-    ``on_cancel_ok`` gets the consumer tag of each cancellation that the broker has confirmed.
+    ``on_cancel_ok`` gets the consumer tag of each cancellation that the broker has confirmed. By
+    the first, Celery reconnects after a ``consumer_timeout`` and does not exit. The second serves
+    ``Acknowledgements.confirm``.
 
     If py-amqp changes it: the worker takes the plain path.
     """
@@ -116,7 +119,7 @@ def declaration_of(tasks: Any, queue: str) -> Any:
 
 
 def consumer_tag_of(tasks: Any, queue: str) -> Any:
-    """The tag of the queue's current subscription, or None if it has none."""
+    """The tag of the queue's current subscription, or None if it has none, as during a pause."""
     return tasks._active_tags.get(queue)
 
 
@@ -158,5 +161,7 @@ def send_commit(channel: Any) -> None:
 
 
 def assume_heartbeat_received(connection: Any) -> None:
-    """Keeps py-amqp from closing a connection because nobody has read the broker's heartbeats."""
+    """Keeps py-amqp from closing a connection because nobody has read the broker's heartbeats. It
+    is for the time that a solo job blocks the loop, in which a dead broker therefore goes
+    unnoticed."""
     connection.last_heartbeat_received = time.monotonic()

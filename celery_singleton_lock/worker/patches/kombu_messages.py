@@ -75,7 +75,8 @@ def notice_bypass(consumer: Any, on_bypass: Callable[[KombuMessage], None]) -> N
 
 def find_queue_of(task_consumer: Any, message: KombuMessage) -> str | None:
     """The queue of a message that bypassed ``intercept_deliveries``, if that can be told: from its
-    consumer tag in AMQP, or from its routing key if it was sent straight to a queue."""
+    consumer tag in AMQP, or from its routing key if it was sent straight to a queue. With None,
+    ``Broker.replace_with_copy`` fails for the message."""
     route = message.delivery_info or {}
     queues = {tag: queue for queue, tag in getattr(task_consumer, "_active_tags", {}).items()}
     direct = None if route.get("exchange") else route.get("routing_key")
@@ -126,7 +127,8 @@ def set_channel(message: KombuMessage, channel: Any) -> None:
 
 
 def allow_another_ack(message: KombuMessage) -> None:
-    """Makes a message forget its ``ack()``, since kombu raises an error at a second one."""
+    """Makes a message forget its ``ack()``, since kombu raises an error at a second one. Give it a
+    channel that ignores the second first, or the broker would get both."""
     message._state = "RECEIVED"
 
 
@@ -141,5 +143,6 @@ def drop_body(message: KombuMessage, queue: str) -> None:
 @cache
 def _attributes_without_body(queue: str) -> dict[str, Any]:
     """One ``__dict__`` for all of a queue's messages whose bodies were dropped, which saves a dict
-    for each. Kombu keeps the delivery tag and the channel in slots, so those are not shared."""
+    for each. Kombu keeps the delivery tag and the channel in slots, so those are not shared. Any
+    other attribute that is set on one such message is set on all of them."""
     return {"_raw": None, "singleton_queue": queue}

@@ -164,7 +164,8 @@ def is_consumed(channel: Any, queue: str) -> bool:
 
 
 def brpop_connection(channel: Any) -> Any:
-    """The redis-py connection with a BRPOP whose reply kombu has yet to handle, or else falsy."""
+    """The redis-py connection with a BRPOP whose reply kombu has yet to handle, or else falsy. It
+    stays set while kombu delivers the popped message, which ``Brpop.is_open`` allows for."""
     return channel._in_poll
 
 
@@ -175,7 +176,7 @@ def read_brpop_reply(channel: Any) -> None:
 
 def new_pool(channel: Any, timeout: float) -> Any:
     """A connection pool that kombu makes as it made the channel's own, but with this timeout. It
-    stays open when the channel is closed."""
+    stays open when the channel is closed, so ``BackgroundClient`` disconnects it."""
     timeouts = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
     settings = copy.copy(channel)
     vars(settings).update(timeouts, health_check_interval=0)  # A health check would add a PING.

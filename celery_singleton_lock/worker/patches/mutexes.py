@@ -22,5 +22,6 @@ def check_mutexes() -> None:
 
 
 def is_held_by_this_thread(mutex: Any) -> bool:
-    """``mutex`` is a ``threading.RLock``."""
+    """``mutex`` is a ``threading.RLock``. ``SingletonStep._stop_early`` asks this of the waiters'
+    mutex and of the broker's, and does nothing if its thread has either."""
     return bool(mutex._is_owned())

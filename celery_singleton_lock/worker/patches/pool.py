@@ -40,9 +40,10 @@ def _extend(base: type, **methods: Any) -> type:
 
 @patch("Pool.WorkerProcess")
 def see_new_children(pool: Any, prepare: Callable[[Any], None]) -> None:
-    """A prefork child lists its leases in memory that it shares with its parent, and Celery has no
-    hook in the parent for a new child. So ``prepare`` is given each child's process object before
-    that starts. The child finds what was set there on ``current_process()``, even if it is spawned.
+    """A prefork child lists its locks' leases in memory that it shares with its parent, and Celery
+    has no hook in the parent for a new child. So ``prepare`` is given each child's process object
+    before that starts. The child finds what was set there on ``current_process()``, even if it is
+    spawned.
 
     If billiard changes it: the parent cannot renew a busy child's leases or release a dead child's
     locks, which then last until their leases end. The worker takes the plain path.
@@ -68,7 +69,8 @@ def remember_sent_jobs(pool: Any, is_wanted: Callable[[Any], bool]) -> None:
     """When the broker connection is lost, the prefork pool forgets jobs that it has sent to a
     child: all of them on Celery 5.5, and later those that the child has not yet accepted. Their
     requests would never learn that they have ended, and the pool would send the next job to a child
-    that is busy. So after ``flush``, each job whose request ``is_wanted`` is put back.
+    that is busy. So after ``flush``, each job whose request ``is_wanted`` is put back. Those are
+    the ``WatchedRequest`` ones. Other tasks' jobs fare as in plain Celery.
 
     If Celery changes it: the worker takes the plain path, where no message waits for a job's end.
     """

@@ -15,8 +15,9 @@ from .kombu_messages import KombuMessage
 
 @patch("Consumer._limit_task")
 def exempt_from_rate_limits(consumer: Any, is_exempt: Callable[[KombuMessage], bool]) -> None:
-    """Each delivery counts against its task's ``rate_limit``. A copy that the library has published
-    must not, since its original already has. An exempt message gets a new, full bucket of its own.
+    """Each delivery counts against its task's ``rate_limit``. A message that the library has moved
+    on RabbitMQ must not, since its original already has. An exempt message gets a new, full bucket
+    of its own. A copy that is published on the plain path is not exempt.
 
     If Celery changes it: the worker takes the plain path.
     """

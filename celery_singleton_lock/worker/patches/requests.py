@@ -19,7 +19,8 @@ from ...patches.checks import (
 )
 from . import patch
 
-#: The methods of Celery's ``Request`` that ``WatchedRequest`` overrides.
+#: The methods of Celery's ``Request`` that ``WatchedRequest`` overrides. ``check_request_class``
+#: checks that they exist, so add any new override here.
 OVERRIDDEN = (
     *("on_accepted", "on_failure", "on_timeout", "acknowledge", "reject"),
     *("revoked", "maybe_expire", "terminate", "cancel"),
@@ -75,7 +76,8 @@ def wrap_on_success(cls: Any, wrap: Callable[[Callable[..., Any]], Callable[...,
 
 def context_of(request: Any) -> Context:
     """A worker's request as its task will see it in ``self.request``. Its callbacks, errbacks,
-    chain and chord are only in ``_payload``, the decoded body."""
+    chain and chord are only in ``_payload``, the decoded body. Each call makes a new ``Context``,
+    so what is set on it does not reach the task. ``testing/fake_worker.py`` uses this too."""
     return Context(request.request_dict, called_directly=False, **(request._payload[2] or {}))
 
 
@@ -90,7 +92,8 @@ def check_message_class() -> None:
 
 
 def task_name_of(message: Any, consumer: Any) -> Any:
-    """The task that a message names. It raises if the message cannot be read."""
+    """The task that a message names. It raises if the message cannot be read, and
+    ``SingletonStep._should_hold`` then leaves the message to Celery."""
     if name := message.headers.get("task"):
         return name
     # Under Celery's protocol 1 the name is in the body. Kombu keeps a body once it is decoded, so

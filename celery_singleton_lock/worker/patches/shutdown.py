@@ -34,7 +34,9 @@ def before_soft_shutdown(worker: Any, step: Callable[[], None]) -> None:
 @patch("Blueprint.on_stopped")
 def after_worker_stops(worker: Any, step: Callable[[], None]) -> None:
     """Celery sends no ``worker_shutdown`` when a worker is terminated, as an embedded one is, and
-    its last bootstep stops before its consumer shuts down. ``step`` runs after all of that.
+    its last bootstep stops before its consumer shuts down. ``step`` runs after all of that. It does
+    not run for a worker that stops before it has fully started: see ``_end_after_a_failed_start``
+    in ``startup.py``.
 
     If Celery changes it: a terminated worker's threads stay until its process ends. The worker
     takes the plain path.

@@ -23,7 +23,8 @@ from ...patches.checks import expect_attributes, expect_parameters, replace
 def before_task_is_replaced(prepare: Callable[[Task, Any], None]) -> None:
     """A step of a workflow has a stamp that lets it past the locks of the job that spans it. Any
     task can be such a step and replace itself, and Celery would not pass that stamp on. So
-    ``prepare`` first gets the task and its replacement. It is installed once for a process.
+    ``prepare`` first gets the task and its replacement. It is installed once for a process, and so
+    again in a spawned child, by ``prepare_child``.
 
     If Celery changes it: the replacement waits for those locks like any other job, until
     ``max_hold``. The worker takes the plain path.
@@ -63,7 +64,8 @@ def runs_bodies_apart_from_requests(app: Any) -> bool:
 
     celery-aio-pool replaces Celery's tracer with one that does so. The body then cannot tell which
     delivery it serves. To find out, a trial task is run. Signal receivers see that run, so it is
-    skipped if the tracer is Celery's own.
+    skipped if the tracer is Celery's own. After True, a worker whose app has tasks that take locks
+    refuses to start.
     """
     if inspect.unwrap(trace.build_tracer).__module__ == trace.__name__:
         return False

@@ -71,12 +71,14 @@ class WorkerState:
         return kind_of(self._consumer.pool) == "solo"
 
     def queues(self) -> list[str]:
-        """The names of the queues that the worker consumes from. Remote commands change them."""
+        """The names of the queues that the worker consumes from. Remote commands change them. On
+        RabbitMQ the holding queues are among them."""
         tasks = self._consumer.task_consumer
         return [queue.name for queue in tasks.queues] if tasks else []
 
     def free_slots(self) -> int:
-        """How many more jobs the pool could start now. It is negative while requests queue."""
+        """How many more jobs the pool could start now. It is negative while requests queue. Every
+        request that Celery has reserved counts, of any task, and waiters do not."""
         return self._slots() - len(self._state.reserved_requests) if self._has_a_pool() else 0
 
     def prefetch_count(self) -> int:
@@ -132,12 +134,14 @@ class WorkerState:
         self._restore_earlier_request(request)
 
     def forget(self, request: Request) -> None:
-        """Takes the request out of all of Celery's sets, as Celery does when a task has ended."""
+        """Takes the request out of all of Celery's sets, as Celery does when a task has ended. Its
+        message is not acknowledged by this, and a revoke command no longer finds the request."""
         self._state.task_ready(request)
         self._restore_earlier_request(request)
 
     def _restore_earlier_request(self, request: Request) -> None:
         """Celery keeps one request for each task id, so a copy displaces the request that is
-        running. This puts the running one back, or a ``terminate`` command would not find it."""
+        running. This puts the running one back, or a ``terminate`` command would not find it. A
+        ``WatchedRequest`` notes the one that it displaces, as ``earlier_request``."""
         if (earlier := getattr(request, "earlier_request", None)) and self.is_active(earlier):
             self._state.requests[request.id] = earlier

@@ -38,7 +38,8 @@ class Acknowledgements:
 
     def requeue(self, tags: Sequence[int], is_shutting_down: bool) -> None:
         """Requeues the messages in the given order. Many go in a transaction, but only during a
-        shutdown, because whatever Celery later published on the channel would need a commit too."""
+        shutdown, because whatever Celery later published on the channel would need a commit too.
+        The channel then stays in that mode, and ``send`` commits each later acknowledgement."""
         channel, is_many = self._channel, len(tags) > _MOST_SINGLE_REQUEUES
         if not (is_many and is_shutting_down and kombu_amqp.can_use_transactions(channel)):
             for tag in tags:
@@ -73,7 +74,8 @@ class Acknowledgements:
             then()
 
     def lose_connection(self) -> None:
-        """No reply will come any more, so ``wait_for_replies`` must not wait for one."""
+        """No reply will come any more, so ``wait_for_replies`` must not wait for one. The callbacks
+        of ``confirm`` are never called, and the markers that they would have deleted expire."""
         self._unconfirmed.clear()
 
     def wait_for_replies(self, timeout: float) -> None:

@@ -1,7 +1,8 @@
 """The ``Broker`` for RabbitMQ, which itself requeues the messages of a closed connection.
 
 A requeued message can be dropped by its queue's limits. So a message that a worker holds for long,
-or gives back, is replaced with a copy in the queue's holding queue: see ``holding_queues.py``.
+or gives back, is mostly replaced with a copy in the queue's holding queue: see
+``holding_queues.py``. ``_goes_back_as_a_copy`` has the exceptions.
 """
 
 from __future__ import annotations
@@ -48,7 +49,7 @@ class RabbitBroker(Broker):
         self._errors = (OSError, *consumer.connection_errors, *consumer.channel_errors)
         self._holding_queues = queues = HoldingQueues(consumer)
         self._hold_times = HoldTimes()
-        #: One for each held message, by its delivery tag.
+        #: One for each held message, by its delivery tag. It must have the same keys as ``_held``.
         self._holds: dict[int, Hold] = {}
         self._heartbeats = Heartbeats(self._mutex, self._errors)
         # These two are made anew for each connection.
@@ -237,7 +238,9 @@ class RabbitBroker(Broker):
     def _copy_to_hold(
         self, message: KombuMessage, headers: Mapping[str, Any], countdown: float, is_running: bool
     ) -> MessageCopy:
-        """A copy for the message's holding queue, or for its task queue if that has none."""
+        """A copy for the message's holding queue, or for its task queue if that has none. With
+        ``is_running``, it arrives marked as redelivered, and Celery does not log that it was
+        received."""
         queue = self._holding_queues.of(message.singleton_queue) or message.singleton_queue
         header = moved.header_for(message, self._consumer.hostname, is_running=is_running)
         return MessageCopy.of(message, queue, {**headers, **header}, countdown)
@@ -246,7 +249,8 @@ class RabbitBroker(Broker):
         self, message: KombuMessage, copy: MessageCopy, on_failure: Callable[[], None]
     ) -> None:
         """Publishes the copy of a message whose hold has ended, and acknowledges the message once
-        the copy is confirmed. Until then the message takes no prefetch slot."""
+        the copy is confirmed. Until then the message takes no prefetch slot. If the copy fails, the
+        message is still unacknowledged, and ``on_failure`` must hold it again or reject it."""
         channel, window = self._channel, self._window
 
         def conclude(is_confirmed: bool) -> None:
@@ -273,6 +277,7 @@ class RabbitBroker(Broker):
         self._consumer.timer.call_after(_DELIVER_AGAIN, self._deliver_again, (message,))
 
     def _deliver_again(self, message: KombuMessage) -> None:
+        """Passes a message of ``_hold_again`` to Celery, unless its hold has ended meanwhile."""
         if self.has(message):
             self.take_prefetch_slot(message)
             to_celery = partial(kombu_messages.pass_to_celery, self._consumer.task_consumer)
@@ -299,7 +304,9 @@ class RabbitBroker(Broker):
         self, message: KombuMessage, hold: Hold, rejection: moved.Rejection
     ) -> None:
         """Rejects a message of the task queue. One from the holding queue is copied to the task
-        queue instead, and ``_arrived`` finds the rejection in that copy's header."""
+        queue instead, and ``_arrived`` finds the rejection in that copy's header. If no copy can be
+        made, it is rejected in the holding queue, from where a plain rejection sends it to the task
+        queue as a new delivery."""
         reject = partial(self._channel.basic_reject, message.delivery_tag, rejection == "requeue")
         if hold.is_from_holding_queue and message.headers is not None:
             self._swap_for_copy(message, self._copy_to_task_queue(message, rejection), reject)

@@ -29,7 +29,8 @@ class Heartbeats:
                 kombu_amqp.assume_heartbeat_received(connection)
 
     def send_until_closed(self, connection: Any) -> None:
-        """For a shutdown, in which the pool drains after Celery's loop has ended."""
+        """For a shutdown, in which the pool drains after Celery's loop has ended. A thread sends
+        them until this object's ``close``, or until the connection breaks."""
         if connection.heartbeat:
             threads.start(partial(self._keep_sending, connection), "broker heartbeat")
 

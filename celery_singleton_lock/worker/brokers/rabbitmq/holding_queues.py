@@ -21,7 +21,9 @@ from ....runtime import report
 SUFFIX = ".singleton"
 
 #: A holding queue's TTL: the seconds after which a message that no worker takes returns to the task
-#: queue. There it reaches workers without this library, and autoscalers that watch that queue.
+#: queue. There it reaches workers without this library, and autoscalers that watch that queue. The
+#: longest hold in ``holds.py`` is derived from it. A queue that already exists keeps the TTL that
+#: it was declared with.
 RETURN_AFTER = 15 * 60
 #: Seconds after which RabbitMQ deletes a holding queue that no worker uses. It is empty by then.
 _UNUSED_FOR = 24 * 3600
@@ -51,7 +53,8 @@ def declared_ttl(queue: Queue) -> float | None:
 
 
 def declared_limits(queue: Queue) -> list[str]:
-    """The arguments in the app's own declaration by which RabbitMQ may drop a message."""
+    """The arguments in the app's own declaration by which RabbitMQ may drop a message. Only
+    ``ops/doctor.py`` uses this. A policy's limits are not among them, as no client sees those."""
     options = {
         "x-message-ttl": queue.message_ttl,
         "x-max-length": queue.max_length,
@@ -112,8 +115,8 @@ class HoldingQueues:
                     tasks.add_queue(holding)
 
     def _declare(self, holding: Queue) -> bool:
-        """Returns whether the queue can be used. The request has a channel of its own, because
-        RabbitMQ closes a channel on which it refuses one."""
+        """Returns whether the queue can be used. If not, the worker goes on without it. The request
+        has a channel of its own, because RabbitMQ closes a channel on which it refuses one."""
         with self._consumer.connection.channel() as channel:
             try:
                 holding(channel).queue_declare()

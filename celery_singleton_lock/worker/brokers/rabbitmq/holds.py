@@ -16,7 +16,8 @@ from ...patches.kombu_messages import KombuMessage
 from .holding_queues import RETURN_AFTER, declared_ttl
 
 #: Seconds for which a message from a task queue is held before it moves to the holding queue. A
-#: policy may give the task queue a TTL, but rarely one shorter than this.
+#: policy may give the task queue a TTL, but rarely one shorter than this. While no copy can be
+#: published, ``RabbitBroker.may_hold_until`` also extends every hold by this much at a time.
 FIRST_HOLD = 5.0
 #: Seconds for which a message is held if it came from a holding queue, or cannot move to one. Two
 #: such holds fit into the holding queue's TTL, as a requeued message is held a second time before
@@ -45,9 +46,12 @@ class Hold:
     is_requeued_by_task: bool
     #: The shortest TTL or acknowledgement timeout that the message is known to have, in seconds.
     known_limit: float | None
-    #: Whether it has ever freed its prefetch slot, unlike a message that was only fetched ahead.
+    #: Whether it has ever freed its prefetch slot, unlike a message that was only fetched ahead. A
+    #: running job's message can have done so too. At a shutdown, one that has not is requeued and
+    #: not copied.
     has_waited: bool = False
     #: Whether giving it back must requeue it, which keeps its position, and not publish a copy.
+    #: Only ``RabbitBroker.send_to_back`` sets it.
     keeps_its_position: bool = False
 
 
@@ -68,6 +72,8 @@ class HoldTimes:
         self._longest = _LONGEST_HOLD
 
     def seconds_for(self, hold: Hold, has_holding_queue: bool) -> float:
+        """How long after its arrival the message may stay held. Then a waiter's is given back, and
+        a running job's is replaced with a copy: see ``Broker.may_hold_until``."""
         if hold.is_from_holding_queue:
             return self._longest
         can_move = has_holding_queue and not hold.is_requeued_by_task
@@ -78,7 +84,8 @@ class HoldTimes:
 
     def learn_timeout_from(self, reason: str) -> bool:
         """Reads why RabbitMQ has closed a channel. If that was its ``consumer_timeout``, this makes
-        later holds fit into the timeout, and returns True."""
+        later holds fit into the timeout, and returns True. ``RabbitBroker._channel_closed`` then
+        has Celery reconnect, where it would otherwise exit."""
         if timeout := _TIMED_OUT.search(reason):
             self._longest = min(self._longest, int(timeout[1]) / 1000 * _FRACTION_OF_A_LIMIT)
         return bool(timeout)

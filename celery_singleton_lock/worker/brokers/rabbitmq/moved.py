@@ -23,7 +23,8 @@ def header_for(
     message: KombuMessage, worker: str, *, is_running: bool = False, rejection: Rejection = None
 ) -> dict[str, Any]:
     """The header for a copy of ``message`` that the worker of this name publishes. It keeps the
-    original's route, because Celery sends a task's retry by the route that its message came by."""
+    original's route, because Celery sends a task's retry by the route that its message came by.
+    ``is_running`` says that the original's job goes on running in that worker."""
     route = {
         name: message.delivery_info[name] for name in ("exchange", "routing_key", "redelivered")
     }
@@ -32,7 +33,8 @@ def header_for(
 
 def restore(message: KombuMessage) -> Rejection:
     """If the delivered message is a moved one, this gives it its original's ``delivery_info``, and
-    returns the task's rejection for which it was made, if any."""
+    returns the task's rejection for which it was made, if any. ``RabbitBroker._arrived`` rejects
+    the copy for "reject", and lets it run for "requeue"."""
     fields = message.headers.pop(HEADER, None)
     if not isinstance(fields, dict):
         return None
@@ -54,7 +56,9 @@ def mark_as_returned(message: KombuMessage, worker: str) -> None:
 
 def was_moved(message: KombuMessage) -> bool:
     """Whether the message is delivered only because the library has moved it, so that some worker
-    has received it before. False for a copy that its task's own requeue has caused."""
+    has received it before. False for a copy that its task's own requeue has caused. A moved message
+    does not count against Celery's ``rate_limit``, and is not reported when it is dropped as a
+    copy."""
     return hasattr(message, "singleton_moved")
 
 

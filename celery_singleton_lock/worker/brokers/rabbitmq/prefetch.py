@@ -60,7 +60,8 @@ class Subscription:
 
 
 class Window:
-    """Counts one channel's unacknowledged messages, and starts and cancels its subscriptions."""
+    """Counts one channel's unacknowledged messages, and starts and cancels its subscriptions.
+    Ordinary tasks' messages are counted too, since they fill the same window."""
 
     #: Whether the prefetch count is requested for the channel, or for each subscription.
     _is_global: bool
@@ -122,11 +123,13 @@ class Window:
         self._adjust_all()
 
     def is_fetching(self, queue: str) -> bool:
+        """Whether the worker means to take messages from the queue, even if its window is full."""
         is_consumed = kombu_amqp.declaration_of(self._tasks, queue) is not None
         return is_consumed and not (self._paused or self._closed)
 
     def close(self) -> None:
-        """From now on ``adjust`` sends nothing."""
+        """From now on ``adjust`` sends nothing. This cancels no subscription: pause first for
+        that."""
         self._closed = True
 
     def is_cancelling(self) -> bool:

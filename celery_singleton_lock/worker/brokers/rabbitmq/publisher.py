@@ -45,7 +45,8 @@ class AmqpPublisher(publisher.Publisher):
 
     def _returned(self, error: Exception, exchange: str, queue: str, message: Any) -> None:
         """RabbitMQ returns a copy whose queue does not exist, and then confirms it all the same.
-        That confirmation must not count."""
+        That confirmation must not count. A return has no publish number, so none counts for that
+        queue in the rest of the batch."""
         self._missing_queues.add(queue)
 
     def _publish_all(self, copies: Sequence[MessageCopy]) -> Iterator[int]:

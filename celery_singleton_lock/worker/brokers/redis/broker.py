@@ -2,7 +2,9 @@
 on it: a fetched message is written to the hash ``unacked``, and deleted when it is acknowledged.
 
 A held message lies in that hash like any other, but the ``Registry`` writes it, and kombu's channel
-does not know of it. So it stays held when the connection closes, where kombu would requeue it.
+does not know of it. So it stays held when the connection closes, where kombu would requeue it. It
+is stored with ``redelivered`` already set (``Registry._write_entry``), and so has that flag
+whenever it comes back.
 
 From the BRPOP that pops a message until the write to ``unacked``, the message exists only in this
 worker, and is lost if the worker dies. Plain Celery has that risk too, and nothing here may make
@@ -44,7 +46,7 @@ class RedisBroker(Broker):
         #: The delivery tags of the held messages that take a prefetch slot.
         self._with_slot: set[str] = set()
         #: The message that ``_append`` saw last, and whether it is to be held. Kombu delivers that
-        #: message next, and ``_arrived`` then takes this.
+        #: message next, and ``_arrived`` then takes this. ``_bypassed`` does if kombu has changed.
         self._appended: tuple[KombuMessage, bool] | None = None
         #: Kombu's own ``QoS.append``, for a message that turns out not to be held after all.
         self._kombu_append: Callable[[KombuMessage, str], None]
@@ -185,6 +187,8 @@ class RedisBroker(Broker):
         (self._with_slot.add if takes_slot else self._with_slot.discard)(message.delivery_tag)
 
     def _ended(self, messages: list[KombuMessage], ending: Ending) -> None:
+        """As in kombu, a rejected message is deleted, and one that its task requeues goes to the
+        back of its queue. ``send_to_back`` uses "requeue" for that reason."""
         payloads = {message.delivery_tag: payload_of(message) for message in messages}
         self._with_slot.difference_update(payloads)
         if ending in ("acknowledge", "reject"):
@@ -206,6 +210,8 @@ class RedisBroker(Broker):
                 self._brpop.interrupt()
 
     def _stop_fetching(self, lost: bool) -> None:
+        """After a lost connection, Redis may come back without the held messages, so they are
+        written again. One whose body was dropped cannot be."""
         self._paused, self._is_shutting_down = True, not lost
         if lost:
             payloads = {tag: payload_of(message) for tag, message in self._held.items()}

@@ -46,14 +46,15 @@ class Brpop:
 
     def interrupt(self) -> None:
         """Ends the open BRPOP, and leaves its reply for the loop to read. This waits until Redis
-        has the push, because the loop may be about to stand still, as in a soft shutdown."""
+        has the push, because the loop may be about to stand still, as in a soft shutdown. Unlike
+        after ``end``, a message that the BRPOP has already popped is delivered as usual."""
         if self.is_open():
             self._registry.interrupt_brpop()
             self._registry.flush()
 
     def end(self, deliver_returned: bool = False) -> None:
         """Ends the open BRPOP and reads its reply. A message that it has popped is pushed back to
-        the front of its queue.
+        the front of its queue. If no reply comes within ``_TIMEOUT``, the BRPOP stays open.
 
         With ``deliver_returned``, a message that was also pushed back the last time is delivered
         instead. No other worker has taken it since, and it would wait forever behind solo jobs.

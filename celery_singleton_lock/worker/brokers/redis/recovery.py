@@ -1,7 +1,8 @@
 """Gives back the messages of dead workers, since Redis does not know when a consumer dies.
 
 Each worker that holds messages renews a lease on the broker. Every worker checks those leases, and
-gives back the messages of one whose lease has lapsed.
+gives back the messages of one whose lease has lapsed. This lease is not a lock's. Nothing here
+frees a dead worker's locks, which lapse by their own leases.
 """
 
 from __future__ import annotations
@@ -14,7 +15,8 @@ from ....runtime import threads
 from .registry_client import RegistryClient
 
 #: Seconds for which a worker's lease must be seen overdue before the worker counts as dead. After
-#: an outage of Redis all leases are overdue, and live workers need this time to renew theirs.
+#: an outage of Redis all leases are overdue, and live workers need this time to renew theirs. The
+#: timeout of a renewal, in ``registry.py``, is derived from it.
 OVERDUE_FOR = 2
 #: The most seconds between two checks, also when no lease is about to end.
 _CHECK_AT_LEAST_EVERY = 10

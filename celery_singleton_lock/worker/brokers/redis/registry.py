@@ -51,7 +51,8 @@ _PUSHED_TTL = 24 * 3600
 
 
 class _Entry(NamedTuple):
-    #: The entry as JSON, which is its member in ``unacked.held.<worker>``.
+    #: The JSON list [delivery tag, key of the queue, bytes after the message in its field of
+    #: ``unacked``, delivery id]. This exact text is the member in ``unacked.held.<worker>``.
     text: str
     #: Its score there: how many messages this worker had added before it.
     arrival: int
@@ -62,7 +63,8 @@ class Registry:
 
     Only ``check``, ``add`` and ``push_back`` make a request in the caller's thread, through the
     pool of kombu's channel. The last two replace a request that kombu would have made there. All
-    other writes are made in the background by a ``Writer``.
+    other writes are made in the background: by a ``Writer``, or by the thread that renews this
+    worker's lease on the broker. That lease covers its messages, not its locks.
     """
 
     def __init__(self, name: str, lease: float, on_recovered: Callable[[str, int], None]) -> None:
@@ -77,7 +79,8 @@ class Registry:
         #: or else the lease thread's next step submits them to the writer.
         self._acknowledged: set[str] = set()
         #: The last entries that were acknowledged. If a failover brings one back, it is removed
-        #: again, where any other entry that this worker has ended is given back.
+        #: again, whereas ``_repeat_lost_writes`` gives back any other entry that this worker has
+        #: ended.
         self._acknowledged_lately: deque[str] = deque(maxlen=BATCH)
         self._failures = FailureLog()
         self._client: RegistryClient
@@ -91,7 +94,8 @@ class Registry:
     # Connections
 
     def check(self, channel: Any, queues: Iterable[str]) -> None:
-        """Raises ``ResponseError`` if the server would refuse the scripts for these queues."""
+        """Raises ``ResponseError`` if the server would refuse the scripts for these queues. The
+        worker then takes the plain path until its next connection."""
         client = RegistryClient(channel, channel.pool)
         lists = [client.key(name) for name in (self._interrupt_list_of(channel), *queues)]
         client.run("check", self._worker, lists=lists)
@@ -117,7 +121,8 @@ class Registry:
 
     def lose_connection(self, held: Mapping[str, Payload]) -> None:
         """Has the writer store the ``held`` messages again if they are missing. The server may come
-        back from an outage without them, and they then exist only in this worker."""
+        back from an outage without them, and they then exist only in this worker. Their holds go
+        on, and nothing is given back here."""
         if self._started:
             # The writer's own connection may still lead to a master that Sentinel has replaced.
             self._writer.submit("reconnect", RegistryClient.disconnect)
@@ -126,7 +131,8 @@ class Registry:
             self._writer.submit("store a message again", write)
 
     def flush(self) -> None:
-        """Waits for all writes so far, unless Redis cannot be reached."""
+        """Waits for all writes so far. If they keep failing it returns after a few seconds, with no
+        error, and the writer goes on trying."""
         self._submit_acknowledged()
         self._writer.flush()
 
@@ -192,12 +198,18 @@ class Registry:
 
     def give_back(self, messages: Mapping[str, Payload | None], place: Place) -> None:
         """Has the writer return messages to their queues. ``messages`` has each one's payload by
-        its delivery tag, or None if its body was dropped."""
+        its delivery tag, or None if its body was dropped. What returns is the message as ``add``
+        stored it, marked as redelivered. The payload serves only to store it again if Redis has
+        lost it."""
         entries = [(self._entries.pop(tag), payload) for tag, payload in messages.items()]
         tries = count()
 
         def write(client: RegistryClient) -> None:
-            if next(tries):  # The try before has failed, and the server may have come back empty.
+            # After a failed try, the server may have come back empty. It looks the same if the try
+            # succeeded and only its reply was lost, and the message is then queued twice. Held
+            # messages can bear that: a singleton's copy is dropped by its run or its marker, and
+            # ``end_spanning_job`` is safe to repeat.
+            if next(tries):
                 for entry, payload in entries:
                     if payload:
                         self._write_entry(entry, payload, client, only_if_missing=True)
@@ -208,7 +220,8 @@ class Registry:
     def push_back(self, payload: Payload, queue: str) -> None:
         """Pushes a message that was popped, but never written to ``unacked``, back to the front of
         its queue. If that fails, the writer keeps trying. It may be an ordinary task's message,
-        whose copy nothing would catch, so ``push_back.lua`` makes only one of the tries count."""
+        whose copy nothing would catch, so ``push_back.lua`` makes only one of the tries count. The
+        message is not marked as redelivered, since Celery has not seen it."""
         # It is named after the interrupt list, so that an ACL that allows that list allows it too.
         pushed = self._client.key(f"{self.interrupt_list}.{next(self._push_backs)}")
         keys, text = [self._client.key(queue), pushed], dumps(payload)
@@ -248,8 +261,9 @@ class Registry:
         """Runs ``add.lua``, which also removes the ``acknowledged`` entries. With
         ``only_if_missing``, it does nothing for a message that ``unacked`` already has."""
         properties = payload["properties"]
-        # The stored message is already marked as redelivered, since it is only read to be given
-        # back. The script that does so then need not parse it.
+        # This is what sets ``redelivered`` for a held message on Redis. The stored message is
+        # marked in advance, since it is only read to be given back. The script that does so then
+        # need not parse it.
         marked = properties | {"delivery_info": properties["delivery_info"] | {"redelivered": True}}
         field = dumps([payload | {"properties": marked}, *_route_of(payload)])
         args = (self._lease * 1000, *entry, time.time(), field, int(only_if_missing))

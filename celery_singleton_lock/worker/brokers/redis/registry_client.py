@@ -16,7 +16,8 @@ from ....runtime import report, threads
 from ....store.scripts import ScriptRunner, script
 from ...patches import kombu_redis
 
-#: The most messages that one run of a script handles. Each blocks Redis for about 10 µs.
+#: The most messages that one run of a script handles. Each message blocks Redis for about 10 µs. It
+#: is also how many acknowledgements a ``Registry`` remembers for a failover.
 BATCH = 5000
 #: Seconds before a failure that goes on is logged again.
 _LOG_EVERY = 30
@@ -54,8 +55,9 @@ class RegistryClient:
         return self._prefix + name
 
     def run(self, name: str, worker: str, *args: Any, lists: Sequence[str] = ()) -> Any:
-        """Runs a script of ``lua/`` on the entries of ``worker``. ``lists`` become KEYS[6] and on:
-        the lists that it may push to and any other key of its own, which Redis wants declared."""
+        """Runs a script of the ``lua/`` beside this file on the entries of ``worker``. ``lists``
+        become KEYS[6] and on: the lists that it may push to and any other key of its own, which
+        Redis wants declared."""
         keys = [*self._shared_keys, self._held_by(worker), *lists]
         return self._scripts.run(name, self._send, len(keys), *keys, worker, *args)
 
@@ -75,7 +77,8 @@ class RegistryClient:
     ) -> int:
         """Removes the worker's entries, pushes their messages to ``place`` in their queues, and
         returns how many were pushed. The last is pushed first, which keeps their order at the
-        front. With ``if_dead``, nothing happens unless the worker's lease has lapsed."""
+        front. With ``if_dead``, nothing happens unless the worker's lease has lapsed. An entry that
+        is gone is skipped, so this is safe to repeat."""
         batches = [entries[start : start + BATCH] for start in range(0, len(entries), BATCH)]
         moved = 0
         for batch in reversed(batches):

@@ -24,7 +24,9 @@ Write = Callable[[RegistryClient], object]
 class Writer:
     """Makes writes in the order of their submission, and repeats each until it succeeds.
 
-    A reply can be lost, so a write must be safe to make twice.
+    A reply can be lost, so a write must be safe to make twice. ``Registry.give_back`` says why its
+    write may still queue a message twice. A write that Redis keeps refusing holds up all later
+    ones.
     """
 
     def __init__(self, failures: FailureLog) -> None:

@@ -18,7 +18,8 @@ local function clock()
   return time[1] * 1000 + math.floor(time[2] / 1000)
 end
 
--- Makes the worker's lease end `lease` milliseconds from now.
+-- Makes the worker's lease end `lease` milliseconds from now. This lease covers the worker's
+-- messages, and has nothing to do with the leases of its locks.
 local function renew_lease(lease)
   redis.call('ZADD', leases, string.format('%.0f', clock() + lease), worker)
 end
@@ -39,6 +40,7 @@ local function remove_entry(entry, push)
   local field = push and redis.call('HGET', unacked, tag)
   -- The field is the JSON list [message, exchange, routing key], and `tail` is the number of bytes
   -- after the message. The message is cut out as text, because cjson would round its numbers.
+  -- `Registry._write_entry` stored it with `redelivered` already set.
   if field then redis.call(push, queue, field:sub(2, -tail - 1)) end
   redis.call('HDEL', unacked, tag)
   redis.call('HDEL', latest_delivery, tag)

@@ -9,6 +9,8 @@ for i = 8, #ARGV do remove_entry(ARGV[i]) end
 
 -- `only_if_missing` is set when a worker writes a message again after an outage. If the tag is still
 -- there, either nothing was lost, or this worker was taken for dead and another holds the message.
+-- If the tag is missing, this cannot tell a lost message from one that was given back, and so may
+-- make a copy.
 if only_if_missing == '1' and redis.call('HEXISTS', unacked, tag) == 1 then return end
 
 redis.call('HSET', unacked, tag, field)

@@ -1,6 +1,8 @@
 -- Renews the calling worker's lease for ARGV[2] milliseconds, if it holds any message. Returns the
 -- server's time, followed by the name and the lease's end of each other worker whose lease is
--- overdue, and of the one or two whose leases end next.
+-- overdue, and of the one or two whose leases end next. Nothing is given back here: `Recovery` does
+-- that once it has seen a lease overdue for OVERDUE_FOR seconds, and plans its next check by the
+-- other rows.
 if redis.call('EXISTS', held) == 1 then
   renew_lease(ARGV[2])
 end

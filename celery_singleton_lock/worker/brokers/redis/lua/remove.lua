@@ -1,6 +1,7 @@
 -- Removes the worker's entries ARGV[4] and on, and pushes each one's message to the "front" or the
 -- "back" of its queue, or "nowhere", as `place` says. The queues are KEYS[6] and on. A worker with
--- no entries left loses its lease too. Returns how many messages were pushed.
+-- no entries left loses its lease too. Returns how many messages were pushed. A pushed message has
+-- `redelivered` set, because `Registry._write_entry` stored it so.
 local place, only_if_dead = ARGV[2], ARGV[3] == '1'
 local push = ({front = 'RPUSH', back = 'LPUSH'})[place]
 
