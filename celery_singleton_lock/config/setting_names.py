@@ -17,7 +17,8 @@ from . import option_names
 
 _PREFIX = "singleton_lock_"
 NAMES = tuple(
-    _PREFIX + name for name in ("url", "options", "prefix", "ttl", "headers", "allow_eviction")
+    _PREFIX + name
+    for name in ("url", "options", "prefix", "ttl", "headers", "allow_eviction", "holding_queues")
 )
 #: This setting is celery-singleton's, although it has this library's prefix.
 _FOREIGN = "singleton_lock_expiry"

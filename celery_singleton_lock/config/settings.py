@@ -65,6 +65,7 @@ class Settings:
         if not isinstance(prefix, str) or prefix.startswith("}"):
             raise ConfigurationError("singleton_lock_prefix must be a string not starting with '}'")
         eviction = conf.get("singleton_lock_allow_eviction") or False
+        wants_holding_queues(conf)  # A wrong value fails here, with the other settings.
         visibility = (conf.broker_transport_options or {}).get("visibility_timeout")
         return cls(
             url=url,
@@ -85,6 +86,12 @@ def default_ttl(conf: Any) -> float:
     if (ttl := conf.get("singleton_lock_ttl")) in (None, ""):
         return DEFAULT_TTL
     return values.seconds("singleton_lock_ttl", ttl, values.SHORTEST_LEASE)
+
+
+def wants_holding_queues(conf: Any) -> bool:
+    """Whether a worker declares a holding queue beside each of its RabbitMQ queues."""
+    name = "singleton_lock_holding_queues"
+    return (wanted := conf.get(name)) in (None, "") or values.flag(name, wanted)
 
 
 def _text(url: Any) -> str:

@@ -14,6 +14,7 @@ from celery.schedules import crontab, maybe_schedule
 
 from ..config import review
 from ..config.options import Options
+from ..config.settings import wants_holding_queues
 from ..merging.requirements import shares_results, stores_results
 from ..store import Store, Unavailable, admin, store_of
 from ..worker.brokers import holding_queues
@@ -179,7 +180,7 @@ def _queue_limits(app: Celery) -> Iterator[Finding]:
     """
     for name, queue in sorted(app.amqp.queues.items()):
         limits = holding_queues.declared_limits(queue)
-        if holding_queues.can_have_one(queue):
+        if wants_holding_queues(app.conf) and holding_queues.can_have_one(queue):
             # Only a task's own requeues and its workers' deaths count toward a delivery limit.
             limits = [limit for limit in limits if limit != "x-delivery-limit"]
             dropped = "a job that no worker has fetched"

@@ -131,6 +131,7 @@ class LoopStore(Store):
     mark_closing = _now_or_later(Store.mark_closing)
     finish = _now_or_later(Store.finish)
     block_copies = _now_or_later(Store.block_copies)
+    drop_copies = _now_or_later(Store.drop_copies)
     delete_markers = _now_or_later(Store.delete_markers)
 
     def start(self) -> None:

@@ -36,6 +36,9 @@ _RECORDS_PER_SCRIPT, _ITEMS_PER_SCRIPT = 200, 2000
 #: Unless it is told otherwise, a holder without a message waits for this many leases. That is
 #: enough for the locks of a dead holder to lapse.
 _USUAL_WAIT_IN_LEASES = 1.2
+#: Seconds for which a job is remembered whose message is known to have a copy. That copy stays on
+#: the broker until a worker takes it, and a queue's workers may be stopped over a holiday.
+_COPY_LASTS_FOR = 14 * 24 * 3600
 
 
 def _batches(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
@@ -380,6 +383,11 @@ class Store:
         for tokens in _batches(list(running), _ITEMS_PER_SCRIPT):
             names = [keys.message_marker(running[token]) for token in tokens]
             self.run("block_copies", names, fields | {"tokens": tokens})
+
+    def drop_copies(self, name: str) -> None:
+        """Says that the message of that name is over, so that its copies are dropped unrun."""
+        marker_ttl = max(self.settings.marker_ttl, _COPY_LASTS_FOR)
+        self.run("drop_copies", [keys.message_marker(name)], {"marker_ttl": ms(marker_ttl)})
 
     def keep_outcome(self, holder: Holder, message: Message) -> bool:
         """Whether Celery may store the outcome of a body that has lost its locks. It may not if

@@ -20,7 +20,7 @@ from tests.support.stories import wait_until_empty
 @worker_init.connect
 def renew_messages_early(sender, **_):
     if __name__ in sender.app.conf.imports:
-        holds.FIRST_HOLD = 1
+        holds.FIRST_HOLD_IF_RUNNING = 1
 
 
 @shared_task(base=SingletonTask)

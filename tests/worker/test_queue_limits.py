@@ -31,6 +31,7 @@ def scale_down(sender, **_):
     conf = sender.app.conf
     if __name__ in conf.imports:
         holds.FIRST_HOLD, publisher.TIMEOUT = conf.get("test_first_hold", 0.5), 2
+        holds.FIRST_HOLD_IF_RUNNING = holds.FIRST_HOLD
         budget.BYTES = budget._LEAST_FOR_BODIES = conf.get("test_budget", budget.BYTES)
 
 
@@ -117,6 +118,96 @@ def test_waiters_past_the_ttl_and_the_length_limit_outlast_the_only_workers_rest
     celery_setup.start_worker()
 
     assert_each_ran_once(results)
+
+
+@on_brokers("classic")
+def test_waiters_outlast_a_restart_under_a_length_limit_on_all_queues(celery_setup, broker):
+    with printer():
+        results = send_pages(celery_setup, 15)
+        wait_until_moved(broker, 15)
+        broker.set_policy("^celery", max_length=3)
+        celery_setup.worker.signal(signal.SIGTERM)
+        assert celery_setup.worker.wait() == 0
+    celery_setup.start_worker()
+
+    assert_each_ran_once(results)
+
+
+@on_brokers("classic", "quorum")
+@pytest.mark.worker(concurrency=1)
+@pytest.mark.settings(worker_prefetch_multiplier=1)
+def test_a_worker_whose_only_slot_has_a_moved_job_fetches_nothing(celery_setup, broker):
+    def assert_only_the_next_job_fetches(gate):
+        result = ordinary.delay()
+        time.sleep(1)
+        assert broker.control.counts(broker.vhost, "celery") == (1, 0)
+        journal.open(gate)
+        assert result.get(TIMEOUT) == "ordinary"
+
+    late.delay()
+    journal.wait_started("late")
+    wait_until(lambda: broker.control.counts(broker.vhost, "celery") == (0, 0))
+    assert_only_the_next_job_fetches("go")
+
+    with printer():
+        rejects.delay("waited", requeue=False, gate="later")
+        wait_until_moved(broker, 1)
+    journal.wait_started("waited")
+    time.sleep(1)  # The window is corrected after half a second.
+    assert_only_the_next_job_fetches("later")
+    broker.wait_for(ready=0, unacknowledged=0)
+
+
+@on_brokers("classic")
+def test_a_job_that_ends_in_a_drain_leaves_no_copy(celery_setup, broker, redis_server):
+    result = late.delay()
+    wait_until_moved(broker, 1)
+    celery_setup.worker.signal(signal.SIGTERM)
+    celery_setup.wait_for_log("Warm shutdown")
+    time.sleep(1)
+    journal.open("go")
+
+    assert celery_setup.worker.wait() == 0
+    assert result.successful()
+    assert broker.counts() == (0, 0)
+    # Had the copy gone to another worker, it could stay on the broker for days.
+    (marker,) = redis_server.client.keys("*:ran:call:*")
+    assert redis_server.client.ttl(marker) > 13 * 24 * 3600
+
+
+@on_brokers("classic")
+@pytest.mark.settings(worker_max_tasks_per_child=1, singleton_lock_ttl=4)
+@pytest.mark.leaves_keys  # The child never releases, so its run stays on record as lost.
+def test_a_copy_does_not_run_a_job_whose_child_could_not_tell_redis_of_its_end(
+    celery_setup, broker, lock_server, lock_proxy
+):
+    result = late.delay()
+    (run,) = journal.wait_started("late")
+    wait_until_moved(broker, 1)
+    lock_proxy.refuse()
+    journal.open("go")
+    result.get(TIMEOUT)
+    wait_until(lambda: run.pid not in celery_setup.worker.child_pids(), "the child to be replaced")
+    lock_proxy.heal()
+
+    broker.wait_for(ready=0, unacknowledged=0)
+    assert len(journal.runs("late")) == 1
+
+
+@on_brokers("classic")
+@pytest.mark.worker(count=0)
+def test_a_queue_gets_no_holding_queue_where_that_would_do_harm(celery_setup, broker):
+    def consumed(**settings):
+        worker = celery_setup.start_worker(settings=settings)
+        inspect = celery_setup.app.control.inspect([worker.hostname()], timeout=1)
+        (queues,) = wait_until(inspect.active_queues, "a reply").values()
+        return [queue["name"] for queue in queues], len(worker.records("no_holding_queue"))
+
+    assert consumed(singleton_lock_holding_queues="False") == (["celery"], 0)
+    assert consumed(task_default_queue="urgent", task_queue_max_priority=9) == (["urgent"], 0)
+    with celery_setup.app.connection_for_write() as connection:
+        Queue("own.singleton")(connection.default_channel).queue_declare()
+    assert consumed(task_default_queue="own") == (["own"], 1)
 
 
 @on_brokers("classic")

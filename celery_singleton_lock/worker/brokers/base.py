@@ -137,7 +137,9 @@ class Broker:
         tag is held."""
         return self._held.get(message.delivery_tag) is message
 
-    def may_hold_until(self, message: KombuMessage, arrived_at: float) -> float:
+    def may_hold_until(
+        self, message: KombuMessage, arrived_at: float, *, is_running: bool
+    ) -> float:
         """The ``time.monotonic()`` until which a held message is safe from the broker's limits. Ask
         again at that time, as the answer can get later. Only RabbitMQ has such limits. On Redis the
         ``Registry`` keeps restarting the visibility timeout.
@@ -247,6 +249,10 @@ class Broker:
             then(False)
         else:
             self._publish(self._copy_of(message, headers, countdown), conclude)
+
+    def end_copied_job(self, message: KombuMessage, *, is_over: bool) -> None:
+        """Call it when a job leaves the pool whose message was given to ``replace_with_copy``.
+        ``is_over`` says that the job has an outcome, so that its copy need never be delivered."""
 
     # What a subclass that holds messages fills in
 

@@ -84,7 +84,7 @@ class Deadlines:
         return min(self._held_until(waiter), waiter.expires_at)
 
     def _held_until(self, waiter: Waiter) -> float:
-        return self._broker.may_hold_until(waiter.message, waiter.arrived_at)
+        return self._broker.may_hold_until(waiter.message, waiter.arrived_at, is_running=False)
 
     def _remove(self, waiters: Sequence[Waiter], now: float) -> None:
         """Deals with waiters that are revoked or expired, or have been held for as long as the

@@ -96,7 +96,7 @@ class Mover:
             return
 
         if before is Phase.RUNNING:
-            self._running.remove(request)
+            self._running.remove(request, is_over=to is Phase.ACKNOWLEDGED)
         elif before is Phase.IN_POOL and to is Phase.GIVEN_BACK:
             self._pool.take_out(request)
 

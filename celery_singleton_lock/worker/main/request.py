@@ -260,7 +260,11 @@ class WatchedRequest(Request):
             self._end_after_pool()
 
     def terminate(self, *args: Any, **kwargs: Any) -> None:
-        self.may_be_a_copy = False  # A terminate is for every delivery of the id, so it applies.
+        if self.may_be_a_copy and self.phase is Phase.WAITING:
+            # The worker that runs the job ends it, and this copy is then dropped. If it turns out
+            # to be no copy, Celery still has its id among the revoked ones.
+            return
+        self.may_be_a_copy = False  # A terminate is for every other delivery of the id.
         if self.time_start:
             self._cut_off()
         with without_waiting():

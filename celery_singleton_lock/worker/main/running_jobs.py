@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 from functools import partial
-from time import monotonic
+from time import monotonic, time
 from typing import TYPE_CHECKING
 
 from ...runtime import threads
@@ -22,9 +22,8 @@ from .republish import republish
 if TYPE_CHECKING:
     from .request import WatchedRequest
 
-#: On the plain path, a message without ``acks_late`` is acknowledged once it is in the pool and
-#: arrived this many seconds ago. By then its job usually has its locks, or has come back to wait.
-#: One that first waited for a countdown or a slot may still be asking for them.
+#: On the plain path, a message without ``acks_late`` is acknowledged this many seconds after the
+#: pool has accepted it. By then its job has its locks, or has come back from the pool to wait.
 _PLAIN_PATH_ACK_AFTER = 1.0
 #: Seconds before a running job's message is copied again, if the broker did not take the copy.
 _COPY_AGAIN_AFTER = 5.0
@@ -54,12 +53,19 @@ class RunningJobs:
         if not self._prefetches:
             self._free_prefetch_slot(request)
 
-    def remove(self, request: WatchedRequest) -> None:
+    def remove(self, request: WatchedRequest, *, is_over: bool) -> None:
+        """``is_over`` says that the message has its outcome, and is not to be delivered again."""
         self._requests.pop(request.token, None)
         self._copy_at.pop(request.token, None)
-        if name := self._copied.pop(request.token, None):
-            with suppress(Unavailable):
+        if not (name := self._copied.pop(request.token, None)):
+            return
+        with suppress(Unavailable):
+            if is_over:
+                # The pool says this too, but if Redis is down, its retries end with its process.
+                self._store.drop_copies(name)
+            else:
                 self._store.block_copies({request.token: name}, lasts=0)  # This lifts the block.
+        self._broker.end_copied_job(request.message, is_over=is_over)
 
     def requests(self) -> list[WatchedRequest]:
         """Some of these may still be asking for their locks."""
@@ -69,10 +75,10 @@ class RunningJobs:
         now, broker = monotonic(), self._broker
         for request in self.requests():
             self._free_prefetch_slot(request)
-            age, message = now - request.received_at, request.message
+            age, message = time() - (request.time_start or math.inf), request.message
             if not broker.holds and age > _PLAIN_PATH_ACK_AFTER and not request.task.acks_late:
                 broker.acknowledge(message)
-            elif broker.has(message) and now > broker.may_hold_until(message, request.received_at):
+            elif now > broker.may_hold_until(message, request.received_at, is_running=True):
                 self._replace_with_copy(request)
 
     def block_redeliveries(self) -> None:

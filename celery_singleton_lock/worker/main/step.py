@@ -59,7 +59,13 @@ def guarded_tasks(app: Any) -> dict[str, Any]:
 
 
 class SingletonStep(bootsteps.StartStopStep):
-    requires = ("celery.worker.consumer.tasks:Tasks",)
+    # Control and Gossip come first, so that under a RabbitMQ limit on the number of queues it is a
+    # holding queue that is refused, and not one of theirs.
+    requires = (
+        "celery.worker.consumer.tasks:Tasks",
+        "celery.worker.consumer.control:Control",
+        "celery.worker.consumer.gossip:Gossip",
+    )
 
     def __init__(self, consumer: Any, **kwargs: Any) -> None:
         super().__init__(consumer, **kwargs)

@@ -12,6 +12,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -38,6 +39,16 @@ _DELIVER_AGAIN = 1
 _WARN_EVERY = 10
 
 
+@dataclass(slots=True)
+class _CopiedJob:
+    """A running job whose message has been replaced with a copy, or is about to be."""
+
+    #: Once the original has been acknowledged, frees the prefetch slot that the job has kept.
+    free_slot: Callable[[], None] | None = None
+    #: Its copy, if that was delivered to this worker, which is shutting down.
+    copy: KombuMessage | None = None
+
+
 class RabbitBroker(Broker):
     holds = True
     _publisher_class = AmqpPublisher
@@ -51,6 +62,8 @@ class RabbitBroker(Broker):
         self._hold_times = HoldTimes()
         #: One for each held message, by its delivery tag. It must have the same keys as ``_held``.
         self._holds: dict[int, Hold] = {}
+        #: By task id, the running jobs whose messages were replaced with copies.
+        self._copied_jobs: dict[str, _CopiedJob] = {}
         self._heartbeats = Heartbeats(self._mutex, self._errors)
         # These two are made anew for each connection.
         self._window: Window
@@ -158,10 +171,13 @@ class RabbitBroker(Broker):
     def _has_holding_queue(self, message: KombuMessage) -> bool:
         return self._holding_queues.of(message.singleton_queue) is not None
 
-    def may_hold_until(self, message: KombuMessage, arrived_at: float) -> float:
+    def may_hold_until(
+        self, message: KombuMessage, arrived_at: float, *, is_running: bool
+    ) -> float:
         if not (hold := self._hold_of(message)):
             return math.inf
-        until = arrived_at + self._hold_times.seconds_for(hold, self._has_holding_queue(message))
+        has_holding_queue = self._has_holding_queue(message)
+        until = arrived_at + self._hold_times.seconds_for(hold, has_holding_queue, is_running)
         if self._publisher.is_working:
             return until
         # While no copy can be published, as in RabbitMQ's memory alarm, the message stays held.
@@ -197,6 +213,9 @@ class RabbitBroker(Broker):
                     self._channel.basic_ack(message.delivery_tag)
                 elif ending != "give_back":
                     self._reject_for_task(message, hold, ending)
+                elif job := self._job_that_drains_with(message):
+                    self._hold(message)
+                    self._holds[message.delivery_tag], job.copy = hold, message
                 elif self._goes_back_as_a_copy(message, hold):
                     copy = self._copy_to_hold(message, {}, 0, is_running=False)
                     self._swap_for_copy(message, copy, partial(self._hold_again, message, hold))
@@ -205,6 +224,24 @@ class RabbitBroker(Broker):
                     if hold.has_waited and not hold.is_from_holding_queue:
                         self._warn_of_requeue(message)
             self._requeue(requeued)
+
+    def _job_that_drains_with(self, message: KombuMessage) -> _CopiedJob | None:
+        """During a shutdown, the job here whose copy this message is. The worker keeps that copy,
+        to acknowledge it when the job ends. Given back, it would outlast the job on the broker."""
+        is_fetching = self._window.is_fetching(message.singleton_queue)
+        if not is_fetching and moved.is_copy_of_job_on(message, self._consumer.hostname):
+            return self._copied_jobs.get(_task_id_of(message))
+        return None
+
+    def end_copied_job(self, message: KombuMessage, *, is_over: bool) -> None:
+        def end() -> None:
+            if job := self._copied_jobs.pop(_task_id_of(message), None):
+                if job.free_slot:
+                    job.free_slot()
+                if job.copy:
+                    self._end([job.copy], "acknowledge" if is_over else "give_back")
+
+        self._on_loop(end)
 
     def send_to_back(self, messages: Iterable[KombuMessage]) -> None:
         """Messages from the task queue are copied to the back of the holding queue. Those from the
@@ -233,6 +270,7 @@ class RabbitBroker(Broker):
     ) -> MessageCopy:
         if not (self.holds or self.has(message)):  # The plain path moves nothing.
             return super()._copy_of(message, headers, countdown)
+        self._copied_jobs.setdefault(_task_id_of(message), _CopiedJob())
         return self._copy_to_hold(message, headers, countdown, is_running=True)
 
     def _copy_to_hold(
@@ -324,6 +362,9 @@ class RabbitBroker(Broker):
                 self._publisher.publish(copy, lambda is_confirmed: None)
 
         was_held = self.has(message)
+        job = self._copied_jobs.get(_task_id_of(message))  # It may have left the pool meanwhile.
+        if was_held and job and not job.free_slot:
+            job.free_slot = self._window.keep_slot(message.delivery_tag)
         self._acknowledge(message)
         if was_held:
             kombu_messages.set_channel(message, AckReceiver(dead_letter))
@@ -331,3 +372,8 @@ class RabbitBroker(Broker):
     def _copy_to_task_queue(self, message: KombuMessage, rejection: moved.Rejection) -> MessageCopy:
         header = moved.header_for(message, self._consumer.hostname, rejection=rejection)
         return MessageCopy.of(message, message.singleton_queue, header)
+
+
+def _task_id_of(message: KombuMessage) -> str:
+    """Under both of Celery's message protocols, the task id is also the correlation id."""
+    return str(message.properties.get("correlation_id"))

@@ -2,9 +2,10 @@
 declares and consumes a second queue for the messages that it holds for long or gives back.
 
 A message that is requeued keeps its age, and counts against its queue's length limit and delivery
-limit. So RabbitMQ may drop it, by a policy that no client can see. A holding queue drops nothing:
-if a message exceeds a limit there, such as a policy's or a quorum queue's default delivery limit,
-it is dead-lettered to the task queue, where its age and its count of deliveries start again.
+limit. So RabbitMQ may drop it, by a policy that no client can see. A holding queue drops nothing.
+Past a policy's length limit it refuses new copies, whose originals are then kept. Past a TTL or a
+delivery limit it dead-letters a message to the task queue, where its age and its count of
+deliveries start again.
 """
 
 from __future__ import annotations
@@ -12,9 +13,10 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-from amqp import ChannelError, PreconditionFailed
+from amqp import ChannelError
 from kombu import Queue
 
+from ....config.settings import wants_holding_queues
 from ....runtime import report
 
 #: A holding queue's name is its task queue's name with this added.
@@ -33,12 +35,18 @@ _LONGEST_NAME = 255
 
 def can_have_one(queue: Queue) -> bool:
     """Whether this task queue can have a holding queue. It cannot if its messages are meant for one
-    worker only, if acknowledging a message is not what removes it, or if its name is too long."""
+    worker only, if acknowledging a message is not what removes it, or if its name is too long.
+
+    Nor has a queue with priorities, as the holding queue's messages would pass more urgent ones.
+    There it is worth that only if the queue is known to have limits.
+    """
     arguments = queue.queue_arguments or {}
+    has_priorities = queue.max_priority or arguments.get("x-max-priority")
     return not (
         queue.exclusive
         or queue.auto_delete
         or queue.no_ack
+        or (has_priorities and not declared_limits(queue))
         or arguments.get("x-single-active-consumer")
         or arguments.get("x-queue-type") == "stream"
         or len(f"{queue.name}{SUFFIX}".encode()) > _LONGEST_NAME
@@ -69,6 +77,7 @@ def _holding_queue_for(queue: Queue) -> Queue:
         "x-message-ttl": RETURN_AFTER * 1000,
         "x-dead-letter-exchange": "",
         "x-dead-letter-routing-key": queue.name,
+        "x-overflow": "reject-publish",
         "x-expires": _UNUSED_FOR * 1000,
         # From RabbitMQ 3.12 on, this takes the place of the server's ``consumer_timeout``.
         "x-consumer-timeout": _UNUSED_FOR * 1000,
@@ -106,7 +115,7 @@ class HoldingQueues:
         for each connection, before Celery starts to consume."""
         tasks = self._consumer.task_consumer
         names = {queue.name for queue in tasks.queues}
-        for queue in tasks.queues:
+        for queue in tasks.queues if wants_holding_queues(self._consumer.app.conf) else ():
             needs_one = can_have_one(queue) and not queue.name.endswith(SUFFIX)
             if needs_one and queue.name + SUFFIX not in names:
                 self._served.discard(queue.name)
@@ -120,9 +129,7 @@ class HoldingQueues:
         with self._consumer.connection.channel() as channel:
             try:
                 holding(channel).queue_declare()
-            except PreconditionFailed:
-                pass  # It exists with other arguments, as when its task queue has changed its type.
-            except ChannelError as error:
+            except ChannelError as error:  # Also for a full vhost, or another queue of that name.
                 if holding.name not in self._warned_of:
                     self._warned_of.add(holding.name)
                     text = (

@@ -19,6 +19,9 @@ from .holding_queues import RETURN_AFTER, declared_ttl
 #: policy may give the task queue a TTL, but rarely one shorter than this. While no copy can be
 #: published, ``RabbitBroker.may_hold_until`` also extends every hold by this much at a time.
 FIRST_HOLD = 5.0
+#: The hold of a job that is running. Its copy stays on the broker until the job has ended, and
+#: only a marker in Redis keeps that from running. So short jobs are spared it.
+FIRST_HOLD_IF_RUNNING = 15.0
 #: Seconds for which a message is held if it came from a holding queue, or cannot move to one. Two
 #: such holds fit into the holding queue's TTL, as a requeued message is held a second time before
 #: it is copied. It is also below the default ``consumer_timeout``, which has been 15 or 30 minutes.
@@ -71,13 +74,14 @@ class HoldTimes:
     def __init__(self) -> None:
         self._longest = _LONGEST_HOLD
 
-    def seconds_for(self, hold: Hold, has_holding_queue: bool) -> float:
+    def seconds_for(self, hold: Hold, has_holding_queue: bool, is_running: bool) -> float:
         """How long after its arrival the message may stay held. Then a waiter's is given back, and
         a running job's is replaced with a copy: see ``Broker.may_hold_until``."""
         if hold.is_from_holding_queue:
             return self._longest
         can_move = has_holding_queue and not hold.is_requeued_by_task
-        seconds = min(FIRST_HOLD, self._longest) if can_move else self._longest
+        first = FIRST_HOLD_IF_RUNNING if is_running else FIRST_HOLD
+        seconds = min(first, self._longest) if can_move else self._longest
         if hold.known_limit:
             return min(seconds, hold.known_limit * _FRACTION_OF_A_LIMIT)
         return seconds

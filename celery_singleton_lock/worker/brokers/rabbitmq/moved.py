@@ -48,6 +48,12 @@ def restore(message: KombuMessage) -> Rejection:
     return fields.get("asked")
 
 
+def is_copy_of_job_on(message: KombuMessage, worker: str) -> bool:
+    """Whether that worker made this copy while the job was running there. False without a body."""
+    fields = getattr(message, "singleton_moved", {})
+    return bool(fields.get("running") and fields.get("worker") == worker)
+
+
 def mark_as_returned(message: KombuMessage, worker: str) -> None:
     """Makes a message whose copy has failed look as if it had been moved, and had come back."""
     message.delivery_info["redelivered"] = True

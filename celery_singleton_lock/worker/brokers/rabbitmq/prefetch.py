@@ -21,6 +21,7 @@ from kombu.utils.text import version_string_as_tuple
 
 from ...patches import kombu_amqp
 from ...patches.worker_state import pool_size
+from .holding_queues import SUFFIX
 
 #: Seconds by which a small correction of the window is delayed, so that one request to the broker
 #: covers the changes of many jobs.
@@ -81,7 +82,10 @@ class Window:
         self._without_slot: set[int] = set()
         #: For each queue, how many of its unacknowledged messages take a prefetch slot.
         self._slots_taken: Counter[str] = Counter()
-        #: The queues whose subscriptions a pause has cancelled.
+        #: How many of those slots belong to running jobs whose messages were replaced with copies.
+        #: The broker no longer counts these, as it has had their acknowledgements.
+        self._slots_of_copied = 0
+        #: The queues whose subscriptions were cancelled, for a pause or for want of room.
         self._unsubscribed: set[str] = set()
         #: The prefetch count that was last sent to the broker.
         self._sent_count: int = consumer.initial_prefetch_count
@@ -99,6 +103,8 @@ class Window:
         subscription = self._unacknowledged[tag] = self._subscriptions[consumer_tag]
         subscription.unacknowledged += 1
         self._slots_taken[subscription.queue] += 1
+        if subscription.queue.endswith(SUFFIX):  # If it stays, its task queue has too much room.
+            self._correct_later()
 
     def subscription_of(self, tag: int) -> Subscription:
         return self._unacknowledged[tag]
@@ -107,7 +113,27 @@ class Window:
         """Sets whether the unacknowledged message with this delivery tag takes a prefetch slot."""
         if takes_slot == (tag in self._without_slot):
             self._count_slot(tag, takes_slot)
-            self.adjust(self._unacknowledged[tag].queue)
+            self._adjust_with_task_queue(self._unacknowledged[tag].queue)
+            if takes_slot:  # The room that was made for it is still open.
+                self._correct_later()
+
+    def keep_slot(self, tag: int) -> Callable[[], None]:
+        """Call it before the message of a running job is acknowledged for a copy. Any slot that it
+        takes stays taken until the returned function is called. The worker would otherwise fetch
+        a task that it has no pool slot for, and keep it from idle workers."""
+        if tag in self._without_slot or tag not in self._unacknowledged:
+            return lambda: None
+        subscription = self._unacknowledged.pop(tag)
+        subscription.unacknowledged -= 1
+        self._slots_of_copied += 1
+        self._adjust_all(exactly=True)
+
+        def free_slot() -> None:
+            self._slots_of_copied -= 1
+            self._slots_taken[subscription.queue] -= 1
+            self._adjust_all(exactly=True)
+
+        return free_slot
 
     def acknowledged(self, tag: int) -> None:
         """Notes that the message with this delivery tag is being acknowledged or rejected."""
@@ -116,7 +142,7 @@ class Window:
         if subscription := self._unacknowledged.pop(tag, None):
             subscription.unacknowledged -= 1
             self._slots_taken[subscription.queue] -= 1
-            self.adjust(subscription.queue)
+            self._adjust_with_task_queue(subscription.queue)
 
     def set_paused(self, paused: bool) -> None:
         self._paused = paused
@@ -141,30 +167,34 @@ class Window:
         """Brings the broker up to date for this queue: it cancels the subscription during a pause,
         and otherwise resizes the window. Most calls have nothing to send. Without ``exactly``, a
         small difference is left to a later correction."""
-        if self._closed or not (declared := kombu_amqp.declaration_of(self._tasks, queue)):
+        if self._closed or not kombu_amqp.declaration_of(self._tasks, queue):
             return
         with suppress(*self._errors):  # Celery's loop meets a broken connection too.
             if not self._paused:
                 self._resize(queue, exactly)
-            elif declared.auto_delete:
-                pass  # RabbitMQ would delete the queue with its last subscription.
-            elif tag := kombu_amqp.forget_subscription(self._tasks, queue):
-                self._unsubscribed.add(queue)
-                self._cancel(tag)
+            else:
+                self._unsubscribe(queue)
+
+    def _adjust_with_task_queue(self, queue: str) -> None:
+        self.adjust(queue)
+        if queue.endswith(SUFFIX):
+            self.adjust(queue.removesuffix(SUFFIX))
 
     def _resize(self, queue: str, exactly: bool) -> None:
         raise NotImplementedError
 
-    def _resubscribe_if_full(self, queue: str, exactly: bool) -> None:
-        """Makes room where the prefetch count applies to each subscription. A running subscription
-        cannot be given more, so a full one is replaced with a new one for the room that is due.
-        This also subscribes again after a pause."""
+    def _resubscribe(self, queue: str, exactly: bool) -> None:
+        """Resizes the window where the prefetch count applies to each subscription. That of a
+        running subscription cannot be changed, so it is replaced with one for the room that is due:
+        if it is full, after a pause, and, with ``exactly``, if it has too much room."""
         consumer = self._consumer
         usual = min(consumer.initial_prefetch_count, PREFETCH_COUNT_MAX)
-        if not (queue in self._unsubscribed or self._is_full(queue, usual)):
-            return
         # ``qos.value`` is the usual count, plus one for each message that waits for its countdown.
-        room = min(consumer.qos.value - self._slots_taken[queue], usual)
+        taken = self._slots_taken[queue] + self._slots_taken[queue + SUFFIX]
+        room = min(consumer.qos.value - taken, usual)
+        is_too_open = bool(exactly and usual) and self._room_in(queue) > max(room, 0)
+        if not (is_too_open or queue in self._unsubscribed or self._is_full(queue, usual)):
+            return
         if not usual:  # Prefetching has no limit.
             self._subscribe(queue)
         elif room > 0 and (exactly or usual - room < pool_size(consumer)):
@@ -174,6 +204,13 @@ class Window:
             self._send_count(count_for_celery)
         elif room > 0:  # The worker has enough messages to keep its pool busy meanwhile.
             self._correct_later()
+        elif is_too_open:
+            self._unsubscribe(queue)
+
+    def _room_in(self, queue: str) -> int:
+        """How many more messages the broker would deliver to the queue's subscription."""
+        current = self._subscriptions.get(kombu_amqp.consumer_tag_of(self._tasks, queue))
+        return current.prefetch_count - current.unacknowledged if current else 0
 
     def _is_full(self, queue: str, usual: int) -> bool:
         """Whether the queue's subscription is full because of this library: it has messages that
@@ -217,6 +254,14 @@ class Window:
         if old:
             self._cancel(old)
 
+    def _unsubscribe(self, queue: str) -> None:
+        declared = kombu_amqp.declaration_of(self._tasks, queue)
+        if declared and declared.auto_delete:
+            return  # RabbitMQ would delete the queue with its last subscription.
+        if tag := kombu_amqp.forget_subscription(self._tasks, queue):
+            self._unsubscribed.add(queue)
+            self._cancel(tag)
+
     def _cancel(self, consumer_tag: str) -> None:
         self._forget_cancelled()
         self._cancelling.add(consumer_tag)
@@ -243,13 +288,19 @@ class ChannelWindow(Window):
         self._on_loop(lambda: self._send_count(self._target_count()))
 
     def _target_count(self) -> int:
-        """Celery's prefetch count plus one for each message without a slot, or 0 for no limit."""
-        count: int = self._consumer.qos.value
-        unlimited = not 0 < count <= PREFETCH_COUNT_MAX
-        return 0 if unlimited else min(count + len(self._without_slot), int(PREFETCH_COUNT_MAX))
+        """The count to send, where 0 means no limit."""
+        is_limited = 0 < self._consumer.qos.value <= PREFETCH_COUNT_MAX
+        return min(max(self._size(), 1), int(PREFETCH_COUNT_MAX)) if is_limited else 0
+
+    def _size(self) -> int:
+        """How many unacknowledged messages the broker may count before the window is full."""
+        return int(self._consumer.qos.value) + len(self._without_slot) - self._slots_of_copied
 
     def _resize(self, queue: str, exactly: bool) -> None:
         target = self._target_count()
+        if target and self._size() < 1:  # No count can say that, since 0 means no limit.
+            self._unsubscribe(queue)
+            return
         excess = self._sent_count - target
         if excess < 0:  # The count is too low, which matters only once the window is full.
             if len(self._unacknowledged) >= self._sent_count:
@@ -261,7 +312,7 @@ class ChannelWindow(Window):
         # The server may be applying the count to each subscription, and does not say so. If it is
         # not, a new subscription does no harm.
         if self._may_be_denied:
-            self._resubscribe_if_full(queue, exactly)
+            self._resubscribe(queue, exactly)
         elif queue in self._unsubscribed:
             self._subscribe(queue)
 
@@ -275,4 +326,4 @@ class SubscriptionWindows(Window):
         self._on_loop(lambda: self._send_count(prefetch_count))
 
     def _resize(self, queue: str, exactly: bool) -> None:
-        self._resubscribe_if_full(queue, exactly)
+        self._resubscribe(queue, exactly)
