@@ -11,7 +11,7 @@ import pytest
 from celery import shared_task
 from celery.exceptions import Reject
 from celery.signals import worker_init
-from kombu import Queue
+from kombu import Exchange, Queue
 
 from celery_singleton_lock import SingletonTask, hold
 from celery_singleton_lock.worker.brokers import publisher
@@ -273,6 +273,30 @@ def test_a_tasks_own_rejections_count_and_reach_the_dead_letter_exchange(celery_
     broker.wait_for(ready=0, unacknowledged=0)
     labels = ("in mid-run", "after a copy", "after a wait")
     assert [len(journal.runs(label)) for label in labels] == [1, 1, 9]
+
+
+@shared_task(base=SingletonTask, acks_late=True, locks=["printer"])
+def succeeds_at_the_third_try():
+    journal.work("try")
+    if len(journal.runs("try")) < 3:
+        raise Reject(requeue=False)
+
+
+@on_brokers("classic")
+@pytest.mark.settings(task_default_exchange_type="topic", task_default_routing_key="jobs.print")
+def test_a_rejected_job_comes_back_through_a_delaying_queue_and_runs(celery_setup, broker):
+    back = {"x-message-ttl": 100, "x-dead-letter-exchange": "celery"}
+    with celery_setup.app.connection_for_write() as connection:
+        delaying = Queue("delaying", Exchange("dead"), "jobs.print", queue_arguments=back)
+        delaying(connection.default_channel).declare()
+    broker.set_policy(dead_letter_exchange="dead")
+    with printer():  # The first rejection is of a moved message, and the second is not.
+        succeeds_at_the_third_try.delay()
+        wait_until_moved(broker, 1)
+
+    journal.wait_ended("try", 3)
+    broker.wait_for(ready=0, unacknowledged=0)
+    assert len(journal.runs("try")) == 3
 
 
 @on_brokers("classic")

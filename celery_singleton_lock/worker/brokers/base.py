@@ -103,6 +103,10 @@ class Broker:
             self._run_loop_calls()
             kept = set(running)
             self._end([each for each in self._held.values() if each not in kept], "give_back")
+        if self._consumer.blueprint.state != RUN:
+            # Celery is about to use the connection without the mutex, as it stops its other steps.
+            # The publisher's thread must not acknowledge the originals of copies at the same time.
+            self._publisher.wait()
 
     def close(self) -> None:
         """Call this from the step's ``shutdown``, after the pool has drained. It gives back every

@@ -363,7 +363,8 @@ def _wake_up_is_enough(
     """Whether a waiter can go to the pool on its wake-up alone, which saves a round trip.
 
     A wake-up says that one permit is reserved. That is enough if it is in the waiter's last record,
-    and the waiter has at most its job's and one more. It is not where a rate applies, as the
+    and the waiter has at most its job's and one more: the job's own is nearly always free, and the
+    pool asks for every permit again in any case. It is not enough where a rate applies, as the
     wake-up may only tell it to set a timer, nor under "latest", as it may have been replaced.
     """
     return (

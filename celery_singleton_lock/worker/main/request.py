@@ -117,7 +117,8 @@ class WatchedRequest(Request):
             events.expect_received(self.id)
 
     def write_pool_context(self, process_name: str | None) -> None:
-        """``process_name`` is that of the worker's tickets, if the request is to join a line."""
+        """``process_name`` is that of the worker's tickets, if the request is to join a line.
+        The pool takes no ticket itself, and needs the name to take over or remove this one."""
         context = PoolContext(self.token, self.counted_headers, process_name, can_return=True)
         properties = {**self.request_dict["properties"], POOL_CONTEXT: tuple(context)}
         self.request_dict["properties"] = properties

@@ -100,7 +100,7 @@ class RunningJobs:
             if request.phase is Phase.RUNNING:
                 self._copy_at[request.token] = monotonic() + _COPY_AGAIN_AFTER
 
-        if monotonic() >= self._copy_at.get(request.token, 0):
+        if request.phase is Phase.RUNNING and monotonic() >= self._copy_at.get(request.token, 0):
             self._copy_at[request.token] = math.inf
             self._block_copies([request])
             republish(self._broker, request, on_failure=try_again_later)
@@ -119,6 +119,8 @@ class RunningJobs:
             threads.repeat(step, lambda: self.is_closed, name="copies", then=store.close)
 
     def _renew_blocks(self, store: Store) -> float:
+        # A job can end in a pool's thread just as the loop copies its message, and leave an entry.
+        running = {t: name for t, name in self._copied.copy().items() if t in self._requests}
         with suppress(Unavailable):
-            store.block_copies(self._copied.copy(), store.settings.ttl)
+            store.block_copies(running, store.settings.ttl)
         return store.settings.ttl / 3

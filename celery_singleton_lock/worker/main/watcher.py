@@ -14,7 +14,7 @@ from ...store.loop_store import LoopStore
 from ...store.verdicts import Joined, Wait
 from ..brokers import Broker
 from ..patches.consumer import PoolEntrance
-from . import fanout
+from . import dead_letters, fanout
 from .child_leases import ChildLeaseRenewer
 from .line import Line
 from .mover import Mover
@@ -67,8 +67,9 @@ class Watcher:
 
     def intercept(self, request: Any) -> bool:
         """Sees each request of the worker on its way to the pool. It returns true if the caller
-        must not send it on: it waits, it needs no run, or the line has submitted it already. After
-        an error here it goes on, since the pool asks for its locks in any case."""
+        must not send it on: it waits, it needs no run, its message is back on the broker, or the
+        line has submitted it already. After an error here it goes on, since the pool asks for its
+        locks in any case."""
         if not isinstance(request, WatchedRequest):
             return False
         if self._keep_from_pool(request):
@@ -82,6 +83,7 @@ class Watcher:
             self.mover.move(Phase.GIVEN_BACK, request)
             return True
         fanout.name_for_its_queue(request, self._consumer)
+        dead_letters.name_for_its_return(request)
         sent, options = request.header, request.task.singleton_options
         if "joined" in sent:  # Its caller joined another run when it was too late not to send this.
             request.announce_verdict(Joined(sent["joined"]))

@@ -102,7 +102,8 @@ class PoolEntrance:
                     break
 
     def queued(self) -> list[Request]:
-        """The requests that wait for a prefork child, in the order in which they will get one."""
+        """The requests that wait for a prefork child, in the order in which they will get one.
+        ``ReadyJobs`` can still hand these to an idle worker, or give them back at a shutdown."""
         return [request for _, (request,), _ in self._queue() or ()]
 
     def take_out(self, request: Request) -> None:

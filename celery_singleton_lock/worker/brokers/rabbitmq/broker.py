@@ -10,6 +10,7 @@ from __future__ import annotations
 import logging
 import math
 import time
+import uuid
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -62,7 +63,8 @@ class RabbitBroker(Broker):
         self._hold_times = HoldTimes()
         #: One for each held message, by its delivery tag. It must have the same keys as ``_held``.
         self._holds: dict[int, Hold] = {}
-        #: By task id, the running jobs whose messages were replaced with copies.
+        #: By a random name, which the original and the copy both carry, the running jobs
+        #: whose messages were replaced with copies.
         self._copied_jobs: dict[str, _CopiedJob] = {}
         self._heartbeats = Heartbeats(self._mutex, self._errors)
         # These two are made anew for each connection.
@@ -217,7 +219,7 @@ class RabbitBroker(Broker):
                     self._hold(message)
                     self._holds[message.delivery_tag], job.copy = hold, message
                 elif self._goes_back_as_a_copy(message, hold):
-                    copy = self._copy_to_hold(message, {}, 0, is_running=False)
+                    copy = self._copy_to_hold(message, {}, 0, None)
                     self._swap_for_copy(message, copy, partial(self._hold_again, message, hold))
                 else:
                     requeued.append(message)
@@ -226,16 +228,16 @@ class RabbitBroker(Broker):
             self._requeue(requeued)
 
     def _job_that_drains_with(self, message: KombuMessage) -> _CopiedJob | None:
-        """During a shutdown, the job here whose copy this message is. The worker keeps that copy,
+        """Once the worker has stopped fetching from its queue, as in a shutdown, the job here
+        whose copy this message is. The worker keeps that copy,
         to acknowledge it when the job ends. Given back, it would outlast the job on the broker."""
-        is_fetching = self._window.is_fetching(message.singleton_queue)
-        if not is_fetching and moved.is_copy_of_job_on(message, self._consumer.hostname):
-            return self._copied_jobs.get(_task_id_of(message))
-        return None
+        if self._window.is_fetching(message.singleton_queue):
+            return None
+        return self._copied_jobs.get(moved.running_job_of(message) or "")
 
     def end_copied_job(self, message: KombuMessage, *, is_over: bool) -> None:
         def end() -> None:
-            if job := self._copied_jobs.pop(_task_id_of(message), None):
+            if job := self._copied_jobs.pop(getattr(message, "singleton_job", ""), None):
                 if job.free_slot:
                     job.free_slot()
                 if job.copy:
@@ -270,17 +272,18 @@ class RabbitBroker(Broker):
     ) -> MessageCopy:
         if not (self.holds or self.has(message)):  # The plain path moves nothing.
             return super()._copy_of(message, headers, countdown)
-        self._copied_jobs.setdefault(_task_id_of(message), _CopiedJob())
-        return self._copy_to_hold(message, headers, countdown, is_running=True)
+        job = message.singleton_job = getattr(message, "singleton_job", None) or uuid.uuid4().hex
+        self._copied_jobs.setdefault(job, _CopiedJob())
+        return self._copy_to_hold(message, headers, countdown, job)
 
     def _copy_to_hold(
-        self, message: KombuMessage, headers: Mapping[str, Any], countdown: float, is_running: bool
+        self, message: KombuMessage, headers: Mapping[str, Any], countdown: float, job: str | None
     ) -> MessageCopy:
         """A copy for the message's holding queue, or for its task queue if that has none. With
         ``is_running``, it arrives marked as redelivered, and Celery does not log that it was
         received."""
         queue = self._holding_queues.of(message.singleton_queue) or message.singleton_queue
-        header = moved.header_for(message, self._consumer.hostname, is_running=is_running)
+        header = moved.header_for(message, self._consumer.hostname, job=job)
         return MessageCopy.of(message, queue, {**headers, **header}, countdown)
 
     def _swap_for_copy(
@@ -362,7 +365,7 @@ class RabbitBroker(Broker):
                 self._publisher.publish(copy, lambda is_confirmed: None)
 
         was_held = self.has(message)
-        job = self._copied_jobs.get(_task_id_of(message))  # It may have left the pool meanwhile.
+        job = self._copied_jobs.get(getattr(message, "singleton_job", ""))
         if was_held and job and not job.free_slot:
             job.free_slot = self._window.keep_slot(message.delivery_tag)
         self._acknowledge(message)
@@ -371,9 +374,8 @@ class RabbitBroker(Broker):
 
     def _copy_to_task_queue(self, message: KombuMessage, rejection: moved.Rejection) -> MessageCopy:
         header = moved.header_for(message, self._consumer.hostname, rejection=rejection)
+        key = message.delivery_info["routing_key"]
+        if rejection == "reject" and key and key != message.singleton_queue:
+            # The copy's routing key is its queue's name. A dead letter is routed by this one too.
+            header["CC"] = [key]
         return MessageCopy.of(message, message.singleton_queue, header)
-
-
-def _task_id_of(message: KombuMessage) -> str:
-    """Under both of Celery's message protocols, the task id is also the correlation id."""
-    return str(message.properties.get("correlation_id"))

@@ -2,9 +2,9 @@
 declares and consumes a second queue for the messages that it holds for long or gives back.
 
 A message that is requeued keeps its age, and counts against its queue's length limit and delivery
-limit. So RabbitMQ may drop it, by a policy that no client can see. A holding queue drops nothing.
-Past a policy's length limit it refuses new copies, whose originals are then kept. Past a TTL or a
-delivery limit it dead-letters a message to the task queue, where its age and its count of
+limit. So RabbitMQ may drop it, by a policy that no client can see. A holding queue is declared
+not to. Past a policy's length limit it refuses new copies, whose originals are then kept. Past a
+TTL or a delivery limit it dead-letters a message to the task queue, where its age and its count of
 deliveries start again.
 """
 
@@ -24,8 +24,8 @@ SUFFIX = ".singleton"
 
 #: A holding queue's TTL: the seconds after which a message that no worker takes returns to the task
 #: queue. There it reaches workers without this library, and autoscalers that watch that queue. The
-#: longest hold in ``holds.py`` is derived from it. A queue that already exists keeps the TTL that
-#: it was declared with.
+#: longest hold in ``holds.py`` is derived from it. RabbitMQ refuses to declare an existing queue
+#: with other arguments, so a release that changes any of them must change ``SUFFIX`` too.
 RETURN_AFTER = 15 * 60
 #: Seconds after which RabbitMQ deletes a holding queue that no worker uses. It is empty by then.
 _UNUSED_FOR = 24 * 3600
@@ -61,8 +61,8 @@ def declared_ttl(queue: Queue) -> float | None:
 
 
 def declared_limits(queue: Queue) -> list[str]:
-    """The arguments in the app's own declaration by which RabbitMQ may drop a message. Only
-    ``ops/doctor.py`` uses this. A policy's limits are not among them, as no client sees those."""
+    """The arguments in the app's own declaration by which RabbitMQ may drop a message.
+    A policy's limits are not among them, as no client sees those."""
     options = {
         "x-message-ttl": queue.message_ttl,
         "x-max-length": queue.max_length,
@@ -70,6 +70,17 @@ def declared_limits(queue: Queue) -> list[str]:
     }
     arguments = options | (queue.queue_arguments or {})
     return [name for name in (*options, "x-delivery-limit") if arguments.get(name) is not None]
+
+
+def times_rejected(message: Any) -> int:
+    """How often a task queue has dead-lettered the message because it was rejected. A holding queue
+    does that only to return a message, which does not count."""
+    deaths = message.headers.get("x-death")
+    return sum(
+        int(death.get("count", 1))
+        for death in (deaths if isinstance(deaths, list) else ())
+        if death.get("reason") == "rejected" and not death.get("queue", "").endswith(SUFFIX)
+    )
 
 
 def _holding_queue_for(queue: Queue) -> Queue:

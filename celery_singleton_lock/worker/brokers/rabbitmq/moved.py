@@ -7,6 +7,7 @@ import logging
 from typing import Any, Literal
 
 from ...patches.kombu_messages import KombuMessage
+from .holding_queues import times_rejected
 
 #: The header that marks a moved message, until ``restore`` removes it on arrival. Its name and its
 #: fields are part of the stored format.
@@ -20,15 +21,15 @@ _CELERYS_LOGGER = logging.getLogger("celery.worker.strategy")
 
 
 def header_for(
-    message: KombuMessage, worker: str, *, is_running: bool = False, rejection: Rejection = None
+    message: KombuMessage, worker: str, *, job: str | None = None, rejection: Rejection = None
 ) -> dict[str, Any]:
     """The header for a copy of ``message`` that the worker of this name publishes. It keeps the
     original's route, because Celery sends a task's retry by the route that its message came by.
-    ``is_running`` says that the original's job goes on running in that worker."""
+    If the original's job goes on running in that worker, ``job`` is the worker's name for it."""
     route = {
         name: message.delivery_info[name] for name in ("exchange", "routing_key", "redelivered")
     }
-    return {HEADER: route | {"worker": worker, "running": is_running, "asked": rejection}}
+    return {HEADER: route | {"worker": worker, "running": job, "asked": rejection}}
 
 
 def restore(message: KombuMessage) -> Rejection:
@@ -45,13 +46,14 @@ def restore(message: KombuMessage) -> Rejection:
     info["redelivered"] |= any(map(fields.get, ("redelivered", "running", "asked")))
     if not fields.get("asked"):
         message.singleton_moved = fields
-    return fields.get("asked")
+    # A dead letter keeps this header. If it is replayed, its rejection has been carried out.
+    return None if times_rejected(message) else fields.get("asked")
 
 
-def is_copy_of_job_on(message: KombuMessage, worker: str) -> bool:
-    """Whether that worker made this copy while the job was running there. False without a body."""
-    fields = getattr(message, "singleton_moved", {})
-    return bool(fields.get("running") and fields.get("worker") == worker)
+def running_job_of(message: KombuMessage) -> str | None:
+    """The ``job`` that was given to ``header_for`` for this copy. None once its body is dropped."""
+    job: str | None = getattr(message, "singleton_moved", {}).get("running")
+    return job
 
 
 def mark_as_returned(message: KombuMessage, worker: str) -> None:

@@ -50,6 +50,7 @@ class Writer:
 
     def submit(self, purpose: str, write: Write) -> None:
         """Queues the write and returns at once. Any thread or signal handler may call this.
+        Writes are made in order, and one that fails is repeated before any later one is made.
         ``purpose`` completes the sentence "This worker could not ..." in the log."""
         self._pending.add((purpose, write))
         self._wake_ups.put(None)
