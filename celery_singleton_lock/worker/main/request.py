@@ -37,6 +37,10 @@ if TYPE_CHECKING:
 else:
     Request = object
 
+#: What the gevent and eventlet pools give ``on_success`` for a task whose greenlet they have
+#: killed.
+_KILLED_GREENLET = (False, None, None)
+
 
 class WatchedRequest(Request):
     """Mixed in before the ``Request`` class of each task that takes locks.
@@ -317,6 +321,9 @@ def _followed_by_end(on_success: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(on_success)
     def wrapper(self: WatchedRequest, result: Any, **kwargs: Any) -> Any:
         self.is_end_recorded = not self.is_cut_off
+        if self._is_cancelled and result == _KILLED_GREENLET:
+            self._end_after_pool()  # Celery would acknowledge the message, which has no outcome.
+            return None
         value = on_success(self, result, **kwargs)
         has_failed = result[0]
         if not has_failed:  # For a failure, Celery has just called ``on_failure``, which ends it.

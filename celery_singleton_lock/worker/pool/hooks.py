@@ -146,6 +146,11 @@ def _release_before_postrun(
     if not (hasattr(task, "singleton_options") and (trace := trace_of(task))):
         return
     request = task.request
+    is_exiting = not isinstance(sys.exc_info()[1], (Exception, type(None)))
+    if is_exiting and state in states.READY_STATES:
+        # An exit is ending the tracer. Celery sets the state before it stores the result, so that
+        # may be missing, and the job must count as cut off.
+        state = None
     # The after_return below must not release: the release needs Celery's state, not the hook's.
     trace.releases_after_return = False
     try:
