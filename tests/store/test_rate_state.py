@@ -325,7 +325,8 @@ def test_starts_on_workers_of_the_released_version_count_against_the_slower_rate
     old = ReleasedStore(stage.store.settings, monkeypatch)._store
 
     def ask_as_released():
-        need = released("config.locks").Need("api", UNLIMITED, rate=both[1].rate)
+        locks = released("config.locks")
+        need = locks.Need("api", UNLIMITED, rate=locks.Rate(*both[1].rate))
         return old.acquire(released("store").Holder(f"token-{next(stage.names)}", [need], LEASE))
 
     verdicts = []

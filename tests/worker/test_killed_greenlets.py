@@ -31,10 +31,15 @@ def callback(value):
     return value
 
 
-@signals.before_task_publish.connect
 def between_the_body_and_its_result(sender, body, **_):
     if sender == f"{__name__}.callback":
         shut_down_in(body[0][0], "callbacks")
+
+
+@signals.worker_init.connect
+def listen(sender, **_):
+    if __name__ in sender.app.conf.imports:
+        signals.before_task_publish.connect(between_the_body_and_its_result)
 
 
 @pytest.mark.worker(pool="gevent")
