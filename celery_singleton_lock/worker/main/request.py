@@ -20,7 +20,12 @@ from ...store.started import had_started
 from ...store.verdicts import Joined, Replaced, Verdict, Wait
 from ..delivery import POOL_CONTEXT, Delivery, PoolContext
 from ..patches.events import Dispatcher, sends_task_events
-from ..patches.requests import context_of, mixing_into_requests, wrap_on_success
+from ..patches.requests import (
+    context_of,
+    mixing_into_requests,
+    without_retry_state,
+    wrap_on_success,
+)
 from ..patches.worker_state import request_by_id
 from ..pool.attempt import Dropped, MustWait
 from ..pool.run_hooks import skipping_after_return
@@ -276,8 +281,11 @@ class WatchedRequest(Request):
             super().terminate(*args, **kwargs)
 
     def cancel(self, *args: Any, **kwargs: Any) -> None:
+        """The job may have failed already, with its result still unread. Celery would store
+        ``RETRY`` over that failure, and it would stay, since a finished job is not run again."""
         self._is_cancelled = True  # This runs in a signal handler, so Redis is not told here.
-        super().cancel(*args, **kwargs)
+        with without_retry_state(self):
+            super().cancel(*args, **kwargs)
 
     def _cut_off(self, is_dead: bool = False) -> None:
         """Call it before Celery stores an outcome for a job whose body has not returned. The job

@@ -74,6 +74,25 @@ def wrap_on_success(cls: Any, wrap: Callable[[Callable[..., Any]], Callable[...,
         cls.on_success = wrap(on_success)
 
 
+@contextmanager
+def without_retry_state(request: Any) -> Iterator[None]:
+    """The backend's ``mark_as_retry`` stores nothing for this request during the block.
+
+    ``Request.cancel`` calls it, and before Celery 5.6 has no parameter to prevent that.
+    """
+    backend = request.task.backend
+    mark_as_retry = backend.mark_as_retry
+
+    def mark_others(task_id: str, *args: Any, **kwargs: Any) -> Any:
+        return None if task_id == request.id else mark_as_retry(task_id, *args, **kwargs)
+
+    backend.mark_as_retry = mark_others
+    try:
+        yield
+    finally:
+        backend.mark_as_retry = mark_as_retry
+
+
 def context_of(request: Any) -> Context:
     """A worker's request as its task will see it in ``self.request``. Its callbacks, errbacks,
     chain and chord are only in ``_payload``, the decoded body. Each call makes a new ``Context``,

@@ -1,4 +1,4 @@
-"""To cancel a task, the gevent pool kills its greenlet, and then reports it as a success."""
+"""At a cold shutdown Celery cancels the running jobs. Each still ends with its own outcome."""
 
 import os
 import signal
@@ -45,9 +45,33 @@ def listen(sender, **_):
 @pytest.mark.worker(pool="gevent")
 @pytest.mark.parametrize("place", ["body", "callbacks"])
 def test_a_job_that_is_killed_before_its_result_is_stored_runs_again(celery_setup, place):
+    """The gevent pool kills the job's greenlet, and then reports it as a success."""
     result = job.apply_async([place], link=callback.s())
     celery_setup.worker.wait()
     celery_setup.start_worker(pool="prefork")
 
     assert result.get(TIMEOUT / 2) == place
     assert len(journal.runs("body")) == 2
+
+
+@shared_task(base=SingletonTask)
+def fails():
+    journal.work("fails", gate="fail")
+    raise ValueError("its own failure")
+
+
+@pytest.mark.leaves_keys
+@pytest.mark.worker(pool="prefork")
+@pytest.mark.settings(worker_soft_shutdown_timeout=3)
+def test_a_job_that_fails_during_a_soft_shutdown_keeps_its_failure(celery_setup):
+    """The main process sleeps meanwhile, and then cancels a job that it takes to be running."""
+    result = fails.delay()
+    journal.wait_started("fails")
+    assert callback.delay("sync").get(TIMEOUT) == "sync"  # By now it knows that the job runs.
+    celery_setup.worker.signal(signal.SIGQUIT)
+    celery_setup.wait_for_log("Initiating Soft Shutdown")
+
+    journal.open("fail")
+    celery_setup.worker.wait()
+
+    assert result.state == "FAILURE"
