@@ -125,6 +125,7 @@ def _settle(side: Side, patience: float) -> None:
                 side.record("leftover", what=f"{count} message(s)", why="a worker had hung")
                 for node in side.setup.workers:
                     faults.strike(faults.kill_worker, side, node, 0)
+            return False
         # An empty broker is not enough: acknowledging one copy of a message removes them all.
         return min(time.monotonic() - busy_at, quiet) > 1.5 * TTL
 

@@ -186,7 +186,9 @@ def drop_broker_reply(side: Side, node: str, seconds: float) -> None:
     deadline = time.monotonic() + seconds
 
     def is_of_unacked(request: bytes) -> bool:
-        return b"unacked" in request and time.monotonic() < deadline
+        # The library's BRPOP names a key that begins with "unacked" too. To drop its reply would
+        # lose a message on one side only.
+        return b"unacked" in request and b"BRPOP" not in request and time.monotonic() < deadline
 
     link = side.broker_links[node]
     link.drop_reply(is_of_unacked, side.servers.broker.master.port).wait(seconds)
