@@ -8,8 +8,6 @@ from celery import Celery, chord, current_app, group, signals
 from celery_singleton_lock import Lock, LockUnavailable, SingletonTask, hold
 from celery_singleton_lock.testing import SingletonLocks
 
-pytestmark = pytest.mark.core
-
 
 class Bench(SingletonLocks):
     """An app whose servers do not exist. ``runs`` has each start's time and arguments."""

@@ -9,8 +9,6 @@ from celery_singleton_lock.config import review
 from celery_singleton_lock.ops import doctor
 from tests.support.apps import make_app
 
-pytestmark = pytest.mark.core
-
 
 @pytest.fixture
 def offline():

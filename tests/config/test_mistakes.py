@@ -7,8 +7,6 @@ import pytest
 from celery_singleton_lock import ConfigurationError, IdentityError, SingletonTask
 from tests.support.apps import make_app
 
-pytestmark = pytest.mark.core
-
 
 @pytest.fixture
 def app_without_redis():
