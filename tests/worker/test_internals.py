@@ -80,6 +80,8 @@ def plain(self, *args, gate=None):
 @pytest.fixture
 def ask(celery_setup):
     celery_setup.start_worker(settings={"probe": True}, concurrency=1)
+    # Under gevent a worker says that it is ready before it listens for commands.
+    wait_until(lambda: celery_setup.app.control.ping(limit=1), "the worker to answer commands")
 
     def ask(action, task_id=None):
         arguments = {"action": action, "task_id": task_id}
