@@ -38,7 +38,7 @@ def test_writes_that_failed_arrive_before_any_later_request(store, lock_proxy, l
 
 
 def test_it_learns_to_wait_for_a_distant_server(store, lock_proxy):
-    lock_proxy.latency = 0.25
+    lock_proxy.latency = 0.75  # Three times as long as it waits at first.
     assert not answers(store)
 
     wait_until(lambda: all(answers(store) for _ in range(3)), "three replies in a row")
