@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from chaos import batch, driver, lanes, report, setups, workload
+from chaos import batch, driver, environments, lanes, report, setups, workload
 from chaos.plants import PLANTS
 from chaos.scenario import LIBRARY, Scenario
 from chaos.setups import SETUPS
@@ -26,7 +26,6 @@ _TOO_HARD_FOR_THE_RELEASE = (
 def main() -> int:
     parser = _parser()
     options = parser.parse_args()
-    network_guard.enforce()
     if options.list:
         return _list()
     if options.check:
@@ -42,6 +41,8 @@ def main() -> int:
     if (directory / LIBRARY).exists() or any(directory.glob(f"*/{LIBRARY}")):
         parser.error(f"{directory} has the files of an earlier run")
     directory.mkdir(parents=True, exist_ok=True)
+    _install_what_is_needed(options)  # First, because pip would be refused its index too.
+    network_guard.enforce()
     if len(options.plant or ()) > 1:
         status = _run_plants(directory, options)
     elif len(options.setup or ()) > 1:
@@ -85,6 +86,14 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _install_what_is_needed(options: argparse.Namespace) -> None:
+    of_plants = [PLANTS[plant].setup for plant in options.plant or ()]
+    for name in options.setup or of_plants or ["redis"]:
+        environments.celery(SETUPS[name].celery)
+        if version := SETUPS[name].rabbitmq:
+            environments.rabbitmq(version)
+
+
 def _scenario(options: argparse.Namespace) -> Scenario:
     (setup,) = options.setup or ["redis"]
     (plant,) = options.plant or [None]
@@ -96,7 +105,7 @@ def _scenario(options: argparse.Namespace) -> Scenario:
         fields["faults"] = tuple(name for name in faults if name not in _TOO_HARD_FOR_THE_RELEASE)
     given = {name: getattr(options, name) for name in fields if name != "setup"}
     fields |= {name: value for name, value in given.items() if value is not None}
-    patience = 25 if plant else 150
+    patience = 40 if plant else 150
     return Scenario(
         seed=options.seed, versions=options.versions, plant=plant, patience=patience, **fields
     )
