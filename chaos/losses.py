@@ -4,7 +4,8 @@ A loss counts only if it was seen from outside the workers, and is tied to one f
 
 - On Redis, the proxy saw a worker pop the message and never write it to ``unacked``, and a fault
   killed that worker or broke that connection just then. See ``wire.py``.
-- Celery's own publish raised an error, while the broker was full or the connection to it broken.
+- Celery's own publish raised an error, while the broker was full, or the connection to it was
+  broken or silent.
 - RabbitMQ moved it to the dead letters, after a fault had left it in its queue for too long.
 """
 
@@ -55,9 +56,10 @@ def cause_of_error(history: History, call: Event) -> Event | None:
 
 
 def cause_of_refusal(history: History, refusal: Event) -> Event | None:
-    for fault in history.faults_between(refusal["at"] - MARGIN, refusal["at"]):
+    """A fault of this node's link to the broker, or of the broker, while it was publishing."""
+    for fault in history.faults_between(refusal["began"] - MARGIN, refusal["at"]):
         is_near = fault["node"] in (refusal["node"], "broker")
-        if is_near and fault["kind"] in BREAKS_BROKER_CONNECTION:
+        if is_near and fault["kind"] in (*BREAKS_BROKER_CONNECTION, *SILENCES_BROKER):
             return fault
     return None
 

@@ -25,10 +25,12 @@ class RecordingAMQP(AMQP):
         send = self._create_task_sender()
 
         def send_and_record(producer, name, message, **options):
+            began = time.monotonic()
             try:
                 return send(producer, name, message, **options)
             except Exception as error:
-                record("refused", task=name, id=message.headers["id"], error=repr(error))
+                task_id = message.headers["id"]
+                record("refused", task=name, id=task_id, began=began, error=repr(error))
                 raise
 
         return send_and_record

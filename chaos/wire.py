@@ -19,6 +19,8 @@ from harness.ports import HOST
 _TASK = re.compile(rb'"task": "([^"]+)", "id": "([^"]+)"')
 _TAG = re.compile(rb'"delivery_tag": "([^"]+)"')
 _ERROR = re.compile(rb"(?:^|\r\n)-([A-Z]+) ")
+#: The array with which Redis answers ``EXEC``.
+_ARRAY = re.compile(rb"(?:^|\r\n)\*\d")
 #: Seconds to wait for the server's last reply on a connection whose client has gone.
 _LAST_REPLY = 20
 
@@ -52,6 +54,9 @@ class Tap:
         self._popped: Pop | None = None
         #: The tags of the messages that the last request writes to ``unacked``.
         self._writing: list[bytes] = []
+        #: Whether that request is a transaction. Redis answers its ``MULTI`` at once, even while
+        #: writes are paused for a failover, so only the reply to ``EXEC`` shows that it wrote.
+        self._is_transaction = False
 
     @property
     def awaits_reply(self) -> bool:
@@ -64,11 +69,14 @@ class Tap:
                 self._popped.fetched_on, self._popped = True, None
         elif b"unacked" in data:
             self._writing = [tag for tag in list(self._pops) if tag in data]
+            self._is_transaction = b"\r\nEXEC\r\n" in data
 
     def reply(self, data: bytes) -> None:
         if not self.awaits_reply:
             return
         error = (found := _ERROR.search(data)) and found[1].decode()
+        if self._writing and self._is_transaction and not error and not _ARRAY.search(data):
+            return
         if self.is_popping and (task := _TASK.search(data)) and (tag := _TAG.search(data)):
             pop = Pop(task[1].decode(), task[2].decode(), self._node, time.monotonic())
             self._popped = self._pops[tag[1]] = pop

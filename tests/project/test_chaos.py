@@ -55,20 +55,24 @@ def test_the_proxy_tells_a_message_that_was_only_popped():
         message = {"headers": {"task": "t", "id": f"id-{tag}"}, "properties": {"delivery_tag": tag}}
         tap.reply(json.dumps(message).encode())
 
-    def write(tag, reply):
-        other.request(f"HSET unacked {tag}".encode())
-        other.reply(reply)
+    def write(tag, *replies):
+        other.request(f"MULTI\r\nHSET unacked {tag}\r\nEXEC\r\n".encode())
+        for reply in replies:
+            other.reply(reply)
 
     pops = {}
     tap, other = Tap(pops, "w"), Tap(pops, "w")
     pop("kept")
-    write("kept", b":1\r\n")
+    write("kept", b"+OK\r\n", b"+QUEUED\r\n*1\r\n:1\r\n")
+    pop("paused")
+    write("paused", b"+OK\r\n")
     pop("refused")
     write("refused", b"+OK\r\n-OOM command not allowed\r\n")
     pop("last")
     tap.close(5)
 
     assert [(each.id, each.fetched_on, each.refusal, each.closed) for each in pops.values()] == [
+        ("id-paused", True, None, None),
         ("id-refused", True, "OOM", None),
         ("id-last", False, None, 5),
     ]
@@ -190,8 +194,9 @@ def dead_letter(at=20):
     return event("dead_letter", at, id="id1", task="chaos.tasks.join", reason="expired")
 
 
-def refused(at, task_id="id1"):
-    return event("refused", at, id=task_id, task="t", node="w", error="OperationalError(full)")
+def refused(at, task_id="id1", seconds=0):
+    facts = {"id": task_id, "task": "t", "node": "w", "error": "OperationalError(full)"}
+    return event("refused", at, began=at - seconds, **facts)
 
 
 def crashed(where):
@@ -274,6 +279,10 @@ WRONG = {
         NEVER_RAN + popped(refusal="OOM") + FULL + CLEAN_STOP,
     ),
     "a publish that failed with no fault": ("lost_call", NEVER_RAN + refused(10)),
+    "a publish that failed while another worker's link was silent": (
+        "lost_call",
+        NEVER_RAN + refused(10) + fault("silence_broker", "other", 9),
+    ),
     "a waiter dropped as it was given back": (
         "lost_call",
         NEVER_RAN + received("id1", 1) + CLEAN_STOP + dead_letter(10),
@@ -399,6 +408,9 @@ RIGHT = {
         run("a", 1, 2, ends=False) + run("b", 3, 4) + event("fenced", 5, run="a")
     ),
     "a message that the broker lost to a killed worker": NEVER_RAN + popped() + KILL + CLAIM,
+    "a publish that timed out on a silent link": (
+        NEVER_RAN + refused(30, seconds=21) + fault("silence_broker", "w", 9)
+    ),
     "a job that a solo worker's cold shutdown ended": (
         call(1, 0, state="FAILURE", error="NotImplementedError")
         + received("id1", 1, node="solo")
