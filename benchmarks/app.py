@@ -6,7 +6,7 @@ from pathlib import Path
 
 from celery import Celery
 
-from benchmarks import round_trips
+from benchmarks import python_calls, round_trips
 from benchmarks.contenders import OURS, SETUPS
 from benchmarks.tally import Tally
 
@@ -20,6 +20,8 @@ setup = SETUPS[CONTENDER](app, f"{URL}/{round_trips.LOCK_DB}")
 tally = Tally(DIRECTORY)
 if role := os.environ["BENCH_COUNT_AS"]:
     round_trips.count(DIRECTORY / role)
+if role := os.environ["BENCH_COUNT_CALLS_AS"]:
+    python_calls.count(DIRECTORY, role)
 
 
 def _behind(*names, **options):

@@ -33,6 +33,7 @@ class Rig:
         pool: str = "prefork",
         latency: float = 0,
         count_round_trips: bool = False,
+        count_calls: bool = False,
     ) -> None:
         self.contender = contender
         self.server = RedisServer()
@@ -50,6 +51,7 @@ class Rig:
                 "BENCH_URL": f"redis://{self.server.host}:{self.port}",
                 "BENCH_LEASE": str(lease),
                 "BENCH_COUNT_AS": role if count_round_trips else "",
+                "BENCH_COUNT_CALLS_AS": role if count_calls else "",
             }
 
         self.worker = Worker(
@@ -57,7 +59,7 @@ class Rig:
             pool=pool,
             concurrency=concurrency,
             loglevel="WARNING",
-            env=env("worker"),
+            env=env("main"),
         )
         self.caller = _module("caller", env=self.worker.env | env("caller"))
         self._network = [self.server]

@@ -20,7 +20,7 @@ def round_trips(bench: Bench) -> Iterator[Table]:
     count = bench.size(100)
 
     def counted(rig: Rig) -> Figures:
-        caller, worker = rig.directory / "caller", rig.directory / "worker"
+        caller, worker = rig.directory / "caller", rig.directory / "main"
         by_caller, by_worker = caller.read_bytes(), worker.read_bytes()
         caller.write_bytes(b"")
         worker.write_bytes(b"")
