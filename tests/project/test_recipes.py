@@ -1,28 +1,32 @@
 """The recipes run as they are printed, and do what their pages say."""
 
-import re
+import functools
+import os
 import runpy
+import subprocess
+import sys
 
 import pytest
 from celery.exceptions import TaskRevokedError
 
-from celery_singleton_lock import LockUnavailable, hold
+from celery_singleton_lock import JobLost, LockUnavailable, hold
 from celery_singleton_lock.testing import SingletonLocks
-from harness import Worker, wait_until
+from harness import Worker, network_guard, wait_until
 from harness.binaries import ROOT
 from tests.support import TIMEOUT, journal
 from tests.support.deliveries import is_alive
+from tests.support.pages import block_with, blocks
 
 #: What the pages leave to the reader. Each of the app's own functions notes that it was called.
 PRELUDE = """
 import contextlib, functools, os, signal, subprocess
 from datetime import timedelta
 
-from celery import Celery, chain
+from celery import Celery, chain, current_task
 from celery_singleton_lock import Lock, SingletonTask
 from harness import Journal
 
-app = Celery("cookbook", broker=os.environ["REDIS_URL"], backend=os.environ["REDIS_URL"])
+app = Celery("tasks", broker=os.environ["REDIS_URL"], backend=os.environ["REDIS_URL"])
 journal = Journal()
 
 def note(label, *args):
@@ -30,6 +34,17 @@ def note(label, *args):
 
 for name in "send_email index_article add_up index_text book take_from_stock load_feed".split():
     globals()[name] = functools.partial(note, name)
+
+notes = []
+
+def save_note(user_id, text):
+    notes.append([user_id, text])
+
+def unsent_notes(user_id):
+    return [text for user, text in notes if user == user_id]
+
+def mark_sent(texts):
+    notes[:] = [note for note in notes if note[1] not in texts]
 
 def plan_of(customer):
     return customer
@@ -54,22 +69,25 @@ def load(customer):
 BUILD = '#!/bin/sh\n[ "$1" = slow ] || exit 0\nsleep 40 &\necho $! > new && mv new pid\nwait\n'
 
 
-def blocks(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+@pytest.fixture
+def open_cookbook(tmp_path, monkeypatch):
+    """Saves the recipes as the module ``tasks``, and gives its names."""
+    nightly = block_with("workflows.md", "spans_workflow")
+    recipes = [block for block in blocks("recipes.md") if not block.startswith("# stubs.py")]
+    path = tmp_path / "tasks.py"
+
+    def open_cookbook(url, *more_code):
+        path.write_text("\n".join([PRELUDE, *recipes, nightly, *more_code]))
+        monkeypatch.setenv("REDIS_URL", url)
+        return runpy.run_path(str(path), run_name="tasks")
+
+    return open_cookbook
 
 
 @pytest.fixture
-def open_cookbook(tmp_path, monkeypatch):
-    """Saves the recipes as one module, and gives its names."""
-    [nightly] = [block for block in blocks("workflows.md") if "spans_workflow" in block]
-    path = tmp_path / "cookbook.py"
-    path.write_text("\n".join([PRELUDE, *blocks("recipes.md"), nightly]))
-
-    def open_cookbook(url):
-        monkeypatch.setenv("REDIS_URL", url)
-        return runpy.run_path(str(path), run_name="cookbook")
-
-    return open_cookbook
+def worker(tmp_path):
+    """Makes a worker for the module that ``open_cookbook`` has saved. ``with`` starts it."""
+    return functools.partial(Worker, "tasks", env={"PYTHONPATH": str(ROOT)}, cwd=tmp_path)
 
 
 @pytest.fixture
@@ -142,6 +160,27 @@ def test_a_draft_is_indexed_each_minute_and_after_the_last_keystroke(recipes, cl
     assert seconds_of("index_text") == [0, 96 + 5 - 60]
 
 
+def test_twenty_notes_make_one_digest_and_a_note_during_its_run_makes_the_next(recipes, clock):
+    notify = recipes["notify"]
+    names = notify.__globals__
+    send_email = names["send_email"]
+
+    def send_email_while_a_note_comes(user_id, notes):
+        names["send_email"] = send_email
+        send_email(user_id, notes)
+        notify(7, "late")
+
+    names["send_email"] = send_email_while_a_note_comes
+    texts = [f"note {number}" for number in range(20)]
+    for text in texts:
+        notify(7, text)
+        clock.advance(25)
+    clock.advance(3600)
+
+    assert calls_of("send_email") == [[7, texts], [7, ["late"]]]
+    assert seconds_of("send_email") == [0, 600]
+
+
 def test_every_entry_is_posted_in_order(recipes, clock):
     with clock.running(recipes["post_entry"], 7, 0):
         for amount in (3, 1, 1, 2):
@@ -172,17 +211,14 @@ def test_a_plan_sets_the_limit_and_each_item_has_its_lock(recipes, clock):
 
 @pytest.mark.leaves_keys
 def test_a_push_ends_the_builds_processes_and_a_workflow_keeps_its_lock(
-    open_cookbook, redis_server, tmp_path
+    open_cookbook, worker, redis_server, tmp_path
 ):
     (tmp_path / "build").write_text(BUILD)
     (tmp_path / "build").chmod(0o755)
     recipes = open_cookbook(redis_server.url)
     build, nightly = recipes["build"], recipes["nightly"]
 
-    with (
-        recipes["app"] as app,
-        Worker("cookbook", concurrency=2, env={"PYTHONPATH": str(ROOT)}, cwd=tmp_path),
-    ):
+    with recipes["app"] as app, worker(concurrency=2):
         old = build.delay("main", "slow")
         wait_until((tmp_path / "pid").exists, "the first build")
         compiler = int((tmp_path / "pid").read_text())
@@ -201,3 +237,65 @@ def test_a_push_ends_the_builds_processes_and_a_workflow_keeps_its_lock(
         assert [first.get(TIMEOUT), second.get(TIMEOUT)] == ["loaded 7"] * 2
         with hold("customer:7", wait=TIMEOUT, app=app):
             assert len(journal.runs("extract")) == 1
+
+
+#: A service that has only the stub. The workers' own service has already called ``reindex(6)``.
+OTHER_SERVICE = """
+from stubs import app, reindex
+
+assert reindex.delay(6).joined
+for _ in range(20):
+    print(reindex.delay(7).id)
+    print(app.send_task("tasks.reindex", [8]).id)
+    app.send_task("tasks.send_receipt", [9])
+print(app.send_task("tasks.send_digest", [10]).id)
+"""
+
+
+@pytest.mark.leaves_keys
+def test_a_stub_sends_one_message_for_twenty_calls_and_send_task_sends_twenty(
+    open_cookbook, worker, redis_server, tmp_path
+):
+    recipes = open_cookbook(redis_server.url)
+    (tmp_path / "service").mkdir()
+    (tmp_path / "service" / "stubs.py").write_text(block_with("recipes.md", "# stubs.py"))
+
+    with recipes["app"] as app:
+        recipes["reindex"].delay(6)
+        ids = subprocess.check_output(
+            [sys.executable, "-c", OTHER_SERVICE],
+            cwd=tmp_path / "service",
+            env=network_guard.passed_on(os.environ | {"PYTHONPATH": str(ROOT)}),
+            text=True,
+            timeout=TIMEOUT,
+        ).split()
+        assert redis_server.client.llen("celery") == 1 + 1 + 20 + 20 + 1
+        with worker(concurrency=1):
+            # The last id is the digest's, which would take ten minutes if its debounce applied.
+            wait_until(lambda: all(app.AsyncResult(each).successful() for each in ids), "all jobs")
+
+    assert calls_of("index_article") == [[6], [7]] + [[8]] * 20
+    assert calls_of("send_email") == [[9]]
+
+
+@pytest.mark.leaves_keys
+def test_a_beat_job_with_acks_late_starts_again_after_a_kill_and_one_without_is_lost(
+    open_cookbook, worker, redis_server
+):
+    pages_tasks = block_with("beat.md", "beat_schedule") + block_with("beat.md", "acks_late")
+    body = ':\n    journal.work(current_task.name, gate="after the kill")'
+    recipes = open_cookbook(
+        redis_server.url, "app.conf.singleton_lock_ttl = 2", pages_tasks.replace(": ...", body)
+    )
+
+    with recipes["app"], worker(concurrency=2) as doomed:
+        books, feed = recipes["close_books"].delay(), recipes["refresh_feed"].delay("news")
+        journal.wait_started(count=2)
+        doomed.stop()
+        journal.open("after the kill")
+        with worker(concurrency=2):
+            books.get(TIMEOUT)
+            with pytest.raises(JobLost):
+                feed.get(TIMEOUT)
+
+    assert [len(journal.runs(name)) for name in ("tasks.close_books", "refresh_feed")] == [2, 1]
