@@ -1,6 +1,6 @@
 """Mutual exclusion for Celery tasks, through Redis."""
 
-from . import installation, pickles, signals
+from . import control, installation, pickles, signals
 from .config.locks import Lock
 from .errors import (
     ConfigurationError,
@@ -37,6 +37,7 @@ __all__ = [
     "ResultUnavailable",
     "SingletonError",
     "SingletonTask",
+    "control",
     "hold",
     "signals",
 ]

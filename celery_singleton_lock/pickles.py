@@ -9,17 +9,22 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from . import errors
+from . import control, errors
 from .config.locks import Lock, Rate
 from .merging.result import JoinedResult, OwnResult, load_joined_result
 from .ops.status import LockStatus
 from .store.admin import Entry
 
 _ERRORS = [each for each in vars(errors).values() if isinstance(each, type)]
+_CONTROL_RESULTS = [
+    each for each in vars(control).values() if isinstance(each, type) and each is not Entry
+]
 
-#: The module names that this release writes into pickles. 0.2.0 has the same, and so can read them.
+#: The module names that this release writes into pickles. 0.2.0 has the same for each class
+#: that it has, and so can read those.
 _WRITTEN: dict[str, list[Any]] = {
     "config.locks": [Lock, Rate],
+    "control": _CONTROL_RESULTS,
     "errors": _ERRORS,
     "merging.result": [OwnResult, JoinedResult, load_joined_result],
     "ops.status": [LockStatus],

@@ -24,7 +24,8 @@ from .locking.holding import call_directly
 from .locking.lease import Lease, lease_of
 from .merging import errbacks, publish
 from .merging.result import OwnResult
-from .ops.status import LockStatus, of_call
+from .ops import control
+from .ops.status import LockStatus
 from .worker.pool.run_hooks import trace_of
 
 if TYPE_CHECKING:
@@ -170,8 +171,11 @@ class SingletonTask(TypedTask[P, R]):
         )
 
     def lock_status(self, /, *args: Any, **kwargs: Any) -> LockStatus:
-        """Tells what the job of these arguments is doing or waiting for. It changes nothing."""
-        return of_call(self, args, kwargs)
+        """Tells what the job of these arguments is doing or waiting for. It changes nothing.
+
+        The arguments that are no part of the identity may be left out.
+        """
+        return control.status(self, args, kwargs)
 
     @cached_property
     def singleton_options(self) -> Options:

@@ -33,6 +33,8 @@ class Function:
             parameters.require_positions(subject)
         #: The arguments that the function may depend on.
         self.uses = {*parameters.names, parameters.extra}
+        #: The arguments that it is given, and so must be known before it can be called.
+        self.needs = set(parameters.names if self._keywords is None else self._keywords)
 
     def __call__(self, arguments: dict[str, Any]) -> Any:
         keywords = {name: value for name, value in arguments.items() if name != RAW}

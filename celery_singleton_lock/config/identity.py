@@ -29,6 +29,8 @@ class Identity:
         self.uses = set(self._function.uses if self._function else self._names)
         if self.is_whole:
             self.uses.add(RAW)
+        #: The arguments without which the identity cannot be worked out.
+        self.needs = self._function.needs if self._function else set(self._names)
 
     def _listed(self, unique_on: Any) -> list[str]:
         """Checks a ``unique_on`` that is not a function, and returns the parameters that it

@@ -149,6 +149,25 @@ class Parameters:
         self._refuse_hidden(arguments, args, kwargs, shift, why_not_bound)
         return arguments
 
+    def left_out(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[set[str], set[str]]:
+        """The parameters that these arguments give no value, and those of them that have no
+        default either. Both are empty if there is an argument that no parameter takes.
+        """
+        try:
+            names = set(self.names) - self._signature.bind_partial(*args, **kwargs).arguments.keys()
+        except TypeError:
+            return set(), set()
+        return names, names - self._defaults.keys()
+
+    def completed(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], missing: set[str]
+    ) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        """The arguments, with None for each ``missing`` parameter, so that they fit the signature.
+        Keywords are used where possible, because a decorator may move positional arguments.
+        """
+        positional_only = [None] * len(missing - self._keywords)
+        return [*args, *positional_only], {**kwargs, **dict.fromkeys(missing & self._keywords)}
+
     def _bind_loosely(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Binds a call that does not fit the signature as far as it can, and adds ``RAW``."""
         arguments = self._defaults | dict(zip(self._positional, args, strict=False))

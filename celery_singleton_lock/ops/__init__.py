@@ -1,1 +1,1 @@
-"""The ``celery singleton`` commands and ``lock_status()``: what an operator can see and repair."""
+"""The ``control`` functions and the ``celery singleton`` commands that are built on them."""

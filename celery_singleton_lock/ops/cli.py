@@ -45,7 +45,8 @@ def list_all(**options: Any) -> None:
 def why(**options: Any) -> None:
     """Say what TARGET is doing or waiting for.
 
-    TARGET is a task id, a lock name, or a task name with --args or --kwargs.
+    TARGET is a task id, a lock name, or a task name. With --args or --kwargs, a task name stands
+    for one job, and without them for all of the task's jobs.
     """
     _run("why", **options)
 

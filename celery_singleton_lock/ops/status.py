@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from ..config.locks import PermitSpec
-from ..errors import LockUnavailable
-from ..patches import internals
-from ..store import Store, Unavailable, admin, keys, locking_store, store_of
-from ..store.admin import Entry, Snapshot, State
+from ..config.locks import PermitSpec, parameters_in
+from ..config.lookup import AskedJob, job_asked_about
+from ..errors import IdentityError
+from ..store import Store, admin, keys
+from ..store.admin import Entry, Freed, Snapshot, State
 from . import words
 from .queues import with_queue
 
@@ -58,7 +58,7 @@ def jobs_in(entries: Iterable[Entry]) -> list[Entry]:
     """
     jobs: dict[str, Entry] = {}
     for entry in sorted(entries, key=_progress):
-        name = entry.task_id or entry._token
+        name = _message_of(entry)
         first = jobs.setdefault(name, entry)
         # A message that has reserved one lock and waits for another is shown as waiting.
         if (first.state, entry.state) == ("reserved", "waiting"):
@@ -70,57 +70,100 @@ def jobs_in(entries: Iterable[Entry]) -> list[Entry]:
     return sorted(jobs.values(), key=_progress)
 
 
+def _message_of(entry: Entry) -> str:
+    """What all entries of one message have in common. A direct call has a token, but no task id."""
+    return entry.task_id or entry._token
+
+
 def _progress(entry: Entry) -> tuple[int, int, bool]:
     return _STATES_BY_PROGRESS.index(entry.state), entry.place or 0, bool(entry.lock)
 
 
-def of_call(task: Task, args: Sequence[Any], kwargs: Mapping[str, Any]) -> LockStatus:
-    """The status of the job that these arguments name. This is ``task.lock_status()``."""
-    options = task.singleton_options
-    job = options.job_of_call(args, kwargs)
-    if not job.fits:
-        internals.check_arguments(task, args, kwargs)
-    spec = PermitSpec(job.identity, task=options.name) if job.identity else None
+def asked_job(task: Task, args: Sequence[Any], kwargs: Mapping[str, Any]) -> AskedJob:
+    """The job that these arguments name. Raises ``IdentityError`` if they name none."""
     try:
-        store = locking_store(task.app)
-        snapshot, records = Snapshot([], 0), set[str]()
-        if store:
-            snapshot, records = admin.look_at_job(store, spec, job.locks, options.name)
-    except Unavailable as error:
-        raise LockUnavailable(f"Redis cannot be used ({error})") from None
-    own = {entry.task_id or entry._token for entry in snapshot.entries if entry._record in records}
-    jobs = jobs_in(entry for entry in snapshot.entries if (entry.task_id or entry._token) in own)
+        return job_asked_about(task, args, kwargs)
+    except IdentityError:
+        raise
+    except TypeError as error:
+        raise IdentityError(str(error)) from None
+
+
+def of_call(
+    store: Store | None, task: Task, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> LockStatus:
+    """The status of the job that these arguments name. Without a store, every job is idle."""
+    options, job = task.singleton_options, asked_job(task, args, kwargs)
+    spec = PermitSpec(job.identity, task=options.name) if job.identity else None
+    snapshot, records = Snapshot([], 0), set[str]()
+    if store:
+        snapshot, records = admin.look_at_job(store, spec, job.locks, options.name)
+    own = {_message_of(entry) for entry in snapshot.entries if entry._record in records}
+    locks = [spec.lock or "" for spec in job.locks]
+    if store and own and job.may_have_other_locks:
+        snapshot = _with_other_locks(store, snapshot, locks)
+        locks += [e.lock for e in snapshot.entries if e.lock and _message_of(e) in own]
+    jobs = jobs_in(entry for entry in snapshot.entries if _message_of(entry) in own)
     jobs = [with_queue(task.app, each, (args, kwargs)) for each in jobs]
     notes = [] if jobs else [f"Redis knows of no run or message of this job of {task.name}."]
     if not job.identity:
         notes = [f'{task.name} has on_duplicate="allow", so only its locks can be looked up.']
     if not options.policy.merges:
         notes.append(_WHAT_REDIS_CANNOT_SEE)
-    return _status(snapshot, jobs, [spec.lock or "" for spec in job.locks], notes, options.name)
+    return _status(snapshot, jobs, locks, notes, options.name)
 
 
-def of_name(app: Celery, name: str) -> LockStatus:
-    """The status of the lock of that name, or else of the job with that task id. No key is named
-    after a task id, so finding one scans all records.
+def _with_other_locks(store: Store, snapshot: Snapshot, known: Sequence[str]) -> Snapshot:
+    """Adds every named lock but the ``known`` ones to the snapshot. A job's record does not say
+    which locks the job waits for, so if the arguments do not either, it takes a scan to find them.
     """
-    store = store_of(app)
-    snapshot = admin.look(store, [keys.lock(name)])
-    if snapshot.entries or snapshot.pauses:
-        return _status(snapshot, [], [name], [])
-    snapshot = admin.look_at_all(store)
-    own = [entry for entry in snapshot.entries if entry.task_id == name]
+
+    def is_other_lock(key: str) -> bool:
+        return keys.is_record(key) and keys.spec_of(key).lock not in (None, *known)
+
+    others = admin.look_at_all(store, is_other_lock)
+    return snapshot._replace(
+        entries=snapshot.entries + others.entries, pauses=[*snapshot.pauses, *others.pauses]
+    )
+
+
+def of_task(store: Store | None, task: Task) -> LockStatus:
+    """The status of all of a task's jobs, and of the locks that they hold or wait for."""
+    options = task.singleton_options
+    if options.policy.excludes and not options.identity.needs:  # The task has only one job.
+        return of_call(store, task, (), {})
+    snapshot = admin.look_at_all(store) if store else Snapshot([], 0)
+    own = [entry for entry in snapshot.entries if entry.task == options.name]
+    jobs = [with_queue(task.app, job) for job in jobs_in(own)]
+    locks = [lock.name.format() for lock in options.locks if not parameters_in(lock.name)]
+    locks += [entry.lock for entry in own if entry.lock]
+    notes = [] if jobs else [f"Redis knows of no run or message of {task.name}."]
+    if not options.policy.merges:
+        notes.append(_WHAT_REDIS_CANNOT_SEE)
+    return _status(snapshot, jobs, locks, notes, options.name)
+
+
+def of_name(store: Store | None, app: Celery, lock: str | None, task_id: str | None) -> LockStatus:
+    """The status of that ``lock`` if it is in use, or else of the job with that ``task_id``. No key
+    is named after a task id, so finding one scans all records.
+    """
+    if lock is not None:
+        snapshot = admin.look(store, [keys.lock(lock)]) if store else Snapshot([], 0)
+        if snapshot.entries or snapshot.pauses or task_id is None:
+            return _status(snapshot, [], [lock], [])
+    snapshot = admin.look_at_all(store) if store else Snapshot([], 0)
+    own = [entry for entry in snapshot.entries if entry.task_id == task_id]
     records = {entry._record for entry in own if not entry.lock}
     ahead = [
         entry
         for entry in snapshot.entries
         if entry._record in records
-        and entry.task_id != name
+        and entry.task_id != task_id
         and entry.state in _STATES_WITH_A_PERMIT
     ]
-    unknown = (
-        f"No lock named {name!r} is taken, and Redis knows of no job with that id. "
-        "`celery result` shows a stored result."
-    )
+    unknown = "Redis knows of no job with that id. `celery result` shows a stored result."
+    if lock is not None:
+        unknown = f"No lock named {lock!r} is taken, and {unknown}"
     jobs = [with_queue(app, job) for job in jobs_in(own)]
     locks = [entry.lock for entry in own if entry.lock]
     return _status(
@@ -142,11 +185,13 @@ def _status(
     """Builds the status and its text. ``names`` are the named locks to describe, and ``notes`` are
     sentences to put after the jobs.
     """
-    locks = {name: [entry for entry in snapshot.entries if entry.lock == name] for name in names}
-    pauses = [p for p in snapshot.pauses if (p.lock in names if p.lock else p.task == task)]
+    locks: dict[str, list[Entry]] = {name: [] for name in names}
+    for entry in snapshot.entries:
+        if entry.lock and entry.lock in locks:
+            locks[entry.lock].append(entry)
+    pauses = [p for p in snapshot.pauses if (p.lock in locks if p.lock else p.task == task)]
     lines = [*words.describe_all(jobs), *notes, *map(words.pause, pauses)]
-    for name, entries in locks.items():
-        lines += words.describe_lock(name, entries, jobs)
+    lines += words.describe_locks(locks, jobs)
     if snapshot.grace:
         lines.append(words.grace(snapshot.grace))
     lines += map(words.unreadable, snapshot.unreadable)
@@ -160,7 +205,9 @@ def _status(
     return LockStatus(state, task_id, jobs, locks, snapshot.grace, text, pauses)
 
 
-def release(store: Store, status: LockStatus, name: str, *, force: bool) -> list[tuple[Entry, str]]:
+def release(
+    store: Store, status: LockStatus, name: str, *, force: bool
+) -> list[tuple[Entry, Freed]]:
     """Frees what ``name``, the command's TARGET, stands for, and returns each entry with its
     outcome.
 
@@ -176,7 +223,7 @@ def release(store: Store, status: LockStatus, name: str, *, force: bool) -> list
     return outcomes
 
 
-def _free(store: Store, chosen: Sequence[Entry], force: bool) -> list[tuple[Entry, str]]:
+def _free(store: Store, chosen: Sequence[Entry], force: bool) -> list[tuple[Entry, Freed]]:
     """Frees the running holders among ``chosen``, or its claims if there are none.
 
     A holder loses all of its locks, as it would if its lease had lapsed. Finding its other locks

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from ..config.locks import UNLIMITED
 from ..store.admin import Entry
@@ -148,6 +148,19 @@ def describe_all(entries: Sequence[Entry]) -> list[str]:
         if entries[_MOST_DESCRIBED:]
         else lines
     )
+
+
+def describe_locks(locks: Mapping[str, Sequence[Entry]], jobs: Sequence[Entry]) -> list[str]:
+    """Describes the locks of these ``jobs``, which ``describe_all`` has described above them."""
+    described, shown = jobs[:_MOST_DESCRIBED], list(locks)
+    # A task can have thousands of jobs, each with a lock. Keep those of the described jobs.
+    if len(jobs) > len(described) and len(locks) > _MOST_DESCRIBED:
+        tokens = {job._token for job in described}
+        shown = [name for name in locks if any(each._token in tokens for each in locks[name])]
+    lines = [line for name in shown for line in describe_lock(name, locks[name], described)]
+    if len(locks) > len(shown):
+        lines.append(f"And {count(len(locks) - len(shown), 'more lock')}.")
+    return lines
 
 
 def describe_lock(name: str, entries: Sequence[Entry], described: Sequence[Entry]) -> list[str]:

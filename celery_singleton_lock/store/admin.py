@@ -1,10 +1,10 @@
-"""What ``lock_status()``, the command line and the sweeper do in Redis: read records as entries,
+"""What the ``control`` functions and the hourly sweep do in Redis: read records as entries,
 free or pause locks, and sweep. Scans go a page at a time, so that none holds up the server."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -30,6 +30,8 @@ State = Literal[
 RunState = Literal["unsure", "queued", "backoff", "running", "spanning", "closing", "done", "lost"]
 #: What the sweep did with a key: see sweep.lua.
 Fate = Literal["deleted", "repaired", "kept", "foreign"]
+#: What became of an attempt to free a holder's locks or a claim: see free.lua.
+Freed = Literal["released", "refused", "gone"]
 
 #: How a run that has no permit is shown to users. One with a permit is "running".
 _SHOWN_AS: dict[RunState, State] = {
@@ -135,12 +137,12 @@ def look_at_job(
     return look(store, own + others), set(own)
 
 
-def look_at_all(store: Store) -> Snapshot:
-    """Reads every record under the prefix, with a scan."""
+def look_at_all(store: Store, wanted: Callable[[str], bool] = keys.is_record) -> Snapshot:
+    """Reads every record under the prefix, or those that are ``wanted``, with a scan."""
     seen, entries, grace, unreadable = set[str](), list[Entry](), 0.0, list[str]()
     pauses = list[Entry]()
     for names in _scan(store):  # SCAN may name a key twice.
-        if records := [name for name in names if keys.is_record(name) and name not in seen]:
+        if records := [name for name in names if wanted(name) and name not in seen]:
             seen.update(records)
             page = look(store, list(dict.fromkeys(records)))
             entries += page.entries
@@ -298,7 +300,7 @@ def _scan(store: Store) -> Iterator[list[str]]:
         yield [name for name in _names(store, page) if name != keys.EPOCH]
 
 
-def free(store: Store, held: Sequence[Entry], *, force: bool = False) -> str:
+def free(store: Store, held: Sequence[Entry], *, force: bool = False) -> Freed:
     """Withdraws one claim, or frees one holder's permits. ``held`` are their entries.
 
     Returns "released"; "gone", if it is no longer there; or "refused", if the holder has missed no
@@ -309,7 +311,8 @@ def free(store: Store, held: Sequence[Entry], *, force: bool = False) -> str:
     if first._gen:
         fields = {"run_name": first._gen, "call": first._token, "ttl": ms(store.settings.ttl)}
     names = keys.with_lines(entry._record for entry in held)
-    return str(store.run("free", names, fields | {"count": len(held)})["kind"])
+    outcome: Freed = store.run("free", names, fields | {"count": len(held)})["kind"]
+    return outcome
 
 
 def end_interval(store: Store, entry: Entry) -> bool:
@@ -320,8 +323,17 @@ def end_interval(store: Store, entry: Entry) -> bool:
 def pause(store: Store, record: str, seconds: float | None) -> bool:
     """Pauses a lock or a task, without an end if ``seconds`` is None. Returns False if it is
     paused for longer already, and then leaves that pause as it is."""
-    reply = store.run("pause", keys.with_lines([record]), {"lasts": ms(seconds or LONGEST)})
-    return not reply["kept"]
+    lasts = ms(LONGEST if seconds is None else seconds)
+    return not store.run("pause", keys.with_lines([record]), {"lasts": lasts})["kept"]
+
+
+def pause_of(store: Store, record: str) -> Entry | None:
+    """The pause of a lock or a task, if it has one. This does not read the record's line, which
+    can be very long during a pause."""
+    reply = store.run("read_records", [record], {})
+    (found,) = reply["records"]
+    entries = _permits_and_runs(record, found, reply["now"]) if found else ()
+    return next((entry for entry in entries if entry.state == "paused"), None)
 
 
 def resume(store: Store, record: str) -> bool:

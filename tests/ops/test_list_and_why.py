@@ -199,7 +199,7 @@ def test_why_explains_a_grace_period(app, redis_server):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["sync"], "missing a required argument: 'account'"),
+        (["sync", "--args", "[]"], "missing a required argument: 'account'"),
         (["sync", "--args", "[[1]]"], "cannot fill the lock"),
         (["sync", "--args", "7"], "not an array"),
         (["snyc", "--args", "[7]"], "'snyc' is not a singleton task"),
