@@ -1,29 +1,34 @@
 """The recipes run as they are printed, and do what their pages say."""
 
 import functools
+import http.server
 import os
 import runpy
+import signal
 import subprocess
 import sys
+import threading
+from collections import Counter
 
 import pytest
 from celery.exceptions import TaskRevokedError
 
-from celery_singleton_lock import JobLost, LockUnavailable, hold
+from celery_singleton_lock import JobLost, LockUnavailable, control, hold
 from celery_singleton_lock.testing import SingletonLocks
-from harness import Worker, network_guard, wait_until
+from harness import Worker, network_guard, release_port, reserve_port, wait_until
 from harness.binaries import ROOT
+from harness.ports import HOST
 from tests.support import TIMEOUT, journal
 from tests.support.deliveries import is_alive
 from tests.support.pages import block_with, blocks
 
 #: What the pages leave to the reader. Each of the app's own functions notes that it was called.
 PRELUDE = """
-import contextlib, functools, os, signal, subprocess
+import collections, contextlib, functools, math, os, signal, subprocess
 from datetime import timedelta
 
 from celery import Celery, chain, current_task
-from celery_singleton_lock import Lock, SingletonTask
+from celery_singleton_lock import Lock, LockUnavailable, SingletonTask, control
 from harness import Journal
 
 app = Celery("tasks", broker=os.environ["REDIS_URL"], backend=os.environ["REDIS_URL"])
@@ -299,3 +304,93 @@ def test_a_beat_job_with_acks_late_starts_again_after_a_kill_and_one_without_is_
                 feed.get(TIMEOUT)
 
     assert [len(journal.runs(name)) for name in ("tasks.close_books", "refresh_feed")] == [2, 1]
+
+
+class Api(http.server.BaseHTTPRequestHandler):
+    """Answers a path that ends in "banned" with a 429 the first time, and any other with itself."""
+
+    def do_GET(self):
+        is_banned = self.path.endswith("banned") and not journal.runs(self.path)
+        journal.work(self.path)
+        self.send_response(429 if is_banned else 200)
+        if is_banned and "no-header" not in self.path:
+            self.send_header("Retry-After", "2")
+        self.end_headers()
+        self.wfile.write(self.path.encode())
+
+
+@pytest.fixture
+def api_url(monkeypatch):
+    monkeypatch.setenv("no_proxy", HOST)
+    port = reserve_port()
+    with http.server.HTTPServer((HOST, port), Api) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield f"http://{HOST}:{port}"
+        server.shutdown()
+    release_port(port)
+
+
+@pytest.mark.leaves_keys
+def test_after_a_429_no_job_of_that_customer_starts_on_any_worker_until_the_ban_ends(
+    open_cookbook, worker, redis_server, api_url
+):
+    recipes = open_cookbook(redis_server.url, "import requests")
+    fetch = recipes["fetch"]
+
+    def seconds_paused(customer):
+        pauses = control.status(f"api:{customer}", app=fetch.app).pauses
+        return pauses and pauses[0].lease_left
+
+    with recipes["app"], worker(concurrency=1), worker(concurrency=1):
+        # Without the header the ban is a minute, so this customer's jobs wait to the test's end.
+        fetch.delay("a", f"{api_url}/a/no-header/banned")
+        assert 30 < wait_until(lambda: seconds_paused("a"), "the first ban") <= 60
+        for page in range(4):
+            fetch.delay("a", f"{api_url}/a/{page}")
+
+        results = [fetch.delay("b", f"{api_url}/b/banned")]
+        wait_until(lambda: seconds_paused("b"), "the second ban")
+        results += [fetch.delay("b", f"{api_url}/b/{page}") for page in range(2)]
+        assert [each.get(TIMEOUT) for each in results] == ["/b/banned", "/b/0", "/b/1"]
+
+    first_ban, second_ban, *later = journal.runs()
+    assert (first_ban.label, second_ban.label) == ("/a/no-header/banned", "/b/banned")
+    assert sorted(run.label for run in later) == ["/b/0", "/b/1", "/b/banned"]
+    assert later[0].start - second_ban.start > 1.99
+
+
+@pytest.mark.leaves_keys
+def test_jobs_that_an_empty_queue_hides_ask_for_as_many_workers_as_can_run_them(
+    open_cookbook, worker, redis_server
+):
+    recipes = open_cookbook(redis_server.url)
+
+    def workers_wanted():
+        return recipes["workers_wanted"](redis_server.client.llen("celery"), slots_per_worker=2)
+
+    def wait_for_states(**counts):
+        def states():
+            return Counter(job.state for job in control.listing(app=app).jobs)
+
+        wait_until(lambda: states() == counts, f"the jobs to be {counts}")
+
+    with recipes["app"] as app:
+        assert workers_wanted() == 0
+        control.pause("exports:pro", app=app)
+        for report in range(50):
+            recipes["export"].delay("pro", report)  # Five of these may run at once.
+
+        with worker(concurrency=2) as scaled_down:
+            wait_for_states(waiting=50)
+            assert (redis_server.client.llen("celery"), workers_wanted()) == (0, 1)
+            scaled_down.signal(signal.SIGTERM)
+            scaled_down.wait()
+        assert redis_server.client.llen("celery") == 50
+
+        control.resume("exports:pro", app=app)
+        with worker(concurrency=2):
+            wait_for_states(running=2, reserved=3, waiting=45)
+            assert (redis_server.client.llen("celery"), workers_wanted()) == (0, 3)
+            with worker(concurrency=4):
+                wait_for_states(running=5, waiting=45)
+                assert workers_wanted() == 3
