@@ -167,6 +167,7 @@ local function last_deadline(state)
   extend_to(state.recent)
   extend_to(state.newest)
   extend_to(state.ordered)
+  extend_to(state.cancelled)
   return ends
 end
 
