@@ -143,5 +143,9 @@ if TYPE_CHECKING:
         def delay(self, *args: P.args, **kwargs: P.kwargs) -> OwnResult: ...
         def AsyncResult(self, task_id: str, **kwargs: Any) -> OwnResult: ...  # noqa: N802
 
+        # A task has these two only in a Django project, where app_class.py adds DjangoTask.
+        def delay_on_commit(self, *args: P.args, **kwargs: P.kwargs) -> None: ...
+        def apply_async_on_commit(self, *args: Any, **kwargs: Any) -> None: ...
+
 else:
     TypedTask, P, R = BaseTask, ..., Any
