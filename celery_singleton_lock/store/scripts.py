@@ -1,15 +1,15 @@
-"""The Lua scripts: how each is put together from its files, and how it is run on a server."""
+"""The Lua scripts: how each is run on a server. ``lua_source.py`` puts them together."""
 
 from __future__ import annotations
 
 import hashlib
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
-from importlib.resources import files
 from typing import Any, NamedTuple, TypeVar
 
 from redis.exceptions import NoScriptError
+
+from .lua_source import text_of as text_of
 
 Reply = TypeVar("Reply")
 
@@ -28,32 +28,9 @@ class Script(NamedTuple):
         return (b"EVALSHA", self.sha) if by_hash else (b"EVAL", self.source)
 
 
-def _read(name: str, package: str) -> str:
-    return (files(package) / "lua" / f"{name}.lua").read_text(encoding="utf-8")
-
-
-def _includes_of(text: str, package: str) -> Iterator[str]:
-    """Yields the text of each file that ``text`` names in an ``--include`` line, each after the
-    files that it includes itself."""
-    for name in " ".join(re.findall(r"^--include (.*)$", text, re.MULTILINE)).split():
-        yield from _includes_of(included := _read(f"_{name}", package), package)
-        yield included
-
-
-def text_of(name: str, package: str = __package__) -> str:
-    """The whole source of a script in a package's ``lua/`` folder: ``_prelude.lua``, then the files
-    that the script includes, then its own file."""
-    text = _read(name, package)
-    if name == "epoch":  # The prelude stops unless the epoch is right, and this script creates it.
-        return text
-    return "\n".join([_read("_prelude", package), *_includes_of(text, package), text])
-
-
 @cache
 def script(name: str, package: str = __package__) -> Script:
-    """Each new connection sends a script's source once, so comment lines are emptied. They are not
-    removed, so that a line number in an error still counts the lines of ``text_of``."""
-    return Script.of(re.sub(r"(?m)^ *--.*$", "", text_of(name, package)))
+    return Script.of(text_of(name, package))
 
 
 class ScriptRunner:

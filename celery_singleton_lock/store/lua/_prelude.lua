@@ -1,5 +1,6 @@
--- scripts.py puts this file at the start of every script but epoch.lua. Then come the files that the script's
--- include line names, and last the script itself. They are one Lua chunk, so they share their locals.
+-- lua_source.py puts this file at the start of every script but epoch.lua. Then come the files that the script's
+-- include line names, and last the script itself. They are one Lua chunk, so they share their locals. A function of
+-- an included file is only defined when a run first uses it, so it costs other runs nothing.
 --   KEYS[1]  the epoch's key. Each script's header lists its other keys, which it takes with next_key()
 --   ARGV[1]  the epoch's id as the client knows it
 --   ARGV[2]  the script's arguments, as one JSON object. What is unset is left out
@@ -20,7 +21,8 @@ local holder, message = args.holder, args.message
 
 -- testing/fake_store.py puts its own clock in place of this call, which it finds by its exact text.
 local clock = redis.call('TIME')
-local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+local now_micros = clock[1] * 1000000 + clock[2]
+local now = math.floor(now_micros / 1000)
 -- The parts of the epoch's id, which epoch.lua defines:
 --   epoch_start  when the epoch began, as text. Stored tables name their epoch by it
 --   epoch_kind   'forgot' if Redis may have lost locks at that time; 'fresh' if it seemed to be a new server
@@ -51,7 +53,7 @@ end
 -- is at least the time in microseconds, so it is above all earlier ones even if Redis has lost the counter.
 local function next_number()
   local last = redis.call('HGET', KEYS[1], 'stamp') or 0
-  local number = digits(math.max(last + 1, clock[1] * 1000000 + clock[2]))
+  local number = digits(math.max(last + 1, now_micros))
   redis.call('HSET', KEYS[1], 'stamp', number)
   return number
 end

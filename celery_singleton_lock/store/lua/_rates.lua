@@ -16,8 +16,6 @@
 -- all of them. The rate state's own fields have the rate that holds back the next holder the longest, and the
 -- line moves by that one alone. The rest are in its list `others`.
 
-local now_micros = clock[1] * 1000000 + clock[2]
-
 -- A `locks` function can name a new rate at each call. So once a lock has this many rates besides the one that
 -- its line moves by, register_rates drops those that are earliest in the list, but none that the asking holder
 -- names.
