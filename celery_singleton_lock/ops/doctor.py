@@ -18,7 +18,7 @@ from ..config.settings import wants_holding_queues
 from ..merging.requirements import shares_results, stores_results
 from ..store import Store, Unavailable, admin, store_of
 from ..worker.brokers import holding_queues
-from . import words
+from . import django_caches, words
 
 if TYPE_CHECKING:
     from celery import Celery
@@ -65,6 +65,7 @@ def _server(store: Store) -> Iterator[Finding]:
     else:
         advice = "Allow INFO, or check that maxmemory-policy is noeviction or volatile-*."
         yield Finding("warning", "info", "the server bars INFO, so little can be checked", advice)
+    yield from _caches(store)
 
     outcomes = Counter(outcome for page in admin.sweep(store, dry_run=True) for _, outcome in page)
     found = f"{outcomes.total():,} in all, {outcomes['deleted']:,} lapsed, "
@@ -82,6 +83,24 @@ def _server(store: Store) -> Iterator[Finding]:
     if grace := snapshot.grace:
         advice = "Wait. If it happens often, find what restarts or flushes the server."
         yield Finding("warning", "grace", words.grace(grace), advice)
+
+
+def _caches(store: Store) -> Iterator[Finding]:
+    """Warns of each Django cache whose ``clear()`` would delete the locks."""
+    for alias, is_shared in django_caches.compare_with_locks(store):
+        cache = f"Django's cache {alias!r}"
+        if isinstance(is_shared, Exception):  # The error's text could have a password in it.
+            found = f"{cache} cannot be reached ({type(is_shared).__name__})"
+            advice = "Check that its LOCATION has another server or database number than the locks."
+            yield Finding("warning", "cache", found, advice)
+        elif is_shared:
+            found = f"{cache} is in the locks' database, so cache.clear() deletes the locks"
+            if store.settings.source == "broker_url":
+                found += " and the queued messages"
+            advice = "Give its LOCATION another database number. A KEY_PREFIX does not help."
+            yield Finding("warning", "cache", found, advice)
+        else:
+            yield Finding("ok", "cache", f"{cache} is not in the locks' database")
 
 
 def _info(store: Store, info: Mapping[str, str]) -> Iterator[Finding]:
