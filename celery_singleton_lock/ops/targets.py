@@ -44,9 +44,9 @@ def resolve(
 ) -> Resolved:
     """Reads a target. ``args`` and ``kwargs`` are only checked: they go with a task alone."""
     if not isinstance(args, (list, tuple, type(None))):
-        raise ConfigurationError(f"args must be a list or a tuple, not a {type(args).__name__}")
+        raise ConfigurationError(f"args must be a list or a tuple, not {type(args).__name__}")
     if not isinstance(kwargs, (Mapping, type(None))):
-        raise ConfigurationError(f"kwargs must be a dict, not a {type(kwargs).__name__}")
+        raise ConfigurationError(f"kwargs must be a dict, not {type(kwargs).__name__}")
     has_arguments = args is not None or kwargs is not None
     if isinstance(target, Task):
         if not hasattr(target, "singleton_options"):
@@ -65,7 +65,7 @@ def resolve(
         return Resolved(app or target.app, task_id=target.id)
     raise ConfigurationError(
         "the target must be a task, a Lock, an AsyncResult, or a name or id as a string, "
-        f"not a {type(target).__name__}"
+        f"not {type(target).__name__}"
     )
 
 
