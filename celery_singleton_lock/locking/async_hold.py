@@ -10,13 +10,14 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 
 from ..runtime import threads
 from . import executor
 from .lease import Grant
 from .lock_request import LockRequest
-from .waiting_coroutines import WaitingCoroutine
+from .shared_renewer import WaitingRequest
 
 #: The most seconds for which a cancelled coroutine waits for its locks to be freed. The limit keeps
 #: a silent Redis from delaying the cancellation.
@@ -25,20 +26,26 @@ _WAIT_IF_CANCELLED = 0.25
 
 async def wait_for(request: LockRequest) -> Grant:
     """Asks for the locks until they are granted. On any error, it withdraws the request."""
-    coroutine, asked = WaitingCoroutine(request), None
+    loop, woken = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake() -> None:
+        with suppress(RuntimeError):  # The event loop is closed.
+            loop.call_soon_threadsafe(woken.set)
+
+    waiter, asked = WaitingRequest(request, wake, loop), None
     try:
         while True:
-            coroutine.woken.clear()
-            asked = executor.submit(partial(_ask, coroutine))
+            woken.clear()
+            asked = executor.submit(waiter.ask)
             if grant := await asyncio.wrap_future(asked):
                 return grant
-            timer = coroutine.loop.call_later(request.pause(), coroutine.woken.set)
+            timer = loop.call_later(request.pause(), woken.set)
             try:
-                await coroutine.woken.wait()
+                await woken.wait()
             finally:
                 timer.cancel()
     except BaseException as error:
-        await clean_up(partial(_withdraw, coroutine, asked), error)
+        await clean_up(partial(_withdraw, waiter, asked), error)
         raise
 
 
@@ -54,20 +61,12 @@ async def clean_up(step: Callable[[], object], error: BaseException | None) -> N
         await asyncio.wait([asyncio.wrap_future(done)], timeout=timeout)
 
 
-def _ask(coroutine: WaitingCoroutine) -> Grant | None:
-    if grant := coroutine.request.ask(coroutine.join):
-        coroutine.leave()
-    else:
-        coroutine.note_verdict()
-    return grant
-
-
-def _withdraw(coroutine: WaitingCoroutine, asked: Future[Grant | None] | None) -> None:
-    """Frees whatever the coroutine has in Redis. If its last ``_ask`` is still running in another
+def _withdraw(waiter: WaitingRequest, asked: Future[Grant | None] | None) -> None:
+    """Frees whatever the coroutine has in Redis. If its last ``ask`` is still running in another
     thread, this waits for it first, because that may yet be granted the locks."""
     grant = asked.result() if asked and not (asked.cancel() or asked.exception()) else None
-    coroutine.leave()
+    waiter.leave()
     if grant:
         grant.release()
     else:
-        coroutine.request.withdraw()
+        waiter.request.withdraw()

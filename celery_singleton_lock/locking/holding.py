@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -18,19 +17,16 @@ from ..errors import ConfigurationError, LockUnavailable
 from ..patches import internals
 from ..patches.receivers import connect_first
 from ..runtime import threads
-from ..store import Holder, Store, locking_store, random_name, waiter_name
+from ..store import Holder, Store, locking_store, random_name
 from . import async_hold, interrupt, lease
 from .lease import Grant, Lease, Owner
-from .lock_request import RENEW_EVERY, LockRequest, may_wait
-from .ticket_renewer import TicketRenewer
+from .lock_request import LockRequest, may_wait
+from .shared_renewer import WaitingRequest
 
 if TYPE_CHECKING:
     from celery import Celery, Task
 
     from ..config.options import Options
-
-#: Seconds until a blocked thread asks again, if Redis did not answer its first request.
-_TRY_AGAIN = 0.2
 
 
 class hold:  # noqa: N801 - it reads as a function, like contextlib.suppress
@@ -239,41 +235,14 @@ def _release_leftover_leases(task: Any, **_: Any) -> None:
 
 
 def _wait_for(request: LockRequest) -> Grant:
-    """Blocks until the locks are granted. On any error, it withdraws the request.
-
-    The thread has nothing else to do, so it runs a ``TicketRenewer`` of its own. It then reads its
-    wake-up itself, and shares no state that an exception from a signal handler, such as a soft time
-    limit, could leave half changed.
-    """
-    renewer: TicketRenewer[LockRequest] | None = None
-
-    def join_renewer() -> str:
-        nonlocal renewer
-        renewer = TicketRenewer(
-            request.store, waiter_name(), request.holder.ttl, renew_every=RENEW_EVERY
-        )
-        renewer.add(request)
-        return renewer.name
-
+    """Blocks until the locks are granted. On any error, it withdraws the request."""
+    sleeper = threads.Sleeper()
+    waiter = WaitingRequest(request, sleeper.wake)
     try:
-        while not (grant := request.ask(join_renewer)):
-            if renewer:
-                _sleep_in_line(renewer, request)
-            else:  # Redis has not answered yet.
-                time.sleep(min(request.pause(), _TRY_AGAIN))
+        while not (grant := waiter.ask()):
+            sleeper.sleep(request.pause())
         return grant
     except BaseException:
+        waiter.leave()
         request.withdraw()
         raise
-    finally:
-        if renewer:
-            renewer.wakeups.close()
-
-
-def _sleep_in_line(renewer: TicketRenewer[LockRequest], request: LockRequest) -> None:
-    """Returns when the request should ask again."""
-    renewer.move(request, request.blocking_record())
-    while pause := request.pause():
-        woken, has_renewed = renewer.wait(pause)
-        if woken or (has_renewed and request.must_poll()):
-            return

@@ -5,19 +5,21 @@ counts the tickets only while that name is renewed, so they all lapse together i
 dies. When Redis reserves a permit for a ticket, it publishes a wake-up on the renewer's channel.
 A wake-up can be lost, so each renewal also reports the reserved permits.
 
-Everything that waits in line uses this class. Celery's loop and a blocked thread read their
-wake-ups themselves, so that a hand-off does not wait for a switch between threads:
+Everything that waits in line uses this class, in one of two ways:
 
-    who waits             reads the wake-ups            renews the tickets
-    a worker's messages   Celery's loop                 ``renew_in_background``
-    a blocked thread      that thread, in ``wait``      the same
-    all coroutines        one thread, in ``wait``       the same
+    who waits                           reads the wake-ups     renews the tickets
+    a worker's messages                 Celery's loop          ``renew_in_background``
+    every ``hold()`` and direct call    the one thread of ``shared_renewer.py`` does both
+
+A worker's messages have a renewer of their own. Celery's loop starts their jobs, so it reads their
+wake-ups itself, and a hand-off waits for no switch between threads. And they all give up their
+tickets at once when the connection to the broker closes, which must not affect a ``hold()``.
 """
 
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -101,8 +103,8 @@ class TicketRenewer(Generic[T]):
         """To change a ticket's ``awaited`` or ``keeps``, remove it first and add it again."""
         self.tickets[ticket.token] = ticket
         self._kept.update(ticket.keeps)
-        if ticket.awaited:
-            self._awaited[ticket.awaited] += 1
+        if awaited := ticket.awaited:
+            self._awaited[awaited] += 1
 
     def remove(self, ticket: T) -> None:
         if self.tickets.pop(ticket.token, None):
@@ -111,14 +113,12 @@ class TicketRenewer(Generic[T]):
             if ticket.awaited:
                 _count_down(self._awaited, ticket.awaited)
 
-    def move(self, ticket: T, awaited: str | None) -> None:
-        """Changes a ticket's ``awaited``. The ticket stays in ``tickets`` all the while, so that
-        another thread which has just read its wake-up still finds it."""
-        before, ticket.awaited = ticket.awaited, awaited
-        if awaited:
-            self._awaited[awaited] += 1
-        if before:
-            _count_down(self._awaited, before)
+    def replace_tickets(self, tickets: Iterable[T]) -> None:
+        """For an owner whose tickets change in other threads. It calls this before each ``renew``,
+        in the same thread, and needs no ``add`` or ``remove``."""
+        self.tickets, self._awaited, self._kept = {}, Counter(), Counter()
+        for ticket in tickets:
+            self.add(ticket)
 
     def records(self, with_kept: bool = True) -> dict[str, bool]:
         """The records in whose lines a ticket stands (True), and with ``with_kept`` also those
@@ -130,39 +130,22 @@ class TicketRenewer(Generic[T]):
         """Renews from a real thread with a connection of its own, until ``stop``. The tickets then
         stay alive even while Celery's loop, or a greenlet that never yields, is busy."""
         self._store = self._store.for_background()
-        threads.repeat(
-            self._renew, lambda: self._is_stopped, name="tickets", then=self._store.close
-        )
+        threads.repeat(self.renew, lambda: self._is_stopped, name="tickets", then=self._store.close)
 
     def stop(self) -> None:
         """Ends the background renewals. The thread that reads ``wakeups`` closes that."""
         self._is_stopped = True
 
-    def wait(self, timeout: float) -> tuple[list[T], bool]:
-        """Waits up to ``timeout`` seconds for wake-ups, and renews the tickets if that is due.
-
-        Returns the tickets that should ask again, and whether a renewal has just succeeded.
-        """
-        renew_at = self._tried_at + self._pause()
-        woken = self.wakeups.wait(max(0, min(timeout, renew_at - monotonic())))
-        tokens, has_renewed = [token for token, _ in woken], False
-        if monotonic() >= renew_at:
-            self._renew()
-            has_renewed = not self.redis_down
-        while self.news:
-            news = self.news.popleft()
-            tokens += (
-                token
-                for token, ticket in self.tickets.copy().items()
-                if news.records is None or token in news.tokens or ticket.awaited in news.records
-            )
-        return [ticket for token in tokens if (ticket := self.tickets.get(token))], has_renewed
+    def is_due(self) -> bool:
+        """Whether it is time for ``renew``. ``renew_in_background`` keeps its own time."""
+        return monotonic() >= self._tried_at + self._pause()
 
     def _pause(self) -> float:
         return min(self._renew_every, self.ticket_ttl / 3)
 
-    def _renew(self) -> float:
-        """Returns the seconds until the next renewal."""
+    def renew(self) -> float:
+        """Renews the tickets, and adds to ``news`` if any should ask again. A failure of Redis only
+        sets ``redis_down``. Returns the seconds until the next renewal."""
         try:
             if self.tickets or self.redis_down:
                 self._send_renewal()

@@ -29,7 +29,7 @@ T = TypeVar("T")
 #: Seconds between a pausing thread's checks of whether it should end. The thread sleeps rather than
 #: wait on a lock, because a lock's timeout follows the wall clock on some platforms.
 _CHECK_EVERY = 0.1
-#: Seconds for which ``wind_down`` waits for threads to end. One may be stuck on a silent server.
+#: Seconds for which ``wait_for_end`` waits for threads to end. One may be stuck on a silent server.
 _END_WITHIN = 1.0
 
 
@@ -46,6 +46,29 @@ def per_process(make: Callable[[], T]) -> Callable[[], T]:
         return made[pid] if pid in made else made.setdefault(pid, make())
 
     return of_this_process
+
+
+class Sleeper:
+    """One thread or greenlet sleeps on it, and any other can wake that one early.
+
+    A ``threading.Event`` would not do. It takes a mutex in Python code, so an exception from a
+    signal handler, such as a soft time limit, could leave that locked and block the waking thread.
+    """
+
+    def __init__(self) -> None:
+        # If gevent has patched sockets but not threads, a usual lock would stop every greenlet.
+        module = importlib.import_module("gevent.thread") if green() == "gevent" else None
+        #: It is unlocked while a ``wake`` has not yet ended a ``sleep``.
+        self._lock = module.allocate_lock() if module else threading.Lock()
+        self._lock.acquire()
+
+    def sleep(self, seconds: float) -> None:
+        """Returns at once if ``wake`` has been called since the last sleep."""
+        self._lock.acquire(timeout=min(seconds, threading.TIMEOUT_MAX))
+
+    def wake(self) -> None:
+        with suppress(RuntimeError):  # It has been woken already.
+            self._lock.release()
 
 
 class CallQueue:
@@ -167,6 +190,16 @@ def start(
     return thread
 
 
+def start_green(function: Callable[[], object], name: str) -> None:
+    """Like ``start``, but under gevent it uses a greenlet even if threads are not patched. This is
+    for a function that is mostly asleep in gevent's hub: in a real thread, that crashes the
+    interpreter as it exits."""
+    if green() == "gevent":
+        importlib.import_module("gevent").spawn(log_errors, function)
+    else:
+        start(function, name)
+
+
 def repeat(
     step: Callable[[], float],
     until: Callable[[], bool] = lambda: False,
@@ -204,7 +237,7 @@ def repeat(
         return
     if not background.has_foreground_greenlet:
         background.has_foreground_greenlet = True
-        start(background.run_foreground_calls, "foreground")
+        start_green(background.run_foreground_calls, "foreground")
     _original("_thread", "start_new_thread")(loop, ())
 
 
@@ -256,13 +289,19 @@ def at_wind_down(hook: Callable[[], None]) -> None:
 def wind_down() -> None:
     """A worker calls this at its end, after it has told its own threads to end. This tells the
     process's shared threads to end once they are idle, and waits briefly for all that can end."""
-    background, deadline = _background(), monotonic() + _END_WITHIN
+    background = _background()
     for hook in _wind_down_hooks:
         log_errors(hook)
     with suppress(IndexError):  # Another worker in this process, also ending, took the last one.
         for _ in range(len(background.on_demand)):
             background.on_demand.popleft().end_when_idle()
-    while monotonic() < deadline and any(until() for until in background.untils.copy().values()):
+    wait_for_end(lambda: any(until() for until in background.untils.copy().values()))
+
+
+def wait_for_end(is_ending: Callable[[], bool]) -> None:
+    """Waits while a thread that has been told to end is still alive, but only briefly."""
+    deadline = monotonic() + _END_WITHIN
+    while monotonic() < deadline and is_ending():
         time.sleep(0.01)
 
 

@@ -371,7 +371,7 @@ def test_a_thousand_requests_take_turns_and_a_third_are_cancelled(app, redis_ser
             threads, requests = set(threading.enumerate()), []
             for number in range(1000):
                 requests.append(asyncio.create_task(get(listening.getsockname()[1], number)))
-                while number not in handlers or len(asks) < 2 * number + 3:
+                while client.zcard("{singleton}:1:line:lock:a") <= number:
                     await asyncio.sleep(0.001)
             await until(lambda: tickets(client) == 1000)
             before = len(asks)
