@@ -21,6 +21,8 @@ _BATCHES = (
     "celery-batches runs many messages in one call, so no job can have its own lock. "
     "Use Batches without SingletonTask, and hold() in the body"
 )
+#: A value of one of these types is no unfinished work. Most bodies return one.
+_PLAIN_DATA = frozenset((type(None), bool, int, float, str, list, tuple, dict))
 
 
 def reject_deferred_body(task: Any, outermost: Callable[..., Any]) -> None:
@@ -51,6 +53,8 @@ class Body:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         value = self._call(*args, **kwargs)
+        if type(value) in _PLAIN_DATA:
+            return value
         if (problem := self._problem_with(value)) and self._task.singleton_options.guarded:
             if asyncio.isfuture(value):
                 value.cancel()

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from operator import attrgetter
 from time import monotonic
 from typing import Protocol
 from weakref import WeakKeyDictionary
@@ -33,6 +34,8 @@ _FROZEN_AFTER = 4 * _IDLE_TICK
 #: A frozen child's leases may have been renewed by its parent. So after a freeze, the watch gives
 #: the heartbeat this many seconds to ask Redis, before it declares an overdue lease lost.
 _WAIT_AFTER_FREEZE = 0.5
+
+_table_entry = attrgetter("holder", "note")
 
 
 class Renewable(Protocol):
@@ -100,7 +103,7 @@ class _Heartbeat:
         self.retries = ReleaseRetries()
         #: In a prefork child: the table in which its parent reads its leases, and what that lists.
         self.table: LeaseWriter | None = None
-        self._in_table: list[Renewable] = []
+        self._in_table: dict[str, Renewable] = {}
         self._check_epoch_at = self._unfrozen_at = self._watched_at = 0.0
         self._renew_thread = threads.OnDemandThread(
             self._start_renewing, lambda: bool(self.leases or self.retries.pending)
@@ -125,8 +128,8 @@ class _Heartbeat:
     def update_table(self) -> None:
         """In a prefork child, writes its leases to the table. It compares again after each write,
         since another thread may have changed the leases, or written an older list, meanwhile."""
-        while self.table and (leases := self.held()) != self._in_table:
-            self.table.write([(lease.holder, lease.note) for lease in leases])
+        while self.table and (leases := self.leases.copy()) != self._in_table:
+            self.table.write(list(map(_table_entry, leases.values())))
             self._in_table = leases
 
     def _renew_due(self, own: OwnStores) -> float:

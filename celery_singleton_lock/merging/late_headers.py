@@ -8,7 +8,7 @@ is a duplicate, but the call can still be merged.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -32,14 +32,16 @@ Inspector = Callable[[dict[str, Any], Any], None]
 _inspectors: dict[str, Inspector] = {}
 
 
-def _is_from(packages: Collection[str], function: Any) -> bool:
-    """Whether the function, and each function that it wraps, is from one of these packages."""
-    while function is not None:
-        code = receivers.wrapper_behind_proxy(function)
-        module = getattr(code, "__globals__", {}).get("__name__") or type(code).__module__
-        if module.partition(".")[0] not in packages:
-            return False
-        function = getattr(function, "__wrapped__", None)
+def _are_from(packages: Collection[str], functions: Iterable[Any]) -> bool:
+    """Whether these functions, and all that they wrap, are from these packages."""
+    for outermost in functions:
+        function = outermost
+        while function is not None:
+            code = receivers.wrapper_behind_proxy(function)
+            module = getattr(code, "__globals__", {}).get("__name__") or type(code).__module__
+            if module.partition(".")[0] not in packages:
+                return False
+            function = getattr(function, "__wrapped__", None)
     return True
 
 
@@ -48,11 +50,10 @@ def may_be_added(apply_async: Callable[..., Any], app: Any) -> bool:
 
     ``apply_async`` is that of the task's next class after ``SingletonTask``.
     """
-    for receiver in receivers.receivers_of(signals.before_task_publish):
-        if not _is_from(_HARMLESS_PACKAGES, receiver):
-            return True
-    steps = apply_async, app.send_task, app.amqp.create_task_message, app.amqp.send_task_message
-    return not all(_is_from(_HARMLESS_PACKAGES, step) for step in steps)
+    amqp = app.amqp
+    steps = apply_async, app.send_task, amqp.create_task_message, amqp.send_task_message
+    hooks = receivers.receivers_of(signals.before_task_publish)
+    return not _are_from(_HARMLESS_PACKAGES, (*hooks, *steps))
 
 
 def only_celery_publishes(apply_async: Callable[..., Any], app: Any) -> bool:
@@ -61,7 +62,7 @@ def only_celery_publishes(apply_async: Callable[..., Any], app: Any) -> bool:
     A duplicate call can then be stopped by an exception from the router. Any other code on the way,
     even a tracer, would see that exception and might report it.
     """
-    return all(_is_from(("celery",), step) for step in (apply_async, app.send_task))
+    return _are_from(("celery",), (apply_async, app.send_task))
 
 
 def _run_inspector(headers: dict[str, Any] | None = None, body: Any = None, **_: Any) -> None:

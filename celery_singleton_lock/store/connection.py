@@ -84,7 +84,7 @@ class Connection:
         """Runs a script and returns its reply. Without ``wait`` it may return ``b""`` as soon as
         the script is sent, and the caller never learns whether the script ran."""
         fields: list[int | bytes] = []
-        for key in map(self._server.key, keys):
+        for key in self._server.keys(keys):
             fields += (len(key), key)
         fields += (len(arguments), arguments)
         for _ in range(_MOST_EPOCHS):
@@ -108,7 +108,8 @@ class Connection:
         if by_hash and not wait:
             self._unread += 1
             return b""
-        self._skip_unread()
+        if self._unread:
+            self._skip_unread()
         reply: bytes | None = self._read()
         return reply
 

@@ -7,12 +7,14 @@ import os
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ..config.locks import PermitSpec, Rate
 from ..config.settings import Settings
 from . import keys
-from .encoding import encode, ms
+from .encoding import members, ms, quote
 
 #: A holder counts as having missed a heartbeat once this many heartbeat intervals have passed since
 #: its last. From then on no call joins its run, and an operator can free its locks without force.
@@ -23,6 +25,8 @@ _TIME_TO_STOP = 1.0
 #: For each named lock that it takes, a step of a spanned workflow first takes an extra lock, at
 #: which the steps wait for each other. That is stored like a job, with this for the task's name.
 WORKFLOW_STEPS = "workflow steps"
+
+_limit_of, _rate_of = attrgetter("limit"), attrgetter("rate")
 
 
 def random_name() -> str:
@@ -64,7 +68,7 @@ class Holder:
     _encoded: str = field(init=False, default="", repr=False)
 
     def __post_init__(self) -> None:
-        self.records = [keys.record_of(spec) for spec in self.permit_specs]
+        self.records = list(map(keys.record_of, self.permit_specs))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles it as small as it can, without the two fields that are made from the rest."""
@@ -76,42 +80,35 @@ class Holder:
     def keys(self, first: int = 0) -> list[str]:
         """The keys of each lock's record and line, from the position ``first`` on. If it has a
         task, the record and the line of that task's pause follow."""
-        task = [keys.whole_task(self.task)] if self.task else []
-        return keys.with_lines(self.records[first:] + task)
+        names = keys.with_lines(self.records[first:]) if first < len(self.records) else []
+        return [*names, *_pause_keys(self.task)] if self.task else names
 
     def encoded(self, settings: Settings) -> str:
         """The scripts' ``holder``, as JSON. It is built once. The waiter and the ticket number can
         change, so they are sent in the lock request instead."""
-        self._encoded = self._encoded or encode(self._fields(settings))
-        return self._encoded
-
-    def _fields(self, settings: Settings) -> dict[str, Any]:
-        fields = {
-            "token": self.token,
-            "limits": [spec.limit for spec in self.permit_specs],
-            "ttl": ms(self.ttl),
-            # How long after one heartbeat it will have missed the next.
-            "overdue_after": ms(_OVERDUE_AFTER_INTERVALS * settings.heartbeat_interval(self.ttl)),
-            # How long it waits after Redis has lost its keys, so that others can restore locks.
-            "grace_period": ms(max(self.ttl, self.restores_within(settings))),
-            "worker": self.worker or socket.gethostname(),
-            "pid": os.getpid(),
-        }
-        if any(spec.rate for spec in self.permit_specs):  # For each lock, its rates or else False.
-            fields["rates"] = [
-                list(map(_encoded_rate, spec.rates)) or False for spec in self.permit_specs
-            ]
-        if self.max_hold:
-            fields["max_hold"] = ms(self.max_hold + min(_TIME_TO_STOP, self.ttl / 2))
-        if self.spanning_tokens:
-            fields["spanning_tokens"] = self.spanning_tokens
-            # For each lock, whether it is one of the extra locks that only the steps take.
-            fields["steps_only"] = [spec.task == WORKFLOW_STEPS for spec in self.permit_specs]
-        if self.task:
-            fields["task"] = self.task
+        if self._encoded:
+            return self._encoded
+        text = _common_members(
+            limits=tuple(map(_limit_of, self.permit_specs)),
+            ttl=self.ttl,
+            heartbeat_interval=settings.heartbeat_interval(self.ttl),
+            restores_within=self.restores_within(settings),
+            max_hold=self.max_hold,
+            task=self.task,
+            worker=self.worker or socket.gethostname(),
+            pid=os.getpid(),
+        )
         if self.task_id:
-            fields["id"] = self.task_id
-        return fields
+            text += f',"id":{quote(self.task_id)}'
+        if any(map(_rate_of, self.permit_specs)):  # For each lock, its rates or else False.
+            rates = [list(map(_encoded_rate, spec.rates)) or False for spec in self.permit_specs]
+            text += "," + members({"rates": rates})
+        if tokens := self.spanning_tokens:
+            # For each lock, whether it is one of the extra locks that only the steps take.
+            steps_only = [spec.task == WORKFLOW_STEPS for spec in self.permit_specs]
+            text += "," + members({"spanning_tokens": tokens, "steps_only": steps_only})
+        self._encoded = f'{{"token":{quote(self.token)},{text}}}'
+        return self._encoded
 
     def restores_within(self, settings: Settings) -> float:
         """For how many seconds it may restore its locks, after Redis has lost them.
@@ -121,6 +118,41 @@ class Holder:
         have in common is that they wait for at least the app's lease.
         """
         return settings.ttl if self.permit_specs[-1].lock else self.ttl
+
+
+@lru_cache(maxsize=1024)
+def _pause_keys(task: str) -> Sequence[str]:
+    return keys.with_lines([keys.whole_task(task)])
+
+
+@lru_cache(maxsize=1024)
+def _common_members(
+    *,
+    limits: tuple[int, ...],
+    ttl: float,
+    heartbeat_interval: float,
+    restores_within: float,
+    max_hold: float | None,
+    task: str | None,
+    worker: str,
+    pid: int,
+) -> str:
+    """The part of the scripts' ``holder`` that is the same for a task's jobs in one process."""
+    fields = {
+        "limits": limits,
+        "ttl": ms(ttl),
+        # How long after one heartbeat it will have missed the next.
+        "overdue_after": ms(_OVERDUE_AFTER_INTERVALS * heartbeat_interval),
+        # How long it waits after Redis has lost its keys, so that others can restore locks.
+        "grace_period": ms(max(ttl, restores_within)),
+        "worker": worker,
+        "pid": pid,
+    }
+    if max_hold:
+        fields["max_hold"] = ms(max_hold + min(_TIME_TO_STOP, ttl / 2))
+    if task:
+        fields["task"] = task
+    return members(fields)
 
 
 def _encoded_rate(rate: Rate) -> dict[str, str]:

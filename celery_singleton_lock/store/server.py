@@ -72,7 +72,11 @@ class Server:
         self._located_at, self._sentinel_backoff = monotonic(), 0.0
 
     def key(self, name: str) -> bytes:
-        return (self._prefix + name).encode("utf-8", "surrogatepass")
+        return self.keys([name])[0]
+
+    def keys(self, names: Sequence[str]) -> list[bytes]:
+        """The keys of these names as Redis has them, with the prefix."""
+        return [(self._prefix + name).encode("utf-8", "surrogatepass") for name in names]
 
     def read_epoch(self, connection: Any) -> None:
         """Learns the epoch through this connection, starting a new one if Redis has forgotten."""

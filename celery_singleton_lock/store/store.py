@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import redis
@@ -17,7 +18,7 @@ from ..config.settings import Settings
 from ..runtime import report
 from . import encoding, keys
 from .connection import Connection, ScriptError
-from .encoding import ms, present
+from .encoding import ms, present, quote
 from .holder import Holder, Restorable
 from .message import Message, Outcome
 from .pool import Pool
@@ -125,9 +126,10 @@ class Store:
         With ``ticket_ttl``, a holder that has to wait gets a ticket that lasts for that many
         seconds, whose number is stored in ``holder.ticket``. _locks.lua explains ``nested``.
         """
-        fields = {"request": _lock_request(holder, ticket_ttl=ms(ticket_ttl), nested=nested)}
+        request = _lock_request(holder.waiter, holder.ticket, ticket_ttl, nested=nested)
         names, encoded = holder.keys(), holder.encoded(self.settings)
-        verdict: Granted | Wait = verdict_of(self.run("acquire", names, fields, holder=encoded))
+        reply = self.run("acquire", names, {}, holder=encoded, request=request)
+        verdict: Granted | Wait = verdict_of(reply)
         holder.ticket = verdict.ticket
         return verdict
 
@@ -174,7 +176,7 @@ class Store:
                 else replace(holder, permit_specs=permit_specs)
             )
             names, encoded = part.keys(), part.encoded(self.settings)
-            self.run("release", names, {"request": _lock_request(part)}, holder=encoded)
+            self.run("release", names, {}, holder=encoded, request=_lock_request(part.waiter))
 
         if _skipping_bad_keys(holder.permit_specs, release_some):
             raise BadKey("a lock's key cannot be read")
@@ -269,7 +271,7 @@ class Store:
         # Usually the caller need not wait for the reply: without a confirmation, the next duplicate
         # just sends a follower. Under "latest" it waits, because this is what replaces older calls.
         wait, encoded = message.policy.replaces, message.encoded(self.settings)
-        self.run("confirm", message.job_keys(), {"due": due}, wait=wait, message=encoded)
+        self.run("confirm", message.job_keys(), {}, wait=wait, due=str(due), message=encoded)
 
     def draw_ticket(self, message: Message) -> str:
         """Under "wait", puts a placeholder for the message in its job's line, before the message
@@ -307,14 +309,14 @@ class Store:
         could not read. A run or a rank that it is given is stored in ``message``, and a ticket
         number in ``holder``.
         """
-        request = _lock_request(holder, ticket_ttl=ms(ticket_ttl), reserve=reserve)
-        fields: dict[str, Any] = {"request": request}
+        request = _lock_request(holder.waiter, holder.ticket, ticket_ttl, reserve=reserve)
+        fields: dict[str, Any] = {}
         if cannot_follow:
             fields["cannot_follow"] = True
         if message.policy.keeps_order:
             fields["app_lease"] = ms(self.settings.ttl)
         while True:
-            reply = self._run_for_message("deliver", holder, message, fields)
+            reply = self._run_for_message("deliver", holder, message, fields, request=request)
             if assigned := reply.pop("assigned", None):
                 message.assign_run(assigned["run_name"], assigned.get("rank"))
             holder.ticket = reply.get("ticket", holder.ticket)
@@ -365,10 +367,16 @@ class Store:
         that they can read it from the result backend. If no backend stores a failure, ``error`` is
         its exception as JSON, which is kept for them in the run's marker.
         """
-        fields = present(outcome=outcome, followable=followable, readable=readable, error=error)
-        fields["request"] = _lock_request(holder) if holder else {}
+        encoded = {"outcome": quote(outcome)}
+        if followable:
+            encoded["followable"] = "true"
+        if readable:
+            encoded["readable"] = "true"
+        if holder:
+            encoded["request"] = _lock_request(holder.waiter)
         try:
-            self._run_for_message("finish", holder, message, fields)
+            fields = {"error": error} if error else {}
+            self._run_for_message("finish", holder, message, fields, **encoded)
         except BadKey:  # The run cannot be ended, but the locks whose keys are sound can be freed.
             if holder:
                 self.release(holder)
@@ -405,24 +413,35 @@ class Store:
             self.run("delete_markers", [keys.message_marker(call) for call in batch], {})
 
     def _run_for_message(
-        self, script: str, holder: Holder | None, message: Message, fields: dict[str, Any]
+        self,
+        script: str,
+        holder: Holder | None,
+        message: Message,
+        fields: dict[str, Any],
+        **encoded: str,
     ) -> Any:
         """Runs deliver.lua or finish.lua, which take the same keys."""
-        markers = (
+        names = [
             keys.message_marker(message.call),
             keys.run_marker(message.run_name or message.call),
-        )
-        names = [*markers, *message.job_keys()]
-        encoded = {"message": message.encoded(self.settings)}
+            *message.job_keys(),
+        ]
+        encoded["message"] = message.encoded(self.settings)
         if holder:
             names += holder.keys(1)  # Its first lock is the job, whose keys are listed already.
             encoded["holder"] = holder.encoded(self.settings)
         return self.run(script, names, fields, wait=True, **encoded)
 
 
-def _lock_request(holder: Holder, **options: Any) -> dict[str, Any]:
-    """The scripts' ``request``, which says how the holder asks this time: see _locks.lua."""
-    return present(waiter=holder.waiter, ticket=holder.ticket, **options)
+@lru_cache(maxsize=64)
+def _lock_request(
+    waiter: str | None, ticket: str | None = None, ticket_ttl: float = 0, **flags: bool
+) -> str:
+    """The scripts' ``request``, as JSON. It says how a holder asks this time: see _locks.lua. It is
+    cached, because it is the same for all jobs that do not wait."""
+    return encoding.encode(
+        present(waiter=waiter, ticket=ticket, ticket_ttl=ms(ticket_ttl), **flags)
+    )
 
 
 def _verdict_on(message: Message, reply: dict[str, Any]) -> Any:
