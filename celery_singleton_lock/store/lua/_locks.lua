@@ -27,6 +27,7 @@
 --   nested             it asks from a running task, while it holds another lock, or while it blocks an event loop
 --   waits_for_outcome  it is a copy or a follower of the job's active run, and waits to learn how that ends
 --   ticket_left        it was given back while it kept permits: the line that it stood in, and its score there
+--   is_retry           its message is a retry
 
 -- An empty server looks like a first install, but may have just lost its keys. So a 'fresh' epoch grants
 -- nothing for this many milliseconds. Within that time a running holder notices the new epoch, and epoch.lua
@@ -206,7 +207,9 @@ end
 local function first_unavailable_lock(locks, request)
   for i, lock in ipairs(locks) do
     update_rates_and_line(lock, rates_at(i))
-    local is_held_by_spanning_job = holder.spanning_tokens and reserve_beside_spanning_jobs(locks, i, request)
+    -- A step's retry waits out a pause like any retry, as the step may have paused the lock itself to back off.
+    local is_held_by_spanning_job = holder.spanning_tokens and not (request.is_retry and is_paused(lock))
+      and reserve_beside_spanning_jobs(locks, i, request)
     if is_paused(lock) and not (is_already_granted(lock) or is_held_by_spanning_job) then return i end
     local risks_deadlock = (request.nested or may_wait_for_spanning_job(i)) and request.ticket_ttl
     if risks_deadlock and not permit_of(lock, holder.token) then take_stalled_reservations(locks, i, request) end
