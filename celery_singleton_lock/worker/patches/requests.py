@@ -4,7 +4,7 @@ Celery or the pool has read it."""
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import kombu
@@ -12,10 +12,12 @@ from celery.app.task import Context
 from kombu.utils.imports import symbol_by_name
 
 from ...patches.checks import (
+    Changed,
     expect_attributes,
     expect_module_to_use,
     expect_parameters,
     expect_settable,
+    replace,
 )
 from . import patch
 
@@ -74,19 +76,38 @@ def wrap_on_success(cls: Any, wrap: Callable[[Callable[..., Any]], Callable[...,
         cls.on_success = wrap(on_success)
 
 
+@patch("Backend.mark_as_retry")
+def check_retry_state(app: Any) -> None:
+    """``Request.cancel`` stores ``RETRY`` even over the outcome of a job that has just ended. From
+    Celery 5.6 on a parameter prevents that, but also skips ``on_retry`` and ``task_retry``. So
+    ``without_retry_state`` replaces the backend's method for the length of that call.
+
+    If Celery changes it: a job that ends during a cold shutdown can be left in ``RETRY``, as in
+    plain Celery. The worker takes the plain path.
+    """
+    expect_module_to_use("celery.worker.request", "mark_as_retry")
+    with _replacing_mark_as_retry(app.backend, None):
+        pass
+
+
 @contextmanager
 def without_retry_state(request: Any) -> Iterator[None]:
-    """The backend's ``mark_as_retry`` stores nothing for this request during the block.
+    """The backend's ``mark_as_retry`` stores nothing for this request during the block. If that
+    method cannot be replaced, which ``check_retry_state`` has reported, the block runs anyway."""
+    with ExitStack() as stack:
+        with suppress(Changed, AttributeError):
+            stack.enter_context(_replacing_mark_as_retry(request.task.backend, request.id))
+        yield
 
-    ``Request.cancel`` calls it, and before Celery 5.6 has no parameter to prevent that.
-    """
-    backend = request.task.backend
-    mark_as_retry = backend.mark_as_retry
 
+@contextmanager
+def _replacing_mark_as_retry(backend: Any, skipped_id: str | None) -> Iterator[None]:
     def mark_others(task_id: str, *args: Any, **kwargs: Any) -> Any:
-        return None if task_id == request.id else mark_as_retry(task_id, *args, **kwargs)
+        return None if task_id == skipped_id else mark_as_retry(task_id, *args, **kwargs)
 
-    backend.mark_as_retry = mark_others
+    expect_attributes(backend, "mark_as_retry")
+    mark_as_retry = backend.mark_as_retry
+    replace(backend, "mark_as_retry", lambda _: mark_others)
     try:
         yield
     finally:
