@@ -38,9 +38,11 @@ class Publisher:
     def __init__(self, app: Any) -> None:
         self._app = app
         #: Whether to connect to ``broker_read_url``, which may be another server than the one
-        #: that tasks are sent to. ``RabbitBroker`` sets it if it has holding queues, since it
-        #: declares those on that server.
+        #: that tasks are sent to. ``RabbitBroker`` sets it once it has a holding queue, since it
+        #: declares those on that server. A change applies from the next batch on.
         self.uses_read_url = False
+        #: What ``uses_read_url`` was when the connection was made.
+        self._is_on_read_url = False
         self._connection: Any = None
         self._unsent: deque[tuple[MessageCopy, OnOutcome]] = deque()
         self._changed = threading.Condition()
@@ -102,6 +104,8 @@ class Publisher:
         """Publishes the copies, and returns the positions in ``copies`` of those that the broker
         has confirmed. It logs the others."""
         confirmed, cause = set[int](), "it refused them"
+        if self._is_on_read_url != self.uses_read_url:
+            self._disconnect()
         while left := [position for position in range(len(copies)) if position not in confirmed]:
             was_connected = self._connection is not None
             try:
@@ -125,8 +129,8 @@ class Publisher:
         timeouts = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), TIMEOUT)
         options = {**timeouts, **self._app.conf.broker_transport_options}
         options["confirm_publish"] = confirm_each
-        app = self._app
-        make = app.connection_for_read if self.uses_read_url else app.connection_for_write
+        app, self._is_on_read_url = self._app, self.uses_read_url
+        make = app.connection_for_read if self._is_on_read_url else app.connection_for_write
         connection = make(transport_options=options)
         return connection.ensure_connection(max_retries=len(connection.alt), interval_start=0)
 

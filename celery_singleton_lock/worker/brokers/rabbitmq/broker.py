@@ -59,7 +59,7 @@ class RabbitBroker(Broker):
         #: What a broken connection raises. These errors are suppressed here, because Celery's loop
         #: meets the broken connection too, and reconnects.
         self._errors = (OSError, *consumer.connection_errors, *consumer.channel_errors)
-        self._holding_queues = queues = HoldingQueues(consumer)
+        self._holding_queues = HoldingQueues(consumer)
         self._hold_times = HoldTimes()
         #: One for each held message, by its delivery tag. It must have the same keys as ``_held``.
         self._holds: dict[int, Hold] = {}
@@ -75,7 +75,8 @@ class RabbitBroker(Broker):
         self._received_filter = moved.ReceivedLogFilter(consumer.hostname)
         self._received_filter.install()
         self._apply(rate_limits.exempt_from_rate_limits, consumer, moved.was_moved)
-        self._apply(kombu_amqp.after_queues_change, consumer, queues.after_add, queues.after_cancel)
+        on_cancel = self._holding_queues.after_cancel
+        self._apply(kombu_amqp.after_queues_change, consumer, self._queue_added, on_cancel)
 
     # The connection
 
@@ -87,8 +88,16 @@ class RabbitBroker(Broker):
         self._apply(kombu_amqp.intercept_acks, channel, acks.send)
         self._apply(kombu_amqp.listen_to_broker, channel, self._channel_closed, acks.on_cancel_ok)
         # This raises if the connection is lost, and ``stop`` then needs all of the above.
+        self._add_holding_queues()
+
+    def _add_holding_queues(self) -> None:
         self._holding_queues.add_to_consumer()
         self._publisher.uses_read_url = self._holding_queues.has_any()
+
+    def _queue_added(self) -> None:
+        """Consumes the holding queue of a queue that ``celery control add_consumer`` has added."""
+        self._add_holding_queues()
+        self._consumer.task_consumer.consume()
 
     def _channel_closed(self, reason: str) -> None:
         """Celery exits if RabbitMQ closes the channel for its ``consumer_timeout``. While messages

@@ -151,11 +151,6 @@ class HoldingQueues:
                 return False
         return True
 
-    def after_add(self) -> None:
-        """Consumes the holding queue of a queue that ``celery control add_consumer`` has added."""
-        self.add_to_consumer()
-        self._consumer.task_consumer.consume()
-
     def after_cancel(self) -> None:
         """Stops consuming the holding queue of a queue that ``celery control cancel_consumer`` has
         removed. The name stays in ``_served``, so that the worker can still give that queue's held
