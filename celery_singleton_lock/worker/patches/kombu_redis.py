@@ -148,6 +148,11 @@ def payload_of(message: KombuMessage) -> Any:
     return message._raw
 
 
+def set_tag(message: KombuMessage, tag: str) -> None:
+    """Changes the delivery tag of a message that is not in ``unacked`` yet, in its payload too."""
+    message.delivery_tag = message._raw["properties"]["delivery_tag"] = tag
+
+
 def list_of(channel: Any, payload: Payload, queue: str) -> str:
     """The list in which this message of ``queue`` waits. A queue has one for each priority step."""
     return str(channel._q_for_pri(queue, channel._get_message_priority(payload)))

@@ -24,6 +24,7 @@ from ...patches import kombu_messages, kombu_redis
 from ...patches.kombu_messages import KombuMessage
 from ...patches.kombu_redis import payload_of
 from ..base import Broker, Ending, ShouldHold
+from ..routing import reaches_several_queues
 from .brpop import Brpop
 from .registry import Registry
 
@@ -164,6 +165,11 @@ class RedisBroker(Broker):
     def _register(self, message: KombuMessage, queue: str) -> None:
         """Holds the message and writes it to ``unacked``, before Celery sees it. If Redis cannot be
         reached, the error ends Celery's loop as in plain Celery, and the message is given back."""
+        # Kombu puts one message into several queues with one tag, but each delivery needs a field
+        # of its own in ``unacked``. One that was given back has its new tag already.
+        has_shared_tag = reaches_several_queues(self._consumer.app, message)
+        if has_shared_tag and not message.delivery_tag.endswith(f".{queue}"):
+            kombu_redis.set_tag(message, f"{message.delivery_tag}.{queue}")
         tag, payload = message.delivery_tag, payload_of(message)
         self._hold(message)
         self._with_slot.add(tag)
