@@ -13,6 +13,7 @@ from tests.support.foreign_names import Finder
 PACKAGE = "celery_singleton_lock"
 #: A module may import from its own layer and from those after it. "" is the package's top level.
 LAYERS = [
+    "drop_in",
     "testing",
     "",
     "ops",
@@ -79,6 +80,8 @@ def test_the_package_keeps_to_its_layers(sources):
         ("worker/brokers/__init__.py", "from ...task import SingletonTask"),
         ("merging/a.py", f"import {PACKAGE}.ops.cli"),
         ("locking/a.py", "from .. import hold"),
+        ("task.py", "from .drop_in import celery_once"),
+        ("testing/a.py", "from ..drop_in.task import DropInTask"),
         ("errors.py", "from .runtime import report"),
         ("ops/a.py", "record = f'lock:{name}'"),
         ("task.py", "key.startswith(b'ran:')"),
