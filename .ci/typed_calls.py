@@ -17,6 +17,14 @@ async def calls() -> tuple[str, bool, bool, Lease]:
     invoice("7")  # type: ignore
     remind.delay(account_id="7")  # type: ignore
     invoice(7).no_such_method()  # type: ignore
+    invoice.delay_on_commit("7")  # type: ignore
+    remind.delay_on_commit()  # type: ignore
+    invoice.delay_on_commit(7).get()  # type: ignore
+    invoice.delay_on_commit(7)
+    remind.delay_on_commit(account_id=7)
+    invoice.apply_async_on_commit([7], countdown=5)
+    plain.delay_on_commit(7)
+    plain.apply_async_on_commit(kwargs={"account_id": 7})
     plain.delay(7)
     invoice.lock_status(7)
     async with hold("a") as lease:
