@@ -75,7 +75,7 @@ class Options:
         self._require("min_interval", self.min_interval or None, "excludes")
         self._max_wait = task.max_wait
         if task.max_wait is not None:
-            endless = str(task.max_wait).strip().lower() in ("inf", "infinity")
+            endless = values.is_infinity(task.max_wait)
             self._max_wait = math.inf if endless else values.seconds("max_wait", task.max_wait)
         self._require("max_wait", self._max_wait, "replaces")
         self.debounce = values.seconds("debounce", task.debounce or 0) if self.guarded else 0
@@ -83,6 +83,13 @@ class Options:
         if self._max_wait is not None and self._max_wait < self.debounce:
             raise ConfigurationError(
                 "max_wait cuts every call's debounce short: make it the longer"
+            )
+        #: Seconds for which a job or a direct call may wait for its locks. None if it is not set.
+        self.lock_wait = None
+        if (lock_wait := getattr(task, "lock_wait", None)) is not None:
+            is_endless = values.is_infinity(lock_wait)
+            self.lock_wait = (
+                values.LONGEST if is_endless else values.seconds("lock_wait", lock_wait)
             )
         self.max_hold = None
         if task.lock_ttl is not None:

@@ -32,6 +32,7 @@ _OPTIONS_THAT_REQUIRE_A_LOCK = (
     "min_interval",
     "debounce",
     "max_wait",
+    "lock_wait",
     "lock_ttl",
     "max_hold",
     "spans_workflow",

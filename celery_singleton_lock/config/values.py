@@ -30,6 +30,10 @@ def seconds(name: str, value: Any, least: float = 0) -> float:
     return number
 
 
+def is_infinity(value: object) -> bool:
+    return str(value).strip().lower() in ("inf", "infinity")
+
+
 def choice(name: str, value: object, choices: tuple[str, ...]) -> str:
     word = str(value).strip().lower()
     if word not in choices:

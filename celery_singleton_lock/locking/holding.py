@@ -134,7 +134,8 @@ def call_directly(
         except LockUnavailable:
             return if_taken()
     else:
-        taken = _take(store, holder, None, task)
+        # The test helpers' store has no usual wait where waiting cannot help.
+        taken = _take(store, holder, options.lock_wait if store.usual_wait(holder) else 0, task)
     try:
         return interrupt.call(taken, body, interrupts=options.interrupts)
     finally:

@@ -8,6 +8,7 @@ harm or be lost at that point, nothing is raised, and there is another try short
 from __future__ import annotations
 
 import importlib
+import os
 import signal
 import threading
 import time
@@ -28,17 +29,20 @@ _LIBRARY = __name__.partition(".")[0]
 
 #: The leases of the interruptible bodies that the main thread is running, outermost first.
 _in_main_thread: list[Grant] = []
+#: Has the signal, if that has come since ``was_signalled`` was last called. A ``threading.Event``
+#: would not do, since a signal handler must take no lock.
+_received: set[int] = set()
 
 
-def call(lease: Lease, body: Callable[[], Any], *, interrupts: bool, restarts: bool = False) -> Any:
-    """Runs a body, which is interrupted if its lock is lost (with ``interrupts``) or a newer call
-    replaces it (with ``restarts``).
+def call(lease: Lease, body: Callable[[], Any], *, interrupts: bool, is_job: bool = False) -> Any:
+    """Runs a body, which is interrupted if its lock is lost (with ``interrupts``), or if a newer
+    call replaces it or it is cancelled (with ``is_job``).
 
     Every body is run through here, even one that cannot be interrupted itself. ``_in_body`` looks
     for this function's frame to tell where user code begins, so that an enclosing body can still be
     interrupted during a direct call.
     """
-    if not ((interrupts or restarts) and isinstance(lease, Grant)):
+    if not ((interrupts or is_job) and isinstance(lease, Grant)):
         return body()
     lease.interrupts = interrupts
     on_main_thread = False
@@ -57,6 +61,18 @@ def call(lease: Lease, body: Callable[[], Any], *, interrupts: bool, restarts: b
         lease.interrupt = None
         if on_main_thread:
             _in_main_thread.remove(lease)
+
+
+def signal_child(pid: int) -> None:
+    """Makes ``was_signalled`` true in a prefork child that is running a job. It stops nothing."""
+    os.kill(pid, _SIGNAL)
+
+
+def was_signalled() -> bool:
+    """Whether this process has had the signal since the last call."""
+    has_come = bool(_received)
+    _received.clear()
+    return has_come
 
 
 def _in_body(frame: FrameType | None) -> bool:
@@ -98,6 +114,7 @@ def _start_signalling(lease: Grant) -> None:
 
 
 def _on_signal(_: int, frame: FrameType | None) -> None:
+    _received.add(_SIGNAL)
     for lease in _in_main_thread:
         if lease.interrupt and (error := lease.interruption()) and _in_body(frame):
             lease.interrupt = None

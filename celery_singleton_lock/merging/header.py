@@ -41,6 +41,8 @@ class Header(TypedDict, total=False):
     #: The original ``call``, if a broadcast has made one message for each worker, each with a name
     #: of its own.
     sent_as: str
+    #: When the call was made, in microseconds on Redis's clock. Its retries keep it.
+    sent_at: str
     #: Its ticket number.
     ticket: str
     #: How often a worker has replaced it with a copy: to wait out a countdown on the plain path, or
@@ -84,7 +86,7 @@ _NAME, _NUMBER = _matches(r"[\w.-]{1,200}"), _matches(r"\d{1,16}")
 _IS_INTERVAL_FIELD = _matches(r"gap\d*")
 _CHECKS: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(("call", "job", "gen", "sent_as"), _NAME),
-    **dict.fromkeys(("rank", "ticket"), _NUMBER),
+    **dict.fromkeys(("rank", "ticket", "sent_at"), _NUMBER),
     **dict.fromkeys(("parent", "joined"), _is(str)),
     **dict.fromkeys(("watched", "firm", "errback"), _is(bool)),
     "locks": _are_locks,

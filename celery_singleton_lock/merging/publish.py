@@ -24,7 +24,7 @@ from ..config.policies import POLICIES
 from ..errors import DuplicateTask
 from ..patches import internals
 from ..runtime import report
-from ..store import Store, Unavailable, fake_stores, locking_store
+from ..store import Store, Unavailable, cancelling, fake_stores, locking_store
 from ..store.verdicts import Joined, Send
 from . import batches, call_options, countdowns, header, late_headers, routers, variants
 from .header import Header
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 #: An option of ``apply_async``, for this library's own use: fields for the header.
 EXTRA = "singleton_lock_header"
 #: The fields that a retry copies from the header of the message that it retries.
-_KEPT_BY_RETRIES = ("policy", "errback")
+_KEPT_BY_RETRIES = ("policy", "errback", "sent_at")
 
 #: The ``apply_async`` of the class that follows ``SingletonTask`` among the task's bases.
 Publish = Callable[..., Any]
@@ -181,14 +181,23 @@ class _Outgoing:
                     self._verdict = verdict = store.claim(message)
                 if isinstance(verdict, Send):
                     message.assign_run(verdict.run_name, verdict.rank)
+                    self._note_time(verdict.sent_at)
             elif message.policy.keeps_order and message.identity and not message.delay:
                 message.identify(message.id or uuid())
                 self._ticket = store.draw_ticket(message)
+                self._note_time(self._ticket)
+            elif message.policy.keeps_order and not self._extra.get("sent_at"):
+                self._note_time(cancelling.server_time(store))
         # The message is published all the same, and the worker claims when it arrives. Under
         # "latest" the caller's clock gives it a rank.
         except Unavailable:
             if message.policy.replaces and not message.is_retry:
                 message.assign_run(None, str(time.time_ns() // 1000))
+
+    def _note_time(self, now: str | None) -> None:
+        """Puts the time of the call into the header, for a cancel to tell earlier calls from later
+        ones. A retry keeps the time of its first message."""
+        self._extra["sent_at"] = self._extra.get("sent_at") or now
 
     def _has_ended(self, task_id: str) -> bool:
         """Whether the backend has a spanning job's result. It is stored a moment before the

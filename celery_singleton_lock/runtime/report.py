@@ -99,6 +99,14 @@ def dropped_copy(task: Task, task_id: str) -> None:
     about(logging.INFO, "copy", task, task_id, message)
 
 
+def cancelled(task: Task, task_id: str) -> None:
+    about(logging.INFO, "cancelled", task, task_id, "was cancelled")
+
+
+def gave_up(task: Task, task_id: str, what: str) -> None:
+    about(logging.INFO, "gave_up", task, task_id, "has waited too long for %s", what)
+
+
 def merged(task: Task, task_id: str | None, into: str | None, trace: str | None = None) -> None:
     """Reports that a call has joined the run ``into``, or was replaced if that is None. ``task_id``
     is None for a call that sent no message, and ``trace`` identifies the run's span.

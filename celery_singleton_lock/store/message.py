@@ -23,7 +23,9 @@ from .encoding import encode, ms, present
 #: ("outcome"), or its return value too ("value").
 Requirement = Literal["outcome", "value"] | None
 #: How a message ended. finish.lua says what each means for its run, its followers and its copies.
-Outcome = Literal["succeeded", "failed", "ignored", "discarded", "withdrawn", "requeued", "died"]
+Outcome = Literal[
+    "succeeded", "failed", "ignored", "discarded", "cancelled", "withdrawn", "requeued", "died"
+]
 
 
 @dataclass(slots=True)
@@ -88,6 +90,15 @@ class Message:
     #: For a broadcast message, which gets a new name at each worker: the name that its caller gave
     #: it, and under which its placeholder stands in line.
     sent_as: str | None = None
+    #: When its call was made, in microseconds on the server's clock, if its caller was told that. A
+    #: cancel ends the calls that were made before it.
+    sent_at: str | None = None
+    #: Without ``sent_at``: for how many seconds it has been counting down at this worker.
+    age: float = 0
+    #: The tokens of the jobs that span its workflow. It is cancelled if one of those is.
+    spanned_by: Sequence[str] = ()
+    #: Its task's ``lock_wait``.
+    lock_wait: float | None = None
     _encoded: str = field(init=False, default="", repr=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -152,6 +163,8 @@ class Message:
             acks_late=self.acks_late,
             sent_as=self.sent_as,
             was_republished=self.was_republished,
+            sent_at=self.sent_at,
+            spanned_by=self.spanned_by,
         )
         fields["ttl"], fields["policy"] = ms(self.ttl), _traits(self.policy)
         # How long a broker may take to deliver a message again. Markers, and all else that a late
@@ -171,6 +184,10 @@ class Message:
             fields["expires"] = ms(self.expires)
         if self.max_wait < math.inf:
             fields["max_wait"] = ms(self.max_wait)
+        if self.age:
+            fields["age"] = ms(self.age)
+        if self.lock_wait is not None:
+            fields["lock_wait"] = ms(self.lock_wait)
         return fields
 
 

@@ -4,7 +4,7 @@ then that class's fields."""
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 Cause = Literal[
     "closing", "backoff", "copy", "order", "rate", "paused", "fresh", "forgot", "outage", "bad key"
@@ -24,6 +24,8 @@ class Send:
     #: The run's task id, if the run spans a workflow. A workflow's result is stored a moment before
     #: Redis hears of its end, so the caller looks for that result, and claims again if it is there.
     workflow: str | None = None
+    #: The time of the call, for ``Message.sent_at``.
+    sent_at: str | None = None
 
 
 @dataclass(slots=True)
@@ -116,6 +118,20 @@ class Replaced:
 
 
 @dataclass(slots=True)
+class Cancelled:
+    """The message was cancelled, so it does not run, or its body has been stopped."""
+
+
+@dataclass(slots=True)
+class TimedOut:
+    """The message has waited for its ``lock_wait``, and fails with ``LockUnavailable``."""
+
+    #: What it was waiting for, as in ``Wait``.
+    lock: int = 0
+    cause: Cause | None = None
+
+
+@dataclass(slots=True)
 class Lost:
     """The message was cut off on this worker, and fails with ``JobLost`` instead of rerunning."""
 
@@ -137,12 +153,11 @@ class TicketRenewal:
     absent: set[str]
 
 
-Verdict = Granted | Reserved | Wait | Joined | Follow | Copy | Replaced | Lost
+Verdict = (
+    Granted | Reserved | Wait | Joined | Follow | Copy | Replaced | Cancelled | TimedOut | Lost
+)
 
-_BY_KIND = {
-    kind.__name__.lower(): kind
-    for kind in (Send, Joined, Granted, Reserved, Wait, Follow, Copy, Replaced, Lost)
-}
+_BY_KIND = {kind.__name__.lower(): kind for kind in (Send, *get_args(Verdict))}
 
 
 def verdict_of(reply: dict[str, Any]) -> Any:

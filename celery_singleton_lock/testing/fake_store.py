@@ -10,7 +10,7 @@ from typing import Any
 import fakeredis
 
 from ..config.settings import DEFAULT_TTL, Settings
-from ..store import Holder, Store, encoding, keys, scripts
+from ..store import Holder, Store, admin, encoding, keys, scripts
 
 #: The epoch of a server that was first used long ago, and so has no grace period. "sweep" makes the
 #: scripts set no TTLs, which fakeredis would expire by the real clock.
@@ -46,6 +46,8 @@ class FakeStore(Store):
         self.pool.read_epoch()
         #: The holders that ``running()`` and ``held()`` have made up.
         self.pretended: list[Holder] = []
+        #: For each pause that was asked for: when it ends, in microseconds, and its record.
+        self.pause_ends: list[tuple[int, str]] = []
 
     def run(
         self,
@@ -56,7 +58,10 @@ class FakeStore(Store):
         wait: bool = True,
         **encoded: str,
     ) -> Any:
-        clock = divmod(self.stopped_at or time.time_ns() // 1000, 10**6)
+        now = self.stopped_at or time.time_ns() // 1000
+        if script == "pause" and "lasts" in fields:
+            self.pause_ends.append((now + fields["lasts"] * 1000, names[0]))
+        clock = divmod(now, 10**6)
         used = [self.server.key(name) for name in (keys.EPOCH, *names)]
         arguments = (self.server.epoch, encoding.arguments(fields, **encoded), *clock)
         reply: Any = self._client.eval(_on_our_clock(script), len(used), *used, *arguments)
@@ -70,9 +75,15 @@ class FakeStore(Store):
 
     def usual_wait(self, holder: Holder) -> float:
         """How long ``hold()`` or a direct call waits by default. It is 0 where waiting cannot help:
-        behind a pretended holder, or for a rate while the clock is stopped.
+        behind a pretended holder, behind a pause that outlasts the wait, or for a rate or any pause
+        while the clock is stopped.
         """
         if self.stopped_at and any(spec.rate and spec.lock for spec in holder.permit_specs):
             return 0
+        wait = super().usual_wait(holder)
+        pausable = [*holder.records, *([keys.whole_task(holder.task)] if holder.task else ())]
+        for pause in admin.look(self, pausable).pauses if self.pause_ends else ():
+            if self.stopped_at or pause.lease_left is None or pause.lease_left > wait:
+                return 0
         taken = {record for other in self.pretended for record in other.records}
-        return 0 if taken.intersection(holder.records) else super().usual_wait(holder)
+        return 0 if taken.intersection(holder.records) else wait

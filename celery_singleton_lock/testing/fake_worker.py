@@ -24,11 +24,11 @@ from ..config.values import LONGEST
 from ..locking import heartbeat, lease
 from ..merging import variants
 from ..runtime import report
-from ..store import random_name, waiter_name
-from ..store.verdicts import Joined, Replaced, Wait
+from ..store import cancelling, random_name, waiter_name
+from ..store.verdicts import Cancelled, Joined, Replaced, Wait
 from ..task import SingletonTask
 from ..worker.delivery import POOL_CONTEXT, Delivery, PoolContext
-from ..worker.main import merged
+from ..worker.main import cancelled_steps, merged
 from ..worker.patches.requests import context_of
 from ..worker.pool import hooks
 from ..worker.pool.attempt import Dropped, MustWait
@@ -70,7 +70,8 @@ class FakeWorker:
         try:
             self._run_what_is_due()
             while self._now < end:
-                self._move_towards(min([end, *(each.ask_at for each in self._queued.values())]))
+                asks = (each.ask_at for each in self._queued.values())
+                self._move_towards(min([end, *asks, *(at for at, _ in self._store.pause_ends)]))
                 self._run_what_is_due()
         finally:
             self._is_busy = False
@@ -93,11 +94,24 @@ class FakeWorker:
         due = round(request.eta.timestamp() * 1e6) if request.eta else self._now
         self._queued[token] = _Queued(request, due)
 
+    def _end_pauses(self) -> None:
+        """Advances the line behind each pause whose time is up. Nothing in Redis wakes anyone then:
+        a real worker finds out through its next renewal of its tickets.
+        """
+        pauses = self._store.pause_ends
+        if ended := {record: False for at, record in pauses if at <= self._now}:
+            pauses[:] = [(at, record) for at, record in pauses if at > self._now]
+            self._store.renew_tickets(self._name, ended, LONGEST)
+
     def _run_what_is_due(self) -> None:
         while True:
+            self._end_pauses()
             for token, _ in self._wakeups.wait(0):
                 if token in self._queued:
                     self._queued[token].ask_at = self._now
+                elif token == cancelling.EVERY_TOKEN:
+                    for each in self._queued.values():
+                        each.ask_at = self._now if each.has_waited else each.ask_at
             due = [token for token, each in self._queued.copy().items() if each.ask_at <= self._now]
             if not due:
                 return
@@ -130,6 +144,9 @@ class FakeWorker:
                 queued.has_waited = True
                 queued.ask_at = self._now + (verdict.lasts * 1000 or math.inf)
                 return False
+        elif cancelled_steps.is_cancelled(self._store, request):
+            cancelled_steps.end(request)
+            return True
         outcome = copy_context().run(self._trace, request)
         if outcome and isinstance(outcome.retval, MustWait):
             request.request_dict[HEADER], verdict = outcome.retval.args
@@ -138,6 +155,8 @@ class FakeWorker:
         dropped_for = outcome and isinstance(outcome.retval, Dropped) and outcome.retval.args[0]
         if isinstance(dropped_for, Replaced):
             merged.announce(request.task, context_of(request), None)
+        elif isinstance(dropped_for, Cancelled):
+            merged.announce(request.task, context_of(request), None, cancelling.REASON)
         if outcome and outcome.state == states.FAILURE and self._app.conf.task_eager_propagates:
             raise outcome.retval
         return True

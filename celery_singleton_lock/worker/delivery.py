@@ -8,6 +8,7 @@ import hashlib
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
+from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..config import locks
@@ -47,6 +48,8 @@ class PoolContext(NamedTuple):
     #: Whether the main process takes the request back if it must wait. That is so for every
     #: ``WatchedRequest``, on the plain path too. Any other request waits in its pool slot.
     can_return: bool = False
+    #: When the message reached this worker, by ``time.monotonic()``, if it has a countdown.
+    received_at: float | None = None
 
 
 def name_from(text: str) -> str:
@@ -103,6 +106,8 @@ class Delivery:
         self.knows_its_locks = in_pool or named is not None or not options.locks_function
         job = options.job(args, request.kwargs, trusted, named if self.knows_its_locks else ())
         self.message = message = _message(task, request, task_id, sent, job)
+        if self.pool_context.received_at and not message.sent_at:
+            message.age = monotonic() - self.pool_context.received_at
         variants.set_variant(message, self.pool_context.headers, settings)
         exempt = message.is_retry or message.overrides_policy
         rate = locks.min_interval_rate(options.policy, options.min_interval, exempt=exempt)
@@ -123,6 +128,7 @@ class Delivery:
         self.waits_for_itself = False
         if request.stamps:
             spanning_jobs = workflow_steps.spanning_jobs_of(request)
+            message.spanned_by = list(spanning_jobs)
             self.waits_for_itself = message.record in spanning_jobs.values()
             self.holder = workflow_steps.as_workflow_step(self.holder, spanning_jobs)
 
@@ -176,7 +182,7 @@ class Delivery:
         has by now. ``more`` replaces single fields."""
         kept = {
             name: self.header.get(name)
-            for name in ("policy", "errback", "parent", "put_offs", "sent_as")
+            for name in ("policy", "errback", "parent", "put_offs", "sent_as", "sent_at")
         }
         named = None
         if self.task.singleton_options.locks_function and self.knows_its_locks:
@@ -210,7 +216,8 @@ def _message(task: Task, request: Context, task_id: str, sent: Header, job: Job)
         watched = is_step or is_read or bool(request.errbacks)
 
     message = Message(options.name, policy, options.ttl, name, task_id, job.identity)
-    message.sent_as = sent.get("sent_as")
+    message.sent_as, message.sent_at = sent.get("sent_as"), sent.get("sent_at")
+    message.lock_wait = options.lock_wait
     message.was_republished = bool(sent.get("put_offs"))
     message.overrides_policy = "policy" in sent
     if policy.merges:

@@ -174,6 +174,8 @@ def prepare_child(**_: Any) -> None:
     Patches().apply(tasks.before_task_is_replaced, workflows.pass_on_stamps)
     if setup := vars(current_process()).pop("singleton_setup", None):
         heartbeat.use_table(setup.table.open_for_writing())
+        # ``ChildLeaseRenewer`` asks Redis whether this child's job is cancelled, and signals it.
+        current_process().singleton_has_polling_parent = True
         server = store_of(setup.app).server
         server.epoch = server.epoch or setup.epoch
 

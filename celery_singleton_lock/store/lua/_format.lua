@@ -44,6 +44,7 @@ local PERMIT = {
   -- are still held, and calls within min_interval still join the run, through the state's `recent`.
   sealed = 'boolean',
   copied = 'boolean', -- a copy of its message has arrived, or may have, so the message's marker must outlast the ack
+  cancelled = 'boolean', -- the run was cancelled, and has yet to stop. Only operators' views read this
 }
 
 -- The fields that a run can have in any state. They are added to PERMIT, CLAIM, DONE and STARTED below.
@@ -158,6 +159,13 @@ local STATE = {
   started = STARTED,  -- the message that has started that run
   lost = {['*'] = STARTED}, -- by message name, the messages that had started when their worker died
   recent = DONE,      -- under "join" and "raise": the last run, if it did not fail and its min_interval has not passed
+  cancelled = {       -- the job was cancelled: see _cancelled.lua
+    ends = 'number!',
+    at = 'digits!',   -- the number that was drawn then. A message whose `sent_at` is not above it is cancelled
+    spared = {['*'] = 'boolean'}, -- the task ids that were running, if those were to go on
+  },
+  -- The processes that have had a message of this job waiting outside this record's line, for cancel.lua to wake.
+  waiting_elsewhere = {['*'] = 'boolean'},
   ordered = {         -- present while the key order:<record> is in use: see _call_order.lua
     ends = 'number!', epoch = 'digits!',
     -- A call with the order number `below` has waited for the entries before it since this time.
@@ -202,13 +210,17 @@ local ORDER_ENTRY = {
 --   epoch               a hash. `id`: see epoch.lua. `stamp` [last number]: the last fence, rank or ticket
 --                       number that was drawn. `sweep`: see claim_sweep.lua
 --   job:<task>:all      a record like any other, for the task's pause and for the line behind that pause
---   revoked             a sorted set of revoked task ids and stamps; the score is when each expires
+--   revoked             a sorted set of revoked task ids and stamps, and of cancelled ones (see _cancelled.lua);
+--                       the score is when each expires
 --   variants:<record>   a sorted set of the records of that job's variants; the score is when each expires
 --   ran:gen:<run name>  a run's marker: DONE, as JSON
 --   ran:call:<name>     a message's marker, as JSON with `ends`. It means that the message is over, so a copy
 --                       is dropped, unless it has `pending`. Its other fields:
 --     pending           the message is not over: it was given back or delivered twice, or its copies are blocked
 --     ticket            the ticket number that it had when it was given back
+--     waits_since       under lock_wait: when it first had to wait for its locks
+--     timed_out         its lock_wait has passed, so it is to fail. This is the position of the lock that it waited for
+--     timed_out_cause   the cause of that wait, if it had one
 --     copied            a copy may still arrive, so the marker is not deleted when the message is acknowledged
 --     minder            [owner's token] the delivery that is going to give the message its outcome, or has
 --     minded_until      [copies blocked until] until then, every other delivery of the message has to wait.

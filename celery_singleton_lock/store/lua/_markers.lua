@@ -25,7 +25,11 @@ local function update_pending_marker(key, fields, ends)
   local old = read_marker(key) or {pending = true}
   if not old.pending then return end
   -- A damaged value is not kept, as cjson might be unable to encode it. A new field has to be listed here.
-  leave_marker(key, {pending = true, ends = ends,
+  local waits_since = is_storable_number(old.waits_since) and old.waits_since or nil
+  leave_marker(key, {pending = true, waits_since = waits_since,
+    ends = waits_since and is_storable_number(old.ends) and math.max(ends, old.ends) or ends,
+    timed_out = is_storable_number(old.timed_out) and old.timed_out or nil,
+    timed_out_cause = type(old.timed_out_cause) == 'string' and old.timed_out_cause or nil,
     ticket = fields.ticket or type(old.ticket) == 'string' and old.ticket or nil,
     minder = fields.minder or type(old.minder) == 'string' and old.minder or nil,
     minded_until = fields.minded_until or is_storable_number(old.minded_until) and old.minded_until or nil})

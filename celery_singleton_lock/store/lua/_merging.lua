@@ -56,6 +56,15 @@ local function confirm_claim(job, run_name, due)
   apply_event(job, run, 'confirm')
 end
 
+-- The verdict 'send', with these further fields. Its `sent_at` is the time of the call in microseconds, by which a
+-- later cancel knows the message. A cancel draws its time from the counter, which can be ahead of the clock. So
+-- the call draws from there too if its job was cancelled, or is a variant, whose cancel is noted in another record.
+local function send_verdict(job, verdict)
+  local may_follow_a_cancel = job.state.cancelled or message.variant
+  verdict.kind, verdict.sent_at = 'send', may_follow_a_cancel and next_number() or digits(now_micros)
+  return verdict
+end
+
 -- A retry is never merged: it continues its own run, which goes into 'backoff' with a claim for this message.
 -- Usually that is the active run, whose body is calling retry(). Under "latest" the retry keeps its old rank, and
 -- the rank state (`newest`) is kept until it is due, so that a newer call still replaces it. Returns 'send'.
@@ -65,7 +74,7 @@ local function assign_retry(job, due)
   local run = active and active.name == message.run_name and active or find_run(job, message.run_name)
   apply_event(job, run, 'retry', claim)
   if job.state.newest then keep_rank_state(job, due) end
-  return {kind = 'send', run_name = message.run_name, rank = message.rank, due = due}
+  return send_verdict(job, {run_name = message.run_name, rank = message.rank, due = due})
 end
 
 -- Under "latest" and "restart", gives the call a new run with a rank. Returns the verdict 'send', in which
@@ -81,7 +90,7 @@ local function assign_ranked_run(job, due)
   local capped_due = apply_max_wait(job, due)
   local claim = claim_new_run(job, capped_due)
   claim.rank, claim.arrived = draw_rank(), is_age_unknown or nil
-  return {kind = 'send', run_name = message.call, rank = claim.rank, due = capped_due, sooner = due - capped_due}
+  return send_verdict(job, {run_name = message.call, rank = claim.rank, due = capped_due, sooner = due - capped_due})
 end
 
 -- Whether these are the fields of the run whose body made this call. The call is never merged into that run: a task
@@ -183,12 +192,13 @@ local function assign_run(job)
   local duplicated = find_duplicated_run(job, due)
   if not duplicated then
     claim_new_run(job, due)
-    return {kind = 'send', run_name = message.call, due = due}
+    return send_verdict(job, {run_name = message.call, due = due})
   end
-  local fields, verdict = duplicated.fields, {kind = 'send', run_name = duplicated.name, due = due}
+  local fields, verdict = duplicated.fields, {run_name = duplicated.name, due = due}
   -- The run may be this call's own, which it must not join. Either the caller has repeated its request after a
   -- lost reply, or the message has lost its header on the way, and only its task id still matches.
-  if fields.call == message.call or message.unclaimed and fields.id == message.id then return verdict end
+  local is_own_run = fields.call == message.call or message.unclaimed and fields.id == message.id
+  if is_own_run then return send_verdict(job, verdict) end
 
   fields.merged = (fields.merged or 0) + 1
   if not message.needs_own_id and is_sure_to_serve(duplicated, due) then
@@ -199,6 +209,7 @@ local function assign_run(job)
   else
     -- The call follows. `shared` makes the run leave a marker, and `horizon` is when its last message falls due.
     fields.shared, fields.horizon = true, math.max(fields.horizon or 0, fields.due or 0, due)
+    verdict = send_verdict(job, verdict)
   end
   verdict.hung = hung_job_report(job, duplicated)
   if duplicated.state == 'spanning' then verdict.workflow = fields.id end

@@ -152,7 +152,7 @@ end
 
 -- Prepares an opened record for this file's functions, and returns it. No script runs when a time passes, so
 -- this applies what has happened since the last one: claims have expired, a retry has become overdue, the active
--- run's lease has lapsed, or `lost`, `recent` or the rank state (`newest`) have expired.
+-- run's lease has lapsed, or `lost`, `recent`, the rank state (`newest`) or a cancel have expired.
 local function prepare_job(job)
   local state = job.state
   job.is_job, state.claims = true, state.claims or {}
@@ -176,6 +176,7 @@ local function prepare_job(job)
   end
   if state.recent and state.recent.ends <= now then state.recent = nil end
   if state.newest and state.newest.ends <= now then state.newest = nil end
+  if state.cancelled and state.cancelled.ends <= now then state.cancelled = nil end
   return job
 end
 

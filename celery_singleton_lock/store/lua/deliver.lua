@@ -6,11 +6,12 @@
 --   args   holder, message; request: see _locks.lua; app_lease: under "wait", see _placeholders.lua;
 --          cannot_follow: it was told to follow a run, but could not read the result, so it has to run itself
 --   reply  a verdict, as verdicts.py defines it: 'granted', 'reserved' or 'wait', as for any holder; or 'follow',
---          'joined', 'copy', 'replaced' or 'lost' if the message is not to run. 'reassigned' means that it now
---          belongs to a run whose marker is not among KEYS, and Store.deliver asks again with that key.
+--          'joined', 'copy', 'replaced', 'cancelled', 'timedout' or 'lost' if the message is not to run.
+--          'reassigned' means that it now belongs to a run whose marker is not among KEYS, and Store.deliver
+--          asks again with that key.
 --          With any verdict, `assigned` has the run name and the rank that the message has just been given,
 --          and `hung` is from hung_job_report.
---include records lines placeholders locks runs call_order earlier_calls latest merging
+--include records lines placeholders locks runs call_order earlier_calls latest merging cancelled
 
 -- A message that has started this many times, and was cut off each time, fails with JobLost instead of running
 -- again. The job itself is probably what kills its workers.
@@ -24,6 +25,7 @@ local job = open_job()
 local locks = open_holder_locks(job)
 job.run_marker_key, job.keep_only_if_awaited = run_marker_key, not message.policy.keeps_order
 local request = args.request
+request.is_retry = message.is_retry
 local assigned, hung -- These two are added to the reply at the end, whatever the verdict.
 
 -- Gives this delivery what give_back.lua kept for its message, if anything: the ticket number from the marker,
@@ -112,8 +114,50 @@ local function verdict_if_lost()
   return {kind = 'lost', worker = fields.worker, tries = fields.tries}
 end
 
--- Makes the checks that come before the locks: whether the message is a copy, needs a run, was replaced, can be
--- served by a run, or was lost. Returns the verdict if one of them settles it, or nil if it is to ask for its locks.
+-- Whether the message was cancelled: by its task id, or because its call was made before its job was cancelled. A
+-- variant's job is the record that the variants share, which is its second lock.
+local function is_cancelled()
+  if is_noted_as_cancelled(job.revoked_key, message) then return true end
+  for i = 1, message.variant and 2 or 1 do
+    local cancel = locks[i].state.cancelled
+    if cancel and not (cancel.spared or {})[message.id] then
+      -- A message from send_task does not say when it was sent. It is at least as old as its ticket number, and as
+      -- its time at this worker (`age`). If it has neither, it may be newer than the cancel, and runs.
+      local sent_by = message.sent_at or request.ticket or message.age and (now + 1 - message.age) * 1000
+      if sent_by and tonumber(sent_by) <= tonumber(cancel.at) then return true end
+    end
+  end
+  return false
+end
+
+-- For a message that is not going to start, which may have to wait for a pool slot to be ended. Later calls neither
+-- join it nor wait for it meanwhile. Its claim stays, without a task id, if `keeps_run`: a retry may continue that.
+local function give_up_turn(keeps_run)
+  local run_name = message.run_name or message.call
+  local claim = job.state.claims[run_name]
+  leave_order(job, claim)
+  remove_placeholder(job)
+  if not keeps_run then
+    withdraw_claim(job, run_name, message.call, message.ttl)
+  elseif claim and claim.call == message.call then
+    clear_claim_id(job, run_of_claim(run_name, claim), message.ttl)
+  end
+end
+
+-- Returns the verdict 'timedout' for a message whose lock_wait has passed, and stores its marker, which says so. The
+-- message fails in the pool, and by that marker it does so even if its locks are free by then. Once the pool has been
+-- told, a copy of the message is blocked as by block_copies.lua, so that the message fails, or is retried, only once.
+local function time_out(marker)
+  give_up_turn(true)
+  leave_marker(message_marker_key, {pending = true, ends = now + message.marker_ttl, timed_out = marker.timed_out,
+    timed_out_cause = marker.timed_out_cause, minder = not request.reserve and holder.token or nil,
+    minded_until = not request.reserve and now + message.ttl or nil})
+  return {kind = 'timedout', lock = marker.timed_out, cause = marker.timed_out_cause}
+end
+
+-- Makes the checks that come before the locks: whether the message is a copy, was cancelled, has timed out, needs a
+-- run, was replaced, can be served by a run, or was lost. Returns the verdict if one of them settles it, or nil if it
+-- is to ask for its locks.
 local function verdict_before_locks()
   local marker = read_marker(message_marker_key)
   -- A marker without `pending` says that the message is over, unless an earlier call can have had the same name.
@@ -155,6 +199,11 @@ local function verdict_before_locks()
   if is_blocked then
     return {kind = 'wait', cause = 'copy', lasts = math.min(marker.minded_until - now, COPY_POLL_INTERVAL)}
   end
+  if is_cancelled() then
+    give_up_turn(false)
+    return {kind = 'cancelled'}
+  end
+  if marker and is_storable_number(marker.timed_out) then return time_out(marker) end
   local verdict = message.unclaimed and claim_on_arrival()
   if verdict then return verdict end
   if message.rank then
@@ -229,6 +278,43 @@ local function acquire_in_order(number)
   return verdict
 end
 
+-- Whether the holder of the awaited lock is about to release it without any help: it has only to store its result,
+-- it is being stopped for this call, or it has sent this message, as its retry or as the next step of its workflow.
+local function is_about_to_be_free(verdict, active)
+  if verdict.cause == 'closing' and verdict.lock == 1 then return true end
+  if verdict.cause == 'paused' or verdict.cause == 'rate' or not verdict.lock then return false end
+  if verdict.lock == 1 and active and (message.policy.restarts or active.fields.cancelled) then return true end
+  for _, permit in pairs((message.is_retry or message.is_step) and all_permits(locks[verdict.lock]) or {}) do
+    local has_sent_it = permit and permit.id and (permit.id == message.id or permit.id == message.parent)
+    if has_sent_it and permit.fence then return true end
+  end
+  return false
+end
+
+-- Applies lock_wait to the verdict 'wait'. Returns 'timedout' if that time has passed, and otherwise the same verdict,
+-- which then says to ask again when it has. The wait is counted from `waits_since` in the message's marker, which all
+-- of its deliveries share. A wait for Redis, for min_interval or for another delivery's outcome is no wait for a lock.
+local function limit_wait(verdict, active)
+  local awaited = locks[verdict.lock or 0]
+  local is_for_min_interval = verdict.cause == 'rate' and (awaited == job or awaited == job.order_record)
+  if request.waits_for_outcome or verdict.cause == epoch_kind or is_for_min_interval then return verdict end
+  local marker = read_marker(message_marker_key) or {}
+  local is_counting = marker.pending and is_storable_number(marker.waits_since)
+  local waits_since = is_counting and marker.waits_since or now
+  -- Even with a lock_wait of 0, a job must not fail for the moment that a hand-off takes.
+  local limit = is_about_to_be_free(verdict, active) and math.max(message.lock_wait, message.ttl) or message.lock_wait
+  local left = waits_since + limit - now
+  if left <= 0 then
+    release(locks, request)
+    return time_out({timed_out = verdict.lock or 0, timed_out_cause = verdict.cause})
+  end
+  if not is_counting then
+    leave_marker(message_marker_key, {pending = true, waits_since = now, ends = now + limit + message.marker_ttl})
+  end
+  verdict.lasts = math.min(verdict.lasts or left, left)
+  return verdict
+end
+
 -- Returns the verdict on the message, and makes the changes to the records in memory that go with it.
 local function decide()
   local verdict = verdict_before_locks()
@@ -255,9 +341,16 @@ local function decide()
   if verdict.kind == 'granted' then
     start_run(verdict, job.state.run == holder.token and active or nil)
   elseif verdict.kind == 'wait' then
-    if message.rank and request.ticket_ttl then note_waiting_rank(job, request) end
     if active and not verdict.cause then
       verdict.cause = is_copy_of_active and 'copy' or active.state == 'closing' and 'closing' or nil
+    end
+    if message.lock_wait then verdict = limit_wait(verdict, active) end
+  end
+  if verdict.kind == 'wait' and request.ticket_ttl then
+    if message.rank then note_waiting_rank(job, request) end
+    if verdict.lock ~= 1 then
+      job.state.waiting_elsewhere = job.state.waiting_elsewhere or {}
+      job.state.waiting_elsewhere[request.waiter] = true
     end
   end
   return verdict

@@ -7,7 +7,7 @@
 --         holder and request: these are left out if no permit is to be freed, as when a body may still be running;
 --         followable: followers may take this outcome for their own; readable: they can read it from the backend;
 --         error: the exception of a failed run, as JSON, if they cannot read it from the backend
---include records lines placeholders locks runs call_order earlier_calls
+--include records lines placeholders locks runs call_order earlier_calls cancelled
 
 -- For each outcome: `event` is applied to the run, if this message is the one that runs it. With `is_over`, the
 -- message gets a marker, so that a copy of it is dropped. With `comes_back`, the broker is going to deliver the
@@ -18,6 +18,7 @@ local OUTCOMES = {
   ignored   = {event = 'finish', is_over = true}, -- The body raised Ignore, as replace() does.
   -- The message is over, but has no outcome for a follower to take: it was merged, retried or revoked, say.
   discarded = {event = 'drop', is_over = true},
+  cancelled = {event = 'drop', is_over = true}, -- It never started, or its body was stopped, after a cancel.
   -- The message may never arrive, as its publish failed or the broker may drop it; or it belongs to another job.
   withdrawn = {event = 'drop'},
   requeued  = {event = 'drop', comes_back = true}, -- The body raised Reject with requeue, under acks_late.
@@ -75,6 +76,11 @@ elseif permit then
   if run.state == 'done' and permit.gen then record_ended_run(permit) end
 end
 if outcome.event ~= 'die' then remove_lost_run(job, message.call) end
+if not (next(state.claims) or state.expected) then state.waiting_elsewhere = nil end
+-- From here on the message's marker keeps a copy from running, and a new call may have the same task id.
+if args.outcome == 'cancelled' then
+  redis.pcall('ZREM', job.revoked_key, CANCELLED .. message.id, CANCELLED .. holder.token)
+end
 
 -- The worker may yet die before it acknowledges the message, and this marker then keeps the next delivery from
 -- running. After the ack the worker usually deletes it with delete_markers.lua, unless it has `copied`. That is set

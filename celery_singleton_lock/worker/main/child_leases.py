@@ -14,10 +14,10 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from ...locking import heartbeat, lease
+from ...locking import heartbeat, interrupt, lease
 from ...locking.lease_table import Entry, SharedLeaseTable
 from ...runtime import threads
-from ...store import Store, Unavailable
+from ...store import Message, Store, Unavailable, cancelling
 
 #: Seconds between reads of the children's tables.
 _TICK = 0.1
@@ -73,6 +73,17 @@ class ChildLeaseRenewer:
                     lease.release(store or self._store, release_call)
                 self._tables.pop(child, None)
 
+    def _signal_cancelled_jobs(self, store: Store) -> None:
+        """Asks Redis about all children's jobs at once, so that each child need not poll. A child
+        that is signalled asks for itself, since it may have begun another job meanwhile."""
+        tables = self._tables.copy().items()
+        jobs = [
+            (c.pid, m) for c, table in tables for _, m in table.read() if isinstance(m, Message)
+        ]
+        for index in cancelling.find_cancelled(store, [m for _, m in jobs]) if jobs else ():
+            with suppress(ProcessLookupError):
+                interrupt.signal_child(jobs[index][0])
+
     def _renew_and_release(self) -> float:
         store, now = self._background, monotonic()
         self.release_dead(store)
@@ -85,6 +96,7 @@ class ChildLeaseRenewer:
             if holders and now >= self._check_epoch_at:
                 self._check_epoch_at = now + heartbeat.CHECK_EPOCH_EVERY
                 store.check_epoch()
+                self._signal_cancelled_jobs(store)
             if due:
                 # If Redis has forgotten these locks, the parent does not restore them (hence None).
                 # Only the child knows whether their body has ended meanwhile.

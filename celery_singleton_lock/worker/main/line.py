@@ -12,7 +12,7 @@ from typing import Any
 
 from ...locking.ticket_renewer import TicketRenewer
 from ...runtime import report, threads
-from ...store import BadKey, Holder, Message, Unavailable, waiter_name
+from ...store import BadKey, Holder, Message, Unavailable, cancelling, waiter_name
 from ...store.loop_store import LoopStore
 from ...store.verdicts import Copy, Joined, Reserved, Verdict, Wait
 from ..brokers import Broker, was_moved
@@ -70,6 +70,8 @@ class Line:
         self._has_timer = False
         #: Whether waiters that Redis did not answer during an outage have yet to ask again.
         self._is_catching_up = False
+        #: The records at which messages were cancelled since the last tick.
+        self._cancelled_at: set[str] = set()
         #: The worker's queues, and its count of accepted jobs, when they were last looked at.
         self._queues, self._accepted_count = set(celery.queues()), 0
 
@@ -149,8 +151,11 @@ class Line:
         unknown: dict[str, str] = {}
         with self.waiters.mutex:
             for token, record in woken:
-                if waiter := self.waiters.waiting.get(token):
-                    self._due.add(waiter, woken_at=record)
+                if token == cancelling.EVERY_TOKEN:
+                    self._cancelled_at.add(record)
+                elif waiter := self.waiters.waiting.get(token):
+                    # After a cancel, a wake-up does not mean that a permit is reserved.
+                    self._due.add(waiter, None if record in self._cancelled_at else record)
                 elif not self._renewer.has(token):
                     unknown[token] = record
             if unknown:
@@ -171,7 +176,11 @@ class Line:
             before, self._queues = self._queues, set(self._celery.queues())
             if cancelled := before - self._queues:  # `celery control cancel_consumer` does this.
                 self._give_back_waiters_of(cancelled)
-            for waiter in (*self._found_by_renewal(), *self.deadlines.check()):
+            for waiter in (
+                *self._found_by_renewal(),
+                *self._perhaps_cancelled(),
+                *self.deadlines.check(),
+            ):
                 self._due.add(waiter)
         self._ask_due()
         self.ready.announce_free_slots()
@@ -185,6 +194,12 @@ class Line:
             if records is None or records:
                 found += (w for w in waiting.values() if not records or w.awaited in records)
         return found
+
+    def _perhaps_cancelled(self) -> list[Waiter]:
+        """The waiters of the jobs that were cancelled since the last tick. One that waits for a
+        named lock has no ticket in its job's record, so cancel.lua does not know its token."""
+        jobs, self._cancelled_at = set(map(hash, self._cancelled_at)), set()
+        return [w for w in self.waiters.waiting.values() if w.job_hash in jobs] if jobs else []
 
     def _ask_again(self, token: str) -> None:
         with self.waiters.mutex:
@@ -298,7 +313,7 @@ class Line:
         elif verdict.cause == "rate" and verdict.lasts:
             # Alarms are checked only at each tick, which would cap the rate. So this has a timer.
             self.loop.after(verdict.lasts / 1000, partial(self._ask_again, waiter.token))
-        elif verdict.lasts and verdict.cause in (None, "paused", "copy", "order"):
+        elif verdict.lasts and verdict.cause in (None, "paused", "copy", "order", "closing"):
             seconds = verdict.lasts / 1000
         elif verdict.cause == "bad key":
             seconds = _ASK_AFTER_BAD_KEY

@@ -1,4 +1,4 @@
-"""Ends a message that was merged into another call, and so has no outcome of its own.
+"""Ends a message that was merged into another call or cancelled, and so has no outcome.
 
 Such a message is shown as revoked, the only one of Celery's final states that says "did not run".
 Whoever saw its id being published hears of its end as for any revoked task: from the result
@@ -11,9 +11,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from celery import signals
+from celery import signals, states
+from celery.exceptions import TaskRevokedError
 
 from ...runtime import threads
+from ...store import cancelling
 from ..delivery import ignores_result
 
 if TYPE_CHECKING:
@@ -43,6 +45,20 @@ def store(task: Task, request: Context, into: str | None) -> None:
     task.backend.mark_as_revoked(request.id, _reason(into), request=request, store_result=stores)
 
 
+def store_cancelled(task: Task, request: Context) -> None:
+    """Stores ``REVOKED`` for a cancelled message, and for the later steps of its chain, whose
+    callers Celery's ``mark_as_revoked`` would leave waiting. As at a revoke, its chord fails, and
+    its errbacks are not called."""
+    task.backend.mark_as_failure(
+        request.id,
+        TaskRevokedError(cancelling.REASON),
+        request=request,
+        store_result=not ignores_result(task, request),
+        call_errbacks=False,
+        state=states.REVOKED,
+    )
+
+
 def store_later(task: Task, request: Context, into: str) -> None:
     """Has a background thread call ``store``. This is for a worker's main process, where a slow
     result backend would hold up every task."""
@@ -51,11 +67,13 @@ def store_later(task: Task, request: Context, into: str) -> None:
         _thread().ensure_running()
 
 
-def announce(task: Task, request: Context, into: str | None) -> dict[str, Any]:
+def announce(
+    task: Task, request: Context, into: str | None, reason: str | None = None
+) -> dict[str, Any]:
     """Sends ``task_revoked``, and returns the fields of the "task-revoked" event, which the caller
-    sends. It stores no state."""
+    sends. It stores no state. ``reason`` is for a message that was not merged."""
     signals.task_revoked.send(task, request=request, **_NOT_TERMINATED)
-    return {"result": _reason(into), "into": into, **_NOT_TERMINATED}
+    return {"result": reason or _reason(into), "into": into, **_NOT_TERMINATED}
 
 
 def _store_all() -> float:

@@ -12,17 +12,21 @@ from ...runtime import report
 from ..brokers import Broker
 
 if TYPE_CHECKING:
+    from ...store.verdicts import Wait
     from .request import WatchedRequest
 
 #: The longest countdown, in seconds, after which a job on the plain path asks for its locks again.
 _LONGEST_COUNTDOWN = 4
 
 
-def countdown_for(request: WatchedRequest) -> float:
+def countdown_for(request: WatchedRequest, verdict: Wait) -> float:
     """Seconds for which a job waits on the plain path. The wait grows each time that it is
     published again, and is random, so that the jobs of one lock do not all ask together."""
     times_republished = request.header.get("put_offs", 0)
-    return random.uniform(1, min(2 + times_republished, _LONGEST_COUNTDOWN))
+    longest: float = min(2 + times_republished, _LONGEST_COUNTDOWN)
+    if verdict.lasts and request.task.singleton_options.lock_wait is not None:
+        longest = min(longest, max(verdict.lasts / 1000, 1))  # It may time out by then.
+    return random.uniform(1, longest)
 
 
 def republish(

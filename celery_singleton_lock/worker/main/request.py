@@ -16,8 +16,9 @@ from ...merging import header, variants
 from ...merging.header import Header
 from ...runtime import threads, tracing
 from ...store import Holder, Message, Unavailable, random_name, store_of
+from ...store.cancelling import REASON
 from ...store.started import had_started
-from ...store.verdicts import Joined, Replaced, Verdict, Wait
+from ...store.verdicts import Cancelled, Joined, Replaced, Verdict, Wait
 from ..delivery import POOL_CONTEXT, Delivery, PoolContext
 from ..patches.events import Dispatcher, sends_task_events
 from ..patches.requests import (
@@ -128,7 +129,8 @@ class WatchedRequest(Request):
     def write_pool_context(self, process_name: str | None) -> None:
         """``process_name`` is that of the worker's tickets, if the request is to join a line.
         The pool takes no ticket itself, and needs the name to take over or remove this one."""
-        context = PoolContext(self.token, self.counted_headers, process_name, can_return=True)
+        received_at = self.received_at if self.eta else None
+        context = PoolContext(self.token, self.counted_headers, process_name, True, received_at)
         properties = {**self.request_dict["properties"], POOL_CONTEXT: tuple(context)}
         self.request_dict["properties"] = properties
 
@@ -190,24 +192,26 @@ class WatchedRequest(Request):
 
     def _announce_drop(self, verdict: Verdict, has_begun: bool) -> None:
         """The pool has ended the message with no outcome. ``has_begun`` is true only of a body that
-        "restart" has stopped, and keeps its withheld "task-started". It is false for a body that
-        ran while another delivery took over, since that one reports the task's start and end."""
+        "restart" or a cancel has stopped, and keeps its withheld "task-started". It is false for a
+        body that ran while another delivery took over, since that one reports its start and end."""
         if self.withheld_events and not has_begun:
             self.withheld_events.discard_start()
         if isinstance(verdict, Replaced):  # The main process leaves this verdict to the pool.
             self._announce_merge(None)
+        elif isinstance(verdict, Cancelled):
+            self._announce_merge(None, REASON)
         self.announce_verdict(verdict)
 
-    def _announce_merge(self, into: str | None) -> None:
+    def _announce_merge(self, into: str | None, reason: str | None = None) -> None:
         """Shows the message as revoked. ``into`` is the task id of the run that it has joined, or
-        None if a newer call has replaced it."""
+        None if a newer call has replaced it, or if it has ended for another ``reason``."""
 
         def announce() -> None:
             context = context_of(self)
-            if into:  # The state of a replaced call has been stored by the pool.
+            if into:  # The state of a replaced or cancelled call has been stored by the pool.
                 merged.store_later(self.task, context, into)
             with without_waiting():  # Users' receivers of ``task_revoked`` may call ``hold()``.
-                fields = merged.announce(self.task, context, into)
+                fields = merged.announce(self.task, context, into, reason)
             self.send_event("task-revoked", **fields)
 
         threads.log_errors(announce)

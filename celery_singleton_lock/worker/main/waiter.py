@@ -30,8 +30,8 @@ class Waiter:
 
     __slots__ = (
         "_delivery", "_phase_without_request", "arrived_at", "ask_at", "awaited", "expires_at",
-        "keeps", "message", "request", "stamps", "task", "task_id", "ticket_number", "token",
-        "waits_for",
+        "job_hash", "keeps", "message", "request", "stamps", "task", "task_id", "ticket_number",
+        "token", "waits_for",
     )  # fmt: skip
 
     def __init__(self, request: WatchedRequest, delivery: Delivery) -> None:
@@ -42,6 +42,8 @@ class Waiter:
         #: Kombu's message, by which the broker knows this delivery.
         self.message: Any = request.message
         self.token, self.task_id, self.stamps = request.token, request.id, delivery.message.stamps
+        #: The hash of the key of its job's record, which takes less memory than that key.
+        self.job_hash = hash(delivery.holder.records[0])
         #: When it reached this worker, and when its ``expires`` passes, by ``time.monotonic()``.
         self.arrived_at = request.received_at
         expires = request.expires

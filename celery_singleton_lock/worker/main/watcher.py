@@ -14,7 +14,8 @@ from ...store.loop_store import LoopStore
 from ...store.verdicts import Joined, Wait
 from ..brokers import Broker
 from ..patches.consumer import PoolEntrance
-from . import dead_letters, fanout
+from ..patches.worker_state import WorkerState
+from . import cancelled_steps, dead_letters, fanout
 from .child_leases import ChildLeaseRenewer
 from .line import Line
 from .mover import Mover
@@ -71,11 +72,23 @@ class Watcher:
         line has submitted it already. After an error here it goes on, since the pool asks for its
         locks in any case."""
         if not isinstance(request, WatchedRequest):
-            return False
+            has_stamps = getattr(request, "stamps", None)
+            return bool(has_stamps and self._end_if_workflow_is_cancelled(request))
         if self._keep_from_pool(request):
             return True
         self.mover.move(Phase.IN_POOL, request)
         return False
+
+    @logging_errors
+    def _end_if_workflow_is_cancelled(self, request: Any) -> bool:
+        if not cancelled_steps.is_cancelled(self.store, request):
+            return False
+        WorkerState(self._consumer).forget(request)
+        # If the result backend fails, the step must still not run.
+        if fields := threads.log_errors(partial(cancelled_steps.end, request)):
+            request.send_event("task-revoked", **fields)
+        request.acknowledge()
+        return True
 
     @logging_errors
     def _keep_from_pool(self, request: WatchedRequest) -> bool:
@@ -156,7 +169,8 @@ class Watcher:
             report.waiting(request.task, delivery.holder, verdict)
         request.has_waited = True
         ask_again = partial(line.loop.after, _ASK_AFTER_FAILED_COPY, partial(self._submit, request))
-        republish(self._broker, request, on_failure=ask_again, countdown=countdown_for(request))
+        countdown = countdown_for(request, verdict)
+        republish(self._broker, request, on_failure=ask_again, countdown=countdown)
 
     def _submit(self, request: WatchedRequest) -> None:
         self.mover.move(Phase.IN_POOL, request)

@@ -10,14 +10,25 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from celery import states
 from celery.exceptions import Ignore, SoftTimeLimitExceeded
 
-from ...errors import ConfigurationError, JobLost
+from ...errors import ConfigurationError, JobLost, LockUnavailable
 from ...locking import heartbeat
 from ...locking.lease import Grant
 from ...merging import shared_errors
 from ...merging.requirements import shares_results
 from ...runtime import report, tracing
 from ...store import BadKey, Unavailable
-from ...store.verdicts import Copy, Follow, Granted, Joined, Lost, Replaced, Verdict, Wait
+from ...store.verdicts import (
+    Cancelled,
+    Copy,
+    Follow,
+    Granted,
+    Joined,
+    Lost,
+    Replaced,
+    TimedOut,
+    Verdict,
+    Wait,
+)
 from ..main import merged
 
 if TYPE_CHECKING:
@@ -42,10 +53,10 @@ class MustWait(Ignore):
 
 
 class Dropped(Ignore):
-    """Ends an attempt whose message is a copy, has joined another run, or has been replaced.
+    """Ends an attempt whose message is a copy, or has been merged, replaced or cancelled.
 
     Its ``args`` are for ``WatchedRequest._announce_drop``: the verdict, and whether a withheld
-    "task-started" is still to be sent. That flag is set only for a body that "restart" has stopped.
+    "task-started" is still to be sent. That flag is set only for a body that was stopped.
     It does not say whether the body ran: ``Attempt._drop_if_superseded`` passes False after a run.
     """
 
@@ -58,6 +69,8 @@ class Acquisition:
     #: Whether ``MustWait`` was raised. ``Attempt.release`` then tells Redis nothing, so the message
     #: keeps its claim and any ticket.
     has_gone_back = False
+    #: Whether the message was dropped as cancelled.
+    is_cancelled = False
     #: If the delivery is a follower: the followed run's "status" and "result", as Celery has them.
     followed: dict[str, Any]
 
@@ -67,7 +80,8 @@ class Acquisition:
     def acquire(self) -> Grant | None:
         """Returns the grant, or None if the delivery is to take the outcome in ``followed``.
 
-        It raises ``MustWait``, ``Dropped`` or ``JobLost`` if the delivery is to do neither.
+        It raises ``MustWait``, ``Dropped`` or ``JobLost`` if the delivery is to do neither, and
+        ``LockUnavailable`` once its ``lock_wait`` has passed.
         """
         if self._delivery.waits_for_itself:
             raise ConfigurationError(
@@ -87,7 +101,7 @@ class Acquisition:
         """Reports that the message gets no outcome from a body, and raises ``Dropped``.
 
         If its run was cut off by a worker's death and may not run again, it raises ``JobLost``.
-        ``Attempt.run`` calls this too, for a body that "restart" has stopped. Only a replaced
+        ``Attempt.run`` calls this too, for a body that was stopped. Only a replaced or cancelled
         call's ``REVOKED`` is stored here: the main process stores a joined one's.
         """
         task, request = self._task, self._request
@@ -101,6 +115,10 @@ class Acquisition:
         elif isinstance(verdict, Replaced):
             report.merged(task, request.id, None)
             merged.store(task, request, None)
+        elif isinstance(verdict, Cancelled):
+            self.is_cancelled = True
+            report.cancelled(task, request.id)
+            merged.store_cancelled(task, request)
         raise Dropped(verdict, self.grant is not None)
 
     def _ask_until_decided(self) -> Grant | None:
@@ -114,6 +132,8 @@ class Acquisition:
                     report.merged(self._task, self._request.id, verdict.id, verdict.trace)
                     return None
                 must_run_itself = True
+            elif isinstance(verdict, TimedOut):
+                self._give_up(verdict)
             elif not isinstance(verdict, Wait):
                 self.drop(verdict)
             elif verdict.cause == "closing" and (pause := next(pauses, 0)):
@@ -143,6 +163,13 @@ class Acquisition:
             raise MustWait(delivery.header_now(), verdict)
         with suppress(SoftTimeLimitExceeded):
             time.sleep(_PAUSE_IN_POOL_SLOT)
+
+    def _give_up(self, verdict: TimedOut) -> NoReturn:
+        delivery, task = self._delivery, self._task
+        what = report.awaited(delivery.holder, Wait(verdict.lock, cause=verdict.cause))
+        report.gave_up(task, self._request.id, what)
+        limit = f"its lock_wait is {delivery.message.lock_wait:g} s"
+        raise LockUnavailable(f"{task.name} gave up waiting for {what}: {limit}")
 
     def _read_followed_outcome(self, verdict: Follow) -> bool:
         """Sets ``followed``. It returns False if that run's outcome cannot be read, and the

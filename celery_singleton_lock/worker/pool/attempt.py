@@ -12,16 +12,18 @@ from celery import states
 from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded
 
 from ...config.headers import HEADER
+from ...errors import LockUnavailable
 from ...locking import interrupt, lease
 from ...locking.lease import Grant
 from ...merging import parent, shared_errors
 from ...merging.requirements import shares_results
 from ...runtime import report
 from ...store import Outcome, Unavailable
-from ...store.verdicts import Copy, Replaced
+from ...store.verdicts import Cancelled, Copy, Replaced
 from ..delivery import Delivery, ignores_result
 from . import restart, workflows
 from .acquisition import Acquisition, Dropped, MustWait
+from .giving_up import raise_through_autoretry
 
 if TYPE_CHECKING:
     from celery import Task
@@ -75,9 +77,19 @@ class Attempt:
     def acquire(self) -> Grant | None:
         """Returns the grant for ``run``, or None if the delivery is to ``follow`` another run.
 
-        It raises ``MustWait``, ``Dropped`` or ``JobLost`` if the delivery is to do neither.
+        It raises ``MustWait``, ``Dropped`` or ``JobLost`` if the delivery is to do neither, and
+        ``LockUnavailable`` or ``Retry`` once its ``lock_wait`` has passed.
         """
-        return self._acquisition.acquire()
+        try:
+            return self._acquisition.acquire()
+        except LockUnavailable as error:
+            self._update_header()
+            raise_through_autoretry(self._task, error)
+
+    def _update_header(self) -> None:
+        """Brings the request's header up to date, since a retry is sent that header."""
+        if not self._delivery.is_as_sent:
+            setattr(self._request, HEADER, self._delivery.header_now())
 
     @property
     def followed_state(self) -> str:
@@ -94,8 +106,7 @@ class Attempt:
         """Runs the body under the grant. The locks stay held until ``release``."""
         lease.enter(grant)
         parent.note_start(grant)
-        if not self._delivery.is_as_sent:  # If the body retries, the retry is sent this header.
-            setattr(self._request, HEADER, self._delivery.header_now())
+        self._update_header()
         links_before, succeeded, has_outcome = self._workflow_links(), False, True
         try:
             value = self._call_body(grant, body)
@@ -108,7 +119,8 @@ class Attempt:
             raise
         except BaseException:  # JobReplaced, or a group in which asyncio.TaskGroup has wrapped it.
             if grant.stopped_by:
-                self._acquisition.drop(Replaced())
+                is_cancelled = isinstance(grant.stopped_by, restart.JobCancelled)
+                self._acquisition.drop(Cancelled() if is_cancelled else Replaced())
             raise
         finally:
             grant.trace_loss()  # After a retry, a tracer's span may end before the release.
@@ -140,8 +152,10 @@ class Attempt:
         # Without acks_late the message is acknowledged already, and cannot be requeued.
         if isinstance(value, Reject) and value.requeue and self._task.acks_late:
             outcome = "requeued"
+        if self._acquisition.is_cancelled and outcome != "died":
+            outcome = "cancelled"
         if not grant:  # No body has run, so there is no outcome that a follower could take.
-            outcome = outcome if outcome in ("died", "requeued") else "discarded"
+            outcome = outcome if outcome in ("died", "requeued", "cancelled") else "discarded"
             end = partial(delivery.end, outcome=outcome)
             lease.release(delivery.store, end, delivery.holder.token)
         elif self._is_superseded:  # The other delivery ends the run. This one only frees permits.
@@ -170,17 +184,15 @@ class Attempt:
         grant.release(end)
 
     def _call_body(self, grant: Grant, body: Callable[[], Any]) -> Any:
-        """Calls the body so that a lost lock or a newer call can interrupt it.
+        """Calls the body so that a lost lock, a newer call or a cancel can interrupt it.
 
         It raises ``Dropped`` in place of the body's value or error, if another delivery of the
         message has taken over.
         """
         try:
             track_started(self._task, self._request)
-            if restarts := restart.can_restart(self._delivery.message):
-                restart.ensure_polling()
-            interrupts = self._options.interrupts
-            value = interrupt.call(grant, body, interrupts=interrupts, restarts=restarts)
+            restart.ensure_polling()
+            value = interrupt.call(grant, body, interrupts=self._options.interrupts, is_job=True)
             self._drop_if_superseded(grant)
             return value
         except (Retry, Ignore, Reject):

@@ -19,8 +19,8 @@ from celery.exceptions import TaskRevokedError, TimeLimitExceeded
 from ...locking import lease
 from ...patches.receivers import connect_first
 from ...runtime import threads
-from ...store import Outcome
-from ...store.verdicts import Replaced
+from ...store import Outcome, cancelling
+from ...store.verdicts import Cancelled, Replaced
 from ..delivery import Delivery
 from ..main.merged import REPLACED
 from . import run_hooks, workflows
@@ -123,12 +123,14 @@ def after_return_then_release(task: Task, hook: partial[Any]) -> Any:
 def _outcome_without_after_return(value: object) -> tuple[str, Exception] | None:
     """Returns the state and error for ``after_return`` of a body that was stopped from outside.
 
-    Celery does not call that hook before the release if a newer call has replaced the run, or at a
+    Celery does not call that hook before the release if the run was replaced or cancelled, or at a
     hard time limit under gevent. So ``_release_before_postrun`` calls it with these. In every other
     case this returns None.
     """
     if isinstance(value, Dropped) and isinstance(value.args[0], Replaced):
         return states.REVOKED, TaskRevokedError(REPLACED)
+    if isinstance(value, Dropped) and isinstance(value.args[0], Cancelled):
+        return states.REVOKED, TaskRevokedError(cancelling.REASON)
     # Under gevent, Celery learns of a hard time limit only after task_postrun.
     error: Any = sys.exc_info()[1]
     if threads.green() == "gevent" and isinstance(error, importlib.import_module("gevent").Timeout):

@@ -1,19 +1,29 @@
-"""Under ``on_duplicate="restart"``, a thread stops a running body when a newer call has come."""
+"""A thread stops a running body when its job is cancelled, or under ``on_duplicate="restart"`` when
+a newer call has come."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from time import monotonic
+from typing import Any
+
+from billiard.process import current_process
 
 from ...errors import JobReplaced
+from ...locking import interrupt
 from ...locking.heartbeat import OwnStores
 from ...locking.lease import Grant, grants
 from ...runtime import threads
-from ...store import Message, Unavailable
+from ...store import Message, Store, Unavailable, cancelling
 
 #: Seconds between polls of Redis. One request covers all of a process's jobs on one Redis.
 _POLL_EVERY = 0.4
+
+
+class JobCancelled(JobReplaced):
+    """Stops the body of a cancelled job. Users know it as ``JobReplaced``."""
 
 
 def can_restart(message: object) -> bool:
@@ -28,33 +38,49 @@ def ensure_polling() -> None:
     _thread().ensure_running()
 
 
-def _restartable() -> list[Grant]:
-    """The grants of this process's running jobs that can be restarted and are not yet stopping."""
-    return [each for each in grants() if can_restart(each.note) and not each.stopped_by]
+def _stoppable() -> list[Grant]:
+    """The grants of this process's running jobs that are not yet stopping."""
+    return [each for each in grants() if isinstance(each.note, Message) and not each.stopped_by]
 
 
 def _start_thread(until: Callable[[], bool]) -> None:
     stores = OwnStores()  # The thread has its own connections, since it is never a greenlet.
-    threads.repeat(partial(_stop_replaced_jobs, stores), until, name="restart", then=stores.close)
+    threads.repeat(partial(_poll, stores), until, name="restart", then=stores.close)
 
 
-def _stop_replaced_jobs(stores: OwnStores) -> float:
-    """Asks Redis which running jobs have a newer call, and raises ``JobReplaced`` in those bodies.
+def _poll(stores: OwnStores) -> float:
+    """Asks Redis which running jobs are to stop, and raises ``JobReplaced`` in those bodies.
 
-    A body keeps its locks until it has stopped, and ``Attempt.run`` then drops its message as
-    replaced. No job of a paused task is stopped (outranked.lua). It returns the seconds until the
-    next poll.
+    A body keeps its locks until it has stopped, and ``Attempt.run`` then drops its message. No job
+    of a paused task is restarted (outranked.lua). It returns the seconds until the next poll.
     """
-    running = _restartable()
-    for store in {grant.store for grant in running}:
-        on_this_store = [grant for grant in running if grant.store is store]
-        messages = [grant.note for grant in on_this_store]
-        with suppress(Unavailable):
-            for index in stores.of(store).outranked(messages):
-                on_this_store[index].stop(JobReplaced("a newer call of this job has come"))
+    running, now = _stoppable(), monotonic()
+    if hasattr(current_process(), "singleton_has_polling_parent"):  # See ``prepare_child``.
+        may_be_cancelled = running if interrupt.was_signalled() else []
+    else:  # A job that ends within one interval costs no request.
+        may_be_cancelled = [each for each in running if now - each.started >= _POLL_EVERY]
+    cancelled = partial(JobCancelled, "the job was cancelled")
+    _stop(stores, may_be_cancelled, cancelling.find_cancelled, cancelled)
+    restartable = [each for each in running if can_restart(each.note) and not each.stopped_by]
+    replaced = partial(JobReplaced, "a newer call of this job has come")
+    _stop(stores, restartable, Store.outranked, replaced)
     return _POLL_EVERY
 
 
+def _stop(
+    stores: OwnStores,
+    running: list[Grant],
+    find: Callable[[Store, Any], list[int]],
+    make_error: Callable[[], JobReplaced],
+) -> None:
+    """Stops the jobs whose positions ``find`` returns, when it is given a store's messages."""
+    for store in {grant.store for grant in running}:
+        on_this_store = [grant for grant in running if grant.store is store]
+        with suppress(Unavailable):
+            for index in find(stores.of(store), [grant.note for grant in on_this_store]):
+                on_this_store[index].stop(make_error())
+
+
 _thread = threads.per_process(
-    lambda: threads.OnDemandThread(_start_thread, lambda: bool(_restartable()))
+    lambda: threads.OnDemandThread(_start_thread, lambda: bool(_stoppable()))
 )

@@ -1,0 +1,195 @@
+"""Cancelling and ``lock_wait`` on real workers. Their rules are tested without one, in
+tests/merging/test_cancelling.py and tests/locking/test_lock_wait.py."""
+
+import time
+
+import pytest
+from celery import chain, chord, group, shared_task
+from celery.exceptions import ChordError, TaskRevokedError
+
+from celery_singleton_lock import JobReplaced, LockUnavailable, SingletonTask, hold
+from celery_singleton_lock.ops import cancelling
+from tests.support import TIMEOUT, journal, wait_until
+from tests.support.brokers import on_brokers
+from tests.support.stories import shut_down
+from tests.worker.brokers import test_plain_path  # noqa: F401  It reads CHANGE_KOMBU.
+
+# A cancel is remembered in Redis for weeks.
+pytestmark = [pytest.mark.worker(concurrency=2), pytest.mark.leaves_keys]
+
+
+@shared_task(base=SingletonTask, bind=True, unique_on="name", on_lock_lost="continue")
+def export(self, name, is_long=False):
+    with journal.record(name):
+        try:
+            while is_long:
+                if self.request.headers.get("checks"):
+                    self.lease.check()
+                time.sleep(0.02)
+        except JobReplaced:
+            journal.work(f"{name} stops", gate="stopped")
+            raise
+    return name
+
+
+@shared_task(base=SingletonTask, locks=["printer"])
+def printing(name):
+    journal.work(name)
+    return name
+
+
+@shared_task(base=SingletonTask, on_duplicate="wait")
+def in_order(name):
+    journal.work(name)
+
+
+@shared_task
+def ordinary(name, gate=None):
+    journal.work(name, gate=gate)
+    return name
+
+
+@shared_task(base=SingletonTask, bind=True, spans_workflow=True, max_hold=600)
+def spanning(self):
+    steps = group(ordinary.si("step", "step"), ordinary.si("beside"))
+    return self.replace(steps | ordinary.si("last step"))
+
+
+def cancel(task, *args):
+    identity = task.singleton_options.job_of_call(args, {}).identity
+    return [call.was for call in cancelling.cancel_job(task.app, task.name, identity)]
+
+
+def assert_cancelled(*results):
+    for result in results:
+        with pytest.raises(TaskRevokedError, match="cancelled"):
+            result.get(TIMEOUT)
+
+
+def stop_a_running_body(celery_setup, **options):
+    first = export.apply_async(["running", True], **options)
+    journal.wait_started("running")
+    joined = export.apply_async(["running"], **options)
+    assert cancel(export, "running") == ["running"]
+    journal.wait_started("running stops")
+    later = export.apply_async(["running"], **options)
+    celery_setup.wait_for_record("waiting", task_id=later.id)
+    journal.open("stopped")
+    assert_cancelled(first, joined)
+    assert later.get(TIMEOUT) == "running"
+    assert journal.max_overlap("running") == 1
+
+
+@on_brokers("redis", "classic")
+def test_a_job_is_ended_wherever_it_is(celery_setup, broker):
+    stop_a_running_body(celery_setup)
+
+    with hold("printer"):
+        waiting = printing.delay("waiting")
+        chained = chain(printing.si("waiting"), ordinary.si("next")).delay()
+        gathered = chord([printing.si("waiting"), ordinary.si("member")], ordinary.si("body"))()
+        celery_setup.wait_for_record("waiting", task_name=printing.name, count=3)
+        cancel(printing, "waiting")
+        assert_cancelled(waiting, chained)
+        with pytest.raises((ChordError, TaskRevokedError)):
+            gathered.get(TIMEOUT)
+
+    sent = celery_setup.app.send_task(in_order.name, ["counting down"], countdown=2)
+    celery_setup.wait_for_log(f"{sent.id}] received")
+    cancel(in_order, "counting down")
+
+    workflow = spanning.delay()
+    journal.wait_started("step")
+    journal.wait_ended("beside")
+    assert cancel(spanning) == ["spanning"]
+    assert_cancelled(workflow)
+    again = spanning.delay()
+    celery_setup.wait_for_record("waiting", task_id=again.id)
+    journal.open("step")
+    assert again.get(TIMEOUT) == "last step"
+    assert_cancelled(sent)
+
+    broker.wait_for(ready=0, unacknowledged=0)
+    labels = ("waiting", "next", "body", "counting down", "member", "last step")
+    assert [len(journal.runs(label)) for label in labels] == [0, 0, 0, 0, 1, 1]
+    assert celery_setup.records("bug") == []
+
+
+@pytest.mark.parametrize("pool", ["threads", "gevent"])
+def test_a_body_is_stopped_in_other_pools(celery_setup, pool):
+    stop_a_running_body(celery_setup, headers={"checks": pool == "threads"})
+
+
+@on_brokers("redis", "quorum")
+def test_a_cancel_and_a_wait_outlast_the_workers(celery_setup, broker):
+    with hold("printer"):
+        waiting, limited = printing.delay("waiting"), patient.delay()
+        celery_setup.wait_for_record("waiting", count=2)
+        gives_up_at = time.monotonic() + patient.lock_wait
+        shut_down(celery_setup.worker)
+        queued, later = export.delay("queued"), in_order.apply_async(["later"], countdown=1)
+        for task, name in (printing, "waiting"), (export, "queued"), (in_order, "later"):
+            cancel(task, name)
+        assert_cancelled(waiting, queued)  # No worker is needed for that.
+        again = export.delay("queued")
+        wait_until(lambda: time.monotonic() > gives_up_at, "its lock_wait to pass")
+
+        worker = celery_setup.start_worker()
+
+        with pytest.raises(LockUnavailable):
+            limited.get(TIMEOUT)
+        assert worker.records("waiting") == []  # Its wait did not begin again.
+    assert_cancelled(later)
+    assert again.get(TIMEOUT) == "queued"
+    broker.wait_for(ready=0, unacknowledged=0)
+    assert [run.label for run in journal.runs()] == ["queued"]
+
+
+@shared_task(base=SingletonTask, locks=["printer"], lock_wait=2)
+def patient():
+    journal.work("patient")
+
+
+@shared_task(
+    base=SingletonTask,
+    locks=["printer"],
+    lock_wait=0.5,
+    autoretry_for=(LockUnavailable,),
+    retry_kwargs={"countdown": 0, "max_retries": 1},
+)
+def retrying():
+    journal.work("retrying")
+
+
+@shared_task(base=SingletonTask, on_duplicate="wait", lock_wait=0)
+def skipping():
+    journal.work("skipping", gate="skipping")
+
+
+@pytest.mark.worker(count=0)
+@pytest.mark.parametrize(
+    ("broker_server", "change"),
+    [("redis", ""), ("classic", ""), ("redis", "removed name")],  # The last is the plain path.
+    indirect=["broker_server"],
+)
+def test_a_job_gives_up_through_autoretry_and_its_errback(celery_setup, broker, change):
+    celery_setup.start_worker(env={"CHANGE_KOMBU": change})
+    running = skipping.delay()
+    journal.wait_started("skipping")
+    with pytest.raises(LockUnavailable, match="its job"):
+        skipping.delay().get(TIMEOUT)
+    with hold("printer"):
+        first = retrying.apply_async(link_error=ordinary.si("errback"))
+        joined = retrying.delay()
+        assert ordinary.delay("meanwhile").get(TIMEOUT) == "meanwhile"  # It has the only free slot.
+        for result in first, joined:
+            with pytest.raises(LockUnavailable, match="printer"):
+                result.get(TIMEOUT)
+        journal.wait_ended("errback")
+    assert joined.joined
+    assert len(celery_setup.records("gave_up", task_id=first.id)) == 2
+    journal.open("skipping")
+    running.get(TIMEOUT)
+    retrying.delay().get(TIMEOUT)
+    broker.wait_for(ready=0, unacknowledged=0)
+    assert [len(journal.runs(name)) for name in ("skipping", "retrying", "errback")] == [1, 1, 1]
