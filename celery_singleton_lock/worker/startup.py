@@ -105,6 +105,7 @@ class SingletonWorkerStep(bootsteps.StartStopStep):
         singletons = [app.tasks[name] for name in guarded_tasks(app)]
         patches.apply(pool.check_pool_class, worker.pool)
         patches.apply(requests.check_request_class, singletons, WatchedRequest)
+        patches.apply(requests.check_retry_state, app)
         patches.apply(events.check_events)
         patches.apply(control.hear_revokes, _note_revoke)
         patches.apply(control.show_waiting_jobs, inspection.extend_celerys_commands)

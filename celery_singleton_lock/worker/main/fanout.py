@@ -1,4 +1,5 @@
-"""A fanout exchange makes several deliveries of one message, and each is a job of its own.
+"""An exchange can make several deliveries of one message: a fanout, or a direct or topic exchange
+with several matching bindings. Each is a message of its own.
 
 They arrive with one message name, so all but one would be dropped as copies. Each is therefore
 renamed after the queue that it came through. It is not named after the worker, because workers can
@@ -10,12 +11,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..brokers.routing import reaches_several_queues
 from ..delivery import name_from
 from .request import WatchedRequest
 
 
 def name_for_its_queue(request: WatchedRequest, consumer: Any) -> None:
-    """Renames a message that has come through a fanout exchange. ``sent_as`` in its header keeps
+    """Renames a message that has come through such an exchange. ``sent_as`` in its header keeps
     the caller's name for it, and shows that a worker has renamed it already. Only the request's
     header changes, so a redelivery is renamed again, to the same name."""
     receiver = "sent_as" not in request.header and _receiver(request, consumer.task_consumer)
@@ -26,14 +28,14 @@ def name_for_its_queue(request: WatchedRequest, consumer: Any) -> None:
 
 
 def _receiver(request: WatchedRequest, tasks: Any) -> str | None:
-    """The queue or the worker that tells this delivery from the others that its fanout exchange
-    has made. None if it came through no such exchange. ``tasks`` is Celery's kombu consumer."""
+    """The queue or the worker that tells this delivery from the others that its exchange has made.
+    None if it came through no such exchange. ``tasks`` is Celery's kombu consumer."""
     if not (exchange := request.delivery_info["exchange"]):
         return None
     bound = [str(queue.name) for queue in tasks.queues if exchange in _fanouts_of(queue)]
+    arrived_in: str | None = getattr(request.message, "singleton_queue", None)
     if not bound:
-        return None
-    arrived_in = getattr(request.message, "singleton_queue", None)
+        return arrived_in if reaches_several_queues(request.app, request.message) else None
     queue = arrived_in if arrived_in in bound else bound[0]
     # On Redis a fanout is publish and subscribe: each worker gets it, whatever its queue's name.
     is_subscription = queue in getattr(tasks.channel, "active_fanout_queues", ())
