@@ -137,10 +137,12 @@ def test_a_chain_stops_at_the_step_that_gives_up(bench):
 
 
 def test_a_direct_call_waits_for_lock_wait(app):
-    task = app.task(base=SingletonTask, locks=["printer"], lock_wait=0.2, name="t")(lambda: 1)
+    @app.task(base=SingletonTask, locks=["printer"], lock_wait=0.2)
+    def task(): ...
+
     with hold("printer", app=app), ThreadPoolExecutor() as threads:
         started = time.monotonic()
-        assert isinstance(threads.submit(task).exception(20), LockUnavailable)
+        assert isinstance(threads.submit(task._get_current_object()).exception(20), LockUnavailable)
         assert time.monotonic() - started >= 0.2
 
 
