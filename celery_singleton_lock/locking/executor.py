@@ -29,6 +29,8 @@ _CHECK_WHEN_IDLE_FOR = 0.5
 
 
 class _Executor:
+    """One process's queue of steps, and the threads that take from it."""
+
     def __init__(self) -> None:
         self.queue: SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = SimpleQueue()
         self.threads = threads.OnDemandThread(self._start, lambda: not self.queue.empty())
@@ -38,6 +40,7 @@ class _Executor:
             threads.repeat(self._run_until_idle, until, name="executor", may_be_green=True)
 
     def _run_until_idle(self) -> float:
+        """Runs steps until none has come for a while. ``repeat`` then asks whether to end."""
         with suppress(Empty):
             while True:
                 _run(*self.queue.get(timeout=_CHECK_WHEN_IDLE_FOR))

@@ -212,6 +212,7 @@ def _lock_among_coroutines(spec: PermitSpec, had: PermitSpec, outer: Grant) -> P
 
 
 def _leave_and_release(taken: Lease) -> None:
+    """Ends a block's lease. One that only re-entered its locks frees nothing in Redis."""
     lease.leave(taken)
     if isinstance(taken, Grant):
         taken.release()
@@ -237,11 +238,11 @@ def _release_leftover_leases(task: Any, **_: Any) -> None:
 
 def _wait_for(request: LockRequest) -> Grant:
     """Blocks until the locks are granted. On any error, it withdraws the request."""
-    sleeper = threads.Sleeper()
-    waiter = WaitingRequest(request, sleeper.wake)
+    sleep = threads.WakeableSleep()
+    waiter = WaitingRequest(request, sleep.wake)
     try:
         while not (grant := waiter.ask()):
-            sleeper.sleep(request.pause())
+            sleep.for_at_most(request.pause())
         return grant
     except BaseException:
         waiter.leave()

@@ -71,6 +71,7 @@ class WaitingRequest:
             self._renewer.waiting.pop(self.token, None)
 
     def wake(self) -> None:
+        """Has its owner ask again. Only the renewer's thread calls this, and never blocks in it."""
         self._woken_at = self._woken_at or monotonic()
         self._on_wake()
 
@@ -106,6 +107,8 @@ class _SharedRenewer:
         self._idle_until = 0.0
 
     def add(self, waiter: WaitingRequest, store: Store) -> None:
+        """Has the waiter's ticket renewed, and starts the thread unless one is serving. A second
+        call for one waiter does no harm."""
         self.waiting[waiter.token] = waiter
         if not self._serving.locked():
             threads.start_green(partial(self._run, store), "waiters")
@@ -116,6 +119,7 @@ class _SharedRenewer:
         threads.wait_for_end(lambda: self._serving.locked() and not self.waiting)
 
     def _run(self, store: Store) -> None:
+        """The thread's body. Waiters that join together may each start one, and only one serves."""
         # A waiter that joins just as this thread is ending finds the lock held, and starts no
         # thread. So ``waiting`` is read again after the lock has been released.
         while self.waiting and self._serving.acquire(blocking=False):
@@ -129,6 +133,7 @@ class _SharedRenewer:
                 self._serving.release()
 
     def _serve(self, store: Store) -> None:
+        """Subscribes, and serves the waiters until there has been none for ``_END_AFTER_IDLE``."""
         renewer = TicketRenewer[WaitingRequest](
             store,
             self.name,
@@ -145,6 +150,7 @@ class _SharedRenewer:
                 self._pass_on_wakeups(renewer)
 
     def _pass_on_wakeups(self, renewer: TicketRenewer[WaitingRequest]) -> None:
+        """Reads the subscription for ``_READ_FOR`` seconds, and wakes each waiter at once."""
         read_until = monotonic() + _READ_FOR
         while (left := read_until - monotonic()) > 0:
             if self.waiting:
@@ -152,6 +158,8 @@ class _SharedRenewer:
             self._wake(token for token, _ in renewer.wakeups.wait(left))
 
     def _renew_if_due(self, renewer: TicketRenewer[WaitingRequest]) -> None:
+        """Drops abandoned waiters, renews the others' tickets, and wakes those that should ask
+        again."""
         waiters = self.waiting.copy().values()
         if waiters:  # Redis has one deadline for all of them, so the shortest lease decides.
             renewer.ticket_ttl = min(each.request.holder.ttl for each in waiters)

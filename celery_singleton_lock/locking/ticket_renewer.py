@@ -60,10 +60,12 @@ class News(NamedTuple):
 
 
 class TicketRenewer(Generic[T]):
-    """Only one thread at a time may change its tickets, while another renews them.
+    """The tickets that lined up under one ``name``. Only one thread at a time may change them,
+    while another renews them.
 
     ``is_fetching`` is asked at each renewal whether a worker has been taking messages from its
-    queues. ``can_take_turn`` says whether a ticket's owner could use a reserved permit now.
+    queues. ``can_take_turn`` says whether a ticket's owner could use a reserved permit now. If not,
+    two renewals in a row free that permit.
     """
 
     def __init__(
@@ -87,7 +89,7 @@ class TicketRenewer(Generic[T]):
         #: With these counts, a renewal need not go through tens of thousands of tickets.
         self._awaited, self._kept = Counter[str](), Counter[str]()
         #: The tokens for which the last renewal found a reserved permit that nobody would take.
-        self._unclaimed: list[str] = []
+        self._unwanted: list[str] = []
         self._epoch = store.server.epoch_id
         self._tried_at = self._renewed_at = self._kept_renewed_at = monotonic()
         #: What renewals have found, oldest first. The renewer's owner takes it from here.
@@ -107,6 +109,8 @@ class TicketRenewer(Generic[T]):
             self._awaited[awaited] += 1
 
     def remove(self, ticket: T) -> None:
+        """Stops renewing the ticket, and sends nothing. If Redis still reserves a permit for it,
+        renewals at that record free the permit, or else it lapses."""
         if self.tickets.pop(ticket.token, None):
             for record in ticket.keeps:
                 _count_down(self._kept, record)
@@ -141,6 +145,7 @@ class TicketRenewer(Generic[T]):
         return monotonic() >= self._tried_at + self._pause()
 
     def _pause(self) -> float:
+        """Seconds between renewals: at least three fit into ``ticket_ttl``."""
         return min(self._renew_every, self.ticket_ttl / 3)
 
     def renew(self) -> float:
@@ -160,17 +165,18 @@ class TicketRenewer(Generic[T]):
         return self._pause()
 
     def _send_renewal(self) -> None:
+        """Runs renew_tickets.lua, and turns its reply into ``news``. It raises ``Unavailable``."""
         started, ticket_ttl = monotonic(), self.ticket_ttl
         is_due = started - self._kept_renewed_at >= ticket_ttl / 3
-        with_kept = is_due or len(self._kept) <= _FEW_RECORDS or bool(self._unclaimed)
+        with_kept = is_due or len(self._kept) <= _FEW_RECORDS or bool(self._unwanted)
         records = self.records(with_kept)
         asked = records if self._may_expire_placeholders() else dict.fromkeys(records, False)
-        # A permit is freed only if it was unclaimed at the last renewal too. In between, its ticket
+        # A permit is freed only if it was unwanted at the last renewal too. In between, its ticket
         # may have been out of `tickets` for just a moment, between a `remove` and an `add`.
-        unclaimed = [token for token in self._unclaimed if not self._is_claimed(token)]
-        reply = self._store.renew_tickets(self.name, asked, ticket_ttl, unclaimed)
+        unwanted = [token for token in self._unwanted if not self._is_wanted(token)]
+        reply = self._store.renew_tickets(self.name, asked, ticket_ttl, unwanted)
 
-        self._unclaimed = [token for token, *_ in reply.reserved if not self._is_claimed(token)]
+        self._unwanted = [token for token, *_ in reply.reserved if not self._is_wanted(token)]
         have_turn = {token for token, _, waits_elsewhere in reply.reserved if not waits_elsewhere}
         lost_lines = {record for record in reply.absent if records[record]}
         # `absent` cannot show these two cases: once one new ticket has lined up, Redis knows the
@@ -197,7 +203,8 @@ class TicketRenewer(Generic[T]):
         was_fetching, self._was_fetching = self._was_fetching, self._is_fetching()
         return was_fetching
 
-    def _is_claimed(self, token: str) -> bool:
+    def _is_wanted(self, token: str) -> bool:
+        """Whether a permit that is reserved for this token would be used."""
         ticket = self.tickets.get(token)
         return ticket is not None and self._can_take_turn(ticket)
 

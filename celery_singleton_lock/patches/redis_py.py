@@ -12,10 +12,10 @@ from .checks import expect_attributes
 
 @patch("redis-py's socket")
 def check_socket() -> None:
-    """A waiter sleeps until its subscription's socket has a wake-up to read. Redis-py has no public
-    way to get a connection's socket.
+    """Celery's loop watches the socket of the worker's subscription, to learn when there is a
+    wake-up to read. Redis-py has no public way to get a connection's socket.
 
-    If redis-py renames it: waiting for a wake-up on that socket raises ``AttributeError``.
+    If redis-py renames it: asking for that socket raises ``AttributeError``.
     """
     unconnected = Connection()  # type: ignore[no-untyped-call]
     expect_attributes(unconnected, "_sock")

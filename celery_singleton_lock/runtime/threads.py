@@ -48,8 +48,8 @@ def per_process(make: Callable[[], T]) -> Callable[[], T]:
     return of_this_process
 
 
-class Sleeper:
-    """One thread or greenlet sleeps on it, and any other can wake that one early.
+class WakeableSleep:
+    """One thread or greenlet sleeps in ``for_at_most``, and any other can ``wake`` it early.
 
     A ``threading.Event`` would not do. It takes a mutex in Python code, so an exception from a
     signal handler, such as a soft time limit, could leave that locked and block the waking thread.
@@ -58,11 +58,11 @@ class Sleeper:
     def __init__(self) -> None:
         # If gevent has patched sockets but not threads, a usual lock would stop every greenlet.
         module = importlib.import_module("gevent.thread") if green() == "gevent" else None
-        #: It is unlocked while a ``wake`` has not yet ended a ``sleep``.
+        #: It is unlocked while a ``wake`` has not yet ended a sleep.
         self._lock = module.allocate_lock() if module else threading.Lock()
         self._lock.acquire()
 
-    def sleep(self, seconds: float) -> None:
+    def for_at_most(self, seconds: float) -> None:
         """Returns at once if ``wake`` has been called since the last sleep."""
         self._lock.acquire(timeout=min(seconds, threading.TIMEOUT_MAX))
 
@@ -112,6 +112,7 @@ class WriteQueue(Generic[T]):
         self._writes.append(write)
 
     def pending(self) -> list[T]:
+        """The writes that the server has not confirmed, with the one that is being sent."""
         return list(self._writes.copy())
 
     def send_all(self, send: Callable[[T], object], retry_on: type[Exception]) -> None:
@@ -274,9 +275,11 @@ class OnDemandThread:
                 raise
 
     def end_when_idle(self) -> None:
+        """Tells the thread to end once ``has_work`` is false. It does not wait for that."""
         self._current = None
 
     def _should_end(self, thread: object) -> bool:
+        """The ``until`` of one thread: it has been replaced, or told to end and has no work."""
         current = self._current
         return not self._has_work() if current is None else current is not thread
 

@@ -110,15 +110,18 @@ class Broker:
 
     def close(self) -> None:
         """Call this from the step's ``shutdown``, after the pool has drained. It gives back every
-        message that is still held, and waits for the copies that are being published."""
+        message that is still held, and waits for the copies that are being published. That wait
+        gives up after about six seconds without progress, and the broker then requeues their
+        originals."""
         self.stop()
         self._publisher.wait()
         self._publisher.close()
 
     @contextmanager
     def acting_as_loop(self) -> Iterator[None]:
-        """Lets the calling thread use the connection as if it were Celery's loop. This is for the
-        solo pool: the real loop must be inside a job, and stay there until the block ends."""
+        """Lets the calling thread use the connection as if it were Celery's loop. It first sends a
+        heartbeat, and makes the calls that were left for the loop. This is for the solo pool: the
+        real loop must be inside a job, and stay there until the block ends."""
         with self._mutex:
             loop_thread, self._loop_thread = self._loop_thread, threading.get_ident()
             try:
@@ -129,8 +132,9 @@ class Broker:
                 self._loop_thread = loop_thread
 
     def is_in_use(self) -> bool:
-        """Whether the calling thread is already inside a method of this object. A signal handler
-        asks this, because it must not use a broker whose work it has interrupted."""
+        """Whether the calling thread is already inside a method of this object.
+        ``SingletonStep._stop_early`` asks this in a signal handler. If so, it gives nothing back,
+        and leaves that to ``stop``."""
         return mutexes.is_held_by_this_thread(self._mutex)
 
     # For messages
@@ -174,8 +178,9 @@ class Broker:
         self._on_loop(lambda: self._set_slot(message, True) if self.has(message) else None)
 
     def can_drop_body(self, message: KombuMessage) -> bool:
-        """False if the message can only be given back safely as a copy, which needs its body. To
-        save memory, give it back now: the body of the copy that returns can be dropped."""
+        """False if the message can only be given back safely as a copy, which needs its body. That
+        happens only on RabbitMQ. To save memory, ``Line`` then gives it back early: the copy that
+        returns from the holding queue can have its body dropped."""
         return True
 
     def drop_body(self, message: KombuMessage) -> None:
@@ -189,11 +194,13 @@ class Broker:
             kombu_messages.drop_body(message, message.singleton_queue)
 
     def acknowledge(self, message: KombuMessage) -> None:
-        """Removes the message from the broker, also during a shutdown. ``Request.acknowledge()``
-        leaves that to the loop, which does not run while the pool drains. The broker may not have
-        the acknowledgement yet when this returns: see ``confirm_acknowledgements``.
+        """Removes the message from the broker, also during a shutdown, and also if it is not held.
+        ``Request.acknowledge()`` leaves that to the loop, which does not run while the pool drains.
+        The broker may not have the acknowledgement yet when this returns: see
+        ``confirm_acknowledgements``.
 
-        Still call that afterwards: it is what restores Celery's prefetch count after a reconnect.
+        Still call ``Request.acknowledge()`` afterwards. It sends nothing more, but restores
+        Celery's prefetch count after a reconnect.
         """
         self._on_loop(partial(self._acknowledge, message))
 
@@ -215,7 +222,8 @@ class Broker:
 
     def send_to_back(self, messages: Iterable[KombuMessage]) -> None:
         """Gives messages back so that they are delivered after those of every earlier call of this
-        method. A backlog that is returned in many parts thus keeps its order."""
+        method. ``Backlog`` returns its waiters in many parts by this, and they keep their order. On
+        the plain path no message is held, so this does nothing."""
         self.give_back(messages)
 
     def pause(self) -> None:
@@ -223,10 +231,15 @@ class Broker:
 
         Messages that were already on their way still arrive. So do those of an ``auto_delete``
         queue on RabbitMQ, which would be deleted if this worker stopped consuming it.
+
+        It is used when a shutdown begins, and when a long solo job gives its waiters to idle
+        workers. Acknowledgements go on.
         """
         self._on_loop(partial(self._set_paused, True))
 
     def resume(self) -> None:
+        """Ends a ``pause``, after a long solo job. It does nothing without one, or after
+        ``stop``."""
         self._on_loop(partial(self._set_paused, False))
 
     def replace_with_copy(
@@ -244,7 +257,8 @@ class Broker:
         wait on the plain path, and for a running job that has passed ``may_hold_until``.
         """
 
-        def conclude(is_confirmed: bool) -> None:
+        def on_outcome(is_confirmed: bool) -> None:
+            """Runs by way of ``_on_loop``, once the publisher has had its answer or has failed."""
             if is_confirmed:
                 self._acknowledge_copied(message)
             then(is_confirmed)
@@ -252,19 +266,23 @@ class Broker:
         if getattr(message, "singleton_queue", None) is None:  # There is no queue to publish to.
             then(False)
         else:
-            self._publish(self._copy_of(message, headers, countdown), conclude)
+            self._publish(self._copy_of(message, headers, countdown), on_outcome)
 
     def end_copied_job(self, message: KombuMessage, *, is_over: bool) -> None:
-        """Call it when a job leaves the pool whose message was given to ``replace_with_copy``.
-        ``is_over`` says that the job has an outcome, so that its copy need never be delivered."""
+        """Call it when a job leaves the pool whose message may have a copy. Only RabbitMQ does
+        anything: it frees the prefetch slot that the job has kept. If this worker has kept the
+        job's copy too, as in a shutdown, that is acknowledged if the job ``is_over``, and else
+        given back. A copy anywhere else is left to the message's marker."""
 
     # What a subclass that holds messages fills in
 
     def _connected(self) -> None:
-        """Sets up the new connection in ``self._channel``, before Celery consumes from it."""
+        """Sets up the new connection in ``self._channel``, before Celery consumes from it.
+        ``start`` calls this under the mutex, for the first connection and for each later one."""
 
     def _send_heartbeat(self) -> None:
-        """Keeps the connection open while a solo job keeps Celery's loop from doing so."""
+        """Keeps the connection open while a solo job keeps Celery's loop from doing so. Only AMQP
+        needs that."""
 
     def _arrived(self, message: KombuMessage, queue: str, should_hold: bool) -> bool:
         """Is called for each delivery that needs an acknowledgement, and calls ``_hold`` if
@@ -276,7 +294,8 @@ class Broker:
         """Sets whether a held message counts against the prefetch count."""
 
     def _ended(self, messages: list[KombuMessage], ending: Ending) -> None:
-        """Tells the broker how these holds have ended. The messages have left ``_held``."""
+        """Tells the broker how these holds have ended. The messages have left ``_held``, and
+        Celery's own ``ack()`` no longer does anything for them. It runs under the mutex."""
 
     def _confirm(self, then: Callable[[], None]) -> None:
         """Carries out ``confirm_acknowledgements``."""
@@ -359,23 +378,28 @@ class Broker:
         kombu_messages.set_channel(message, self._ack_receiver)
 
     def _forget(self, message: KombuMessage) -> None:
-        """Removes a message from the table of held ones, and sends nothing to the broker."""
+        """Removes a message from the table of held ones, and sends nothing to the broker. From then
+        on its ``ack()`` and ``reject()`` do nothing."""
         del self._held[message.delivery_tag]
         kombu_messages.set_channel(message, _ENDED)
 
     def _end(self, messages: list[KombuMessage], ending: Ending) -> None:
-        """Ends the hold of each of these messages that is still held."""
+        """Ends the hold of each of these messages that is still held, and tells the broker. Any
+        other is skipped, so only the first ending of a message counts."""
         if held := [message for message in dict.fromkeys(messages) if self.has(message)]:
             for message in held:
                 self._forget(message)
             self._ended(held, ending)
 
     def _end_by_tag(self, tag: Any, ending: Ending) -> None:
-        """Celery has called ``ack()`` or ``reject()`` on the held message with this tag."""
+        """Celery has called ``ack()`` or ``reject()`` on the held message with this tag, in any
+        thread. The hold ends once ``_on_loop`` gets to it."""
         if message := self._held.get(tag):
             self._on_loop(partial(self._end, [message], ending))
 
     def _acknowledge(self, message: KombuMessage) -> None:
+        """Carries out ``acknowledge``. It does nothing for a message whose hold has ended, or that
+        has been acknowledged already."""
         if self.has(message):
             self._end([message], "acknowledge")
         elif message.channel is not _ENDED and not message.acknowledged:
@@ -386,7 +410,8 @@ class Broker:
             kombu_messages.allow_another_ack(message)
 
     def _publish(self, copy: MessageCopy, then: OnOutcome) -> None:
-        """Publishes the copy in the background, and calls ``then`` by way of ``_on_loop``."""
+        """Publishes the copy in the background. ``then`` is told by way of ``_on_loop`` whether the
+        broker has confirmed it, and so runs under the mutex."""
         self._publisher.publish(copy, lambda outcome: self._on_loop(partial(then, outcome)))
 
     def _on_loop(self, call: Callable[[], None]) -> None:
@@ -402,6 +427,8 @@ class Broker:
                 self._run_loop_calls()
 
     def _run_loop_calls(self) -> None:
+        """Makes the calls that ``_on_loop`` has queued, oldest first. Celery's loop runs this, and
+        so do ``stop``, ``acting_as_loop``, and any thread where there is no loop to wait for."""
         with self._mutex:
             while self._loop_calls:
                 self._loop_calls.popleft()()

@@ -70,8 +70,8 @@ class Publisher:
                 threads.start(self._run, "publisher")
 
     def wait(self) -> None:
-        """Returns once every copy has had its outcome. It gives up if the thread finishes no batch
-        for longer than the broker is given to answer."""
+        """Returns once every copy has had its outcome. It gives up, with no error, if the thread
+        finishes no batch for ``TIMEOUT`` and one more second."""
         with self._changed:
             while self._unfinished and (left := self._progress_at + TIMEOUT + 1 - monotonic()) > 0:
                 self._changed.wait(left)
@@ -84,6 +84,9 @@ class Publisher:
             self._changed.notify_all()
 
     def _run(self) -> None:
+        """The thread's body, until ``close``. It sends the copies in batches, and reports each
+        one's outcome. While ``is_working`` is false, it fails them unsent, and asks
+        ``_has_recovered`` every ``_TRY_AGAIN`` seconds."""
         while not self._closed:
             with self._changed:
                 if not (self._unsent or self._closed):
@@ -125,7 +128,8 @@ class Publisher:
         return confirmed
 
     def _connect(self, *, confirm_each: bool = True) -> Any:
-        """With ``confirm_each``, a publish over AMQP waits until the broker has confirmed it."""
+        """Opens a connection, going on to the broker's next URL if any. With ``confirm_each``, a
+        publish over AMQP waits until the broker has confirmed it."""
         timeouts = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), TIMEOUT)
         options = {**timeouts, **self._app.conf.broker_transport_options}
         options["confirm_publish"] = confirm_each
@@ -135,13 +139,16 @@ class Publisher:
         return connection.ensure_connection(max_retries=len(connection.alt), interval_start=0)
 
     def _disconnect(self) -> None:
+        """Drops the connection without a closing handshake, which a broker in an alarm would not
+        answer. The next batch opens a new one."""
         connection, self._connection = self._connection, None
         if connection:
             with suppress(Exception):
                 connection.collect(socket_timeout=TIMEOUT)
 
     def _publish_all(self, copies: Sequence[MessageCopy]) -> Iterator[int]:
-        """Publishes the copies, and yields the position of each that the broker has taken."""
+        """Publishes the copies one by one, and yields the position of each that the broker has
+        taken. An error ends the batch, and ``_send`` deals with it."""
         if self._connection.transport.driver_type == "gcpubsub":
             client = self._connection.default_channel.publisher
             kombu_pubsub.await_each_publish.install(client, TIMEOUT)

@@ -63,6 +63,7 @@ class PoolEntrance:
         numbers = itertools.count()
 
         def receive(request: Request) -> None:
+            """Numbers every request, an ordinary task's too, for ``submit`` to compare."""
             request.singleton_arrival = next(numbers)
             if not intercept(request):
                 self._to_pool(request)
@@ -83,27 +84,30 @@ class PoolEntrance:
 
     def submit(self, request: Request) -> None:
         """Sends an intercepted request to the pool, ahead of later arrivals that wait for a child.
+        It is a waiter whose turn has come, or one that ``Watcher`` has ask for its locks again.
 
         Without the library it would have run before those too. Each of them is overtaken at most
         once, so that a long line whose turn has come does not keep other tasks from the pool. Call
         this with no mutex held, because the solo pool runs the whole job in here.
         """
         self._state.reserve(request)
-        request.singleton_keeps_place = True
+        request.singleton_may_not_be_passed = True
         for callback in self._consumer.on_task_message:  # The autoscaler grows the pool in these.
             callback(request)
         self._to_pool(request)
         if (queue := self._queue()) and queue[-1][1] == (request,):
             for place, (_, (other,), _) in enumerate(queue):
                 came_later = getattr(other, "singleton_arrival", 0) > request.singleton_arrival
-                if came_later and not getattr(other, "singleton_keeps_place", False):
-                    other.singleton_keeps_place = True
+                if came_later and not getattr(other, "singleton_may_not_be_passed", False):
+                    other.singleton_may_not_be_passed = True
                     queue.insert(place, queue.pop())
                     break
 
     def queued(self) -> list[Request]:
-        """The requests that wait for a prefork child, in the order in which they will get one.
-        ``ReadyJobs`` can still hand these to an idle worker, or give them back at a shutdown."""
+        """The requests, of any task, that wait for a prefork child, in the order in which they will
+        get one. It is empty unless ``has_queue``. ``ReadyJobs`` picks out those that came through a
+        line, which it can still give back: mostly for an idle worker, and else when the line
+        closes."""
         return [request for _, (request,), _ in self._queue() or ()]
 
     def take_out(self, request: Request) -> None:

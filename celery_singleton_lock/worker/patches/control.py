@@ -9,7 +9,8 @@ from typing import Any
 from ...patches import patch
 from ...patches.checks import Changed
 
-#: It gets the worker's consumer, and the task ids and the stamps that are being revoked.
+#: It gets the worker's consumer, and the task ids and the stamps that are being revoked. It is
+#: called for ``revoke``, ``terminate`` and ``revoke_by_stamped_headers``, before Celery acts.
 RevokeListener = Callable[[Any, list[Any], dict[str, Any]], None]
 
 
@@ -37,6 +38,7 @@ def hear_revokes(listener: RevokeListener) -> None:
 
     def with_listener(command: Callable[..., Any]) -> Callable[..., Any]:
         def handle(state: Any, **arguments: Any) -> Any:
+            """Takes the place of one command. It only reads the arguments, and passes them on."""
             ids, stamps = arguments.get("task_id") or [], arguments.get("headers") or {}
             if isinstance(stamps, list):  # The command line sends ["name=value", ...].
                 stamps = {name: value for name, _, value in (s.partition("=") for s in stamps)}

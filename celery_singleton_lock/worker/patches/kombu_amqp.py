@@ -41,6 +41,7 @@ def intercept_prefetch(
     """
 
     def tell_and_consume(basic_consume: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """Tells first, because a delivery can come before ``basic_consume`` has returned."""
         if tag := options.get("consumer_tag"):
             on_subscribe(tag, options.get("queue", ""))
         return basic_consume(*args, **options)
@@ -79,10 +80,12 @@ def listen_to_broker(
     close, cancel_ok = handlers[spec.Channel.Close], handlers[spec.Basic.CancelOk]
 
     def tell_and_close(code: int, reason: str, *more: Any) -> None:
+        """If ``on_close`` raises, py-amqp's own handler does not run."""
         on_close(reason)
         close(code, reason, *more)
 
     def cancel_and_tell(tag: str) -> None:
+        """Py-amqp first forgets the subscription, and ignores a tag that it does not know."""
         cancel_ok(tag)
         on_cancel_ok(tag)
 
@@ -144,6 +147,8 @@ def is_subscribed(channel: Any, consumer_tag: str) -> bool:
 
 
 def send_prefetch_count(channel: Any, count: int, is_global: bool) -> None:
+    """Sends ``basic.qos``, where 0 means no limit. ``is_global`` asks for one count for the whole
+    channel, and not for each subscription that starts later."""
     channel.send_method(spec.Basic.Qos, "lBb", (0, count, is_global))
 
 
@@ -153,10 +158,14 @@ def can_use_transactions(channel: Any) -> bool:
 
 
 def send_start_transactions(channel: Any) -> None:
+    """From now until the channel closes, its acknowledgements, rejections and publishes take effect
+    only at a ``send_commit``. A shutdown uses that to requeue many messages quickly."""
     channel.send_method(spec.Tx.Select)
 
 
 def send_commit(channel: Any) -> None:
+    """Commits the channel's transaction. ``Acknowledgements.wait_for_replies`` reads the reply
+    later."""
     channel.send_method(spec.Tx.Commit)
 
 

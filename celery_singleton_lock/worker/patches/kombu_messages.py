@@ -29,6 +29,7 @@ def intercept_deliveries(task_consumer: Any, deliver: Deliver) -> None:
     """
 
     def consume(basic_consume: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """Changes the callback only for a subscription of ``task_consumer``."""
         # Other consumers can share the channel, such as the one for remote control commands.
         if (callback := options.get("callback")) == task_consumer._receive_callback:
             options["callback"] = partial(
@@ -46,7 +47,8 @@ def intercept_deliveries(task_consumer: Any, deliver: Deliver) -> None:
 
 
 def pass_to_celery(task_consumer: Any, message: KombuMessage) -> None:
-    """Gives Celery a message as though the broker had just delivered it."""
+    """Gives Celery a message as though the broker had just delivered it, so that it makes a new
+    request. ``Broker._deliver`` does not see it again."""
     task_consumer._receive_callback(message)
 
 
@@ -60,6 +62,7 @@ def notice_bypass(consumer: Any, on_bypass: Callable[[KombuMessage], None]) -> N
     """
 
     def create_checked(create: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """Celery's loop makes its handler anew for each connection."""
         handle = create(*args, **options)
 
         def check_and_handle(message: KombuMessage) -> Any:
@@ -115,9 +118,12 @@ class AckReceiver:
         self._on_ending = on_ending
 
     def basic_ack(self, tag: Any, multiple: bool = False) -> None:
+        """Kombu's ``Message.ack()`` calls this. ``multiple`` is ignored, as Celery never sets
+        it."""
         self._on_ending(tag, "acknowledge")
 
     def basic_reject(self, tag: Any, requeue: bool = False) -> None:
+        """Kombu's ``Message.reject()`` and ``Message.requeue()`` call this."""
         self._on_ending(tag, "requeue" if requeue else "reject")
 
 

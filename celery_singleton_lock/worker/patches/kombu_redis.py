@@ -19,7 +19,8 @@ from .kombu_messages import KombuMessage
 
 #: A message as it lies in a queue's list, decoded from JSON.
 Payload = dict[str, Any]
-#: Replaces a method, and is called with that method and then the method's own arguments.
+#: Replaces a method of one of kombu's objects. It is called with that method and then the method's
+#: own arguments, and decides whether to call it. ``RedisBroker`` and ``Brpop`` supply these.
 Wrapper = Callable[..., Any]
 
 #: The methods, by their path from the transport's class, that decide how a message is stored,

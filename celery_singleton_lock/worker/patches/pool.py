@@ -50,7 +50,11 @@ def see_new_children(pool: Any, prepare: Callable[[Any], None]) -> None:
     """
 
     def with_prepared_children(base: Any) -> type:
+        """A subclass of billiard's pool, for this worker only. It also prepares the children that
+        replace others."""
+
         def make_process(self: Any, *args: Any, **kwargs: Any) -> Any:
+            """If ``prepare`` fails, that is logged, and the child starts all the same."""
             process = base.WorkerProcess(self, *args, **kwargs)
             threads.log_errors(partial(prepare, process))
             return process
@@ -87,6 +91,8 @@ def remember_sent_jobs(pool: Any, is_wanted: Callable[[Any], bool]) -> None:
         }
 
     def put_back(billiard_pool: Any, jobs: dict[int, Any]) -> None:
+        """Restores each job that has not ended, and marks its child as busy again if that is
+        alive."""
         for number, job in jobs.items():
             if not job.ready():
                 billiard_pool._cache[number] = job
@@ -94,6 +100,8 @@ def remember_sent_jobs(pool: Any, is_wanted: Callable[[Any], bool]) -> None:
                     billiard_pool._busy_workers.add(job._write_to.inqW_fd)
 
     def with_restoring_flush(base: Any) -> type:
+        """A subclass of Celery's ``AsynPool``, for this worker only."""
+
         def flush(self: Any) -> None:
             jobs = threads.log_errors(partial(sent_jobs, self)) or {}
             base.flush(self)

@@ -102,6 +102,9 @@ def without_retry_state(request: Any) -> Iterator[None]:
 
 @contextmanager
 def _replacing_mark_as_retry(backend: Any, skipped_id: str | None) -> Iterator[None]:
+    """During the block, the backend skips ``RETRY`` for this one task id, and stores it for any
+    other. The check at start-up passes None, and so skips none."""
+
     def mark_others(task_id: str, *args: Any, **kwargs: Any) -> Any:
         return None if task_id == skipped_id else mark_as_retry(task_id, *args, **kwargs)
 

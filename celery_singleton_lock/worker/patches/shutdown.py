@@ -22,6 +22,8 @@ def before_soft_shutdown(worker: Any, step: Callable[[], None]) -> None:
 
     def with_step(pause: Callable[[], None]) -> Callable[[], None]:
         def step_and_pause() -> None:
+            """Celery calls this at every cold shutdown, but ``step`` runs only if a pause is
+            set."""
             if worker.app.conf.worker_soft_shutdown_timeout > 0:
                 threads.in_foreground(step)
             pause()

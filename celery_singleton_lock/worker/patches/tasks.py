@@ -72,6 +72,8 @@ def runs_bodies_apart_from_requests(app: Any) -> bool:
     threads = {get_ident()}
 
     class Trial(Task):
+        """It notes in which thread its body runs. It is not registered, and sends no message."""
+
         name = "celery.singleton_trial"
         ignore_result = True
 

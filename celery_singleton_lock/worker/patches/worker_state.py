@@ -68,6 +68,8 @@ class WorkerState:
         return any(flag is not None and flag is not False for flag in flags)
 
     def is_solo(self) -> bool:
+        """Whether the pool is Celery's solo pool or derives from it, so that jobs block the
+        loop."""
         return kind_of(self._consumer.pool) == "solo"
 
     def queues(self) -> list[str]:
@@ -108,20 +110,28 @@ class WorkerState:
         return float(bucket.fill_rate) if bucket else None
 
     def active_requests(self) -> list[Request]:
+        """The requests, of any task, that the pool has accepted and not finished. A singleton's may
+        still be asking for its locks."""
         return list(self._state.active_requests)
 
     def is_revoked(self, task_id: object) -> bool:
+        """Whether this worker remembers a revoke of the id. Unlike ``Request.revoked()``, this
+        changes nothing, and ignores stamps and expiry."""
         return task_id in self._state.revoked
 
     def revoked_stamps(self) -> dict[str, Any]:
+        """A copy of what ``revoke_by_stamped_headers`` has revoked here: values by stamp name."""
         return dict(self._state.revoked_stamps)
 
     # One request
 
     def is_reserved(self, request: Request) -> bool:
+        """Whether Celery counts this very request against the pool's slots. A running one counts
+        too."""
         return request in self._state.reserved_requests
 
     def is_active(self, request: Request) -> bool:
+        """Whether the pool has accepted this very request, and Celery has not yet seen it end."""
         return request in self._state.active_requests
 
     def reserve(self, request: Request) -> None:

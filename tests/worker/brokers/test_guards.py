@@ -120,14 +120,14 @@ def test_a_window_of_no_messages_cancels_its_subscriptions_until_the_copied_job_
     assert kombu_amqp.send_subscribe.call_count == 2
 
 
-def test_a_delivery_from_the_holding_queue_plans_a_correction(window):
+def test_a_delivery_from_the_holding_queue_plans_an_adjustment(window):
     window.delivered(1, "celery")
     assert not window.plan.called
     window.delivered(2, "celery.singleton")
     assert window.plan.called
 
 
-def test_a_waiter_that_takes_its_slot_again_plans_a_correction(window, monkeypatch):
+def test_a_waiter_that_takes_its_slot_again_plans_an_adjustment(window, monkeypatch):
     monkeypatch.setattr(window, "_resize", lambda *_: None)
     window.delivered(1, "celery")
 

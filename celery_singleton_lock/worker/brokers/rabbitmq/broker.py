@@ -46,11 +46,13 @@ class _CopiedJob:
 
     #: Once the original has been acknowledged, frees the prefetch slot that the job has kept.
     free_slot: Callable[[], None] | None = None
-    #: Its copy, if that was delivered to this worker, which is shutting down.
+    #: Its copy, if this worker has that and is keeping it: see ``_job_to_keep_copy_for``.
     copy: KombuMessage | None = None
 
 
 class RabbitBroker(Broker):
+    """``Broker`` says what each overridden method is for. Here a hold ends with its connection."""
+
     holds = True
     _publisher_class = AmqpPublisher
 
@@ -63,8 +65,8 @@ class RabbitBroker(Broker):
         self._hold_times = HoldTimes()
         #: One for each held message, by its delivery tag. It must have the same keys as ``_held``.
         self._holds: dict[int, Hold] = {}
-        #: By a random name, which the original and the copy both carry, the running jobs
-        #: whose messages were replaced with copies.
+        #: The jobs that are running here and whose messages were replaced with copies. Each has a
+        #: random name, which its original and its copy both carry, as two jobs can share a task id.
         self._copied_jobs: dict[str, _CopiedJob] = {}
         self._heartbeats = Heartbeats(self._mutex, self._errors)
         # These two are made anew for each connection.
@@ -81,6 +83,8 @@ class RabbitBroker(Broker):
     # The connection
 
     def _connected(self) -> None:
+        """Makes the new channel's ``Window`` and ``Acknowledgements``, patches the channel, and
+        declares the holding queues. A patch that fails puts the worker on the plain path."""
         consumer, channel = self._consumer, self._channel
         self._window = window = window_of(consumer, self._on_loop)
         self._acks = acks = Acknowledgements(channel, window, self._mutex)
@@ -91,6 +95,8 @@ class RabbitBroker(Broker):
         self._add_holding_queues()
 
     def _add_holding_queues(self) -> None:
+        """Declares the holding queues that the consumer lacks. They are on the server that it reads
+        from, so if there is any, copies are published there too."""
         self._holding_queues.add_to_consumer()
         self._publisher.uses_read_url = self._holding_queues.has_any()
 
@@ -110,10 +116,16 @@ class RabbitBroker(Broker):
         self._heartbeats.send_one(self._channel.connection)
 
     def _set_paused(self, paused: bool) -> None:
+        """A pause cancels the subscriptions, and its end starts new ones. Held messages stay held.
+        It does nothing on the plain path, or after ``stop``."""
         if self.holds and self._loop_thread is not None:
             self._window.set_paused(paused)
 
     def _stop_fetching(self, lost: bool) -> None:
+        """After a lost connection, this forgets every held message, even a running job's. At a
+        shutdown it cancels the subscriptions, and reads the connection until RabbitMQ has confirmed
+        that, or is silent for ``_TIMEOUT``. If Celery's event loop was sending the heartbeats, a
+        thread then sends them while the pool drains."""
         connection = self._channel.connection
         if lost or not connection:  # RabbitMQ itself requeues every message that was held.
             self._window.close()
@@ -135,6 +147,8 @@ class RabbitBroker(Broker):
             self._acks.confirm(then)
 
     def close(self) -> None:
+        """After ``Broker.close``, this ends the heartbeats of the drain, and reads RabbitMQ's last
+        confirmations, so that those messages' markers can be deleted."""
         super().close()
         with self._mutex, suppress(*self._errors):
             self._heartbeats.close()
@@ -145,6 +159,8 @@ class RabbitBroker(Broker):
     # Deliveries
 
     def _deliver(self, to_celery: Callable[..., Any], queue: str, acks: bool, raw: Any) -> None:
+        """Also counts the delivery in the prefetch window, an ordinary task's too. Afterwards it
+        adjusts the window, which that delivery may have filled."""
         if acks and self.holds:
             with self._mutex:
                 self._window.delivered(raw.delivery_tag, raw.delivery_info["consumer_tag"])
@@ -153,10 +169,13 @@ class RabbitBroker(Broker):
             self._window.adjust(queue)
 
     def _pass_to_celery(self, to_celery: Callable[..., Any], message: KombuMessage) -> None:
+        """Gives Celery the message, and first decides whether its "received" is logged."""
         self._received_filter.expect(message)
         to_celery(message)
 
     def _arrived(self, message: KombuMessage, queue: str, should_hold: bool) -> bool:
+        """Makes a moved message look like its original, and holds the message if it should. It
+        returns False only for a copy that was made to be rejected, which it rejects."""
         task_queue = message.singleton_queue = self._holding_queues.task_queue_of(queue)
         was_requeued = message.delivery_info["redelivered"]  # ``restore`` changes this flag.
         rejection = moved.restore(message)
@@ -177,14 +196,19 @@ class RabbitBroker(Broker):
     # While a message is held
 
     def _hold_of(self, message: KombuMessage) -> Hold | None:
+        """None if this very delivery is not held. Tags start again on each connection, so the tag
+        alone could find another message's."""
         return self._holds.get(message.delivery_tag) if self.has(message) else None
 
     def _has_holding_queue(self, message: KombuMessage) -> bool:
+        """Whether this worker has declared a holding queue for the message's task queue. That says
+        nothing of which of the two the message came from."""
         return self._holding_queues.of(message.singleton_queue) is not None
 
     def may_hold_until(
         self, message: KombuMessage, arrived_at: float, *, is_running: bool
     ) -> float:
+        """``HoldTimes`` has the rules. It is infinite for a message that is not held."""
         if not (hold := self._hold_of(message)):
             return math.inf
         has_holding_queue = self._has_holding_queue(message)
@@ -195,6 +219,8 @@ class RabbitBroker(Broker):
         return max(until, time.monotonic() + holds.FIRST_HOLD)
 
     def can_drop_body(self, message: KombuMessage) -> bool:
+        """False for a message that would go back as a copy: one from a task queue that has a
+        holding queue or a known limit, and one that was requeued in its holding queue."""
         hold, can_copy = self._hold_of(message), self._publisher.is_working
         # While no copy can be published, bodies would pile up in this worker's memory. They are
         # then kept only for the messages that a known limit would drop after a requeue.
@@ -210,12 +236,16 @@ class RabbitBroker(Broker):
         return self._has_holding_queue(message) or bool(hold.known_limit)
 
     def _set_slot(self, message: KombuMessage, takes_slot: bool) -> None:
-        self._holds[message.delivery_tag].has_waited |= not takes_slot
+        """Tells the window, which asks RabbitMQ for more room only if it needs that."""
+        self._holds[message.delivery_tag].has_freed_slot |= not takes_slot
         self._window.set_slot(message.delivery_tag, takes_slot)
 
     # The end of a hold
 
     def _ended(self, messages: list[KombuMessage], ending: Ending) -> None:
+        """Acknowledges, rejects or gives back each message. One that is given back is kept for a
+        job that is running here, or else is copied, or else is requeued. If the connection is
+        broken, the rest are skipped, since RabbitMQ requeues them itself."""
         requeued = []
         with suppress(*self._errors):
             for message in messages:
@@ -224,27 +254,33 @@ class RabbitBroker(Broker):
                     self._channel.basic_ack(message.delivery_tag)
                 elif ending != "give_back":
                     self._reject_for_task(message, hold, ending)
-                elif job := self._job_that_drains_with(message):
+                elif job := self._job_to_keep_copy_for(message):
                     self._hold(message)
                     self._holds[message.delivery_tag], job.copy = hold, message
                 elif self._goes_back_as_a_copy(message, hold):
-                    copy = self._copy_to_hold(message, {}, 0, None)
-                    self._swap_for_copy(message, copy, partial(self._hold_again, message, hold))
+                    copy = self._copy_for_holding_queue(message, {}, 0, None)
+                    self._publish_then_acknowledge(
+                        message, copy, partial(self._hold_again, message, hold)
+                    )
                 else:
                     requeued.append(message)
-                    if hold.has_waited and not hold.is_from_holding_queue:
+                    if hold.has_freed_slot and not hold.is_from_holding_queue:
                         self._warn_of_requeue(message)
             self._requeue(requeued)
 
-    def _job_that_drains_with(self, message: KombuMessage) -> _CopiedJob | None:
-        """Once the worker has stopped fetching from its queue, as in a shutdown, the job here
-        whose copy this message is. The worker keeps that copy,
-        to acknowledge it when the job ends. Given back, it would outlast the job on the broker."""
+    def _job_to_keep_copy_for(self, message: KombuMessage) -> _CopiedJob | None:
+        """The job that is running here and whose copy this message is, but only while the worker
+        does not fetch from its queue, as in a shutdown. Such a copy is not given back, as it would
+        outlast the job on the broker. It stays held until ``end_copied_job``."""
         if self._window.is_fetching(message.singleton_queue):
             return None
         return self._copied_jobs.get(moved.running_job_of(message) or "")
 
     def end_copied_job(self, message: KombuMessage, *, is_over: bool) -> None:
+        """Frees the prefetch slot that ``_acknowledge_copied`` has kept for the job, and ends the
+        hold of its copy if ``_job_to_keep_copy_for`` has kept that. It does nothing for a job that
+        this worker has made no copy of."""
+
         def end() -> None:
             if job := self._copied_jobs.pop(getattr(message, "singleton_job", ""), None):
                 if job.free_slot:
@@ -272,30 +308,32 @@ class RabbitBroker(Broker):
             return False
         # At a shutdown, only the messages that have waited in a task queue are worth the time for a
         # copy. One that was only fetched ahead is requeued, as in plain Celery.
-        if self._loop_thread is None and (hold.is_from_holding_queue or not hold.has_waited):
+        if self._loop_thread is None and (hold.is_from_holding_queue or not hold.has_freed_slot):
             return False
         return self._needs_a_copy(message, hold)
 
     def _copy_of(
         self, message: KombuMessage, headers: Mapping[str, Any], countdown: float
     ) -> MessageCopy:
+        """While the worker holds messages, ``replace_with_copy`` is only called for a running job.
+        So this also enters the job in ``_copied_jobs``, under a name that the copy carries."""
         if not (self.holds or self.has(message)):  # The plain path moves nothing.
             return super()._copy_of(message, headers, countdown)
         job = message.singleton_job = getattr(message, "singleton_job", None) or uuid.uuid4().hex
         self._copied_jobs.setdefault(job, _CopiedJob())
-        return self._copy_to_hold(message, headers, countdown, job)
+        return self._copy_for_holding_queue(message, headers, countdown, job)
 
-    def _copy_to_hold(
+    def _copy_for_holding_queue(
         self, message: KombuMessage, headers: Mapping[str, Any], countdown: float, job: str | None
     ) -> MessageCopy:
-        """A copy for the message's holding queue, or for its task queue if that has none. With
-        ``is_running``, it arrives marked as redelivered, and Celery does not log that it was
-        received."""
+        """A copy for the message's holding queue, or for its task queue if that has none. ``job``
+        is its name in ``_copied_jobs`` if the job goes on running here. Such a copy arrives marked
+        as redelivered, and Celery does not log that it was received."""
         queue = self._holding_queues.of(message.singleton_queue) or message.singleton_queue
         header = moved.header_for(message, self._consumer.hostname, job=job)
         return MessageCopy.of(message, queue, {**headers, **header}, countdown)
 
-    def _swap_for_copy(
+    def _publish_then_acknowledge(
         self, message: KombuMessage, copy: MessageCopy, on_failure: Callable[[], None]
     ) -> None:
         """Publishes the copy of a message whose hold has ended, and acknowledges the message once
@@ -303,14 +341,14 @@ class RabbitBroker(Broker):
         message is still unacknowledged, and ``on_failure`` must hold it again or reject it."""
         channel, window = self._channel, self._window
 
-        def conclude(is_confirmed: bool) -> None:
+        def on_outcome(is_confirmed: bool) -> None:
             # If the connection was lost meanwhile, RabbitMQ has requeued the message.
             if window is self._window and channel.connection:
                 with suppress(*self._errors):
                     channel.basic_ack(message.delivery_tag) if is_confirmed else on_failure()
 
         window.set_slot(message.delivery_tag, False)
-        self._publish(copy, conclude)
+        self._publish(copy, on_outcome)
 
     def _hold_again(self, message: KombuMessage, hold: Hold) -> None:
         """The message was to be given back as a copy, which has failed. A requeue could lose it, so
@@ -334,10 +372,14 @@ class RabbitBroker(Broker):
             self._pass_to_celery(to_celery, message)
 
     def _requeue(self, messages: list[KombuMessage]) -> None:
+        """Has RabbitMQ put the messages themselves back, in the queues that they came from. They
+        keep their age, and on a quorum queue this counts toward the delivery limit."""
         tags = [message.delivery_tag for message in messages]
         self._acks.requeue(tags, is_shutting_down=self._loop_thread is None)
 
     def _warn_of_requeue(self, message: KombuMessage) -> None:
+        """Warns that a message goes back to its task queue with no copy made, at most once in
+        ``_WARN_EVERY`` for a queue. The caller requeues it."""
         text = (
             "Jobs that have waited go back to the queue %r, as its holding queue cannot be used. "
             "A TTL, a length limit or a delivery limit there may drop them."
@@ -359,7 +401,9 @@ class RabbitBroker(Broker):
         queue as a new delivery."""
         reject = partial(self._channel.basic_reject, message.delivery_tag, rejection == "requeue")
         if hold.is_from_holding_queue and message.headers is not None:
-            self._swap_for_copy(message, self._copy_to_task_queue(message, rejection), reject)
+            self._publish_then_acknowledge(
+                message, self._copy_for_task_queue(message, rejection), reject
+            )
         else:
             reject()
 
@@ -369,8 +413,9 @@ class RabbitBroker(Broker):
         copy, which the task queue dead-letters."""
 
         def dead_letter(tag: int, ending: Ending) -> None:
+            """Gets the later ``ack()`` or ``reject()``. A copy that fails is only logged."""
             if ending == "reject":
-                copy = self._copy_to_task_queue(message, "reject")
+                copy = self._copy_for_task_queue(message, "reject")
                 self._publisher.publish(copy, lambda is_confirmed: None)
 
         was_held = self.has(message)
@@ -381,7 +426,11 @@ class RabbitBroker(Broker):
         if was_held:
             kombu_messages.set_channel(message, AckReceiver(dead_letter))
 
-    def _copy_to_task_queue(self, message: KombuMessage, rejection: moved.Rejection) -> MessageCopy:
+    def _copy_for_task_queue(
+        self, message: KombuMessage, rejection: moved.Rejection
+    ) -> MessageCopy:
+        """A copy that carries a task's own rejection to the task queue. The worker that gets it
+        rejects it there for "reject", and runs it for "requeue"."""
         header = moved.header_for(message, self._consumer.hostname, rejection=rejection)
         key = message.delivery_info["routing_key"]
         if rejection == "reject" and key and key != message.singleton_queue:

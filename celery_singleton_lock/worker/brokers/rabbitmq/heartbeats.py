@@ -22,7 +22,8 @@ class Heartbeats:
         self._closed = threading.Event()
 
     def send_one(self, connection: Any) -> None:
-        """For the time that a solo job blocks the loop. The caller holds the mutex."""
+        """Sends a heartbeat while a solo job blocks the loop, unless heartbeats are off. Nobody
+        reads the broker's meanwhile, so one is counted as received. The caller holds the mutex."""
         with suppress(*self._errors):
             if connection and connection.heartbeat:
                 connection.send_heartbeat()
@@ -35,9 +36,12 @@ class Heartbeats:
             threads.start(partial(self._keep_sending, connection), "broker heartbeat")
 
     def close(self) -> None:
+        """Ends the thread of ``send_until_closed``, if there is one. The connection stays open."""
         self._closed.set()
 
     def _keep_sending(self, connection: Any) -> None:
+        """That thread's body. It sends two heartbeats in each negotiated interval, and reads
+        none."""
         with suppress(*self._errors):
             while not self._closed.wait(connection.heartbeat / 2):
                 with self._mutex:

@@ -37,8 +37,8 @@ def can_have_one(queue: Queue) -> bool:
     """Whether this task queue can have a holding queue. It cannot if its messages are meant for one
     worker only, if acknowledging a message is not what removes it, or if its name is too long.
 
-    Nor has a queue with priorities, as the holding queue's messages would pass more urgent ones.
-    There it is worth that only if the queue is known to have limits.
+    A queue with priorities has one only if it is declared with a limit that can drop messages. The
+    holding queue has no priorities, so its messages can pass more urgent ones.
     """
     arguments = queue.queue_arguments or {}
     has_priorities = queue.max_priority or arguments.get("x-max-priority")
@@ -61,8 +61,8 @@ def declared_ttl(queue: Queue) -> float | None:
 
 
 def declared_limits(queue: Queue) -> list[str]:
-    """The arguments in the app's own declaration by which RabbitMQ may drop a message.
-    A policy's limits are not among them, as no client sees those."""
+    """The names of the arguments in the app's own declaration by which RabbitMQ may drop a message.
+    A policy's limits are not among them, as no client sees those. ``doctor`` lists these."""
     options = {
         "x-message-ttl": queue.message_ttl,
         "x-max-length": queue.max_length,
@@ -73,8 +73,10 @@ def declared_limits(queue: Queue) -> list[str]:
 
 
 def times_rejected(message: Any) -> int:
-    """How often a task queue has dead-lettered the message because it was rejected. A holding queue
-    does that only to return a message, which does not count."""
+    """How often a task queue has dead-lettered the message because it was rejected, by RabbitMQ's
+    header ``x-death``. A holding queue does that only to return a message, which does not count.
+    Above 0, the message has been replayed or has come back from a dead-letter exchange, and is to
+    run again."""
     deaths = message.headers.get("x-death")
     return sum(
         int(death.get("count", 1))
@@ -84,6 +86,8 @@ def times_rejected(message: Any) -> int:
 
 
 def _holding_queue_for(queue: Queue) -> Queue:
+    """The declaration of this task queue's holding queue, which is a quorum queue if the app
+    declares the task queue as one. It takes over no other argument. Nothing is sent here."""
     arguments = {
         "x-message-ttl": RETURN_AFTER * 1000,
         "x-dead-letter-exchange": "",
@@ -105,33 +109,37 @@ class HoldingQueues:
     def __init__(self, consumer: Any) -> None:
         self._consumer = consumer
         #: The names of the task queues whose holding queues this worker has declared.
-        self._served: set[str] = set()
-        #: The names of the holding queues that this worker has warned that it may not declare.
+        self._declared_for: set[str] = set()
+        #: The holding queues whose refusal has been logged. Each new connection tries them again.
         self._warned_of: set[str] = set()
 
     def has_any(self) -> bool:
-        return bool(self._served)
+        """Whether this worker has declared any holding queue, even one that it no longer
+        consumes."""
+        return bool(self._declared_for)
 
     def of(self, queue: str) -> str | None:
         """The name of this task queue's holding queue, or None if it has none."""
-        return queue + SUFFIX if queue in self._served else None
+        return queue + SUFFIX if queue in self._declared_for else None
 
     def task_queue_of(self, name: str) -> str:
         """For a holding queue's name, its task queue's. Any other name is returned as it is."""
         queue = name.removesuffix(SUFFIX)
-        return queue if queue in self._served else name
+        return queue if queue in self._declared_for else name
 
     def add_to_consumer(self) -> None:
         """Declares the holding queues that Celery's consumer lacks, and adds them to it. Call this
-        for each connection, before Celery starts to consume."""
+        for each connection, before Celery starts to consume. Call it again when a queue has been
+        added. It waits for RabbitMQ's replies, and does nothing if
+        ``singleton_lock_holding_queues`` is off."""
         tasks = self._consumer.task_consumer
         names = {queue.name for queue in tasks.queues}
         for queue in tasks.queues if wants_holding_queues(self._consumer.app.conf) else ():
             needs_one = can_have_one(queue) and not queue.name.endswith(SUFFIX)
             if needs_one and queue.name + SUFFIX not in names:
-                self._served.discard(queue.name)
+                self._declared_for.discard(queue.name)
                 if self._declare(holding := _holding_queue_for(queue)):
-                    self._served.add(queue.name)
+                    self._declared_for.add(queue.name)
                     tasks.add_queue(holding)
 
     def _declare(self, holding: Queue) -> bool:
@@ -153,9 +161,9 @@ class HoldingQueues:
 
     def after_cancel(self) -> None:
         """Stops consuming the holding queue of a queue that ``celery control cancel_consumer`` has
-        removed. The name stays in ``_served``, so that the worker can still give that queue's held
-        messages back as copies in the holding queue."""
+        removed. The name stays in ``_declared_for``, so that the worker can still give that queue's
+        held messages back as copies in the holding queue."""
         tasks = self._consumer.task_consumer
         names = {each.name for each in tasks.queues}
-        for name in self._served - names:
+        for name in self._declared_for - names:
             tasks.cancel_by_queue(name + SUFFIX)

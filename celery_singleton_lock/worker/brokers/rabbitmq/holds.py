@@ -52,7 +52,7 @@ class Hold:
     #: Whether it has ever freed its prefetch slot, unlike a message that was only fetched ahead. A
     #: running job's message can have done so too. At a shutdown, one that has not is requeued and
     #: not copied.
-    has_waited: bool = False
+    has_freed_slot: bool = False
     #: Whether giving it back must requeue it, which keeps its position, and not publish a copy.
     #: Only ``RabbitBroker.send_to_back`` sets it.
     keeps_its_position: bool = False

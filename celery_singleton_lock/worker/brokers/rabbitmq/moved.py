@@ -51,13 +51,16 @@ def restore(message: KombuMessage) -> Rejection:
 
 
 def running_job_of(message: KombuMessage) -> str | None:
-    """The ``job`` that was given to ``header_for`` for this copy. None once its body is dropped."""
+    """The ``job`` that was given to ``header_for`` for this copy. None for any other message, and
+    once the copy's body has been dropped."""
     job: str | None = getattr(message, "singleton_moved", {}).get("running")
     return job
 
 
 def mark_as_returned(message: KombuMessage, worker: str) -> None:
-    """Makes a message whose copy has failed look as if it had been moved, and had come back."""
+    """Makes a message whose copy has failed look as if it had been moved, and had come back. When
+    Celery gets it again, it is taken for a possible copy, is not logged as "received", and does not
+    count against a ``rate_limit``."""
     message.delivery_info["redelivered"] = True
     message.singleton_moved = {"worker": worker}
 
@@ -80,9 +83,11 @@ class ReceivedLogFilter(logging.Filter):
         self._hidden_task_id: object = None
 
     def install(self) -> None:
+        """Adds the filter to Celery's logger, which all the workers of a process share."""
         _CELERYS_LOGGER.addFilter(self)
 
     def remove(self) -> None:
+        """Takes it off again, when the worker ends. A lost connection does not."""
         _CELERYS_LOGGER.removeFilter(self)
 
     def expect(self, message: KombuMessage) -> None:
@@ -92,5 +97,7 @@ class ReceivedLogFilter(logging.Filter):
         self._hidden_task_id = message.headers.get("id") if is_hidden else None
 
     def filter(self, record: logging.LogRecord) -> bool:
+        """False, which drops the record, if its ``data`` has the task id that ``expect`` has just
+        chosen to hide. The event and the signal for "received" are still sent."""
         task_id = getattr(record, "data", {}).get("id")
         return task_id is None or task_id != self._hidden_task_id

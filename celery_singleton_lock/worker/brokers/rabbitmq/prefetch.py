@@ -23,9 +23,9 @@ from ...patches import kombu_amqp
 from ...patches.worker_state import pool_size
 from .holding_queues import SUFFIX
 
-#: Seconds by which a small correction of the window is delayed, so that one request to the broker
+#: Seconds by which a small adjustment of the window is delayed, so that one request to the broker
 #: covers the changes of many jobs.
-_CORRECTION_DELAY = 0.5
+_ADJUST_AFTER = 0.5
 
 OnLoop = Callable[[Callable[[], None]], None]
 
@@ -89,7 +89,7 @@ class Window:
         self._unsubscribed: set[str] = set()
         #: The prefetch count that was last sent to the broker.
         self._sent_count: int = consumer.initial_prefetch_count
-        self._paused = self._closed = self._is_correction_planned = False
+        self._paused = self._closed = self._is_adjustment_planned = False
 
     def subscribed(self, consumer_tag: str, queue: str) -> None:
         """Notes a subscription that Celery or this class is about to start."""
@@ -100,13 +100,18 @@ class Window:
         raise NotImplementedError
 
     def delivered(self, tag: int, consumer_tag: str) -> None:
+        """Counts a new delivery, of any task, against its subscription and its queue. It takes a
+        prefetch slot until ``set_slot`` frees that."""
         subscription = self._unacknowledged[tag] = self._subscriptions[consumer_tag]
         subscription.unacknowledged += 1
         self._slots_taken[subscription.queue] += 1
-        if subscription.queue.endswith(SUFFIX):  # If it stays, its task queue has too much room.
-            self._correct_later()
+        # If this message keeps its slot, the task queue's subscription has one too many.
+        if subscription.queue.endswith(SUFFIX):
+            self._adjust_later()
 
     def subscription_of(self, tag: int) -> Subscription:
+        """The subscription that delivered this unacknowledged message, even if it has been
+        cancelled since."""
         return self._unacknowledged[tag]
 
     def set_slot(self, tag: int, takes_slot: bool) -> None:
@@ -115,7 +120,7 @@ class Window:
             self._count_slot(tag, takes_slot)
             self._adjust_with_task_queue(self._unacknowledged[tag].queue)
             if takes_slot:  # The room that was made for it is still open.
-                self._correct_later()
+                self._adjust_later()
 
     def keep_slot(self, tag: int) -> Callable[[], None]:
         """Call it before the message of a running job is acknowledged for a copy. Any slot that it
@@ -129,6 +134,7 @@ class Window:
         self._adjust_all(exactly=True)
 
         def free_slot() -> None:
+            """Call it once, when the job has left the pool."""
             self._slots_of_copied -= 1
             self._slots_taken[subscription.queue] -= 1
             self._adjust_all(exactly=True)
@@ -136,7 +142,8 @@ class Window:
         return free_slot
 
     def acknowledged(self, tag: int) -> None:
-        """Notes that the message with this delivery tag is being acknowledged or rejected."""
+        """Notes that the message with this delivery tag is being acknowledged or rejected, and
+        adjusts its queue. A tag that is not counted, as after ``keep_slot``, is ignored."""
         if tag in self._without_slot:
             self._count_slot(tag, takes_slot=True)
         if subscription := self._unacknowledged.pop(tag, None):
@@ -145,6 +152,8 @@ class Window:
             self._adjust_with_task_queue(subscription.queue)
 
     def set_paused(self, paused: bool) -> None:
+        """Cancels every subscription, except to ``auto_delete`` queues, or starts them again. It
+        does not wait for RabbitMQ, so messages can still arrive: see ``is_cancelling``."""
         self._paused = paused
         self._adjust_all()
 
@@ -166,7 +175,7 @@ class Window:
     def adjust(self, queue: str, exactly: bool = False) -> None:
         """Brings the broker up to date for this queue: it cancels the subscription during a pause,
         and otherwise resizes the window. Most calls have nothing to send. Without ``exactly``, a
-        small difference is left to a later correction."""
+        small difference is left to a later adjustment."""
         if self._closed or not kombu_amqp.declaration_of(self._tasks, queue):
             return
         with suppress(*self._errors):  # Celery's loop meets a broken connection too.
@@ -176,11 +185,15 @@ class Window:
                 self._unsubscribe(queue)
 
     def _adjust_with_task_queue(self, queue: str) -> None:
+        """Adjusts this queue, and also its task queue if it is a holding queue. The holding queue's
+        messages use up the task queue's room."""
         self.adjust(queue)
         if queue.endswith(SUFFIX):
             self.adjust(queue.removesuffix(SUFFIX))
 
     def _resize(self, queue: str, exactly: bool) -> None:
+        """Gives the queue the room that is due, while there is no pause. It also subscribes again
+        after a pause."""
         raise NotImplementedError
 
     def _resubscribe(self, queue: str, exactly: bool) -> None:
@@ -192,8 +205,8 @@ class Window:
         # ``qos.value`` is the usual count, plus one for each message that waits for its countdown.
         taken = self._slots_taken[queue] + self._slots_taken[queue + SUFFIX]
         room = min(consumer.qos.value - taken, usual)
-        is_too_open = bool(exactly and usual) and self._room_in(queue) > max(room, 0)
-        if not (is_too_open or queue in self._unsubscribed or self._is_full(queue, usual)):
+        has_excess_room = bool(exactly and usual) and self._room_in(queue) > max(room, 0)
+        if not (has_excess_room or queue in self._unsubscribed or self._is_full(queue, usual)):
             return
         if not usual:  # Prefetching has no limit.
             self._subscribe(queue)
@@ -203,8 +216,8 @@ class Window:
             self._subscribe(queue)
             self._send_count(count_for_celery)
         elif room > 0:  # The worker has enough messages to keep its pool busy meanwhile.
-            self._correct_later()
-        elif is_too_open:
+            self._adjust_later()
+        elif has_excess_room:
             self._unsubscribe(queue)
 
     def _room_in(self, queue: str) -> int:
@@ -228,19 +241,26 @@ class Window:
         self._slots_taken[subscription.queue] += change
 
     def _adjust_all(self, exactly: bool = False) -> None:
+        """Calls ``adjust`` for each queue that the worker consumes, the holding queues too."""
         for queue in self._tasks.queues:
             self.adjust(queue.name, exactly)
 
-    def _correct_later(self) -> None:
-        if not self._is_correction_planned:
-            self._is_correction_planned = True
-            self._consumer.timer.call_after(_CORRECTION_DELAY, self._on_loop, (self._correct,))
+    def _adjust_later(self) -> None:
+        """Has every queue adjusted exactly, ``_ADJUST_AFTER`` seconds from the first such call."""
+        if not self._is_adjustment_planned:
+            self._is_adjustment_planned = True
+            self._consumer.timer.call_after(
+                _ADJUST_AFTER, self._on_loop, (self._adjust_as_planned,)
+            )
 
-    def _correct(self) -> None:
-        self._is_correction_planned = False
+    def _adjust_as_planned(self) -> None:
+        """The timer of ``_adjust_later`` calls this, by way of ``Broker._on_loop``."""
+        self._is_adjustment_planned = False
         self._adjust_all(exactly=True)
 
     def _send_count(self, count: int) -> None:
+        """Sends the prefetch count unless it was the last one sent. Where it applies to each
+        subscription, only those that start later get it."""
         if count != self._sent_count:
             self._sent_count = count
             kombu_amqp.send_prefetch_count(self._channel, count, self._is_global)
@@ -255,6 +275,8 @@ class Window:
             self._cancel(old)
 
     def _unsubscribe(self, queue: str) -> None:
+        """Cancels the queue's subscription, for a pause or for want of room, and notes that
+        ``_resize`` is to start it again. Its messages stay unacknowledged."""
         declared = kombu_amqp.declaration_of(self._tasks, queue)
         if declared and declared.auto_delete:
             return  # RabbitMQ would delete the queue with its last subscription.
@@ -263,6 +285,7 @@ class Window:
             self._cancel(tag)
 
     def _cancel(self, consumer_tag: str) -> None:
+        """Asks RabbitMQ to end a subscription, which can deliver until that is confirmed."""
         self._forget_cancelled()
         self._cancelling.add(consumer_tag)
         kombu_amqp.send_cancel(self._channel, consumer_tag)
@@ -285,6 +308,8 @@ class ChannelWindow(Window):
         self._may_be_denied = _can_deny_global_prefetch(consumer)
 
     def set_count(self, prefetch_count: int) -> None:
+        """Ignores the argument, and sends ``_target_count``. That starts from Celery's own
+        ``qos.value``, and allows for the held messages."""
         self._on_loop(lambda: self._send_count(self._target_count()))
 
     def _target_count(self) -> int:
@@ -293,10 +318,14 @@ class ChannelWindow(Window):
         return min(max(self._size(), 1), int(PREFETCH_COUNT_MAX)) if is_limited else 0
 
     def _size(self) -> int:
-        """How many unacknowledged messages the broker may count before the window is full."""
+        """How many unacknowledged messages the broker may count before the window is full: Celery's
+        count, plus the messages that have freed their slots, less the slots of ``keep_slot``. It
+        can be 0 or less."""
         return int(self._consumer.qos.value) + len(self._without_slot) - self._slots_of_copied
 
     def _resize(self, queue: str, exactly: bool) -> None:
+        """Raises the channel's count once the window is full. It lowers it at once if ``exactly``
+        or if it is too high by more than the pool's size, and else later."""
         target = self._target_count()
         if target and self._size() < 1:  # No count can say that, since 0 means no limit.
             self._unsubscribe(queue)
@@ -308,7 +337,7 @@ class ChannelWindow(Window):
         elif exactly or excess > pool_size(self._consumer):
             self._send_count(target)
         elif excess:  # A job has ended, and the next will probably need the room that it leaves.
-            self._correct_later()
+            self._adjust_later()
         # The server may be applying the count to each subscription, and does not say so. If it is
         # not, a new subscription does no harm.
         if self._may_be_denied:
@@ -323,7 +352,9 @@ class SubscriptionWindows(Window):
     _is_global = False
 
     def set_count(self, prefetch_count: int) -> None:
+        """Sends Celery's count as it is. No running subscription is changed by that."""
         self._on_loop(lambda: self._send_count(prefetch_count))
 
     def _resize(self, queue: str, exactly: bool) -> None:
+        """The only way to change the room here is a new subscription."""
         self._resubscribe(queue, exactly)

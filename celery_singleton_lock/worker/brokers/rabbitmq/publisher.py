@@ -22,6 +22,8 @@ class AmqpPublisher(publisher.Publisher):
     once it is on disk, so waiting for each in turn would be slow."""
 
     def _connect(self, *, confirm_each: bool = False) -> Any:
+        """Opens a connection with publisher confirms, on which a publish does not wait for its own.
+        The counts below start again with it."""
         connection = super()._connect(confirm_each=confirm_each)
         channel = connection.default_channel
         channel.confirm_select()
@@ -50,6 +52,9 @@ class AmqpPublisher(publisher.Publisher):
         self._missing_queues.add(queue)
 
     def _publish_all(self, copies: Sequence[MessageCopy]) -> Iterator[int]:
+        """Publishes all the copies, and then yields the position of each as RabbitMQ confirms it.
+        One that is refused, or whose queue is missing, is left out. It raises ``TimeoutError`` if
+        RabbitMQ is silent for ``TIMEOUT``, as in an alarm."""
         self._missing_queues.clear()
         for position, copy in enumerate(copies):
             self._unanswered[next(self._numbers)] = position

@@ -30,6 +30,8 @@ from .registry import Registry
 
 
 class RedisBroker(Broker):
+    """``Broker`` says what each overridden method is for. Here a hold outlasts its connection."""
+
     holds = True
 
     def __init__(
@@ -54,10 +56,12 @@ class RedisBroker(Broker):
         self._paused = self._is_shutting_down = self._has_patched_pool = False
 
     def close(self) -> None:
+        """After ``Broker.close``, this waits for the registry's writes, and ends its threads."""
         super().close()
         self._registry.close()
 
     def send_to_back(self, messages: Iterable[KombuMessage]) -> None:
+        """Pushes the messages to the back of their queues, behind all that is there."""
         # The registry pushes the last message first. That keeps their order at the front of a
         # queue, but would reverse it at the back, so they are reversed here.
         self._on_loop(partial(self._end, list(messages)[::-1], "requeue"))
@@ -65,6 +69,10 @@ class RedisBroker(Broker):
     # A new connection
 
     def _connected(self) -> None:
+        """Checks that the server allows the scripts, patches the new channel, and points the
+        registry at its server. If the check or a patch fails, the worker takes the plain path.
+        Messages that are still held from the connection before take no prefetch slot of this one.
+        """
         channel = self._channel
         self._with_slot.clear()
         self._paused = self._is_shutting_down = False
@@ -82,7 +90,7 @@ class RedisBroker(Broker):
             return
         self._kombu_append = channel.qos.append
         self._brpop = brpop = Brpop(channel, self._registry)
-        wrappers = brpop.queues_to_poll, brpop.read_reply, brpop.route
+        wrappers = brpop.queues_to_poll, brpop.read_reply, brpop.deliver_or_push_back
         self.holds = (
             self._apply(kombu_redis.intercept_qos, channel, undo, self._append, self._can_consume)
             and self._apply(kombu_redis.intercept_brpop, channel, undo, *wrappers)
@@ -97,6 +105,8 @@ class RedisBroker(Broker):
         return [name for name in names if not kombu_redis.is_fanout(self._channel, name)]
 
     def _take_plain_path(self, part: str, cause: str) -> None:
+        """Also removes this connection's patches of kombu's Redis channel, so that kombu stores and
+        fetches messages by itself again."""
         self._undo_patches.close()
         super()._take_plain_path(part, cause)
 
@@ -132,7 +142,9 @@ class RedisBroker(Broker):
     # Messages
 
     def _arrived(self, message: KombuMessage, queue: str, should_hold: bool) -> bool:
-        # ``_append`` has already decided, and kombu has written the message if it is not held.
+        """Writes a message that is to be held to ``unacked``. It goes by what ``_append`` has
+        decided, and ignores ``should_hold``. It returns False only while a BRPOP is being ended
+        outside the loop, and Celery then gets the message at the loop's next turn."""
         appended, self._appended = self._appended, None
         if not appended or appended[0] is not message:
             if self.holds:
@@ -150,7 +162,8 @@ class RedisBroker(Broker):
         return True
 
     def _bypassed(self, message: KombuMessage) -> None:
-        # ``_append`` may have left the write to ``_arrived``, which has not seen this message.
+        """Has kombu write the message to ``unacked`` after all, if ``_append`` left that to
+        ``_arrived``, which has not seen it. Otherwise a crash would lose it."""
         appended, self._appended = self._appended, None
         if appended == (message, True):
             self._kombu_append(message, message.delivery_tag)
@@ -190,6 +203,7 @@ class RedisBroker(Broker):
             raise
 
     def _set_slot(self, message: KombuMessage, takes_slot: bool) -> None:
+        """Sends nothing: ``_can_consume`` counts these before kombu's next BRPOP."""
         (self._with_slot.add if takes_slot else self._with_slot.discard)(message.delivery_tag)
 
     def _ended(self, messages: list[KombuMessage], ending: Ending) -> None:
@@ -205,19 +219,24 @@ class RedisBroker(Broker):
             self._registry.flush()
 
     def _confirm(self, then: Callable[[], None]) -> None:
+        """The registry's writer calls ``then``, once it has made every earlier write."""
         self._registry.confirm(then)
 
     # Fetching
 
     def _set_paused(self, paused: bool) -> None:
+        """During a pause ``_can_consume`` lets kombu start no BRPOP. Its start also ends the open
+        one, and waits until Redis has that request. It does nothing on the plain path, or after
+        ``stop``."""
         if self.holds and self._loop_thread is not None:
             was_paused, self._paused = self._paused, paused
             if paused and not was_paused:
                 self._brpop.interrupt()
 
     def _stop_fetching(self, lost: bool) -> None:
-        """After a lost connection, Redis may come back without the held messages, so they are
-        written again. One whose body was dropped cannot be."""
+        """At a shutdown, this ends the open BRPOP, and pushes back what that has popped. After a
+        lost connection, Redis may come back without the held messages, so they are written again.
+        One whose body was dropped cannot be."""
         self._paused, self._is_shutting_down = True, not lost
         if lost:
             payloads = {tag: payload_of(message) for tag, message in self._held.items()}

@@ -33,7 +33,7 @@ class Brpop:
         self.is_ending = False
         #: The argument ``deliver_returned`` of the running ``end``.
         self._delivers_returned = False
-        #: The delivery tag of the last message that ``route`` pushed back to its queue.
+        #: The delivery tag of the last message that was pushed back to its queue.
         self._last_pushed_back: str | None = None
         #: Whether a push by ``end`` may still lie in the interrupt list. One that comes after its
         #: BRPOP has popped a message stays there, and ends the next BRPOP at once. If ``end`` then
@@ -89,7 +89,9 @@ class Brpop:
         finally:
             self._is_reading = False
 
-    def route(self, deliver: Callable[[Payload, str], None], payload: Payload, queue: str) -> None:
+    def deliver_or_push_back(
+        self, deliver: Callable[[Payload, str], None], payload: Payload, queue: str
+    ) -> None:
         """Gets all that kombu has fetched. It discards a push to the interrupt list, and either
         lets kombu ``deliver`` a message or pushes it back to its queue."""
         channel = self._channel
@@ -103,6 +105,9 @@ class Brpop:
         self._registry.push_back(payload, kombu_redis.list_of(channel, payload, queue))
 
     def _must_go_back(self, payload: Payload, queue: str) -> bool:
+        """Whether a popped message, of any task, is pushed back and not delivered. That is so if
+        its queue has been cancelled, or if ``end`` is reading the reply, except as
+        ``deliver_returned`` says."""
         # If the queue was cancelled during the BRPOP, kombu would return the message by way of
         # ``QoS.append``. That would lose it: the patched method writes no message that is to be
         # held, and a full server refuses kombu's own write.

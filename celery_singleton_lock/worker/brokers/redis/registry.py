@@ -51,6 +51,8 @@ _PUSHED_TTL = 24 * 3600
 
 
 class _Entry(NamedTuple):
+    """What Redis lists for one message that this worker holds. The message is in ``unacked``."""
+
     #: The JSON list [delivery tag, key of the queue, bytes after the message in its field of
     #: ``unacked``, delivery id]. This exact text is the member in ``unacked.held.<worker>``.
     text: str
@@ -185,7 +187,8 @@ class Registry:
         self._acknowledged.update(entries)
 
     def confirm(self, then: Callable[[], None]) -> None:
-        """Calls ``then``, from any thread, once Redis has every acknowledgement so far."""
+        """Calls ``then``, from the writer's thread, once Redis has every acknowledgement so far.
+        Before the first ``connect`` there is no writer, and it is called at once."""
         if self._started:
             self._submit_acknowledged()
             self._writer.submit("acknowledge messages", lambda _: threads.log_errors(then))
@@ -248,6 +251,8 @@ class Registry:
         )
 
     def _interrupt_list_of(self, channel: Any) -> str:
+        """The name of this worker's interrupt list, without ``global_keyprefix``. "bell" is its
+        stored name, which users' ACLs may match."""
         return f"{channel.unacked_key}.bell.{self._id}"
 
     def _write_entry(
@@ -298,7 +303,9 @@ class Registry:
     # In the thread that renews the lease
 
     def _lease_step(self) -> float:
-        """Does what is due, and returns the seconds until the next step."""
+        """Passes acknowledgements to the writer. If they are due, it also renews the lease, looks
+        for dead workers, and restarts the visibility timeouts. Returns the seconds until the next
+        step."""
         self._submit_acknowledged()
         client = self._lease_client.get()
         try:
@@ -322,6 +329,8 @@ class Registry:
 
 
 def _route_of(payload: Payload) -> list[str]:
+    """The exchange and the routing key, which kombu stores after a message in ``unacked``, and by
+    which it would restore the message."""
     delivery = payload["properties"]["delivery_info"]
     return [delivery["exchange"], delivery["routing_key"]]
 

@@ -62,10 +62,13 @@ class RegistryClient:
         return self._scripts.run(name, self._send, len(keys), *keys, worker, *args)
 
     def _send(self, name: str, by_hash: bool, *words: Any) -> Any:
+        """Sends one EVALSHA or EVAL for the ``ScriptRunner``, which chooses between them, and sends
+        the source if the server lacks the script."""
         command, source_or_hash = script(name, __package__).command(by_hash)
         return self._redis.execute_command(command.decode(), source_or_hash, *words)
 
     def delete(self, key: str) -> None:
+        """``Registry.push_back`` deletes its key by this. The name must have its prefix already."""
         self._redis.delete(key)
 
     def entries_of(self, worker: str) -> list[str]:
@@ -87,6 +90,8 @@ class RegistryClient:
         return moved
 
     def _held_by(self, worker: str) -> str:
+        """The key of this worker's entries, which is KEYS[5] of each script. A worker that recovers
+        a dead one passes that one's name."""
         return f"{self._unacked}.held.{worker}"
 
 
@@ -108,18 +113,22 @@ class BackgroundClient:
         self._newest = RegistryClient(channel, kombu_redis.new_pool(channel, self._timeout))
 
     def get(self) -> RegistryClient:
+        """The client for the newest settings. When those have changed, it first closes the
+        connections of the one before."""
         if (newest := self._newest) is not self._in_use:
             self.disconnect()
             self._in_use = newest
         return newest
 
     def disconnect(self) -> None:
+        """Closes the connections of the client that ``get`` returned last. It can reconnect."""
         if self._in_use:
             self._in_use.disconnect()
 
 
 class FailureLog:
-    """Logs failed requests, each kind at most once in ``_LOG_EVERY``. Any thread may use it."""
+    """Logs failed requests as warnings, at most once in ``_LOG_EVERY`` for each purpose and class
+    of error. Any thread may use it."""
 
     def __init__(self) -> None:
         self._logged_at: dict[tuple[str, type], float] = {}

@@ -56,6 +56,8 @@ class Writer:
         self._wake_ups.put(None)
 
     def is_idle(self) -> bool:
+        """Whether Redis has confirmed every write. One that is being sent still counts as
+        pending."""
         return not self._pending
 
     def flush(self) -> None:
@@ -82,6 +84,8 @@ class Writer:
         return 0
 
     def _send(self, pending: tuple[str, Write]) -> None:
+        """Makes one write. A failure of Redis is logged and raised, so that ``_step`` tries this
+        same write again."""
         purpose, write = pending
         try:
             write(self._client.get())
