@@ -8,12 +8,14 @@ The functions raise ``ConfigurationError`` for a wrong target or time, ``Identit
 arguments that name no job, and ``LockUnavailable`` if Redis cannot be used.
 """
 
-from .ops.control import doctor, listing, pause, release, resume, status, sweep
+from .ops.cancelling import CancelledCall
+from .ops.control import cancel, doctor, listing, pause, release, resume, status, sweep
 from .ops.doctor import Finding
 from .ops.results import ListedEntry, Listing, Pause, Release, Sweep
 from .store.admin import Entry
 
 __all__ = [
+    "CancelledCall",
     "Entry",
     "Finding",
     "ListedEntry",
@@ -21,6 +23,7 @@ __all__ = [
     "Pause",
     "Release",
     "Sweep",
+    "cancel",
     "doctor",
     "listing",
     "pause",

@@ -6,11 +6,11 @@ class SingletonError(Exception):
 
 
 class ConfigurationError(SingletonError, ValueError):
-    """A task option or a setting is wrong. The message says what to change."""
+    """An option, a setting or a ``control`` target is wrong. The message says what to change."""
 
 
 class IdentityError(SingletonError, TypeError):
-    """An argument has no stable form, so it cannot identify a job or name a lock."""
+    """An argument is missing or has no stable form, so it cannot identify a job or name a lock."""
 
 
 class DuplicateTask(SingletonError):
@@ -38,12 +38,13 @@ class JobLost(SingletonError):
 
 
 class JobReplaced(BaseException):
-    """Stops a body under ``on_duplicate="restart"``. Like ``KeyboardInterrupt``, it is not an
-    ``Exception``, so neither ``except Exception`` nor ``autoretry_for`` catches it."""
+    """Stops a body under ``on_duplicate="restart"``, or when its job is cancelled. Like
+    ``KeyboardInterrupt``, it is not an ``Exception``, so neither ``except Exception`` nor
+    ``autoretry_for`` catches it."""
 
 
 class LockUnavailable(SingletonError):
-    """A lock could not be taken within the time allowed."""
+    """A lock could not be taken within the time allowed, or Redis cannot be used."""
 
 
 class ResultUnavailable(SingletonError):

@@ -25,6 +25,7 @@ from .locking.lease import Lease, lease_of
 from .merging import errbacks, publish
 from .merging.result import OwnResult
 from .ops import control
+from .ops.cancelling import CancelledCall
 from .ops.status import LockStatus
 from .worker.pool.run_hooks import trace_of
 
@@ -64,6 +65,10 @@ class SingletonTask(TypedTask[P, R]):
     #: Resources shared with other jobs, such as ``["account:{account_id}"]``. A job waits for them.
     #: Or a function that returns them, given as keywords the arguments that it asks for.
     locks: Sequence[str | Lock] | Callable[..., Any] = ()
+
+    #: A job that has waited this long for its locks fails with ``LockUnavailable``. With 0 it never
+    #: waits, and by default it waits without end.
+    lock_wait: float | timedelta | None = None
 
     #: How long a lock survives the death of its holder's machine; ``singleton_lock_ttl`` by
     #: default. It does not limit a job: a live worker renews its locks for as long as the job runs.
@@ -176,6 +181,13 @@ class SingletonTask(TypedTask[P, R]):
         The arguments that are no part of the identity may be left out.
         """
         return control.status(self, args, kwargs)
+
+    def cancel_job(self, /, *args: Any, **kwargs: Any) -> list[CancelledCall]:
+        """Ends the job of these arguments wherever it is. Its callers get ``TaskRevokedError``.
+
+        The arguments that are no part of the identity may be left out.
+        """
+        return control.cancel(self, args, kwargs)
 
     @cached_property
     def singleton_options(self) -> Options:

@@ -12,6 +12,7 @@ NAMES = (
     "debounce",
     "max_wait",
     "locks",
+    "lock_wait",
     "lock_ttl",
     "max_hold",
     "spans_workflow",

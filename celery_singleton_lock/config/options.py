@@ -86,7 +86,7 @@ class Options:
             )
         #: Seconds for which a job or a direct call may wait for its locks. None if it is not set.
         self.lock_wait = None
-        if (lock_wait := getattr(task, "lock_wait", None)) is not None:
+        if (lock_wait := task.lock_wait) is not None:
             is_endless = values.is_infinity(lock_wait)
             self.lock_wait = (
                 values.LONGEST if is_endless else values.seconds("lock_wait", lock_wait)

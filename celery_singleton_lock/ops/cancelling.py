@@ -7,6 +7,7 @@ The worker that gets one ends it, and with it the rest of its chain and its chor
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -14,8 +15,10 @@ from celery import states
 
 from ..config.locks import PermitSpec
 from ..merging.requirements import shares_results
-from ..store import admin, cancelling, keys, locking_store
+from ..runtime import report
+from ..store import admin, cancelling, keys
 from ..store.cancelling import CancelledCall
+from .targets import store_in_use
 
 if TYPE_CHECKING:
     from celery import Celery
@@ -28,7 +31,7 @@ _PLACES = ("queued", "waiting", "running", "spanning")
 
 def cancel_job(app: Celery, task_name: str, identity: str) -> list[CancelledCall]:
     """Ends every call that has been made of this job or of its variants, and stops its body."""
-    if not (store := locking_store(app)):
+    if not (store := store_in_use(app)):
         return []
     # The job's own record comes first: from then on no earlier call starts, of any variant.
     record = keys.job(task_name, identity)
@@ -40,7 +43,7 @@ def cancel_job(app: Celery, task_name: str, identity: str) -> list[CancelledCall
 
 def cancel_id(app: Celery, task_id: str) -> list[CancelledCall]:
     """Ends the call with this task id, and stops its body. A follower of it runs in its place."""
-    if not (store := locking_store(app)):
+    if not (store := store_in_use(app)):
         return []
     entries = admin.look_at_all(store).entries
     records = {entry._record for entry in entries if entry.task_id == task_id}
@@ -53,7 +56,7 @@ def cancel_id(app: Celery, task_id: str) -> list[CancelledCall]:
 
 def discard_task(app: Celery, task_name: str) -> list[CancelledCall]:
     """Ends the task's calls that have not started, wherever Redis knows of them."""
-    if not (store := locking_store(app)):
+    if not (store := store_in_use(app)):
         return []
     entries = [entry for entry in admin.look_at_all(store).entries if entry.task == task_name]
     records = {entry._record for entry in entries if entry.state not in ("running", "finished")}
@@ -68,7 +71,7 @@ def discard_task(app: Celery, task_name: str) -> list[CancelledCall]:
 
 def discard_lock(app: Celery, name: str) -> list[CancelledCall]:
     """Ends the calls that wait for the lock of that name, of whichever task."""
-    store = locking_store(app)
+    store = store_in_use(app)
     return _tell_callers(app, cancelling.cancel(store, keys.lock(name))) if store else []
 
 
@@ -78,11 +81,24 @@ def _tell_callers(app: Celery, found: Iterable[CancelledCall]) -> list[Cancelled
     A running body's is left to its worker, which stores it when the body has stopped.
     """
     calls = {call.task_id: call for call in sorted(found, key=lambda c: _PLACES.index(c.was))}
-    for call in calls.values():
-        task = app.tasks.get(call.task)
-        if not task or task.ignore_result or call.was == "running" or not shares_results(task):
-            continue
-        # A worker may have stored the job's outcome just before it died.
-        if task.backend.get_state(call.task_id) not in states.READY_STATES:
-            task.backend.mark_as_revoked(call.task_id, cancelling.REASON)
+    try:
+        for call in calls.values():
+            _store_revoked(app, call)
+    except Exception as error:  # Each result backend has errors of its own.
+        report.log(
+            logging.WARNING,
+            "not_stored",
+            "The calls are cancelled, but the result backend failed (%s). Their callers learn of "
+            "it when a worker gets their messages.",
+            type(error).__name__,
+        )
     return list(calls.values())
+
+
+def _store_revoked(app: Celery, call: CancelledCall) -> None:
+    task = app.tasks.get(call.task)
+    if not task or task.ignore_result or call.was == "running" or not shares_results(task):
+        return
+    # A worker may have stored the job's outcome just before it died.
+    if task.backend.get_state(call.task_id) not in states.READY_STATES:
+        task.backend.mark_as_revoked(call.task_id, cancelling.REASON)

@@ -67,6 +67,20 @@ def release(**options: Any) -> None:
 
 @singleton.command()
 @_target
+@_args
+@_kwargs
+@_json
+def cancel(**options: Any) -> None:
+    """End a job wherever it is, or discard what waits for a task or a lock.
+
+    TARGET is a task id, or a task name with --args or --kwargs, for one job. A task name alone or a
+    lock name discards the calls that wait there, and lets running jobs go on.
+    """
+    _run("cancel", **options)
+
+
+@singleton.command()
+@_target
 @click.option("--for", "duration", metavar="TIME", help="Resume after 90s, 15m, 1h or 2d, say.")
 @_json
 def pause(**options: Any) -> None:

@@ -69,8 +69,9 @@ def list_all(app: Celery, task: str | None) -> Answer:
 
     def row(entry: Entry) -> tuple[object, ...]:
         lease = entry.lease_left if entry.pid else None
+        remark = " (workflow)" if entry.workflow else " (overdue)" * entry.overdue
         return (
-            entry.state + (" (workflow)" if entry.workflow else " (overdue)" * entry.overdue),
+            entry.state + remark + " (cancelled)" * entry._is_cancelled,
             *(entry.task or "hold()", entry.task_id, entry.worker, entry.pid),
             *map(words.duration, (entry.age, entry.last_heartbeat, lease)),
         )
@@ -125,7 +126,7 @@ def release(app: Celery, target: str, args: Any, kwargs: Any, force: bool) -> An
     if found.pauses:
         lines.append("To end a pause, use `singleton resume`.")
     if found.state in ("waiting", "reserved") and not outcomes:
-        lines.append("To cancel a job that waits, use `celery control revoke`.")
+        lines.append("To cancel a job that waits, use `singleton cancel`.")
     for entry, outcome in outcomes:
         said = "has let go already."
         if outcome == "refused" and entry.workflow:
@@ -146,15 +147,38 @@ def release(app: Celery, target: str, args: Any, kwargs: Any, force: bool) -> An
     return Answer({"outcomes": data}, "\n".join(lines), code)
 
 
+def cancel(app: Celery, target: str, args: Any, kwargs: Any) -> Answer:
+    with _naming_a_job(target):
+        calls = control.cancel(target, args, kwargs, app=app)
+    lines = [words.cancelled(call) for call in calls]
+    if target in app.tasks and args is None and kwargs is None:
+        lines = lines or [f"Redis knows of no call of {target} that waits."]
+        lines.append("Running jobs go on. To stop one, give its id, or --args or --kwargs.")
+    elif target in app.tasks:
+        lines = lines or [f"Redis knows of no run or message of this job of {target}."]
+    elif not calls:
+        lines.append(f"No call waits for a lock named {target!r}, and Redis knows of no such id.")
+        if near := _similar_task(app, target):
+            lines.append(f"Did you mean the task {near}?")
+    data = {"cancelled": [call._asdict() for call in calls]}
+    return Answer(
+        data, "\n".join(map(words.printable, lines)), Exit.OK if calls else Exit.NOT_FOUND
+    )
+
+
+def _similar_task(app: Celery, name: str) -> str | None:
+    """The task that may be meant by a name that is no task's."""
+    near = get_close_matches(name, app.tasks, 1) or [n for n in app.tasks if n.endswith(name)]
+    return str(near[0]) if near else None
+
+
 def pause(app: Celery, target: str, duration: str | None) -> Answer:
     paused = control.pause(target, None if duration is None else _seconds(duration), app)
     pauses = [paused.entry] if paused.entry else []
     lines = [*map(words.pause, pauses), "Running jobs finish, and new ones wait."]
     if target not in app.tasks and not control.status(Lock(target), app=app).locks[target]:
-        near = get_close_matches(target, app.tasks, 1) or [
-            n for n in app.tasks if n.endswith(target)
-        ]
-        hint = f" If you meant the task {near[0]}, resume this and pause that." if near else ""
+        near = _similar_task(app, target)
+        hint = f" If you meant the task {near}, resume this and pause that." if near else ""
         lines.append(f"No task has that name, and nothing uses such a lock just now.{hint}")
     if paused.was_longer:
         lines.append("It was already paused for longer. To shorten that pause, resume it first.")

@@ -10,8 +10,9 @@ from ..config.locks import Lock
 from ..errors import ConfigurationError
 from ..store import Store, admin, keys, store_of
 from ..store.admin import Entry, Fate, Snapshot
-from . import durations, targets
+from . import cancelling, durations, targets
 from . import status as statuses
+from .cancelling import CancelledCall
 from .doctor import Finding, examine
 from .results import ListedEntry, Listing, Pause, Release, Sweep
 from .status import LockStatus
@@ -110,6 +111,49 @@ def release(
         before = _status_of_one(store, found, args, kwargs)
         name = found.lock or found.task_id or found.task.name
         return Release(statuses.release(store, before, name, force=force) if store else [], before)
+
+
+def cancel(
+    target: Target,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    app: Celery | None = None,
+) -> list[CancelledCall]:
+    """Ends a job wherever it is, given its task with ``args`` or ``kwargs``, or its id. Given only
+    a task or a lock, it discards what waits there, and lets running jobs go on.
+
+    Returns the calls that Redis knew of. Their callers get ``TaskRevokedError``.
+    """
+    found = targets.resolve(target, app, args, kwargs)
+    with targets.using_store(found.app) as store:
+        if found.task:
+            return _cancel_in_task(found, args, kwargs)
+        if found.lock is not None:
+            targets.refuse_template(found.app, found.lock)
+            is_in_use = (
+                store and statuses.of_name(store, found.app, found.lock, None).state != "idle"
+            )
+            if is_in_use or found.task_id is None:
+                return cancelling.discard_lock(found.app, found.lock)
+        return cancelling.cancel_id(found.app, found.task_id) if found.task_id else []
+
+
+def _cancel_in_task(
+    found: Resolved, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None
+) -> list[CancelledCall]:
+    name, options = found.task.name, found.task.singleton_options
+    if not options.guarded:
+        raise ConfigurationError(f"{name} takes no lock: use Celery's revoke or purge")
+    if args is None and kwargs is None:
+        return cancelling.discard_task(found.app, name)
+    if not options.policy.excludes:
+        raise ConfigurationError(
+            f'{name} has on_duplicate="allow", so arguments name no job of it. Cancel one call by '
+            "its id, or all that wait by the task's or a lock's name."
+        )
+    job = statuses.asked_job(found.task, args or (), kwargs or {})
+    return cancelling.cancel_job(found.app, name, job.identity or "")
 
 
 def pause(

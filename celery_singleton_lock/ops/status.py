@@ -44,6 +44,9 @@ class LockStatus:
     explanation: str
     #: The pauses of its task and of its locks.
     pauses: list[Entry] = field(default_factory=list)
+    #: The runs that were cancelled, and keep their locks until they have stopped. They are not
+    #: among ``jobs``, so that a cancelled job is idle at once, but ``release`` can still free them.
+    _stopping: Sequence[Entry] = field(default=(), repr=False)
 
     def __str__(self) -> str:
         return self.explanation
@@ -190,8 +193,12 @@ def _status(
         if entry.lock and entry.lock in locks:
             locks[entry.lock].append(entry)
     pauses = [p for p in snapshot.pauses if (p.lock in locks if p.lock else p.task == task)]
-    lines = [*words.describe_all(jobs), *notes, *map(words.pause, pauses)]
-    lines += words.describe_locks(locks, jobs)
+    cancelled = {_message_of(entry) for entry in snapshot.entries if entry._is_cancelled}
+    stopping = tuple(job for job in jobs if _message_of(job) in cancelled)
+    jobs = [job for job in jobs if _message_of(job) not in cancelled]
+    lines = [*words.describe_all(jobs), *map(words.stopping, stopping), *notes]
+    lines += map(words.pause, pauses)
+    lines += words.describe_locks(locks, [*jobs, *stopping])
     if snapshot.grace:
         lines.append(words.grace(snapshot.grace))
     lines += map(words.unreadable, snapshot.unreadable)
@@ -200,9 +207,18 @@ def _status(
     if jobs:
         state = "paused" if jobs[0].cause == "pause" else jobs[0].state
     else:
-        state = "paused" if pauses else "held" if any(locks.values()) else "idle"
+        is_held = any(_is_taken(entries, stopping) for entries in locks.values())
+        state = "paused" if pauses else "held" if is_held else "idle"
     task_id = jobs[0].task_id if jobs else None
-    return LockStatus(state, task_id, jobs, locks, snapshot.grace, text, pauses)
+    return LockStatus(state, task_id, jobs, locks, snapshot.grace, text, pauses, stopping)
+
+
+def _is_taken(lock: Sequence[Entry], stopping: Sequence[Entry]) -> bool:
+    """Whether a lock with these entries is in use, other than by the ``stopping`` runs and by those
+    who wait for them.
+    """
+    holders = {_message_of(entry) for entry in lock if entry.state != "waiting"}
+    return bool(holders - set(map(_message_of, stopping)) if holders else lock)
 
 
 def release(
@@ -214,7 +230,8 @@ def release(
     It frees the running holders, or the claims if nothing runs. Unless a holder was refused because
     it is alive, it also ends the job's ``min_interval``.
     """
-    chosen = [job for job in status.jobs if job.task_id == name] or status.jobs
+    jobs = [*status._stopping, *status.jobs]
+    chosen = [job for job in jobs if job.task_id == name] or jobs
     outcomes = _free(store, chosen or status.locks.get(name, []), force)
     if all(outcome != "refused" for _, outcome in outcomes):
         for job in {job._record: job for job in chosen if not job.lock}.values():

@@ -108,13 +108,17 @@ def refuse_template(app: Celery, name: str) -> None:
         raise ConfigurationError(f"{name!r} is a template: name one lock, or the task")
 
 
+def store_in_use(app: Celery) -> Store | None:
+    """The app's store, or None under ``task_always_eager``, where nothing locks and there may be no
+    Redis."""
+    return store_of(app) if _ignores_eager.get() else locking_store(app)
+
+
 @contextmanager
 def using_store(app: Celery) -> Iterator[Store | None]:
-    """Gives the app's store, or None under ``task_always_eager``, where nothing locks and there may
-    be no Redis. A failure of Redis in the block is raised as ``LockUnavailable``.
-    """
+    """Gives ``store_in_use``. A failure of Redis in the block is raised as ``LockUnavailable``."""
     with public_errors():
-        yield store_of(app) if _ignores_eager.get() else locking_store(app)
+        yield store_in_use(app)
 
 
 @contextmanager
@@ -129,7 +133,7 @@ def public_errors() -> Iterator[None]:
 
 @contextmanager
 def ignoring_eager() -> Iterator[None]:
-    """In this block, ``using_store`` gives the store under ``task_always_eager`` too. The command
+    """In this block, ``store_in_use`` gives the store under ``task_always_eager`` too. The command
     line needs that: the workers that an operator asks about need not have the same setting.
     """
     token = _ignores_eager.set(True)

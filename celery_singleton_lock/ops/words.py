@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ..config.locks import UNLIMITED
 from ..store.admin import Entry
+from .cancelling import CancelledCall
 
 _MOST_DESCRIBED = 10
 
@@ -75,6 +76,16 @@ def pause(entry: Entry) -> str:
         else f"for {duration(entry.lease_left)} more"
     )
     return f"{what} was paused {duration(entry.age)} ago, and stays so {ends}."
+
+
+def cancelled(call: CancelledCall) -> str:
+    was = "held by its workflow" if call.was == "spanning" else call.was
+    return f"Cancelled: {call.task or ''}[{call.task_id}], which was {was}."
+
+
+def stopping(entry: Entry) -> str:
+    until = "its workflow has ended" if entry.workflow else f"it has stopped on {entry.worker}"
+    return f"{who(entry)} was cancelled, and keeps its locks until {until}."
 
 
 def awaited(entry: Entry) -> str:

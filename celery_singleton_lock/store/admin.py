@@ -88,6 +88,8 @@ class Entry:
     _token: str = field(default="", repr=False)
     #: The name of a claim's run. Users' pickles of an entry have it under this name.
     _gen: str | None = field(default=None, repr=False)
+    #: Whether it is the job's permit of a run that was cancelled, and has not stopped yet.
+    _is_cancelled: bool = field(default=False, repr=False)
 
 
 class Snapshot(NamedTuple):
@@ -191,6 +193,7 @@ def _permits_and_runs(record: str, found: dict[str, Any], now: int) -> Iterator[
                 run=permit.get("run"),
                 _token=token,
                 workflow="workflow" in permit,
+                _is_cancelled="cancelled" in permit,
             )
         else:
             yield entry_of("reserved", permit, **_worker_and_pid(permit["waiter"]), _token=token)

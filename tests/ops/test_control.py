@@ -141,7 +141,7 @@ def test_a_shorter_pause_never_ends_a_longer_one(in_memory):
         (lambda: control.status(export, "7"), "args must be a list"),
         (lambda: control.status(export, kwargs=[7]), "kwargs must be a dict"),
         (lambda: control.status(Lock("disk"), [7]), "give the task"),
-        (lambda: control.status("export", [7]), "did you mean control.export"),
+        (lambda: control.status("control.exprt", [7]), "did you mean control.export"),
         (lambda: control.listing(Lock("disk")), "takes a task"),
     ],
 )
