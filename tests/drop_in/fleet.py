@@ -12,13 +12,15 @@ from tests.support.local_setup import Launcher
 
 
 class Fleet:
-    def __init__(self, server, lease):
+    def __init__(self, server, lease, **more):
         self.redis, self.journal_directory = server.client, os.environ[Journal.VARIABLE]
         settings = {
             "broker_url": server.url,
             "result_backend": server.url,
             "ONCE": once_setting(server.url),
+            "singleton_backend_url": server.url,
             "singleton_lock_ttl": lease,
+            **more,
         }
         self.apps = {side: make_app(settings) for side in SIDES}
         for side, app in self.apps.items():
@@ -68,10 +70,10 @@ class Fleet:
 
 
 @contextlib.contextmanager
-def running_fleet(lease):
+def running_fleet(lease, **settings):
     with RedisServer() as server:
         write_old_epoch(server.client)
-        fleet = Fleet(server, lease)
+        fleet = Fleet(server, lease, **settings)
         try:
             yield fleet
             check_for_leaks([server.client])

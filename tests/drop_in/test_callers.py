@@ -17,6 +17,7 @@ from celery_singleton_lock.testing import SingletonLocks
 from harness import RedisServer
 from harness.binaries import ROOT
 from tests.drop_in.tasks import LIBRARIES, SIDES, base_of, module_of, once_setting
+from tests.project.test_docs import python, save_files
 from tests.support import TIMEOUT, need
 from tests.support.epochs import write_old_epoch
 
@@ -314,6 +315,15 @@ def test_doctor_names_only_the_options_that_a_drop_in_does_not_read(app, library
     assert task.singleton_options.max_hold == 60
 
 
+@both_libraries
+def test_a_parameter_that_the_call_leaves_out_counts_as_its_default(app, server, library):
+    task = make(app, "new", library, once={"keys": ["y"], "graceful": True}, unique_on="y")
+
+    task.delay(1), task.delay(2, 0)
+
+    assert len(server.client.keys("[qS]*")) == 1
+
+
 def test_lock_status_does_not_guess_at_a_missing_argument(app):
     with pytest.raises(TypeError, match="'x'"):
         make(app, "new", "once").lock_status()
@@ -413,3 +423,13 @@ for error in AlreadyQueued(5), DuplicateTaskError("text", task_id="id"):
     assert printed.splitlines() == [f"{each} {sorted(vars(each).items())}" for each in errors]
     assert module_of("new", "celery_once").AlreadyQueued is once.AlreadyQueued
     assert module_of("new", "celery_singleton").DuplicateTaskError is singleton.DuplicateTaskError
+
+
+def test_the_example_on_the_moving_page_passes(tmp_path):
+    save_files(ROOT / "docs" / "moving.md", tmp_path)
+    command = ["-m", "pytest", "-q", "-p", "celery_singleton_lock.testing"]
+    env = {"PYTHONPATH": str(ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+
+    done = python(*command, cwd=tmp_path, env=env)
+
+    assert "1 passed" in done.stdout, done.stdout

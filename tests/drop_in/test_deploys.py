@@ -1,13 +1,17 @@
-"""A crash, a move to the drop-ins and a rollback, each while calls keep coming."""
+"""A crash, a move to the drop-ins, a rollback, and a RabbitMQ broker."""
 
 import itertools
+import signal
+import uuid
 
 import pytest
 
 from harness import wait_until
+from harness.ports import HOST
 from tests.drop_in.fleet import running_fleet
 from tests.drop_in.tasks import LIBRARIES, SIDES
 from tests.support import LONG_TTL, TIMEOUT, TTL, journal, need
+from tests.support.rabbitmq import shared_rabbitmq  # noqa: F401
 
 NAMES = [f"{library}.plain" for library in LIBRARIES]
 
@@ -54,7 +58,7 @@ def test_no_call_is_dropped_and_none_overlaps_in_a_move_and_a_rollback(fleet):
             accepted[name].append(fleet.call(side, name, name, "celery", gate=gate))
             journal.wait_started(name, len(accepted[name]))
         leaving, worker = worker, fleet.start_worker(side, "celery")
-        leaving.signal(15)
+        leaving.signal(signal.SIGTERM)
         assert not any(fleet.call(each, name, name, "celery") for each in SIDES for name in NAMES)
         journal.open(gate)
         wait_until(lambda w=leaving: not w.alive, "the worker to stop")
@@ -68,16 +72,41 @@ def test_no_call_is_dropped_and_none_overlaps_in_a_move_and_a_rollback(fleet):
     assert {run.details["side"] for run in journal.runs()} == set(SIDES)
 
 
-def test_unlock_before_run_accepts_a_call_during_the_run_and_runs_it_afterwards(fleet):
-    name = "once.early"
-    fleet.start_worker("new")
-    fleet.call("old", name, "job", "new", gate="first")
-    journal.wait_started()
+@pytest.fixture
+def rabbit_fleet(request, shared_rabbitmq):  # noqa: F811
+    """Its only Redis is the one in the other libraries' settings."""
+    with shared_rabbitmq.use() as port:
+        settings = {
+            "broker_url": f"amqp://guest:guest@{HOST}:{port}//",
+            "result_backend": None,
+            "control_exchange": uuid.uuid4().hex,
+        }
+        with running_fleet(LONG_TTL, **settings) as fleet:
+            request.node.launcher = fleet.launcher
+            yield fleet
 
-    second = fleet.call("old", name, "job", "new")
-    fleet.wait_for_status(name, "job", "running", "waiting")
-    assert [fleet.call(side, name, "job", "new") for side in SIDES] == [None, None]
-    journal.open("first")
 
-    assert second.get(TIMEOUT) == "job"
-    assert (journal.max_overlap(), fleet.has_key(name, "job")) == (1, False)
+def test_on_rabbitmq_with_the_locks_on_the_other_librarys_redis(rabbit_fleet):
+    fleet, queues = rabbit_fleet, {side: uuid.uuid4().hex for side in SIDES}
+    for worker in [fleet.start_worker(side, queues[side], wait=False) for side in SIDES]:
+        worker.wait_ready()
+    for name, caller, worker in itertools.product(NAMES, SIDES, SIDES):
+        job = f"{name} {caller} {worker}"
+        assert fleet.call(caller, name, job, queues[worker], gate=job)
+        assert not any(fleet.call(side, name, job, queues[side]) for side in SIDES)
+        journal.open(job)
+        fleet.wait_for_no_key(name, job)
+        assert [run.details["side"] for run in journal.runs(job)] == [worker]
+
+    # With expires, a running job's message gets a copy in the holding queue at once. That copy
+    # waits, but a call under unlock_before_run is no duplicate of it.
+    name, queue = "once.early", queues["new"]
+    fleet.call("new", name, "early", queue, {"expires": 600}, gate="early")
+    journal.wait_started("early")
+    wait_until(lambda: fleet.redis.keys("*:line:job:*"), "the copy to wait")
+    assert fleet.call("new", name, "early", queue)
+    fleet.wait_for_status(name, "early", "running", "waiting")
+    assert not any(fleet.call(side, name, "early", queue) for side in SIDES)
+    journal.open("early")
+    assert len(journal.wait_ended("early", 2)) == 2
+    assert (journal.max_overlap("early"), fleet.has_key(name, "early")) == (1, False)
