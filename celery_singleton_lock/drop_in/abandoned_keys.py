@@ -1,4 +1,5 @@
-"""Deletes the key of a job that has ended without the hook in which its task would delete it.
+"""Deletes the key of a job that has ended without the hook in which its task would delete it, or
+whose hook could not reach Redis.
 
 In celery-once and celery-singleton such a key stays until its timeout, or for ever, and all calls
 of the job are refused meanwhile.
@@ -6,11 +7,13 @@ of the job are refused meanwhile.
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
+import redis
 from billiard.exceptions import TimeLimitExceeded, WorkerLostError
 from celery import signals
 from celery.app.task import Context
@@ -25,6 +28,9 @@ from .options import lock_name
 
 #: Seconds between the background thread's checks for keys to delete.
 _LOOK_EVERY = 0.05
+#: Seconds until that thread tries again, after Redis could not be reached.
+_TRY_AGAIN = 1.0
+OUTAGES = (redis.ConnectionError, redis.TimeoutError)
 
 
 @cache
@@ -44,13 +50,16 @@ def _after_attempt(task: Any, retval: object = None, **_: Any) -> None:
         return
     is_requeued = isinstance(retval, Reject) and retval.requeue and task.acks_late
     if isinstance(retval, (Ignore, Reject, JobLost)) and not is_requeued:
-        task.singleton_release_without_hooks()
+        try:
+            task.singleton_release_without_hooks()
+        except OUTAGES:
+            delete_later(task, task.request)
 
 
 def _after_revoke(sender: Any, request: Context, terminated: bool = False, **_: Any) -> None:
     """Covers a revoke, a terminate, and a call that has expired."""
     if is_drop_in(sender):
-        _delete_later(sender, request, may_be_running=terminated)
+        _delete_from_main_process(sender, request, may_be_running=terminated)
 
 
 def _after_failure(
@@ -61,20 +70,15 @@ def _after_failure(
         # Celery does not always make the failed request the current one for this signal.
         is_current = sender.request.id == task_id
         request = sender.request if is_current else Context(id=task_id, args=args, kwargs=kwargs)
-        _delete_later(sender, request, may_be_running=True)
+        _delete_from_main_process(sender, request, may_be_running=True)
 
 
-def _delete_later(task: Any, request: Context, *, may_be_running: bool) -> None:
+def _delete_from_main_process(task: Any, request: Context, *, may_be_running: bool) -> None:
     """Leaves the work to another thread, because Celery's loop must not wait for Redis."""
     if may_be_running:
         threads.start(partial(_delete_once_stopped, task, request), "drop-in-key")
     else:
-        _deletions().add(partial(_delete, task, request))
-        _thread().ensure_running()
-
-
-def _delete(task: Any, request: Context) -> None:
-    task.singleton_delete_own_key(task.singleton_key_of_request(request), request.id)
+        delete_later(task, request)
 
 
 def _delete_once_stopped(task: Any, request: Context) -> None:
@@ -83,11 +87,25 @@ def _delete_once_stopped(task: Any, request: Context) -> None:
     body that survives the signal deletes its key itself."""
     name = lock_name(task.singleton_key_of_request(request))
     with suppress(LockUnavailable), hold(name, app=task.app):
-        _delete(task, request)
+        delete_later(task, request)
+
+
+def delete_later(task: Any, request: Context) -> None:
+    """Has a background thread delete the request's key, if that has the request's task id. The
+    thread keeps trying for as long as Redis is down."""
+    _deletions().append((task, request))
+    _thread().ensure_running()
 
 
 def _delete_all() -> float:
-    _deletions().run_all()
+    """Returns the seconds until its next call. ``threads.repeat`` logs any other error."""
+    while _deletions():
+        task, request = _deletions().popleft()
+        try:
+            task.singleton_delete_own_key(task.singleton_key_of_request(request), request.id)
+        except OUTAGES:
+            _deletions().append((task, request))
+            return _TRY_AGAIN
     return _LOOK_EVERY
 
 
@@ -95,5 +113,5 @@ def _run(until: Callable[[], bool]) -> None:
     threads.repeat(_delete_all, until, name="drop-in-keys", may_be_green=True)
 
 
-_deletions = threads.per_process(threads.CallQueue)
+_deletions = threads.per_process(deque[tuple[Any, Context]])
 _thread = threads.per_process(lambda: threads.OnDemandThread(_run, lambda: bool(_deletions())))

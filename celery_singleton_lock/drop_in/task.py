@@ -102,13 +102,18 @@ class DropInTask(SingletonTask):
         without ``KEY_HEADER``, such as the other library's, deletes the key whoever has set it.
         """
         request = self.request
-        if sent_under := key_in_header(request):
-            key = self.singleton_key_of(args, kwargs)
-            if key != sent_under:
-                self.singleton_delete_own_key(sent_under, request.id)
-            if self.singleton_owner_of(key) not in (None, text_of(request.id)):
-                return
-        release()
+        try:
+            if sent_under := key_in_header(request):
+                key = self.singleton_key_of(args, kwargs)
+                if key != sent_under:
+                    self.singleton_delete_own_key(sent_under, request.id)
+                if self.singleton_owner_of(key) not in (None, text_of(request.id)):
+                    return
+            release()
+        except abandoned_keys.OUTAGES:
+            if request.called_directly or request.is_eager:  # There is a caller to tell.
+                raise
+            abandoned_keys.delete_later(self, request)
 
     def singleton_key_of_request(self, request: Context) -> str:
         return key_in_header(request) or self.singleton_key_of(request.args, request.kwargs)

@@ -14,6 +14,7 @@ from tests.support.local_setup import Launcher
 class Fleet:
     def __init__(self, server, lease, **more):
         self.redis, self.journal_directory = server.client, os.environ[Journal.VARIABLE]
+        self.port = server.port
         settings = {
             "broker_url": server.url,
             "result_backend": server.url,

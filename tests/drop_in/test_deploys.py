@@ -1,4 +1,4 @@
-"""A crash, a move to the drop-ins, a rollback, and a RabbitMQ broker."""
+"""A crash, a move to the drop-ins, a rollback, an outage, and a RabbitMQ broker."""
 
 import itertools
 import signal
@@ -6,7 +6,7 @@ import uuid
 
 import pytest
 
-from harness import wait_until
+from harness import Proxy, wait_until
 from harness.ports import HOST
 from tests.drop_in.fleet import running_fleet
 from tests.drop_in.tasks import LIBRARIES, SIDES
@@ -70,6 +70,23 @@ def test_no_call_is_dropped_and_none_overlaps_in_a_move_and_a_rollback(fleet):
         assert journal.max_overlap(name) == 1
         fleet.wait_for_no_key(name, name)
     assert {run.details["side"] for run in journal.runs()} == set(SIDES)
+
+
+def test_a_key_that_cannot_be_reached_as_its_job_ends_is_deleted_later(fleet):
+    name = "singleton.plain"
+    with Proxy(fleet.port) as proxy:
+        fleet.start_worker("new", settings={"singleton_backend_url": proxy.url})
+        result = fleet.call("new", name, "job", "new", gate="end")
+        journal.wait_started()
+
+        proxy.refuse()
+        journal.open("end")
+        fleet.wait_for_status(name, "job")
+        assert fleet.has_key(name, "job")
+        proxy.heal()
+
+        fleet.wait_for_no_key(name, "job")
+        assert result.get(TIMEOUT) == "job"
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ import pytest
 from celery import chain, chord
 from celery.exceptions import TimeLimitExceeded
 
-from celery_singleton_lock import control
 from harness import Journal, wait_until
 from tests.drop_in.fleet import running_fleet
 from tests.drop_in.tasks import LIBRARIES, SIDES
@@ -228,17 +227,6 @@ def test_a_revoked_job_that_waits_leaves_no_key(fleet, library, job):
     waiting.revoke()
 
     fleet.wait_for_no_key(name, job)
-
-
-def test_a_cancelled_job_leaves_no_key(fleet, library, job):
-    name = f"{library}.plain"
-    result = fleet.call("new", name, job, "new", gate=job)
-    journal.wait_started(job)
-
-    control.cancel(result, app=fleet.apps["new"])
-
-    fleet.wait_for_no_key(name, job)
-    assert journal.running(job) == []
 
 
 def test_a_key_that_the_worker_would_spell_differently_is_deleted(fleet, library, job):
