@@ -119,6 +119,20 @@ def test_the_wait_goes_on_after_a_give_back_and_its_end_is_final(stage):
 
 
 @pytest.mark.leaves_keys
+def test_a_job_that_was_cut_off_may_wait_again(stage):
+    running = stage.start(stage.message("allow"), "printer")
+    message = stage.message("allow", lock_wait=5, acks_late=True)
+    first = stage.deliver(message, "printer")
+    stage.wait(4)
+    stage.finish(running)
+    assert stage.ask(first) == "granted"
+    stage.wait(4)
+    stage.finish(first, "died")
+    stage.start(stage.message("allow"), "printer")
+    assert stage.deliver(message, "printer").verdict.lasts == 5000
+
+
+@pytest.mark.leaves_keys
 @pytest.mark.parametrize("sent", [{"is_step": True, "parent": "id-0"}, {"is_retry": True}])
 def test_a_step_or_a_retry_waits_for_the_run_that_has_just_sent_it(stage, sent):
     stage.start(stage.message("allow", id="id-0"), "printer")

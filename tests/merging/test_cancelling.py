@@ -144,6 +144,21 @@ def test_a_new_call_waits_for_the_cancelled_body_and_does_not_join_it(bench):
     assert bench.runs == [(5,)]
 
 
+@pytest.mark.parametrize("policy", ["join", "latest"])
+def test_a_body_that_retries_before_it_is_stopped_is_not_run_again(bench, policy):
+    def body(task):
+        cancel(task)
+        raise task.retry(countdown=10)
+
+    task = bench.task(body, on_duplicate=policy)
+    result = task.delay()
+    bench.advance(1)
+    assert task.lock_status().state == "idle"
+    bench.advance(A_DAY)
+    assert bench.runs == [(0,)]
+    assert_revoked(result)
+
+
 def test_a_spanned_workflow_ends_at_its_next_step_and_frees_its_locks(bench):
     def succeeded(run):
         end_spanning_job(run, "succeeded")

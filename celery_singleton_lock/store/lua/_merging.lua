@@ -72,7 +72,8 @@ local function assign_retry(job, due)
   local claim, active = new_claim('retry', due), active_run(job)
   claim.rank = message.rank
   local run = active and active.name == message.run_name and active or find_run(job, message.run_name)
-  apply_event(job, run, 'retry', claim)
+  -- A cancelled body can retry before it is stopped. That retry will be dropped, so it must not show as queued.
+  if not run.fields.cancelled then apply_event(job, run, 'retry', claim) end
   if job.state.newest then keep_rank_state(job, due) end
   return send_verdict(job, {run_name = message.run_name, rank = message.rank, due = due})
 end

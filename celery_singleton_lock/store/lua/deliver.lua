@@ -315,6 +315,15 @@ local function limit_wait(verdict, active)
   return verdict
 end
 
+-- Called at a grant under lock_wait. If the message is delivered again, as after its worker's death, its wait for its
+-- locks is then counted anew.
+local function end_wait()
+  local marker = read_marker(message_marker_key)
+  if not (marker and marker.waits_since) then return end
+  marker.waits_since = nil
+  leave_marker(message_marker_key, marker)
+end
+
 -- Returns the verdict on the message, and makes the changes to the records in memory that go with it.
 local function decide()
   local verdict = verdict_before_locks()
@@ -340,6 +349,7 @@ local function decide()
   verdict = number and acquire_in_order(number) or acquire(locks, request)
   if verdict.kind == 'granted' then
     start_run(verdict, job.state.run == holder.token and active or nil)
+    if message.lock_wait then end_wait() end
   elseif verdict.kind == 'wait' then
     if active and not verdict.cause then
       verdict.cause = is_copy_of_active and 'copy' or active.state == 'closing' and 'closing' or nil

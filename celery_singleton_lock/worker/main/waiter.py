@@ -42,8 +42,8 @@ class Waiter:
         #: Kombu's message, by which the broker knows this delivery.
         self.message: Any = request.message
         self.token, self.task_id, self.stamps = request.token, request.id, delivery.message.stamps
-        #: The hash of the key of its job's record, which takes less memory than that key.
-        self.job_hash = hash(delivery.holder.records[0])
+        #: Once it has asked Redis: the hash of its job's key, which takes less memory than the key.
+        self.job_hash = 0
         #: When it reached this worker, and when its ``expires`` passes, by ``time.monotonic()``.
         self.arrived_at = request.received_at
         expires = request.expires
@@ -88,6 +88,7 @@ class Waiter:
         has its request announce the verdict. Call it only through ``WaiterTable.note_verdict``,
         because the ticket renewer keeps counts of ``awaited`` and ``keeps``."""
         self.ticket_number, self.awaited, self.keeps = float(holder.ticket or "inf"), None, ()
+        self.job_hash = hash(holder.records[0])
         if not isinstance(verdict, Wait):
             self.keeps = tuple(holder.records)
         elif verdict.lock:
