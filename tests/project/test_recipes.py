@@ -3,6 +3,7 @@
 import functools
 import http.server
 import os
+import re
 import runpy
 import signal
 import subprocess
@@ -37,7 +38,10 @@ journal = Journal()
 def note(label, *args):
     journal.work(label, args=args, at=app.now().timestamp())
 
-for name in "send_email index_article add_up index_text book take_from_stock load_feed".split():
+for name in (
+    "send_email index_article add_up index_text book take_from_stock load_feed write_statement "
+    "fill_cache"
+).split():
     globals()[name] = functools.partial(note, name)
 
 notes = []
@@ -56,6 +60,9 @@ def plan_of(customer):
 
 def write_report(customer, report):
     journal.work(customer, gate="reports")
+
+def write_orders(user_id, columns):
+    journal.work("orders", gate=columns)
 
 @app.task
 def extract(customer):
@@ -394,3 +401,69 @@ def test_jobs_that_an_empty_queue_hides_ask_for_as_many_workers_as_can_run_them(
             with worker(concurrency=4):
                 wait_for_states(running=5, waiting=45)
                 assert workers_wanted() == 3
+
+
+def test_a_statement_waits_half_a_minute_and_a_cache_does_not_wait(recipes, clock):
+    with clock.held("account:7"):
+        given_up, skipped = recipes["make_statement"].delay(7), recipes["warm_cache"].delay(7)
+        clock.advance(29)
+        assert (given_up.state, skipped.state) == ("PENDING", "FAILURE")
+        clock.advance(2)
+        in_time = recipes["make_statement"].delay(7)
+        clock.advance(20)
+    clock.advance(1)
+
+    assert [type(each.result) for each in (given_up, skipped)] == [LockUnavailable] * 2
+    assert in_time.successful()
+    assert (calls_of("write_statement"), calls_of("fill_cache")) == ([[7]], [])
+
+
+def test_a_pause_and_a_cancel_work_on_the_stopped_clock(recipes, clock):
+    control.pause("account:7", 20, recipes["app"])
+    recipes["make_statement"].delay(7)
+    cancelled = recipes["send_receipt"].delay(7)
+    recipes["send_receipt"].cancel_job(7)
+    clock.advance(19)
+    assert (calls_of("write_statement"), cancelled.state) == ([], "REVOKED")
+    clock.advance(2)
+
+    assert (calls_of("write_statement"), calls_of("send_email")) == ([[7]], [])
+
+
+@pytest.mark.leaves_keys
+def test_the_button_cancels_a_queued_and_a_running_export_and_a_skip_is_logged_quietly(
+    open_cookbook, worker, redis_server
+):
+    recipes = open_cookbook(redis_server.url)
+    export, panel, cancel = (recipes[n] for n in ("export_orders", "export_panel", "cancel_export"))
+    idle = {"state": "idle", "can_cancel": False}
+
+    with recipes["app"] as app:
+        assert panel(7) == idle
+        queued = export.delay(7, "first")
+        assert panel(7) == {"state": "queued", "can_cancel": True}
+        cancel(7)
+        assert panel(7) == idle
+
+        with worker(concurrency=2) as started:
+            running = export.delay(7, "second")
+            journal.wait_started("orders")
+            second_click = export.delay(7, "second")
+            assert panel(7) == {"state": "running", "can_cancel": True}
+            cancel(7)
+            assert panel(7) == idle
+            journal.open("third")
+            export.delay(7, "third").get(TIMEOUT)
+            for result in (queued, running, second_click):
+                with pytest.raises(TaskRevokedError):
+                    result.get(TIMEOUT)
+            wait_until(lambda: panel(7) == idle, "the last export to end")
+
+            with hold("account:7", app=app), pytest.raises(LockUnavailable):
+                recipes["warm_cache"].delay(7).get(TIMEOUT)
+            skip = r"INFO.*warm_cache.* raised expected: LockUnavailable"
+            wait_until(lambda: re.search(skip, started.logs()), "the skip to be logged")
+            assert "Traceback" not in started.logs()
+
+    assert [run.error for run in journal.runs("orders")] == ["JobCancelled", None]
+    assert journal.max_overlap("orders") == 1
