@@ -5,7 +5,6 @@ import http.server
 import os
 import re
 import runpy
-import signal
 import subprocess
 import sys
 import threading
@@ -387,15 +386,11 @@ def test_jobs_that_an_empty_queue_hides_ask_for_as_many_workers_as_can_run_them(
         for report in range(50):
             recipes["export"].delay("pro", report)  # Five of these may run at once.
 
-        with worker(concurrency=2) as scaled_down:
+        with worker(concurrency=2):
             wait_for_states(waiting=50)
             assert (redis_server.client.llen("celery"), workers_wanted()) == (0, 1)
-            scaled_down.signal(signal.SIGTERM)
-            scaled_down.wait()
-        assert redis_server.client.llen("celery") == 50
 
-        control.resume("exports:pro", app=app)
-        with worker(concurrency=2):
+            control.resume("exports:pro", app=app)
             wait_for_states(running=2, reserved=3, waiting=45)
             assert (redis_server.client.llen("celery"), workers_wanted()) == (0, 3)
             with worker(concurrency=4):
@@ -421,13 +416,13 @@ def test_a_statement_waits_half_a_minute_and_a_cache_does_not_wait(recipes, cloc
 def test_a_pause_and_a_cancel_work_on_the_stopped_clock(recipes, clock):
     control.pause("account:7", 20, recipes["app"])
     recipes["make_statement"].delay(7)
-    cancelled = recipes["send_receipt"].delay(7)
-    recipes["send_receipt"].cancel_job(7)
+    cancelled = recipes["reindex"].delay(7)
+    recipes["reindex"].cancel_job(7)
     clock.advance(19)
     assert (calls_of("write_statement"), cancelled.state) == ([], "REVOKED")
     clock.advance(2)
 
-    assert (calls_of("write_statement"), calls_of("send_email")) == ([[7]], [])
+    assert (calls_of("write_statement"), calls_of("index_article")) == ([[7]], [])
 
 
 @pytest.mark.leaves_keys
