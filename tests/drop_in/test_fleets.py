@@ -9,6 +9,7 @@ import pytest
 from celery import chain, chord
 from celery.exceptions import TimeLimitExceeded
 
+from celery_singleton_lock import control
 from harness import Journal, wait_until
 from tests.drop_in.fleet import running_fleet
 from tests.drop_in.tasks import LIBRARIES, SIDES
@@ -134,6 +135,7 @@ def test_only_a_new_worker_keeps_send_task_from_overlapping(fleet, library, job,
     second = fleet.apps["old"].send_task(name, [job], queue=worker)
     if worker == "new":
         fleet.wait_for_status(name, job, "running", "waiting")
+        assert fleet.has_key(name, job)
     else:
         second.get(TIMEOUT)
     journal.open(job)
@@ -227,6 +229,17 @@ def test_a_revoked_job_that_waits_leaves_no_key(fleet, library, job):
     waiting.revoke()
 
     fleet.wait_for_no_key(name, job)
+
+
+def test_a_cancelled_job_leaves_no_key(fleet, library, job):
+    name = f"{library}.plain"
+    result = fleet.call("new", name, job, "new", gate=job)
+    journal.wait_started(job)
+
+    control.cancel(result, app=fleet.apps["new"])
+
+    fleet.wait_for_no_key(name, job)
+    assert journal.running(job) == []
 
 
 def test_a_key_that_the_worker_would_spell_differently_is_deleted(fleet, library, job):
