@@ -171,8 +171,7 @@ class _SharedRenewer:
                 waiter.wake()  # If its owner is only slow, it joins again when it asks.
             elif not waiter.request.pause():
                 waiter.wake()  # Its own timer is due. If it does not ask, it becomes abandoned.
-        renewer.replace_tickets(self.waiting.copy().values())
-        renewer.renew()
+        renewer.renew_only(self.waiting.copy().values())
         while renewer.news:
             tokens, records = renewer.news.popleft()
             self._wake(

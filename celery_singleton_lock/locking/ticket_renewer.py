@@ -117,13 +117,6 @@ class TicketRenewer(Generic[T]):
             if ticket.awaited:
                 _count_down(self._awaited, ticket.awaited)
 
-    def replace_tickets(self, tickets: Iterable[T]) -> None:
-        """For an owner whose tickets change in other threads. It calls this before each ``renew``,
-        in the same thread, and needs no ``add`` or ``remove``."""
-        self.tickets, self._awaited, self._kept = {}, Counter(), Counter()
-        for ticket in tickets:
-            self.add(ticket)
-
     def records(self, with_kept: bool = True) -> dict[str, bool]:
         """The records in whose lines a ticket stands (True), and with ``with_kept`` also those
         where a ticket only has a reserved permit (False)."""
@@ -141,7 +134,7 @@ class TicketRenewer(Generic[T]):
         self._is_stopped = True
 
     def is_due(self) -> bool:
-        """Whether it is time for ``renew``. ``renew_in_background`` keeps its own time."""
+        """Whether it is time for ``renew_only``. ``renew_in_background`` keeps its own time."""
         return monotonic() >= self._tried_at + self._pause()
 
     def _pause(self) -> float:
@@ -163,6 +156,17 @@ class TicketRenewer(Generic[T]):
         finally:
             self._tried_at = monotonic()
         return self._pause()
+
+    def renew_only(self, tickets: Iterable[T]) -> None:
+        """Like ``renew``, for an owner that keeps its tickets itself, and never calls ``add``. They
+        are not kept here afterwards: a ticket refers to its thread, and if the greenlet package is
+        installed, a thread that ends while it is referred to costs a scan of the whole heap."""
+        for ticket in tickets:
+            self.add(ticket)
+        try:
+            self.renew()
+        finally:
+            self.tickets, self._awaited, self._kept = {}, Counter(), Counter()
 
     def _send_renewal(self) -> None:
         """Runs renew_tickets.lua, and turns its reply into ``news``. It raises ``Unavailable``."""

@@ -188,11 +188,15 @@ def test_a_soft_time_limit_at_any_line_of_a_wait_harms_no_other_waiter(app, redi
 @pytest.mark.parametrize("has_turn", [True, False], ids=["its turn comes", "its wait is over"])
 def test_a_waiter_that_never_leaves_is_dropped_after_a_lease(app, redis_server, has_turn):
     """A signal's exception can come just as a thread begins to withdraw its request."""
-    holder, wait = Holder(random_name(), locks.named(["a"]), 0.5), TIMEOUT if has_turn else 0.2
+    holder, wait = Holder(random_name(), locks.named(["a"]), 0.5), TIMEOUT if has_turn else 1
     request = LockRequest(store_of(app), holder, Owner.here(), wait, None, [])
+    woken = threading.Event()
 
     with hold("a"):
-        assert not shared_renewer.WaitingRequest(request, lambda: None).ask()
+        waiter = shared_renewer.WaitingRequest(request, woken.set)
+        assert not waiter.ask()
+        assert woken.wait(TIMEOUT)  # The new subscription does that.
+        assert not waiter.ask()
         if not has_turn:
             wait_until(lambda: not is_any_waiting(app), timeout=5)
 
