@@ -35,14 +35,11 @@ class LockRequest:
     """One holder's request for its locks, from the first try until the grant or the deadline.
 
     Create it in the thread or coroutine that wants the locks, because it reads that one's context.
-    Any one thread at a time may then call ``ask``. A blocked thread also gives this object to its
-    ``TicketRenewer``, as the ticket to renew.
+    Any one thread at a time may then call ``ask``.
     """
 
     #: Redis's last answer, or None if the last try got no answer.
     verdict: Wait | None = None
-    #: The record in whose line it stands. Only ``TicketRenewer.move`` changes this.
-    awaited: str | None = None
 
     def __init__(
         self,
@@ -59,7 +56,6 @@ class LockRequest:
                 holder, workflow_steps.spanning_jobs_of(current_task.request)
             )
         self.store, self.holder, self._task = store, holder, task
-        self.token, self.keeps = holder.token, tuple(holder.records)
         self._wait = store.usual_wait(holder) if wait is None else wait
         self._started = self._ask_at = monotonic()
         self._deadline = self._started + self._wait
@@ -115,7 +111,8 @@ class LockRequest:
         Redis breaks only when it is asked: the request is nested, or it and another ticket may each
         have a permit reserved that the other waits for.
         """
-        return not self.verdict or self._is_nested or self.verdict.may_deadlock
+        verdict = self.verdict  # The renewer's thread calls this, while ``ask`` may clear it.
+        return not verdict or self._is_nested or verdict.may_deadlock
 
     def withdraw(self) -> None:
         """Gives up its ticket, and any permit that Redis has reserved or granted for it."""
