@@ -26,7 +26,7 @@ PAGE = 1000
 State = Literal[
     "running", "reserved", "waiting", "retrying", "queued", "lost", "finished", "paused"
 ]
-#: The states of a run, as TRANSITIONS in _runs.lua defines them.
+#: The states of a run, as transitions_from in _runs.lua defines them.
 RunState = Literal["unsure", "queued", "backoff", "running", "spanning", "closing", "done", "lost"]
 #: What the sweep did with a key: see sweep.lua.
 Fate = Literal["deleted", "repaired", "kept", "foreign"]

@@ -1,11 +1,12 @@
 """Every state of a run, and of a lock, by every event: through the real scripts, on a set clock."""
 
 import re
+from importlib.resources import files
 from typing import get_args
 
 import pytest
 
-from celery_singleton_lock.store import admin, keys, scripts
+from celery_singleton_lock.store import admin, keys
 from tests.support.stage import LEASE, WAITER, kind
 
 pytestmark = [pytest.mark.core, pytest.mark.leaves_keys]
@@ -244,10 +245,10 @@ def test_each_event_in_each_state(stage, table, actor):
 
 
 def test_the_table_has_every_transition_of_the_scripts():
-    source = re.search(
-        r"local TRANSITIONS = {\n(.*?)\n}", scripts.text_of("read_records"), re.DOTALL
-    )[1]
-    rows = dict(re.findall(r"(\w+) *= *{(.*?)}", re.sub("--.*", "", source), re.DOTALL))
+    text = (files("celery_singleton_lock.store") / "lua" / "_runs.lua").read_text()
+    source = re.search(r"(?ms)^local function transitions_from.*?^end$", text)[0]
+    source = re.sub("--.*", "", source)
+    rows = dict(re.findall(r"state == '(\w+)' then\s*return {(.*?)}", source, re.DOTALL))
     transitions = {
         (state, event): after
         for state, row in rows.items()
@@ -255,7 +256,7 @@ def test_the_table_has_every_transition_of_the_scripts():
     }
     expected = cells(RUNS)
 
-    assert len(transitions) == source.count("= '")
+    assert len(transitions) == source.count(" = '")
     assert set(rows) == {state for state, _ in expected} == {"none", *get_args(admin.RunState)}
     assert set(rows) == {state for state, _ in cells(ANSWERS)}
     for (state, event), after in transitions.items():

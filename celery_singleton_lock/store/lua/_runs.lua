@@ -1,32 +1,44 @@
 -- The run's state machine. A run is one intended execution of a job, with its retries. It keeps track of the
 -- calls that were merged into it, its followers and its result. In memory a run is a table of:
---   state   a key of TRANSITIONS. It is not stored, but worked out from where the run is stored
+--   state   one of those in transitions_from. It is not stored, but worked out from where the run is stored
 --   name    the name of its first message, which is stored as `gen`
 --   fields  the stored table itself: a claim, a permit, a marker or an entry of `lost`. See _format.lua
 --include markers
 
--- For each state, the events that it accepts, and the state that each leads to. apply_event ignores any other.
+-- The events that a state accepts, each with the state that it leads to. apply_event ignores any other. This is a
+-- function and not one table, because Redis would build all of that table's rows for each script that it runs.
 -- read_records.lua passes the states' names to admin.py, which has to know each, and shows them to users.
-local TRANSITIONS = {
-  -- Nothing is stored about the run.
-  none     = {call = 'unsure', retry = 'backoff', start = 'running'},
-  -- A claim whose message may not be on the broker: it is still being published, is overdue, or was revoked.
-  unsure   = {confirm = 'queued', retry = 'backoff', start = 'running', clear_id = 'unsure', drop = 'none'},
-  -- A claim whose message is on the broker.
-  queued   = {confirm = 'queued', retry = 'backoff', start = 'running', clear_id = 'unsure', drop = 'none'},
-  -- A claim for a retry of the run.
-  backoff  = {confirm = 'backoff', retry = 'backoff', start = 'running', clear_id = 'unsure', drop = 'none'},
-  -- The job's held permit, while the body runs.
-  running  = {span = 'spanning', close = 'closing', retry = 'backoff', finish = 'done', drop = 'none', die = 'lost'},
-  -- The job's held permit, once the body has replaced itself with a workflow that it spans.
-  spanning = {close = 'closing', retry = 'backoff', finish = 'done', drop = 'none'},
-  -- The job's held permit, once the body has ended and Celery is about to show its outcome.
-  closing  = {close = 'closing', retry = 'backoff', finish = 'done', drop = 'none', die = 'lost'},
-  -- The run has ended. It has a marker if followers may come, and is the state's `recent` during min_interval.
-  done     = {retry = 'backoff', start = 'running'},
-  -- The run's worker died. It is an entry of the state's `lost` until the broker delivers its message again.
-  lost     = {retry = 'backoff', start = 'running', drop = 'none'},
-}
+local function transitions_from(state)
+  if state == 'none' then
+    -- Nothing is stored about the run.
+    return {call = 'unsure', retry = 'backoff', start = 'running'}
+  elseif state == 'unsure' then
+    -- A claim whose message may not be on the broker: it is still being published, is overdue, or was revoked.
+    return {confirm = 'queued', retry = 'backoff', start = 'running', clear_id = 'unsure', drop = 'none'}
+  elseif state == 'queued' then
+    -- A claim whose message is on the broker.
+    return {confirm = 'queued', retry = 'backoff', start = 'running', clear_id = 'unsure', drop = 'none'}
+  elseif state == 'backoff' then
+    -- A claim for a retry of the run.
+    return {confirm = 'backoff', retry = 'backoff', start = 'running', clear_id = 'unsure', drop = 'none'}
+  elseif state == 'running' then
+    -- The job's held permit, while the body runs.
+    return {span = 'spanning', close = 'closing', retry = 'backoff', finish = 'done', drop = 'none', die = 'lost'}
+  elseif state == 'spanning' then
+    -- The job's held permit, once the body has replaced itself with a workflow that it spans.
+    return {close = 'closing', retry = 'backoff', finish = 'done', drop = 'none'}
+  elseif state == 'closing' then
+    -- The job's held permit, once the body has ended and Celery is about to show its outcome.
+    return {close = 'closing', retry = 'backoff', finish = 'done', drop = 'none', die = 'lost'}
+  elseif state == 'done' then
+    -- The run has ended. It has a marker if followers may come, and is the state's `recent` during min_interval.
+    return {retry = 'backoff', start = 'running'}
+  elseif state == 'lost' then
+    -- The run's worker died. It is an entry of the state's `lost` until the broker delivers its message again.
+    return {retry = 'backoff', start = 'running', drop = 'none'}
+  end
+end
+
 -- The states in which a run is stored as a claim, and those in which it is stored in the job's permit.
 local IS_CLAIM = {unsure = true, queued = true, backoff = true}
 local IS_PERMIT = {running = true, spanning = true, closing = true}
@@ -103,12 +115,12 @@ local function remove_lost_run(job, message_name)
   job.state.lost = next(lost) and lost
 end
 
--- Moves a run to the state that TRANSITIONS gives for this event, and updates the job's record in memory to
+-- Moves a run to the state that transitions_from gives for this event, and updates the job's record in memory to
 -- match. Returns false, and changes nothing, if the run's state does not accept the event. `new_fields` is for
 -- an event after which the run is stored as another table: a new claim, or the permit of a run that starts. No
 -- event frees a permit, leaves a run's marker or sets `recent`: finish.lua does those itself.
 local function apply_event(job, run, event, new_fields)
-  local state, from, to = job.state, run.state, TRANSITIONS[run.state][event]
+  local state, from, to = job.state, run.state, transitions_from(run.state)[event]
   if not to then return false end
   if new_fields and from ~= 'done' then
     -- The run still has to serve its merged calls. So it keeps their count, whether it has followers (`shared`),
