@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from functools import cache
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any, Literal
 
@@ -17,7 +17,7 @@ from ..config.policies import Policy
 from ..config.settings import Settings
 from ..runtime import tracing
 from . import keys
-from .encoding import encode, ms, present
+from .encoding import members, ms, quote
 
 #: What a call requires of a run that it is merged into: nothing, to learn whether it succeeded
 #: ("outcome"), or its return value too ("value").
@@ -100,9 +100,10 @@ class Message:
     #: Its task's ``lock_wait``.
     lock_wait: float | None = None
     _encoded: str = field(init=False, default="", repr=False)
+    _job_keys: Sequence[str] = field(init=False, default=(), repr=False, compare=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickles the fields by position, without the cached JSON, to keep the pickle small."""
+        """Pickles the fields by position, without the two caches, to keep the pickle small."""
         return Message, _init_values(self)
 
     @property
@@ -124,54 +125,43 @@ class Message:
         """Sets its task id. A call that joins a run needs none, so one is made only to send it."""
         self.id, self._encoded = task_id, ""
 
-    def job_keys(self) -> list[str]:
-        """The keys of its job, in the order in which open_job in _runs.lua takes them."""
-        record = self.record
-        names = [keys.REVOKED, record, keys.line(record)]
-        if self.variant:
-            shared = keys.job(self.task, self.identity or self.call)
-            names.insert(1, keys.variants(shared))
-            if self.variants_exclude and self.policy.merges:
-                return [*names, keys.order(shared), shared, keys.line(shared)]
-        return [*names, keys.order(record)] if self.policy.merges else names
+    def job_keys(self) -> Sequence[str]:
+        """The keys of its job, in the order in which open_job in _runs.lua takes them. They are
+        cached, so its identity and its variant must be set before this is called."""
+        if not self._job_keys:
+            record = ordered_in = self.record
+            names, shared_keys = [keys.REVOKED, record, keys.line(record)], []
+            if self.variant:
+                shared = keys.job(self.task, self.identity or self.call)
+                names.insert(1, keys.variants(shared))
+                if self.variants_exclude:
+                    ordered_in, shared_keys = shared, keys.with_lines([shared])
+            if self.policy.merges:
+                names += (keys.order(ordered_in), *shared_keys)
+            self._job_keys = names
+        return self._job_keys
 
     def encoded(self, settings: Settings) -> str:
         """The scripts' ``message``, as JSON. It is cached, so once this has been called, change
         the message only through its methods."""
-        self._encoded = self._encoded or encode(self._fields(settings))
+        if not self._encoded:
+            flags = _flags_of(self)
+            text = _common_members(self.task, self.policy, self.ttl, settings.marker_ttl, flags)
+            for name, value in zip(_TEXTS, _texts_of(self), strict=True):
+                if value:
+                    text += f',"{name}":{quote(value)}'
+            if others := self._other_fields():
+                text += f",{members(others)}"
+            self._encoded = f"{{{text}}}"
         return self._encoded
 
-    def _fields(self, settings: Settings) -> dict[str, Any]:
-        fields = present(
-            call=self.call,
-            id=self.id,
-            variant=self.variant,
-            run_name=self.run_name,
-            rank=self.rank,
-            requires=self.requires,
-            stores_result=self.stores_result,
-            needs_own_id=self.needs_own_id,
-            is_step=self.is_step,
-            is_retry=self.is_retry,
-            parent=self.parent,
-            route=self.route,
-            stamps=self.stamps,
-            overrides_policy=self.overrides_policy,
-            unclaimed=self.unclaimed,
-            is_redelivered=self.is_redelivered,
-            name_may_repeat=self.name_may_repeat,
-            acks_late=self.acks_late,
-            sent_as=self.sent_as,
-            was_republished=self.was_republished,
-            sent_at=self.sent_at,
-            spanned_by=self.spanned_by,
-        )
-        fields["ttl"], fields["policy"] = ms(self.ttl), _traits(self.policy)
-        # How long a broker may take to deliver a message again. Markers, and all else that a late
-        # delivery has to find, are kept for this long.
-        fields["marker_ttl"] = ms(settings.marker_ttl)
-        if self.policy.keeps_order:  # Its placeholder names its task.
-            fields["task"] = self.task
+    def _other_fields(self) -> dict[str, Any]:
+        """The fields of the scripts' ``message`` that most messages do not have."""
+        fields: dict[str, Any] = {}
+        if self.stamps:
+            fields["stamps"] = self.stamps
+        if self.spanned_by:
+            fields["spanned_by"] = self.spanned_by
         if self.variant and self.variants_exclude and self.policy.merges:
             fields["variants_exclude"] = True
         if self.trace and self.policy.merges:
@@ -194,8 +184,28 @@ class Message:
 #: Returns a message's fields in the order in which ``Message()`` takes them.
 _init_values = attrgetter(*(each.name for each in fields(Message) if each.init))
 
+#: The scripts get these fields as they are, and only if they are set. The texts differ from one
+#: message to the next. The flags have few values, so their JSON is cached.
+_TEXTS = ("call", "id", "variant", "run_name", "rank", "parent", "route", "sent_as", "sent_at")
+_FLAGS = (
+    "requires", "stores_result", "needs_own_id", "is_step", "is_retry", "overrides_policy",
+    "unclaimed", "is_redelivered", "name_may_repeat", "acks_late", "was_republished",
+)  # fmt: skip
+_texts_of, _flags_of = attrgetter(*_TEXTS), attrgetter(*_FLAGS)
 
-@cache
-def _traits(policy: Policy) -> dict[str, Any]:
-    """The scripts' ``message.policy``: those of the policy's traits that are true."""
-    return {trait: True for trait, value in policy._asdict().items() if value is True}
+
+@lru_cache(maxsize=4096)
+def _common_members(
+    task: str, policy: Policy, ttl: float, marker_ttl: float, flags: tuple[Any, ...]
+) -> str:
+    """The part of the scripts' ``message`` that many of a task's messages have in common."""
+    fields = {name: value for name, value in zip(_FLAGS, flags, strict=True) if value}
+    fields["ttl"] = ms(ttl)
+    # Of the policy, the scripts get the traits that are true.
+    fields["policy"] = {trait: True for trait, value in policy._asdict().items() if value is True}
+    # How long a broker may take to deliver a message again. Markers, and all else that a late
+    # delivery has to find, are kept for this long.
+    fields["marker_ttl"] = ms(marker_ttl)
+    if policy.keeps_order:  # Its placeholder names its task.
+        fields["task"] = task
+    return members(fields)
