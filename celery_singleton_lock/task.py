@@ -114,11 +114,13 @@ class SingletonTask(TypedTask[P, R]):
 
         ``body`` includes any ``__call__`` that a subclass defines.
         """
-        trace = trace_of(self)
+        request = self.request
+        trace = trace_of(self, request)
         if not trace or trace.is_called:  # The user's code has called the task as a function.
             return self._call_in_place(partial(body, *args, **kwargs), args, kwargs)
         try:
-            if not (attempt := worker.begin(self, trace)):  # apply(), or a task with no locks.
+            attempt = worker.begin(self, request, trace)
+            if not attempt:  # This is apply(), or a task with no locks.
                 run = partial(trace, body, args, kwargs)
                 return self._call_in_place(run, args, kwargs, trace.eager_locks)
             if attempt.is_errback:

@@ -13,6 +13,9 @@ from ..errors import ConfigurationError
 from .functions import Function
 from .parameters import RAW, Parameters
 
+#: What the hashed text, and an error, call the value that a ``unique_on`` function returns.
+_FUNCTIONS_VALUE = "the value of unique_on"
+
 
 class Identity:
     """Says which calls of one task are the same job."""
@@ -47,17 +50,14 @@ class Identity:
         return sorted(set(unique_on))
 
     def of(self, arguments: dict[str, Any]) -> str:
+        names, values = self._names, arguments
         if self._function:
-            text = self._part("the value of unique_on", self._function(arguments))
+            names, values = [_FUNCTIONS_VALUE], {_FUNCTIONS_VALUE: self._function(arguments)}
         elif self.is_whole and RAW in arguments:
-            text = self._part(RAW, arguments[RAW])
-        else:
-            text = "".join([self._part(name, arguments[name]) for name in self._names])
+            names = [RAW]
+        text = ""
+        for name in names:
+            # An argument that equals its default has no form, so f(1) and f(1, page=0) are one job.
+            if form := self.parameters.form(name, values[name]):
+                text += f"{name}={form}"
         return hashlib.blake2s(text.encode("utf-8", "surrogatepass"), digest_size=16).hexdigest()
-
-    def _part(self, name: str, value: Any) -> str:
-        """One argument's share of the hashed text. It is empty for an argument that equals its
-        default, so ``f(1)`` and ``f(1, page=0)`` are one job.
-        """
-        form = self.parameters.form(name, value)
-        return form and f"{name}={form}"

@@ -60,17 +60,8 @@ class Header(TypedDict, total=False):
     locks: list[dict[str, Any]]
 
 
-def _matches(pattern: str) -> Callable[[Any], bool]:
-    fits = re.compile(pattern, re.ASCII).fullmatch
-    return lambda value: type(value) is str and fits(value) is not None
-
-
-def _is(kind: type) -> Callable[[Any], bool]:
-    return lambda value: type(value) is kind
-
-
-def _are_locks(value: Any) -> bool:
-    return type(value) is list and len(value) <= MAX_LOCKS and all(map(_is_lock, value))
+def _are_locks(value: list[Any]) -> bool:
+    return len(value) <= MAX_LOCKS and all(map(_is_lock, value))
 
 
 def _is_lock(fields: Any) -> bool:
@@ -82,16 +73,18 @@ def _is_lock(fields: Any) -> bool:
     )
 
 
-_NAME, _NUMBER = _matches(r"[\w.-]{1,200}"), _matches(r"\d{1,16}")
-_IS_INTERVAL_FIELD = _matches(r"gap\d*")
-_CHECKS: dict[str, Callable[[Any], bool]] = {
-    **dict.fromkeys(("call", "job", "gen", "sent_as"), _NAME),
-    **dict.fromkeys(("rank", "ticket", "sent_at"), _NUMBER),
-    **dict.fromkeys(("parent", "joined"), _is(str)),
-    **dict.fromkeys(("watched", "firm", "errback"), _is(bool)),
-    "locks": _are_locks,
-    "put_offs": lambda value: type(value) is int and 0 <= value < 2**31,
-    "policy": lambda value: type(value) is str and value in POLICIES,
+_NAME = re.compile(r"[\w.-]{1,200}", re.ASCII)
+_NUMBER = re.compile(r"\d{1,16}", re.ASCII)
+_INTERVAL_FIELD = re.compile(r"gap\d*", re.ASCII)
+#: The type of each field, and any further test of its value.
+_CHECKS: dict[str, tuple[type, Callable[[Any], object] | None]] = {
+    **dict.fromkeys(("call", "job", "gen", "sent_as"), (str, _NAME.fullmatch)),
+    **dict.fromkeys(("rank", "ticket", "sent_at"), (str, _NUMBER.fullmatch)),
+    **dict.fromkeys(("parent", "joined"), (str, None)),
+    **dict.fromkeys(("watched", "firm", "errback"), (bool, None)),
+    "locks": (list, _are_locks),
+    "put_offs": (int, lambda count: 0 <= count < 2**31),
+    "policy": (str, lambda name: name in POLICIES),
 }
 
 
@@ -108,8 +101,10 @@ def header_of(request: Any, name: str) -> Any:
     ``request.headers``. It does not if a header is itself named "headers", as with Sentry and
     Datadog. Under protocol 1 it fills only ``request.headers``. So both places are tried.
     """
-    found, nested = request.get(name), request.get("headers")
-    return found or (nested.get(name) if isinstance(nested, dict) else None)
+    if found := request.get(name):
+        return found
+    nested = request.get("headers")
+    return nested.get(name) if isinstance(nested, dict) else None
 
 
 def read(request: Any, task_id: str) -> Header:
@@ -120,8 +115,10 @@ def read(request: Any, task_id: str) -> Header:
     if type(header) is not dict or header.get("v") != VERSION or "call" not in header:
         return {}
     for name, value in header.items():
-        if (check := _CHECKS.get(name)) and not check(value):
-            return {}
+        if name in _CHECKS:
+            kind, is_valid = _CHECKS[name]
+            if type(value) is not kind or (is_valid and not is_valid(value)):
+                return {}
     return cast("Header", header) if text_of(header.get("id")) == task_id else {}
 
 
@@ -134,7 +131,7 @@ def locks_in(header: Header) -> list[PermitSpec] | None:
 
 def _spec_of(fields: dict[str, Any], number: int) -> PermitSpec:
     spec = PermitSpec(fields["name"], fields.get("limit", 1), f"its lock number {number}")
-    suffixes = [name.removeprefix("gap") for name in fields if _IS_INTERVAL_FIELD(name)]
+    suffixes = [name.removeprefix("gap") for name in fields if _INTERVAL_FIELD.fullmatch(str(name))]
     rates = [Rate.of(fields[f"gap{n}"], int(fields.get(f"burst{n}", 1))) for n in suffixes]
     return spec.with_rates(rates) if rates else spec
 

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 EXTRA = "singleton_lock_header"
 #: The fields that a retry copies from the header of the message that it retries.
 _KEPT_BY_RETRIES = ("policy", "errback", "sent_at")
+_UNKNOWN_JOB = Job(None, ())
 
 #: The ``apply_async`` of the class that follows ``SingletonTask`` among the task's bases.
 Publish = Callable[..., Any]
@@ -96,14 +97,12 @@ class _Outgoing:
     ) -> None:
         self._task, self._own, self._options = task, own, options
         self._retried_header: Header = call_options.retried_header(task, options)
-        self._extra: dict[str, Any] = {
-            name: self._retried_header.get(name)
-            for name in _KEPT_BY_RETRIES
-            if self._retried_header
-        }
+        self._extra: dict[str, Any] = {}
+        if self._retried_header:
+            self._extra = {name: self._retried_header.get(name) for name in _KEPT_BY_RETRIES}
         self._extra |= options.pop(EXTRA, {})
         policy = POLICIES[self._extra["policy"]] if self._extra.get("policy") else own.policy
-        self._call, job = (args, kwargs), Job(None, ())
+        self._call, job = (args, kwargs), _UNKNOWN_JOB
         # An errback's arguments are packed as JSON, so its job is left for the worker to work out.
         if not self._extra.get("errback"):
             job = own.job_of_call(args, kwargs, options.get("serializer"), named=())

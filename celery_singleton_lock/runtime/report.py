@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, Protocol
 
 from .. import signals
@@ -48,9 +49,8 @@ def bug(error: BaseException) -> None:
 
 
 def _send(signal: Any, task: Task, holder: Holder, **fields: object) -> None:
-    if signal.has_listeners(task):
-        locks = tuple(spec.lock for spec in holder.permit_specs if spec.lock)
-        signal.send(task, task_id=holder.task_id, locks=locks, **fields)
+    locks = tuple(filter(None, map(attrgetter("lock"), holder.permit_specs)))
+    signal.send(task, task_id=holder.task_id, locks=locks, **fields)
 
 
 def acquired(task: Task, holder: Holder, waited: float) -> None:
@@ -117,8 +117,7 @@ def merged(task: Task, task_id: str | None, into: str | None, trace: str | None 
         what = f"joined {task.name}[{into}]" if into else "was replaced by a newer call"
         fields = {"task_name": task.name, "task_id": task_id, "into": into}
         log(logging.INFO, "merged", "%s %s", who, what, **fields)
-    if signals.call_merged.has_listeners(task):
-        signals.call_merged.send(task, task_id=task_id, into=into)
+    signals.call_merged.send(task, task_id=task_id, into=into)
 
 
 def recovered(task: Task, task_id: str, worker: str, *, runs_again: bool) -> None:

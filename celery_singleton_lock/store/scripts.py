@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from redis.exceptions import NoScriptError
 
-from .lua_source import text_of as text_of
+from .lua_source import text_of
 
 Reply = TypeVar("Reply")
 

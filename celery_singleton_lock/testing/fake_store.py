@@ -10,7 +10,7 @@ from typing import Any
 import fakeredis
 
 from ..config.settings import DEFAULT_TTL, Settings
-from ..store import Holder, Store, admin, encoding, keys, scripts
+from ..store import Holder, Store, admin, encoding, keys, lua_source
 
 #: The epoch of a server that was first used long ago, and so has no grace period. "sweep" makes the
 #: scripts set no TTLs, which fakeredis would expire by the real clock.
@@ -20,7 +20,7 @@ _OLD_EPOCH = "1 fresh sweep "
 @cache
 def _on_our_clock(script: str) -> str:
     """The script's text, changed to take the time from its arguments."""
-    return scripts.text_of(script).replace("redis.call('TIME')", "{ARGV[3], ARGV[4]}")
+    return lua_source.text_of(script).replace("redis.call('TIME')", "{ARGV[3], ARGV[4]}")
 
 
 class _Connection(fakeredis.FakeRedisConnection):

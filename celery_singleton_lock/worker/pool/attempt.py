@@ -208,11 +208,13 @@ class Attempt:
         again. A task id must get only one outcome, so Redis decides which delivery stores it.
         """
         delivery = self._delivery
-        with suppress(Unavailable, SoftTimeLimitExceeded):
+        try:
             if not grant.held and grant.ended:
                 self._is_superseded = not delivery.store.keep_outcome(
                     delivery.holder, delivery.message
                 )
+        except (Unavailable, SoftTimeLimitExceeded):
+            pass
         if self._is_superseded:
             report.dropped_copy(self._task, self._request.id)
             # The body has run, but False drops its "task-started" if that is still withheld. The
@@ -224,7 +226,7 @@ class Attempt:
         """Returns a copy of what follows the request, to tell later whether the body changed it."""
         request = self._request
         parts = (request.chain, request.callbacks, request.errbacks, request.chord)
-        return [list(part) if part else None for part in parts]
+        return [list(part) if part else None for part in parts] if any(parts) else []
 
     def _stop_calls_from_joining(self, succeeded: bool) -> None:
         """Marks the run as "closing" in Redis, if anyone can see its outcome before the release.

@@ -51,13 +51,13 @@ def _install_for_apply() -> None:
     connect_first(signals.task_postrun, _release_before_postrun)
 
 
-def begin(task: Task, trace: Trace) -> Attempt | None:
+def begin(task: Task, request: Context, trace: Trace) -> Attempt | None:
     """Returns the attempt of the delivery for which Celery's tracer has just called the task.
 
     It returns None for ``apply()``, which has no message, and for a task that takes no lock. The
     caller, ``_call_with_locks``, takes the locks of an ``apply()`` as for a direct call.
     """
-    request, trace.is_called = task.request, True
+    trace.is_called = True
     if request.is_eager:
         _install_for_apply()
         return None
@@ -75,12 +75,11 @@ def begin(task: Task, trace: Trace) -> Attempt | None:
     return attempt
 
 
-def release(task: Task, trace: Trace, state: str | None, value: object) -> None:
+def release(task: Task, request: Context, trace: Trace, state: str | None, value: object) -> None:
     """Releases what this pass through the tracer has taken. A second call releases nothing more.
 
     ``state`` is the state that Celery gave the task, and ``value`` its result or exception.
     """
-    request = task.request
     if request.is_eager:
         trace.eager_locks.close()
     elif attempt := getattr(request, "singleton_attempt", None):
@@ -108,16 +107,17 @@ def after_return_then_release(task: Task, hook: partial[Any]) -> Any:
 
     It does not release if the user's code calls the hook while the body still runs.
     """
-    trace, (state, value, *_) = trace_of(task), (*hook.args, None, None)
+    request = task.request
+    trace, (state, value, *_) = trace_of(task, request), (*hook.args, None, None)
     if not (trace and trace.releases_after_return and state in (states.SUCCESS, states.FAILURE)):
-        return run_hooks.after_return(task, hook)
+        return run_hooks.after_return(trace, hook)
     # If the hook is a wrapper that calls the task's former after_return, that call is intercepted
     # too. It must not release, because the wrapper has yet to finish.
     trace.releases_after_return = False
     try:
-        return run_hooks.after_return(task, hook)
+        return run_hooks.after_return(trace, hook)
     finally:
-        release(task, trace, state, value)
+        release(task, request, trace, state, value)
 
 
 def _outcome_without_after_return(value: object) -> tuple[str, Exception] | None:
@@ -145,9 +145,11 @@ def _release_before_postrun(
 
     Celery skips that hook after a retry, ``Ignore``, ``Reject`` or an exit.
     """
-    if not (hasattr(task, "singleton_options") and (trace := trace_of(task))):
+    if not hasattr(task, "singleton_options"):
         return
     request = task.request
+    if not (trace := trace_of(task, request)):
+        return
     is_exiting = not isinstance(sys.exc_info()[1], (Exception, type(None)))
     if is_exiting and state in states.READY_STATES:
         # An exit is ending the tracer. Celery sets the state before it stores the result, so that
@@ -160,7 +162,7 @@ def _release_before_postrun(
         if is_running and (outcome := _outcome_without_after_return(retval)):
             task.after_return(*outcome, request.id, request.args, request.kwargs, None)
     finally:
-        release(task, trace, state, retval)
+        release(task, request, trace, state, retval)
 
 
 def _is_not_about_a_wait(record: logging.LogRecord) -> bool:

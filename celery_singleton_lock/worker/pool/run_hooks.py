@@ -20,6 +20,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import cached_property
 from operator import is_
 from typing import TYPE_CHECKING, Any
 
@@ -60,8 +61,11 @@ class Trace:
 
     def __init__(self, request: Context) -> None:
         self._args, self._kwargs = request.args, request.kwargs
-        #: Closing it releases the locks of an ``apply()``.
-        self.eager_locks = ExitStack()
+
+    @cached_property
+    def eager_locks(self) -> ExitStack:
+        """Closing it releases the locks of an ``apply()``."""
+        return ExitStack()
 
     def __call__(
         self, body: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -100,10 +104,12 @@ class _TraceField(str):
         return str, (str(self),)
 
 
-def trace_of(task: Task) -> Trace | None:
+def trace_of(task: Task, request: Context) -> Trace | None:
     """Returns the ``Trace`` of the task's current request, which the first call makes, or None
-    outside Celery's tracer. A direct call from inside the body finds it too: see ``is_called``."""
-    request = task.request
+    outside Celery's tracer. A direct call from inside the body finds it too: see ``is_called``.
+
+    ``request`` is ``task.request``. That is slow to look up, so callers pass on the one they have.
+    """
     fields = vars(request)
     if isinstance(field := fields.get("singleton_trace"), _TraceField):
         return field.trace
@@ -134,17 +140,16 @@ def skipping_after_return(skip: bool) -> Iterator[None]:
 
 def before_start(task: Task, hook: Callable[[], Any]) -> Any:
     """Intercepts ``task.before_start``, and keeps Celery's call until the locks are taken."""
-    trace = trace_of(task)
+    trace = trace_of(task, task.request)
     if not trace or trace.is_called:  # This call comes from the user's code, not from Celery.
         return hook()
     trace.before_start = hook
     return None
 
 
-def after_return(task: Task, hook: Callable[[], Any]) -> Any:
+def after_return(trace: Trace | None, hook: Callable[[], Any]) -> Any:
     """Calls the task's own ``after_return``, unless the delivery never got its locks, as a follower
     never does. The release is in the caller, ``hooks.after_return_then_release``."""
-    trace = trace_of(task)
     is_due = trace.has_started if trace else not _skips_after_return.get()
     return hook() if is_due else None
 
@@ -155,7 +160,7 @@ def outcome_hook(task: Task, hook: Callable[[], Any]) -> Any:
     A follower's ``before_start`` has not run, so the hook may fail for lack of what that sets up.
     Celery would then store the hook's error in place of the outcome, so the error is only logged.
     """
-    trace = trace_of(task)
+    trace = trace_of(task, task.request)
     if not (trace and trace.followed_state):
         return hook()
     try:
@@ -181,6 +186,6 @@ class Throws:
         self._declared = declared
 
     def __get__(self, task: Task | None, cls: type | None = None) -> Any:
-        trace = trace_of(task) if task else None
+        trace = trace_of(task, task.request) if task else None
         has_followed_a_failure = trace and trace.followed_state == states.FAILURE
         return (Exception,) if has_followed_a_failure else self._declared
