@@ -21,6 +21,8 @@ _TOO_HARD_FOR_THE_RELEASE = (
     *("stall_main", "soft_shutdown", "silence_broker", "memory_alarm"),
     *("fill_redis", "fill_broker", "restore_snapshot", "drop_broker_reply"),
 )
+#: The released version has no ``cancel_job`` and no ``lock_wait``.
+_KINDS_OF_THE_RELEASE = tuple(k for k in workload.WEIGHTS if k not in ("cancelled", "impatient"))
 
 
 def main() -> int:
@@ -103,6 +105,8 @@ def _scenario(options: argparse.Namespace) -> Scenario:
     elif options.versions == VERSIONS:
         faults = lanes.faults_of(SETUPS[setup])
         fields["faults"] = tuple(name for name in faults if name not in _TOO_HARD_FOR_THE_RELEASE)
+    if "released" in options.versions:
+        fields["kinds"] = _KINDS_OF_THE_RELEASE
     given = {name: getattr(options, name) for name in fields if name != "setup"}
     fields |= {name: value for name, value in given.items() if value is not None}
     patience = 40 if plant else 150

@@ -46,7 +46,9 @@ class Caller:
             elif kind == "send_task":
                 result = tasks.app.send_task(task.name, args, **options)
             else:
-                options |= {"on_duplicate": "wait"} if kind == "override" else {}
+                # Some calls of "cancelled" wait too, so that a cancel finds a line of them.
+                waits = kind == "cancelled" and not tenant and plan["call"] % 3 == 0
+                options |= {"on_duplicate": "wait"} if kind == "override" or waits else {}
                 result = task.apply_async(args, countdown=countdown, **options)
                 call["joined"] = getattr(result, "joined", False)
             call["id"] = result.id
@@ -55,6 +57,16 @@ class Caller:
         except Exception as error:
             call["error"] = repr(error)
         record("call", end=time.monotonic(), **call)
+
+    def cancel(self, name: str, key: str, job: str) -> None:
+        """``clock`` is the wall-clock time at which it returned, to compare with fences."""
+        cancel: dict[str, Any] = {"job": job, "at": time.monotonic()}
+        try:
+            found = getattr(self._tasks, name).cancel_job(key)
+            cancel["found"] = {call.task_id: call.was for call in found}
+        except Exception as error:
+            cancel["error"] = repr(error)
+        record("cancel", end=time.monotonic(), clock=time.time(), **cancel)
 
     def record_results(self, task_ids: list[str]) -> None:
         """Records what a caller that holds each of these ids can read."""

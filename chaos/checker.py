@@ -13,7 +13,7 @@ from celery import states
 
 from chaos import bystanders, losses, order
 from chaos.history import GOES_BACK, MARGIN, Event, History, Run, grouped
-from chaos.scenario import DEBOUNCE, MAX_HOLD, MIN_INTERVAL
+from chaos.scenario import DEBOUNCE, LOCK_WAIT, MAX_HOLD, MIN_INTERVAL
 
 #: The kinds of call that replace older ones; that need a run which begins after them; that keep
 #: their order; and that use ``hold()``.
@@ -23,6 +23,7 @@ ORDERED = ("wait", "override")
 HOLDING = ("held", "awaited")
 #: The kinds of call that are never served by another call's run.
 UNMERGED = (*REPLACING, *ORDERED, *HOLDING, "transfer", "audit", "limited", "rated", "computed")
+UNMERGED += ("impatient",)
 #: How often a job that may run again is tried before it fails with ``JobLost``.
 TRIES = 3
 #: How long an ack may take from a body in the pool to the broker.
@@ -107,9 +108,9 @@ def _fault_in_outcome(history: History, call: Event, lost: set[str]) -> str | No
         return None
     if result["error"] == "NotImplementedError" and _was_cancelled_on_solo(history, call):
         return None
-    if call["kind"] in REPLACING and result["state"] == "REVOKED":
-        return None  # See stale_arguments.
-    if call["kind"] in HOLDING and result["error"] == "LockUnavailable":
+    if call["kind"] in (*REPLACING, "cancelled") and result["state"] == "REVOKED":
+        return None  # See stale_arguments and wrongly_cancelled.
+    if call["kind"] in (*HOLDING, "impatient") and result["error"] == "LockUnavailable":
         return None
     return f"ended as {result['state']} {result['error'] or ''}".strip()
 
@@ -368,6 +369,64 @@ def _outlasted(history: History, run: Run, call: Event, newer: Event) -> bool:
     return not (unranked or history.disturbed(run.node, since, since + RESTART_DELAY))
 
 
+def wrongly_cancelled(history: History) -> Iterator[str]:
+    """A call ends as ``REVOKED`` only if its job was cancelled after the call was made.
+
+    There are two excuses. A cancel that raised an error may reach Redis later, or only in part.
+    And once Redis has forgotten, a call can join an earlier one without knowing it as cancelled.
+    """
+    cancels = grouped(history.events["cancel"], lambda cancel: cancel["job"])
+    calls = (call for call in history.calls if call["kind"] == "cancelled" and "id" in call)
+    for task_id, sharing in grouped(calls, lambda call: call["id"]).items():
+        first = sharing[0]  # The others have joined it.
+        for call in sharing if history.results[task_id]["state"] == "REVOKED" else ():
+            since = first["at"] if history.forgot(first["at"], call["end"]) else call["at"]
+            if not any(
+                since < cancel["end"] + (LONGEST_WAIT if "error" in cancel else 0)
+                for cancel in cancels[call["job"]]
+            ):
+                yield f"{_name(call)} was revoked, and no cancel came after it"
+
+
+def not_cancelled(history: History) -> Iterator[str]:
+    """Once a cancel has returned, no earlier call of its job is granted its locks.
+
+    The fence tells when that grant was, as a body may start long after it. Excused are a call
+    whose caller may not have reached Redis, and one that Redis forgot. A cancel may raise only
+    ``LockUnavailable``, and only while a fault keeps it from Redis.
+    """
+    calls = {call["call"]: call for call in history.calls}
+    runs = grouped(history.runs.values(), lambda run: run.job)
+    for cancel in history.events["cancel"]:
+        name = f"the cancel of {cancel['job']} at {cancel['at']:.1f}"
+        if error := cancel.get("error"):
+            is_cut_off = history.disturbed("caller", cancel["at"], cancel["end"])
+            if not (is_cut_off and error.startswith("LockUnavailable(")):
+                yield f"{name} raised {error}"
+            continue
+        for run in runs[cancel["job"]]:
+            call = calls[run.call]
+            if call["at"] > cancel["at"] or run.fence / 1e6 < cancel["clock"]:
+                continue
+            # A job that the cancel found running gets a new fence if its grant's reply was lost.
+            was_running = cancel["found"].get(run.id) == "running"
+            if was_running and history.disturbed(run.node, cancel["at"], cancel["end"]):
+                continue
+            is_undated = history.disturbed("caller", call["at"], call["end"])
+            if not (is_undated or history.forgot(call["at"], run.at)):
+                yield f"{run} started after {name}"
+
+
+def gave_up_early(history: History) -> Iterator[str]:
+    """A call gets ``LockUnavailable`` only ``lock_wait`` after it was due. No fault excuses it."""
+    calls = {call.get("id"): call for call in history.calls}
+    for failure in history.events["gave_up"]:
+        if call := calls.get(failure["id"]):  # A call whose publish raised has no id.
+            waited = failure["at"] - call["at"] - (call["countdown"] or 0)
+            if waited < LOCK_WAIT - SLACK:
+                yield f"{_name(call)} gave up {waited:.3f} s after it was due"
+
+
 def interleaved(history: History) -> Iterator[str]:
     """From a job's start to its workflow's last guest, nobody else gets a lock of that job.
 
@@ -422,6 +481,9 @@ CHECKS = (
     too_fast,
     too_soon,
     not_restarted,
+    wrongly_cancelled,
+    not_cancelled,
+    gave_up_early,
     interleaved,
 )
 #: These also read the control's history.

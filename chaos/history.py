@@ -74,7 +74,7 @@ class Run:
     #: For a step of a workflow: the run that spans it, and the run that sent its message.
     host: str | None = None
     sender: str | None = None
-    #: When it was told that a newer call restarts its job.
+    #: When it was told that a newer call restarts its job, or that its job is cancelled.
     restarted: float | None = None
     live: float | None = None
     #: When the counter refused it.

@@ -175,6 +175,17 @@ PLANTS = {
     "restart-unheard": Plant(
         "not_restarted", python("Store.outranked", "return []"), ("restart",), seconds=8, rate=4
     ),
+    "cancel-ends-later-calls": Plant(
+        "wrongly_cancelled",
+        lua("is_cancelled", "return job.state.cancelled"),
+        ("cancelled",),
+        seconds=10,
+        rate=30,
+    ),
+    "cancel-unheard": Plant("not_cancelled", lua("is_cancelled", "return false"), ("cancelled",)),
+    "lock-wait-ignored": Plant(
+        "gave_up_early", lua("limit_wait", "message.lock_wait = 0"), ("impatient",)
+    ),
     "workflow-lets-go": Plant(
         "interleaved",
         replace("hold_for_workflow.lua", "true, permit.cap, permit.cap", "true, now + 1, now + 1"),

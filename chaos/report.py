@@ -43,6 +43,7 @@ def summarize(directory: Path) -> Summary:
 def _counts(history: History) -> dict[str, Any]:
     events, runs = history.events, history.runs.values()
     results = (history.results.get(call.get("id"), {}) for call in history.calls)
+    found = (cancel.get("found", {}) for cancel in events["cancel"])
     return {
         "calls": Counter(call["kind"] for call in history.calls),
         "calls by version": Counter(call["version"] for call in history.calls),
@@ -51,7 +52,9 @@ def _counts(history: History) -> dict[str, Any]:
         "runs": Counter(run.node for run in runs),
         "runs by version": Counter(run.version for run in runs),
         "runs cut short": sum(run.end is None for run in runs),
-        "runs restarted": sum(run.restarted is not None for run in runs),
+        "runs stopped": sum(run.restarted is not None for run in runs),
+        "cancels": Counter("raised" if "error" in each else "made" for each in events["cancel"]),
+        "found by cancels": Counter(was for each in found for was in each.values()),
         "workflows": len(events["workflow"]),
         "merges": Counter(map(_kind_of_merge, events["merged"])),
         "faults": Counter(fault["kind"] for fault in events["fault"]),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 #: The lease, in seconds.
 TTL = 2
 #: The options of those names, for the tasks that have them. Faults often outlast ``MAX_HOLD``.
-DEBOUNCE, MIN_INTERVAL, MAX_HOLD = 0.3, TTL / 2, 2 * TTL
+DEBOUNCE, LOCK_WAIT, MIN_INTERVAL, MAX_HOLD = 0.3, 0.3, TTL / 2, 2 * TTL
 #: A body works in steps of this many seconds.
 STEP = 0.05
 #: Celery's ``worker_soft_shutdown_timeout``, and the length of a stall. Both are several leases.

@@ -19,6 +19,8 @@ from harness import RedisServer
 
 #: The seconds for which the library keeps what a message on its way may need.
 _MEMORY = 70 * 60
+#: The seconds for which it keeps a cancel, in the job's record and in the set of revoked ids.
+_CANCELLED_FOR = 30 * 24 * 3600
 
 
 class Servers(contextlib.ExitStack):
@@ -65,14 +67,23 @@ class Servers(contextlib.ExitStack):
             return None
         if lasts == -0.001:
             return {"why": "it never expires"}
-        if kind in ("ran", "variants", "order"):
+        if kind in ("ran", "variants", "order") or (kind == "revoked" and lasts <= _CANCELLED_FOR):
             return None
+        if kind == "line":  # It expires with its record, which shows whether anyone still waits.
+            record = self._lock_prefix + name.removeprefix("line:")
+            if "cancelled" in json.loads(client.hget(record, "state") or "{}"):
+                return None
         why = client.hget(key, "state") or "{}" if kind in ("job", "lock") else "it is no marker"
         if kind in ("job", "lock"):
             state = json.loads(why)
             deadlines = [state.get("longest", 0), *(state.get("waiters") or {}).values()]
             if max(deadlines) > time.time() * 1000:
                 return {"why": why}
+            if "cancelled" in state and lasts <= _CANCELLED_FOR:
+                # The cancel keeps the key, so only a claim that has not expired is left over.
+                ends = [claim["ends"] for claim in (state.get("claims") or {}).values()]
+                if (lasts := max(ends, default=0) / 1000 - time.time()) <= 0:
+                    return None
             is_unused_lock = kind == "lock" and state and "pace" not in state
             if not (is_unused_lock or state.get("waiters") or state.get("claims")):
                 return None

@@ -27,7 +27,7 @@ from celery_singleton_lock.signals import call_merged, lock_lost
 from chaos import counter
 from chaos.log import NODE, record
 from chaos.ordinary import LATE, app
-from chaos.scenario import DEBOUNCE, MAX_HOLD, MIN_INTERVAL, STEP
+from chaos.scenario import DEBOUNCE, LOCK_WAIT, MAX_HOLD, MIN_INTERVAL, STEP
 
 POOL_LIMIT = 2
 #: Starts a second, of all "rated" jobs together.
@@ -99,11 +99,25 @@ def rated(self, key, plan):
     return work(self, self.lease, plan, {"api": READER}, gap=1 / RATE)
 
 
+@singleton(on_duplicate="allow", locks=["account-{key}"], lock_wait=LOCK_WAIT)
+def impatient(self, key, plan):
+    return work(self, self.lease, plan, {f"account-{key}": 1})
+
+
 @singleton(on_duplicate="restart")
 def restart(self, key, plan):
-    run, lease = _new_run(), self.lease
+    return _work_until_stopped(self, plan, {plan["job"]: 1})
+
+
+@singleton(locks=["account-{key}"])
+def cancelled(self, key, plan):
+    return _work_until_stopped(self, plan, {plan["job"]: 1, f"account-{key}": 1})
+
+
+def _work_until_stopped(task, plan: dict, limits: dict[str, int]) -> str:
+    run, lease = _new_run(), task.lease
     try:
-        return work(self, lease, plan, {plan["job"]: 1}, run=run)
+        return work(task, lease, plan, limits, run=run)
     except JobReplaced:
         record("restarted", run=run)
         with contextlib.suppress(LockLost):
@@ -245,6 +259,12 @@ def _lost(task_id, reason, **_):
 @call_merged.connect
 def _merged(task_id, into, **_):
     record("merged", id=task_id, into=into)
+
+
+@signals.task_failure.connect
+def _failed(sender, task_id, exception, **_):
+    if sender.name == impatient.name and isinstance(exception, LockUnavailable):
+        record("gave_up", id=task_id)
 
 
 @signals.task_postrun.connect

@@ -42,12 +42,18 @@ WEIGHTS = {
     "override": 1,
     "spanning": 2,
     "awaited": 1,
+    "cancelled": 3,
+    "impatient": 2,
 }
+#: After this share of the calls of the kind "cancelled", their job is cancelled.
+CANCELS = 0.4
+#: How often a run is ``LONG``, against 97 that are not. Only a run that lasts can be stopped.
+LONG_WEIGHTS = {"restart": 60, "cancelled": 15}
 #: The task of each kind that has none of its own name.
 TASKS = {"chain": "join", "send_task": "join", "override": "join", "awaited": "held"}
 #: The kinds whose calls can be merged. This share of their bursts is by tenants.
 MERGED = ("join", "chain", "send_task", "retry", "refuse", "rerun", "latest")
-MERGED += ("restart", "debounced", "spaced")
+MERGED += ("restart", "debounced", "spaced", "cancelled")
 BY_TENANTS = 0.3
 TENANTS = ("north", "south")
 #: The kinds whose task has ``acks_late``.
@@ -66,6 +72,8 @@ class Call(NamedTuple):
     keys: tuple[str, ...] = ()
     countdown: float | None = None
     tenant: str | None = None
+    #: Whether it cancels the job in ``plan``, instead of calling it.
+    is_cancel: bool = False
 
 
 def make_calls(
@@ -82,7 +90,10 @@ def make_calls(
         if given_up.wait(max(began + call.due - time.monotonic(), 0)):
             return
         caller, plan = rng.choice(callers), call.plan
-        if call.task and has_library:
+        if call.is_cancel:
+            if has_library:
+                caller.cancel(call.task, *call.keys, plan["job"])
+        elif call.task and has_library:
             args = [*call.keys, plan]
             caller.call_singleton(plan["kind"], call.task, args, call.countdown, call.tenant)
         else:
@@ -112,8 +123,7 @@ def _singletons(scenario: Scenario) -> Iterator[Call]:
         last_sent = max(last_sent, due)
         for _ in range(rng.choice(LINES if kind == "wait" else BURSTS)):
             number += 1
-            # Only a run that lasts is there to be restarted.
-            (steps,) = rng.choices([0, 2, 6, LONG], [25, 44, 28, 60 if kind == "restart" else 3])
+            (steps,) = rng.choices([0, 2, 6, LONG], [25, 44, 28, LONG_WEIGHTS.get(kind, 3)])
             plan = {"call": number, "kind": kind, "job": f"{name}-{key}", "steps": steps}
             plan |= {"careful": rng.random() < 0.4 or steps == LONG, "fails": rng.random() < 0.1}
             keys = (key, other) if kind == "transfer" else (key,)
@@ -123,3 +133,5 @@ def _singletons(scenario: Scenario) -> Iterator[Call]:
             key, other = (other, key) if kind == "transfer" else (key, other)
             last_sent += rng.expovariate(max(scenario.rate, WITHIN_A_BURST))
             due += rng.expovariate(scenario.rate)
+            if kind == "cancelled" and rng.random() < CANCELS:
+                yield Call(last_sent, plan, False, name, keys, is_cancel=True)

@@ -161,6 +161,25 @@ def restarted(*, until=None, **outcome):
     return call(1, 10, "restart", **outcome) + first + second
 
 
+def cancel(at, **outcome):
+    return event("cancel", at, job="j", end=at, clock=at, **outcome or {"found": {}})
+
+
+def revoked(number, at, **facts):
+    return call(number, at, "cancelled", state="REVOKED", **facts)
+
+
+def granted(at, starts=21):
+    """A call is made at 10, and gets its locks at that time."""
+    events = run("a", starts, starts + 1, id="id1", fence=int(at * 1e6))
+    return call(1, 10, "cancelled", value="a") + events
+
+
+def gave_up(at, countdown=None):
+    outcome = {"state": "FAILURE", "error": "LockUnavailable", "countdown": countdown}
+    return call(1, 10, "impatient", **outcome) + event("gave_up", at, id="id1")
+
+
 def workflow(stranger=30, **second_step):
     """Its host starts at 10, and its steps at 11 and 20. Another takes the lock at that time."""
 
@@ -247,6 +266,9 @@ DIED_THRICE += [each for at in (2, 11, 21) for each in fault("kill_worker", "w",
 JOINED = call(2, 1, id="id1", state="FAILURE", error="JobLost", joined=True)
 DEATH = event("died", 12, victim="w", was_clean=False)
 NORTH = call(1, 0, value="a", tenant="north")
+JOINED_AFTER_CANCEL = revoked(1, 10) + cancel(11) + revoked(2, 13, id="id1", joined=True)
+FAILED_CANCEL = cancel(11, error="LockUnavailable()")
+FOUND_RUNNING = granted(20) + cancel(19, found={"id1": "running"})
 
 WRONG = {
     "two holders": ("overlap", run("a", 1, 3) + run("b", 2, 4)),
@@ -365,6 +387,17 @@ WRONG = {
         "not_restarted",
         restarted(state="REVOKED") + event("stopped_again", 12.45, run="a", node="w"),
     ),
+    "a call revoked by an earlier cancel": ("wrongly_cancelled", cancel(9) + revoked(1, 10)),
+    "a call that joined a cancelled one": ("wrongly_cancelled", JOINED_AFTER_CANCEL),
+    "a grant after a cancel": ("not_cancelled", granted(20) + cancel(15)),
+    "a grant after a cancel, and a worker's death": (
+        "not_cancelled",
+        granted(20) + cancel(19) + fault("kill_worker", "w", 19),
+    ),
+    "a cancelled run that started again": ("not_cancelled", FOUND_RUNNING),
+    "a cancel that raised with no fault": ("not_cancelled", FAILED_CANCEL),
+    "LockUnavailable within lock_wait": ("gave_up_early", gave_up(10.2)),
+    "a countdown taken for waiting": ("gave_up_early", gave_up(10.6, countdown=0.5)),
     "a stranger between two steps": ("interleaved", workflow(12)),
     "a stranger before the first step": ("interleaved", workflow(10.5)),
     "a stranger between two steps, and a worker's death": (
@@ -462,6 +495,21 @@ RIGHT = {
     "a restarted run that was revoked": restarted(state="REVOKED"),
     "a run that ended before the news came": restarted(until=12.9, value="a"),
     "a run cut off from the news": restarted(until=14, value="a") + fault("refuse", "w", 12),
+    "a call revoked by a later cancel": revoked(1, 10) + cancel(11),
+    "a call revoked by a cancel that came late": (
+        FAILED_CANCEL + fault("silence", "caller", 10, 8) + revoked(1, 12)
+    ),
+    "a call that joined a cancelled one after Redis forgot": (
+        JOINED_AFTER_CANCEL + fault("restore_snapshot", "redis", 12, 0)
+    ),
+    "a run of a call made after a cancel": cancel(9) + granted(20),
+    "a late start of a job granted before its cancel": granted(14) + cancel(15),
+    "a grant repeated after a lost reply": FOUND_RUNNING + fault("drop_replies", "w", 19),
+    "a cancel that Redis forgot": granted(20) + cancel(15) + fault("flush_redis", "redis", 16),
+    "a cancel that missed a call made without Redis": (
+        granted(20) + cancel(15) + fault("refuse", "caller", 9.5)
+    ),
+    "LockUnavailable after lock_wait": gave_up(10.3),
     "a stranger after max_hold": workflow(14.1),
     "a stranger after Redis forgot": workflow(13) + fault("flush_redis", "redis", 11.5, 0),
     "a stranger after a step failed": (
