@@ -157,10 +157,18 @@ end
 -- has to be listed here, or the key may be deleted while that part is still needed.
 local function last_deadline(state)
   local ends = state.longest or 0
-  local function extend_to(part) ends = math.max(ends, part and part.ends or 0) end
-  for _, valid_until in pairs(state.waiters or {}) do ends = math.max(ends, valid_until) end
-  for _, claim in pairs(state.claims or {}) do extend_to(claim) end
-  for _, lost in pairs(state.lost or {}) do extend_to(lost) end
+  local function extend_to(part)
+    if part then ends = math.max(ends, part.ends or 0) end
+  end
+  if state.waiters then
+    for _, valid_until in pairs(state.waiters) do ends = math.max(ends, valid_until) end
+  end
+  if state.claims then
+    for _, claim in pairs(state.claims) do extend_to(claim) end
+  end
+  if state.lost then
+    for _, lost in pairs(state.lost) do extend_to(lost) end
+  end
   extend_to(state.expected)
   extend_to(state.pace)
   extend_to(state.started)
