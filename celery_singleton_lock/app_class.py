@@ -10,7 +10,6 @@ from typing import Any
 from celery.utils.imports import symbol_by_name
 
 from .config.options import NAMES
-from .config.unread import is_drop_in
 from .errors import ConfigurationError
 from .patches import internals
 
@@ -21,11 +20,9 @@ def inherit(cls: type[Any], library: type) -> None:
     ``library`` is ``SingletonTask``. The app's class goes after the task's own bases and before
     ``library``, so that the app's ``apply_async`` runs before a call is merged. A task that is
     written as a class belongs to no app yet, and keeps the parents that it names, as in Celery.
-    So does a task of ``drop_in/``, which did not inherit the app's class under its old library.
     """
     bases, options = cls.__bases__, {}
-    may_inherit = internals.is_decorated(cls) and not is_drop_in(cls)
-    if may_inherit and not issubclass(cls, app_class := cls.app.Task):
+    if internals.is_decorated(cls) and not issubclass(cls, app_class := cls.app.Task):
         bases = _combined_bases(cls, app_class, library)
         # The app's class may have attributes with the names of this library's options. Those must
         # not override the task's base, so the base's values are copied in front of them.

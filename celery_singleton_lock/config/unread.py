@@ -12,8 +12,6 @@ A name that the task or one of its bases declares as its own is always left alon
 
     class Paged(SingletonTask):
         singleton_extra_options = ("limit",)
-
-A task of ``drop_in/`` was written for another library, which took any name, so it gets no error.
 """
 
 from __future__ import annotations
@@ -32,15 +30,6 @@ from .option_names import NAMES, closest_option, instead_of_foreign, instead_of_
 DECLARATION = "singleton_extra_options"
 OR_DECLARE = f"If your own code reads it, list it in the task's {DECLARATION}."
 _LIBRARIES = ("builtins", "celery", "celery_singleton_lock")
-_DROP_INS = "celery_singleton_lock.drop_in."
-#: The options that a task of ``drop_in/`` does not read, since it may have such a name for a
-#: purpose of its own. Above all, a long timeout that it calls ``lock_ttl`` must not be its lease.
-NOT_FOR_DROP_INS = frozenset(NAMES) - {"max_hold", "on_lock_lost"}
-
-
-def is_drop_in(task: Any) -> bool:
-    """Whether the task, or the task class, is one of ``drop_in/``."""
-    return getattr(task, "singleton_is_drop_in", False)
 
 
 def refuse_attributes(task: Any) -> None:
@@ -49,8 +38,6 @@ def refuse_attributes(task: Any) -> None:
     Celery makes a class for each decorated function, and puts on it the decorator's keywords and
     the task's annotations. A keyword that overrides an attribute of a base counts as the base's.
     """
-    if is_drop_in(task):
-        return
     cls = type(task)
     _refuse_hidden_options(cls)
     inherited = dir(cls.__base__)  # Not hasattr: reading `app` would bind the base to an app.
@@ -85,24 +72,10 @@ def suspicious_attributes(task: Any) -> Iterator[tuple[str, str]]:
     A method, a false value, and a constant beside the real option (``LOCK_TTL`` and ``lock_ttl``
     on one class) get no warning.
     """
-    if is_drop_in(task):
-        yield from _unread_by_drop_in(task)
-        return
     for name, (owner, value) in _undeclared_attributes(task).items():
         instead = instead_of_guess(name)
         if instead and value and not callable(value) and instead not in vars(owner):
             yield name, f"Use {instead}. {OR_DECLARE}"
-
-
-def _unread_by_drop_in(task: Any) -> Iterator[tuple[str, str]]:
-    """Yields this library's options that the user's classes set, and that the task does not read.
-    celery-singleton has a ``unique_on`` and an ``on_duplicate`` of its own, and those are read."""
-    cls = type(task)
-    drop_ins = [each for each in cls.__mro__ if str(each.__module__).startswith(_DROP_INS)]
-    known = declared_names(cls).union(*map(vars, drop_ins))
-    given = {name for each in _users_classes(cls) for name in vars(each)}
-    for name in sorted((given & NOT_FOR_DROP_INS) - known):
-        yield name, f"{drop_ins[0].__name__} does not read it: use SingletonTask. {OR_DECLARE}"
 
 
 class CallCheck:
@@ -116,7 +89,7 @@ class CallCheck:
         self._accepted = {"on_duplicate", *declared_names(type(task))}
 
     def __call__(self, options: Mapping[str, Any]) -> None:
-        if self._accepted.issuperset(options) or is_drop_in(self._task):
+        if self._accepted.issuperset(options):
             return
         for problem in self.problems(options):
             # These options show that a worker is sending the next step of a workflow. An error

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from functools import cached_property
+from functools import cache
 from inspect import Parameter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
+import redis
+from celery import Task
+from celery.exceptions import SoftTimeLimitExceeded
+
+from ..config import settings
 from ..config.parameters import signature_of
+from ..errors import ConfigurationError
 from ..merging.header import header_of, text_of
-from ..store import Unavailable, admin, keys, locking_store
-from ..task import SingletonTask
-from . import abandoned_keys
-from .options import KeyOptions, OptionSource, lock_name
+from ..store import fake_stores
+from . import main_process
+from .key_lease import OUTAGES, KeyLease, logger
 
 if TYPE_CHECKING:
     from celery import Celery
@@ -26,12 +30,8 @@ KEY_HEADER = "singleton_key"
 _LONGEST_KEY = 1024
 
 
-class DropInTask(SingletonTask):
-    """A task whose key decides which calls are duplicates, and whose lock keeps its runs apart."""
-
-    #: ``config/unread.py`` and ``app_class.py`` read this. The task's attributes are the other
-    #: library's business, and as there, it does not inherit from the app's own task class.
-    singleton_is_drop_in = True
+class DropInTask(Task):
+    """An ordinary task whose key decides which calls are duplicates."""
 
     def singleton_key_of(self, args: Any, kwargs: Any) -> str:
         """The key of a call with these arguments."""
@@ -44,25 +44,94 @@ class DropInTask(SingletonTask):
     def singleton_delete_key(self, key: str) -> None:
         raise NotImplementedError
 
-    @property
-    def singleton_option_source(self) -> OptionSource:
-        return OptionSource(self)
+    def singleton_key_backend(self) -> Any:
+        raise NotImplementedError
 
-    @cached_property
-    def singleton_options(self) -> KeyOptions:
-        return KeyOptions(self)
+    def singleton_keeps_key_during_run(self) -> bool:
+        return True
+
+    def singleton_client(self) -> Any:
+        """The backend's own Redis client. None if it has none: its keys then get no lease."""
+        client = getattr(self.singleton_key_backend(), "redis", None)
+        return client if isinstance(client, (redis.Redis, redis.RedisCluster)) else None
+
+    @property
+    def singleton_lease_seconds(self) -> float:
+        return settings.default_ttl(self.app.conf)
+
+    @property
+    def singleton_returns_after_crash(self) -> bool:
+        """Whether a killed job runs again. Its key must then outlive the crash, or a new call could
+        overlap that run."""
+        return bool(self.acks_late or getattr(self, "retry_on_worker_lost", False))
 
     def start_strategy(self, app: Celery, consumer: Any, **kwargs: Any) -> Any:
-        abandoned_keys.watch_main_process()
+        """Celery calls this for each task in a worker's main process, as that starts to consume."""
+        main_process.of_this_process().watch(self)
         return super().start_strategy(app, consumer, **kwargs)
 
-    def _call_with_locks(self, *call: Any) -> Any:
-        abandoned_keys.watch_pool()
-        return super()._call_with_locks(*call)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the body with its key on a lease. A subclass's ``__call__`` comes first, so the key
+        is worked out inside any context that it sets up, such as Flask's."""
+        if not (lease := self._new_lease()):
+            return super().__call__(*args, **kwargs)
+        try:
+            lease.start(shorten=not self.singleton_returns_after_crash)
+            value = super().__call__(*args, **kwargs)
+        except Exception:
+            lease.end()
+            raise
+        except BaseException:  # The process or greenlet is being killed, and no hook will run.
+            lease.stop()
+            raise
+        lease.end()
+        return value
 
-    def _call_in_place(self, body: Callable[[], Any], *_: Any, **__: Any) -> Any:
-        """A direct call and ``apply()`` take no lock, as in the other libraries."""
-        return body()
+    def _new_lease(self) -> KeyLease | None:
+        """None if the call is not a worker's run of a message, or if its key can have no lease. The
+        body then runs as under the other library."""
+        request = self.request
+        if request.called_directly or request.is_eager or fake_stores or self._lease:
+            return None
+        try:
+            if not self.singleton_keeps_key_during_run():
+                return None
+            if not (client := self.singleton_client()):
+                _warn_once_of_no_lease(type(self.singleton_key_backend()).__name__)
+                return None
+            key, task_id = self.singleton_key_of_request(request), text_of(request.id)
+            lease = KeyLease(client, key, task_id, self.singleton_lease_seconds)
+        except SoftTimeLimitExceeded:
+            raise
+        except Exception as error:
+            # The text of any other error may have the task's arguments in it.
+            cause = error if isinstance(error, ConfigurationError) else type(error).__name__
+            logger.warning("%s[%s] runs with no lease on its key: %s", self.name, request.id, cause)
+            return None
+        request.update(singleton_key_lease=lease)
+        return lease
+
+    @property
+    def _lease(self) -> KeyLease | None:
+        return getattr(self.request, "singleton_key_lease", None)
+
+    def _end_lease_for_retry(self, task_id: str | None) -> None:
+        """Call it before a retry is published. The retry may start at once on another worker, which
+        would otherwise take the lease for what is left of the key's timeout."""
+        if self._lease and task_id == self.request.id:
+            self._lease.end()
+
+    def lock_status(self, /, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ConfigurationError(
+            f"{self.name} has no lock_status(): its key does not say whether a job is queued or "
+            "running. Read the state of the call's result, or give the task base=SingletonTask."
+        )
+
+    def cancel_job(self, /, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ConfigurationError(
+            f"{self.name} has no cancel_job(): its workers keep no record of a cancelled job. "
+            "Call revoke() on the call's result, or give the task base=SingletonTask."
+        )
 
     def _named_arguments(self, given: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
         """Picks the arguments that make a key. One that the call left out counts as its default."""
@@ -70,19 +139,6 @@ class DropInTask(SingletonTask):
         known = {p.name: p.default for p in parameters if p.default is not Parameter.empty}
         known.update(given)
         return {name: known[name] for name in names}
-
-    def _waiting_job(self, key: str) -> str | None:
-        """The task id of a message that waits in a worker for this key's lock, if there is one.
-
-        A call is a duplicate of that message even if the key has timed out. Otherwise a job that
-        outlasts its timeout would gather one more waiting message at each timeout, without end.
-        """
-        if store := locking_store(self.app):
-            with suppress(Unavailable):
-                for entry in admin.look(store, [keys.lock(lock_name(key))]).entries:
-                    if entry.state == "waiting" and entry.task_id:
-                        return entry.task_id
-        return None
 
     def _publish_under_key(self, key: str, *positional: Any, **options: Any) -> Any:
         """Publishes a call that has set ``key``, and deletes the key again if that fails."""
@@ -98,22 +154,21 @@ class DropInTask(SingletonTask):
     def _release_key(self, args: Any, kwargs: Any, release: Callable[[], object]) -> None:
         """Calls ``release``, which deletes the key of these arguments, as the job ends.
 
-        It does not if this job's key has timed out and a later call has set it again. A message
-        without ``KEY_HEADER``, such as the other library's, deletes the key whoever has set it.
+        It does not if this run's lease has lapsed and a later call has set the key again.
         """
-        request = self.request
+        request, lease = self.request, self._lease
+        if lease:
+            lease.stop()  # A restore that is still pending must not bring the deleted key back.
         try:
-            if sent_under := key_in_header(request):
-                key = self.singleton_key_of(args, kwargs)
-                if key != sent_under:
-                    self.singleton_delete_own_key(sent_under, request.id)
-                if self.singleton_owner_of(key) not in (None, text_of(request.id)):
-                    return
-            release()
-        except abandoned_keys.OUTAGES:
-            if request.called_directly or request.is_eager:  # There is a caller to tell.
+            sent_under = key_in_header(request)
+            if sent_under and sent_under != self.singleton_key_of(args, kwargs):
+                self.singleton_delete_own_key(sent_under, request.id)
+            if not (lease and lease.has_lost_key()):
+                release()
+        except OUTAGES:
+            if not lease:
                 raise
-            abandoned_keys.delete_later(self, request)
+            lease.delete()
 
     def singleton_key_of_request(self, request: Context) -> str:
         return key_in_header(request) or self.singleton_key_of(request.args, request.kwargs)
@@ -122,10 +177,14 @@ class DropInTask(SingletonTask):
         if self.singleton_owner_of(key) == text_of(task_id):
             self.singleton_delete_key(key)
 
-    def singleton_release_without_hooks(self) -> None:
-        """Deletes the current request's key, when its job has ended in the pool and Celery has not
-        called the hook that would do so."""
-        self.singleton_delete_own_key(self.singleton_key_of_request(self.request), self.request.id)
+
+@cache
+def _warn_once_of_no_lease(backend: str) -> None:
+    logger.warning(
+        "The backend %s has no Redis client named `redis`, so its keys get no lease. After a crash "
+        "a key stays until its timeout, and a job that outlasts its timeout can be overlapped.",
+        backend,
+    )
 
 
 def key_in_header(request: Context) -> str | None:

@@ -54,20 +54,18 @@ class Fleet:
     def has_key(self, name, job):
         return bool(self.redis.exists(self.key(name, job)))
 
-    def time_out(self, name, job):
-        assert self.redis.ttl(self.key(name, job)) > 0
-        self.redis.delete(self.key(name, job))
+    def seconds_left(self, name, job):
+        """-1 for a key without a timeout, and -2 for no key."""
+        return self.redis.ttl(self.key(name, job))
+
+    def wait_for_timeout_back(self, name, job):
+        """Waits until the key lasts for ever, or for minutes, and so is on no lease."""
+        wait_until(
+            lambda: (left := self.seconds_left(name, job)) == -1 or left > 500, "the key's timeout"
+        )
 
     def wait_for_no_key(self, name, job):
         wait_until(lambda: not self.has_key(name, job), f"the key of {job} to go", timeout=15)
-
-    def status(self, name, job):
-        """The states of those who have or await the job's lock."""
-        (entries,) = self.apps["new"].tasks[name].lock_status(job).locks.values()
-        return [entry.state for entry in entries]
-
-    def wait_for_status(self, name, job, *states):
-        wait_until(lambda: self.status(name, job) == list(states), f"{job} to be {states}")
 
 
 @contextlib.contextmanager

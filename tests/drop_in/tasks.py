@@ -4,17 +4,32 @@ A task's name is its library's and its kind, such as "once.plain". Each takes a 
 its key, and a ``plan`` for its body, which does not.
 """
 
+import contextlib
+import ctypes
 import os
 import signal
+from contextvars import ContextVar
 from importlib import import_module
 
 from celery.exceptions import Ignore, Reject
 
-from tests.support import journal
+from tests.support import TIMEOUT, journal
 
 LIBRARIES = ("once", "singleton")
 #: "old" is the real packages, and "new" the drop-ins.
 SIDES = ("old", "new")
+
+_site = ContextVar("site")
+
+
+@contextlib.contextmanager
+def app_context():
+    """Stands for Flask's. The key of "once.context" cannot be worked out without it."""
+    token = _site.set("site")
+    try:
+        yield
+    finally:
+        _site.reset(token)
 
 
 def module_of(side, name):
@@ -34,8 +49,20 @@ def body(self, job, plan=None):
     plan, retries = plan or {}, self.request.retries
     if plan.get("ignores_sigterm"):
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    side = "new" if hasattr(self, "lease") else "old"
-    journal.work(str(job), gate=plan.get("gate"), side=side)
+    side = "new" if hasattr(self, "singleton_key_of") else "old"
+    if plan.get("releases"):
+        _release(self, job)
+    if plan.get("retries_first"):
+        self.retry(countdown=0, queue="nobody", throw=False)
+    with journal.record(str(job), side=side):
+        if seconds := plan.get("holds_gil"):
+            ctypes.PyDLL(None).sleep(seconds)
+        if gate := plan.get("gate"):
+            journal.wait_at(gate)
+    if plan.get("then") == "replace":
+        raise self.replace(self.app.signature("step", [f"{job} step"], queue=side))
+    if plan.get("then") == "call again":
+        return self.apply_async([job], queue=side).get(TIMEOUT, disable_sync_subtasks=False)
     if retries < len(jobs := plan.get("retry_as", ())):
         raise self.retry(args=[jobs[retries], plan], countdown=0)
     if plan.get("then") == "die":
@@ -45,9 +72,42 @@ def body(self, job, plan=None):
     return job
 
 
+def _release(task, job):
+    if task.name.startswith("once"):
+        task.once_backend.clear_lock(task.get_key([job], {}))
+    else:
+        task.release_lock([job])
+
+
+def _once_subclasses(side):
+    class StoresOne(module_of(side, "celery_once.backends").Redis):
+        def raise_or_lock(self, key, timeout):
+            if not self.redis.set(key, "1", nx=True, ex=timeout):
+                raise module_of(side, "celery_once").AlreadyQueued(self.redis.ttl(key))
+
+    class OwnBackend(base_of(side, "once")):
+        @property
+        def once_backend(self):
+            return StoresOne(self.once_config["settings"])
+
+    class InContext(base_of(side, "once")):
+        def __call__(self, *args, **kwargs):
+            with app_context():
+                return super().__call__(*args, **kwargs)
+
+        def after_return(self, *args):
+            with app_context():
+                super().after_return(*args)
+
+        def get_key(self, args=None, kwargs=None):
+            return super().get_key(args, kwargs) + _site.get()
+
+    return {"backend": OwnBackend, "context": InContext}
+
+
 def define(app, side):
     def task(library, kind, **options):
-        name, base = f"{library}.{kind}", base_of(side, library)
+        name, base = f"{library}.{kind}", options.pop("base", base_of(side, library))
         app.task(name=name, base=base, bind=True, shared=False, lazy=False, **options)(body)
 
     task("once", "plain", once={"keys": ["job"]})
@@ -58,6 +118,11 @@ def define(app, side):
     task("singleton", "joins", unique_on="job")
     task("singleton", "timeout", unique_on="job", raise_on_duplicate=True, lock_expiry=600)
     task("singleton", "quiet", unique_on="job", raise_on_duplicate=True, on_success=lambda *_: None)
+    task("once", "late", once={"keys": ["job"]}, acks_late=True)
+    task("singleton", "late", unique_on="job", raise_on_duplicate=True, acks_late=True)
+    for kind, base in _once_subclasses(side).items():
+        task("once", kind, base=base, once={"keys": ["job"]})
+    app.task(name="step", bind=True, shared=False, lazy=False)(body)
     for kind in ("left", "right"):  # Two tasks with one key.
         task("once", kind, get_key=lambda self, args, kwargs: f"qo_both_{args[0]}")
         task(

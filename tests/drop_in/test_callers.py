@@ -7,12 +7,14 @@ import threading
 
 import pytest
 from celery import Celery, Task
+from celery.app.trace import build_tracer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kombu.exceptions import EncodeError
 
-from celery_singleton_lock import ConfigurationError, hold
+from celery_singleton_lock import ConfigurationError
 from celery_singleton_lock.config import review
+from celery_singleton_lock.config.settings import Settings
 from celery_singleton_lock.testing import SingletonLocks
 from harness import RedisServer
 from harness.binaries import ROOT
@@ -41,7 +43,6 @@ def server(shared_server):
 
 @pytest.fixture
 def app(server):
-    """Its broker is no Redis, so the locks are where the other library's setting says."""
     with Celery(broker="memory://", set_as_current=False) as app:
         app.conf.update(ONCE=once_setting(server.url), singleton_backend_url=server.url)
         yield app
@@ -146,7 +147,7 @@ def test_a_timeout_is_the_keys_and_not_the_lease(app, server, side, on_task, on_
     task.apply_async([1], once=on_call)
 
     assert ttl - 10 < server.client.ttl(once_key(server)) <= ttl
-    assert side == "old" or task.singleton_options.ttl == 30
+    assert side == "old" or task.singleton_lease_seconds == 30
 
 
 @both_sides
@@ -307,12 +308,11 @@ def test_doctor_names_only_the_options_that_a_drop_in_does_not_read(app, library
     own = (
         {"once": {"graceful": True}} if library == "once" else {"unique_on": "x", "lock_expiry": 5}
     )
-    task = make(app, "new", library, min_interval=5, max_hold=60, **own)
+    make(app, "new", library, min_interval=5, **own)
 
     assert [each.found for each in review.ignored_input(app)] == [
-        "f has min_interval, which is no option"
+        "f sets min_interval, but nothing locks it"
     ]
-    assert task.singleton_options.max_hold == 60
 
 
 @both_libraries
@@ -324,9 +324,35 @@ def test_a_parameter_that_the_call_leaves_out_counts_as_its_default(app, server,
     assert len(server.client.keys("[qS]*")) == 1
 
 
-def test_lock_status_does_not_guess_at_a_missing_argument(app):
-    with pytest.raises(TypeError, match="'x'"):
-        make(app, "new", "once").lock_status()
+@both_libraries
+@pytest.mark.parametrize("method", ["lock_status", "cancel_job"])
+def test_a_method_that_needs_more_than_a_key_says_so(app, library, method):
+    with pytest.raises(ConfigurationError, match=rf"f has no {method}\(\): its"):
+        getattr(make(app, "new", library), method)(1)
+
+
+@both_sides
+@both_libraries
+def test_the_apps_own_settings_and_a_calls_own_options_are_left_alone(app, side, library):
+    app.conf.SINGLETON_LOCK_TIMEOUT = 5
+
+    assert make(app, side, library).apply_async([1], on_duplicate="wait").id
+
+
+@both_sides
+def test_a_once_backend_with_its_own_client_needs_no_url(server, side):
+    class OwnClient(module_of(side, "celery_once.backends").Redis):
+        def __init__(self):
+            self._redis, self.blocking, self.blocking_timeout = server.client, False, 1
+
+    app = Celery(broker="memory://", set_as_current=False)
+    app.conf.ONCE = {"backend": "celery_once.backends.Redis", "settings": {}}
+
+    make(app, side, "once", once_backend=OwnClient()).delay(1)
+
+    assert once_key(server) == "qo_f_x-1"
+    with pytest.raises(ConfigurationError):  # It has not been given a default address.
+        Settings.of(app)
 
 
 @both_libraries
@@ -340,23 +366,14 @@ def test_a_call_that_cannot_be_published_leaves_no_key(app, server, library):
     assert server.client.keys("[qS]*") == []
 
 
-@pytest.mark.parametrize("unset", ["ONCE", "singleton_backend_url"])
-def test_the_locks_are_on_the_other_librarys_redis_if_the_app_has_no_other(app, server, unset):
-    for library in LIBRARIES:
-        base_of("new", library)
-    app.conf[unset] = None
-
-    with hold("a", app=app):
-        assert server.client.keys("*lock:a")
-
-
 @pytest.mark.parametrize(
     ("library", "conf", "message"),
     [
         ("once", {}, "needs the setting ONCE"),
         ("once", {"ONCE": {"backend": "celery_once.backends.Memcached"}}, "cannot load ONCE"),
         ("once", {"ONCE": once_setting("sentinel://:secret@host")}, "must start with redis://"),
-        ("singleton", {}, "Set singleton_lock_url"),
+        ("once", {"ONCE": {"backend": "celery_once.backends.Redis"}}, "must start with redis://"),
+        ("singleton", {}, "Set singleton_backend_url"),
     ],
 )
 def test_what_cannot_be_honoured_raises(library, conf, message):
@@ -368,16 +385,23 @@ def test_what_cannot_be_honoured_raises(library, conf, message):
     assert "secret" not in str(caught.value)
 
 
-def test_the_file_backend_alone_is_refused_and_leaves_no_file(tmp_path):
+@both_sides
+def test_the_file_backend_needs_no_redis(tmp_path, side, caplog):
     app = Celery(broker="memory://", set_as_current=False)
     app.conf.ONCE = {
         "backend": "celery_once.backends.File",
         "settings": {"location": str(tmp_path)},
     }
+    task = make(app, side, "once")
+    as_in_a_worker = build_tracer(task.name, task, app=app)
 
-    with pytest.raises(ConfigurationError, match="needs a Redis server"):
-        make(app, "new", "once").delay(1)
+    for x in (1, 2):
+        task_id = task.delay(x).id
+        assert len(list(tmp_path.iterdir())) == 1
+        assert as_in_a_worker(task_id, [x], {}, {"id": task_id}).retval == x
+
     assert list(tmp_path.iterdir()) == []
+    assert caplog.text.count("its keys get no lease") == (side == "new")
 
 
 @both_libraries

@@ -10,7 +10,7 @@ from harness import Proxy, wait_until
 from harness.ports import HOST
 from tests.drop_in.fleet import running_fleet
 from tests.drop_in.tasks import LIBRARIES, SIDES
-from tests.support import LONG_TTL, TIMEOUT, TTL, journal, need
+from tests.support import LONG_TTL, TIMEOUT, journal, need
 from tests.support.rabbitmq import shared_rabbitmq  # noqa: F401
 
 NAMES = [f"{library}.plain" for library in LIBRARIES]
@@ -24,20 +24,75 @@ def fleet(request):
         yield fleet
 
 
-@pytest.mark.parametrize("fleet", [TTL], indirect=True)
-def test_a_killed_workers_jobs_can_be_called_again_after_a_lease(fleet):
-    worker = fleet.start_worker("new", concurrency=4)
+short_lease = pytest.mark.parametrize("fleet", [1], indirect=True)
+
+
+def wait_out_a_lease(fleet):
+    fleet.redis.set("clock", 1, px=1300)
+    wait_until(lambda: not fleet.redis.exists("clock"), "a lease to pass")
+
+
+@short_lease
+def test_a_killed_workers_keys_lapse_unless_their_messages_come_back(fleet):
+    worker = fleet.start_worker("new", concurrency=6)
     jobs = {f"{name} {side}": (name, side) for name in NAMES for side in SIDES}
-    lost = [fleet.call(side, name, job, "new", gate="never") for job, (name, side) in jobs.items()]
-    journal.wait_started(count=4)
+    late = [f"{library}.late" for library in LIBRARIES]
+    for job, (name, side) in (jobs | {name: (name, "new") for name in late}).items():
+        fleet.call(side, name, job, "new", gate="never")
+    journal.wait_started(count=6)
+    wait_until(lambda: fleet.redis.hlen("unacked") == 2, "the others to be acknowledged", timeout=5)
 
     worker.kill()
-    fleet.start_worker("new")
 
-    assert {type(each.get(TIMEOUT, propagate=False)).__name__ for each in lost} == {"JobLost"}
     for job, (name, side) in jobs.items():
         fleet.wait_for_no_key(name, job)
-        assert fleet.call(side, name, job, "new").get(TIMEOUT) == job
+        assert fleet.call(side, name, job, "new")
+    assert [fleet.call(side, name, name, "new") for side in SIDES for name in late] == [None] * 4
+    fleet.redis.delete("unacked", "unacked_index")  # the two messages that would come back
+
+
+@short_lease
+@pytest.mark.parametrize("pool", ["prefork", "threads", "gevent"])
+def test_a_job_keeps_its_key_past_its_timeout_unless_it_releases_it(fleet, pool):
+    fleet.start_worker("new", pool=pool, concurrency=4)
+    for name in NAMES:
+        fleet.call("old", name, "frees", "new", gate="end", releases=True)
+    journal.wait_started(count=2)
+    fleet.apps["old"].conf.singleton_lock_expiry = 1
+    # A prefork child that holds the GIL cannot renew, and its main process has to.
+    plan = {"gate": "end", "holds_gil": 2 if pool == "prefork" else 0}
+    fleet.call("old", "once.plain", "keeps", "new", {"once": {"timeout": 1}}, **plan)
+    fleet.call("old", "singleton.plain", "keeps", "new", **plan)
+    journal.wait_started(count=4)
+
+    wait_out_a_lease(fleet)
+
+    assert not any(fleet.call(side, name, "keeps", "new") for side in SIDES for name in NAMES)
+    assert not any(fleet.has_key(name, "frees") for name in NAMES)
+    journal.open("end")
+    assert len(journal.wait_ended(count=4)) == 4
+
+
+@short_lease
+def test_a_body_that_is_cut_off_from_redis_goes_on_and_takes_its_key_back(fleet):
+    name = "singleton.plain"
+    with Proxy(fleet.port) as proxy:
+        fleet.start_worker("new", pool="threads", settings={"singleton_backend_url": proxy.url})
+        results = [fleet.call("new", name, job, "new", gate="end") for job in ("back", "lost")]
+        journal.wait_started(count=2)
+
+        proxy.refuse()
+        fleet.wait_for_no_key(name, "back")
+        fleet.wait_for_no_key(name, "lost")
+        later = fleet.call("old", name, "lost", "old")
+        proxy.heal()
+
+        wait_until(lambda: fleet.has_key(name, "back"), "the key to be set again")
+        journal.open("end")
+        assert [each.get(TIMEOUT) for each in results] == ["back", "lost"]
+        wait_out_a_lease(fleet)
+        assert not fleet.has_key(name, "back")
+        assert fleet.redis.get(fleet.key(name, "lost")) == later.id
 
 
 def test_no_call_is_dropped_and_none_overlaps_in_a_move_and_a_rollback(fleet):
@@ -75,13 +130,13 @@ def test_no_call_is_dropped_and_none_overlaps_in_a_move_and_a_rollback(fleet):
 def test_a_key_that_cannot_be_reached_as_its_job_ends_is_deleted_later(fleet):
     name = "singleton.plain"
     with Proxy(fleet.port) as proxy:
-        fleet.start_worker("new", settings={"singleton_backend_url": proxy.url})
+        worker = fleet.start_worker("new", settings={"singleton_backend_url": proxy.url})
         result = fleet.call("new", name, "job", "new", gate="end")
         journal.wait_started()
 
         proxy.refuse()
         journal.open("end")
-        fleet.wait_for_status(name, "job")
+        wait_until(lambda: "succeeded in" in worker.logs(), "the hook to have run")
         assert fleet.has_key(name, "job")
         proxy.heal()
 
@@ -103,7 +158,7 @@ def rabbit_fleet(request, shared_rabbitmq):  # noqa: F811
             yield fleet
 
 
-def test_on_rabbitmq_with_the_locks_on_the_other_librarys_redis(rabbit_fleet):
+def test_on_rabbitmq_with_the_other_librarys_redis_alone(rabbit_fleet):
     fleet, queues = rabbit_fleet, {side: uuid.uuid4().hex for side in SIDES}
     for worker in [fleet.start_worker(side, queues[side], wait=False) for side in SIDES]:
         worker.wait_ready()
@@ -114,16 +169,3 @@ def test_on_rabbitmq_with_the_locks_on_the_other_librarys_redis(rabbit_fleet):
         journal.open(job)
         fleet.wait_for_no_key(name, job)
         assert [run.details["side"] for run in journal.runs(job)] == [worker]
-
-    # With expires, a running job's message gets a copy in the holding queue at once. That copy
-    # waits, but a call under unlock_before_run is no duplicate of it.
-    name, queue = "once.early", queues["new"]
-    fleet.call("new", name, "early", queue, {"expires": 600}, gate="early")
-    journal.wait_started("early")
-    wait_until(lambda: fleet.redis.keys("*:line:job:*"), "the copy to wait")
-    assert fleet.call("new", name, "early", queue)
-    fleet.wait_for_status(name, "early", "running", "waiting")
-    assert not any(fleet.call(side, name, "early", queue) for side in SIDES)
-    journal.open("early")
-    assert len(journal.wait_ended("early", 2)) == 2
-    assert (journal.max_overlap("early"), fleet.has_key(name, "early")) == (1, False)

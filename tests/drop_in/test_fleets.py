@@ -9,13 +9,11 @@ import pytest
 from celery import chain, chord
 from celery.exceptions import TimeLimitExceeded
 
-from celery_singleton_lock import control
 from harness import Journal, wait_until
 from tests.drop_in.fleet import running_fleet
-from tests.drop_in.tasks import LIBRARIES, SIDES
+from tests.drop_in.tasks import LIBRARIES, SIDES, app_context
 from tests.support import LONG_TTL, TIMEOUT, journal, need
 
-pytestmark = pytest.mark.parametrize("library", LIBRARIES)
 any_caller = pytest.mark.parametrize("caller", SIDES)
 any_worker = pytest.mark.parametrize("worker", SIDES)
 
@@ -31,6 +29,11 @@ def shared_fleet(tmp_path_factory):
             for worker in [fleet.start_worker(side, wait=False) for side in SIDES]:
                 worker.wait_ready()
             yield fleet
+
+
+@pytest.fixture(params=LIBRARIES)
+def library(request):
+    return request.param
 
 
 @pytest.fixture
@@ -82,7 +85,7 @@ def test_two_tasks_with_one_key_are_one_job(fleet, library, job, caller, worker)
 def test_a_hook_that_does_not_call_super_keeps_the_key(fleet, library, job, worker):
     name = f"{library}.quiet"
     fleet.call(worker, name, job, worker).get(TIMEOUT)
-    fleet.wait_for_status(name, job)
+    fleet.wait_for_timeout_back(name, job)
 
     assert fleet.call(worker, name, job, worker) is None
 
@@ -127,66 +130,103 @@ def test_a_chain_and_a_chord_get_their_values(fleet, library, job, caller, worke
 
 
 @any_worker
-def test_only_a_new_worker_keeps_send_task_from_overlapping(fleet, library, job, worker):
+def test_a_key_has_its_timeout_by_the_time_that_a_retry_is_sent(fleet, library, job, worker):
+    name = "once.plain" if library == "once" else "singleton.joins"
+    fleet.call("old", name, job, worker, retries_first=True, gate=job)
+    journal.wait_started(job)
+
+    assert not -1 < fleet.seconds_left(name, job) <= LONG_TTL
+    assert fleet.has_key(name, job)
+    fleet.redis.delete("nobody")
+
+
+@any_worker
+def test_a_retry_is_a_duplicate_of_another_call_that_has_its_key(fleet, job, worker):
+    name, other = "singleton.joins", f"{job}b"
+    running = fleet.call("old", name, other, "old", gate=job)
+    journal.wait_started(other)
+
+    retried = fleet.call("old", name, job, worker, retry_as=[other])
+    wait_until(lambda: retried.state == "RETRY")
+    fleet.call("old", name, f"{job}c", worker).get(TIMEOUT)  # A retry would be ahead of this.
+
+    assert (retried.state, len(journal.runs(other))) == ("RETRY", 1)
+    assert fleet.redis.get(fleet.key(name, other)) == running.id
+
+
+@any_worker
+def test_a_job_that_came_by_send_task_runs_and_leaves_no_key(fleet, library, job, worker):
     name = f"{library}.plain"
-    first = fleet.call(worker, name, job, worker, gate=job)
+    result = fleet.apps["old"].send_task(name, [job, {"gate": job}], queue=worker)
     journal.wait_started(job)
 
-    second = fleet.apps["old"].send_task(name, [job], queue=worker)
-    if worker == "new":
-        fleet.wait_for_status(name, job, "running", "waiting")
-        assert fleet.has_key(name, job)
-    else:
-        second.get(TIMEOUT)
+    assert fleet.has_key(name, job) == (worker == "new")
     journal.open(job)
-
-    assert (first.get(TIMEOUT), second.get(TIMEOUT)) == (job, job)
-    assert journal.max_overlap(job) == (1 if worker == "new" else 2)
-
-
-def test_a_job_that_outlasts_its_timeout_gathers_one_call_and_leaves_it_its_key(
-    fleet, library, job
-):
-    name, later = f"{library}.timeout", f"{job}-later"
-    fleet.call("new", name, job, "new", gate=job)
-    journal.wait_started(job)
-    fleet.time_out(name, job)
-
-    second = fleet.call("new", name, job, "new", gate=later)
-    fleet.wait_for_status(name, job, "running", "waiting")
-    fleet.time_out(name, job)
-    assert fleet.call("new", name, job, "new") is None
-    assert not fleet.has_key(name, job)
-
-    fleet.redis.set(fleet.key(name, job), second.id)  # as if it had not timed out a second time
-    journal.open(job)
-    journal.wait_started(job, 2)
-    assert fleet.call("old", name, job, "old") is None
-    journal.open(later)
+    assert result.get(TIMEOUT) == job
     fleet.wait_for_no_key(name, job)
-    assert journal.max_overlap(job) == 1
+
+
+@any_worker
+@pytest.mark.parametrize("kind", ["timeout", "quiet"])
+@pytest.mark.parametrize("then", ["ignore", "reject", "replace"])
+def test_the_key_stays_when_celery_calls_no_hook(fleet, library, job, worker, kind, then):
+    name = f"{library}.{kind}"
+    fleet.call(worker, name, job, worker, then=then)
+    journal.wait_ended(f"{job} step" if then == "replace" else job)
+    fleet.call(worker, name, f"{job}b", worker).get(TIMEOUT)  # The first job's end takes less.
+
+    fleet.wait_for_timeout_back(name, job)
+    assert [fleet.call(side, name, job, worker) for side in SIDES] == [None, None]
 
 
 @any_caller
-@pytest.mark.parametrize("then", ["ignore", "reject"])
-def test_a_new_worker_deletes_the_key_when_celery_calls_no_hook(fleet, library, job, caller, then):
-    fleet.call(caller, f"{library}.plain", job, "new", then=then)
+@any_worker
+@pytest.mark.parametrize("name", ["once.backend", "once.context"])
+def test_a_subclass_of_once_has_its_key_until_its_job_ends(fleet, job, caller, worker, name):
+    with app_context():
+        result = fleet.call(caller, name, job, worker, gate=job)
+        journal.wait_started(job)
+        assert fleet.call(caller, name, job, worker) is None
+        assert (fleet.seconds_left(name, job) <= LONG_TTL) == (worker == "new")
 
-    fleet.wait_for_no_key(f"{library}.plain", job)
-    assert len(journal.runs(job)) == 1
+        journal.open(job)
+        assert result.get(TIMEOUT) == job
+        fleet.wait_for_no_key(name, job)
 
 
-def test_a_child_that_dies_leaves_no_key(fleet, library, job):
-    fleet.call("new", f"{library}.plain", job, "new", then="die")
+@any_worker
+def test_unlock_before_run_lets_every_call_run_beside_a_started_job(fleet, job, worker):
+    for count in (1, 2, 3):
+        assert fleet.call(worker, "once.early", job, worker, gate=job)
+        journal.wait_started(job, count, timeout=10)
 
-    fleet.wait_for_no_key(f"{library}.plain", job)
+    assert not fleet.has_key("once.early", job)
 
 
-def test_a_hard_time_limit_leaves_no_key(fleet, library, job):
-    result = fleet.call("new", f"{library}.plain", job, "new", {"time_limit": 0.2}, gate=job)
+@any_worker
+def test_under_unlock_before_run_a_body_can_wait_for_its_own_job(fleet, job, worker):
+    assert fleet.call(worker, "once.early", job, worker, then="call again").get(10) == job
+
+
+def test_a_child_that_dies_leaves_no_key(fleet, job):
+    """All die at once, because Celery may take five seconds to notice a death."""
+    calls = [("old", "once.plain"), ("old", "once.late"), ("new", "singleton.late")]
+    for caller, name in calls:
+        fleet.call(caller, name, job, "new", gate=job, then="die")
+    journal.wait_started(job, 3)
+
+    journal.open(job)
+
+    for _, name in calls:
+        fleet.wait_for_no_key(name, job)
+
+
+def test_a_hard_time_limit_leaves_the_key_for_a_lease_at_most(fleet, library, job):
+    name = f"{library}.late"
+    result = fleet.call("new", name, job, "new", {"time_limit": 0.2}, gate=job)
 
     assert isinstance(result.get(TIMEOUT, propagate=False), TimeLimitExceeded)
-    fleet.wait_for_no_key(f"{library}.plain", job)
+    wait_until(lambda: -1 != fleet.seconds_left(name, job) <= LONG_TTL, "the key to be on a lease")
 
 
 def test_a_call_that_expires_deletes_its_own_key_and_no_other(fleet, library, job):
@@ -200,46 +240,20 @@ def test_a_call_that_expires_deletes_its_own_key_and_no_other(fleet, library, jo
     assert journal.runs(other) == []
 
 
-def test_a_terminated_job_keeps_its_key_until_its_body_has_stopped(fleet, library, job):
-    name, other = f"{library}.plain", f"{job}b"
+@pytest.mark.parametrize("kind", ["plain", "late"])
+def test_a_terminated_job_keeps_its_key_until_its_body_has_stopped(fleet, library, job, kind):
+    name = f"{library}.{kind}"
     stubborn = fleet.call("new", name, job, "new", gate=job, ignores_sigterm=True)
     journal.wait_started(job)
+
     stubborn.revoke(terminate=True)
-    fleet.wait_for_status(name, job, "running", "waiting")  # The waiter is to delete the key.
+
+    wait_until(
+        lambda: stubborn.state == "REVOKED" and 0 < fleet.seconds_left(name, job) <= LONG_TTL
+    )
     assert fleet.call("old", name, job, "old") is None
-
-    killed = fleet.call("new", name, other, "new", gate=job)
-    journal.wait_started(other)
-    killed.revoke(terminate=True, signal="SIGKILL")
-    fleet.wait_for_no_key(name, other)
-
     journal.open(job)
     fleet.wait_for_no_key(name, job)
-
-
-def test_a_revoked_job_that_waits_leaves_no_key(fleet, library, job):
-    name = f"{library}.timeout"
-    fleet.call("new", name, job, "new", gate=job)
-    journal.wait_started(job)
-    fleet.time_out(name, job)
-    waiting = fleet.call("new", name, job, "new")
-    fleet.wait_for_status(name, job, "running", "waiting")
-    assert fleet.has_key(name, job)
-
-    waiting.revoke()
-
-    fleet.wait_for_no_key(name, job)
-
-
-def test_a_cancelled_job_leaves_no_key(fleet, library, job):
-    name = f"{library}.plain"
-    result = fleet.call("new", name, job, "new", gate=job)
-    journal.wait_started(job)
-
-    control.cancel(result, app=fleet.apps["new"])
-
-    fleet.wait_for_no_key(name, job)
-    assert journal.running(job) == []
 
 
 def test_a_key_that_the_worker_would_spell_differently_is_deleted(fleet, library, job):

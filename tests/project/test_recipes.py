@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from collections import Counter
+from functools import partial
 
 import pytest
 from celery.exceptions import TaskRevokedError
@@ -28,7 +29,7 @@ import collections, contextlib, functools, math, os, signal, subprocess
 from datetime import timedelta
 
 from celery import Celery, chain, current_task
-from celery_singleton_lock import Lock, LockUnavailable, SingletonTask, control
+from celery_singleton_lock import ConfigurationError, Lock, LockUnavailable, SingletonTask, control
 from harness import Journal
 
 app = Celery("tasks", broker=os.environ["REDIS_URL"], backend=os.environ["REDIS_URL"])
@@ -320,7 +321,8 @@ class Api(http.server.BaseHTTPRequestHandler):
         journal.work(self.path)
         self.send_response(429 if is_banned else 200)
         if is_banned and "no-header" not in self.path:
-            self.send_header("Retry-After", "2")
+            last = self.path.split("/")[-2]
+            self.send_header("Retry-After", {"empty": "", "soon": "soon"}.get(last, "2"))
         self.end_headers()
         self.wfile.write(self.path.encode())
 
@@ -354,12 +356,16 @@ def test_after_a_429_no_job_of_that_customer_starts_on_any_worker_until_the_ban_
         for page in range(4):
             fetch.delay("a", f"{api_url}/a/{page}")
 
+        for unreadable in ("empty", "soon"):
+            fetch.delay(unreadable, f"{api_url}/{unreadable}/banned")
+            assert 30 < wait_until(partial(seconds_paused, unreadable), "a ban of a minute") <= 60
+
         results = [fetch.delay("b", f"{api_url}/b/banned")]
         wait_until(lambda: seconds_paused("b"), "the second ban")
         results += [fetch.delay("b", f"{api_url}/b/{page}") for page in range(2)]
         assert [each.get(TIMEOUT) for each in results] == ["/b/banned", "/b/0", "/b/1"]
 
-    first_ban, second_ban, *later = journal.runs()
+    first_ban, _, _, second_ban, *later = journal.runs()
     assert (first_ban.label, second_ban.label) == ("/a/no-header/banned", "/b/banned")
     assert sorted(run.label for run in later) == ["/b/0", "/b/1", "/b/banned"]
     assert later[0].start - second_ban.start > 1.99
@@ -436,7 +442,8 @@ def test_the_button_cancels_a_queued_and_a_running_export_and_a_skip_is_logged_q
     with recipes["app"] as app:
         assert panel(7) == idle
         queued = export.delay(7, "first")
-        assert panel(7) == {"state": "queued", "can_cancel": True}
+        cancel("7")  # The text is another job.
+        assert (panel("7"), panel(7)) == (idle, {"state": "queued", "can_cancel": True})
         cancel(7)
         assert panel(7) == idle
 

@@ -10,14 +10,13 @@ from celery import Task, states, uuid
 from celery.result import EagerResult
 from kombu.utils.encoding import bytes_to_str
 
-from ...config import settings
 from ...config.parameters import signature_of
 from ...errors import ConfigurationError
 from ...merging.header import text_of
 from ..task import DropInTask
-from .backends.redis import Redis, calling_task_id, parse_url, url_in
+from .backends.redis import calling_task_id
 from .exceptions import AlreadyQueued
-from .helpers import backend_class, import_backend, queue_once_key
+from .helpers import import_backend, queue_once_key
 
 __all__ = ["AlreadyQueued", "QueueOnce"]
 
@@ -29,7 +28,7 @@ class QueueOnce(DropInTask):
 
     #: ``graceful``: a duplicate returns a ``REJECTED`` result, and does not raise.
     #: ``keys``: the parameters that make the key; by default, all that the call gives.
-    #: ``timeout``: the seconds after which the key expires. It has no effect on the job's lock.
+    #: ``timeout``: the seconds after which the key expires. A running job keeps it all the same.
     #: ``unlock_before_run``: the key is deleted as the body starts, and not when it has ended.
     #: One call can override the first and the third: ``apply_async(once={"graceful": True})``.
     once: Mapping[str, Any] = {"graceful": False, "unlock_before_run": False}
@@ -78,6 +77,7 @@ class QueueOnce(DropInTask):
         if positional:
             raise TypeError("QueueOnce.apply_async() takes its options only as keywords")
         if options.get("retries"):  # The key of the first try is still set.
+            self._end_lease_for_retry(options.get("task_id"))
             return super().apply_async(args, kwargs, **options)
         key = self.get_key(args, kwargs)
         options["task_id"] = options.get("task_id") or uuid()
@@ -85,7 +85,6 @@ class QueueOnce(DropInTask):
         previous = calling_task_id.set(text_of(options["task_id"]))
         try:
             self.once_backend.raise_or_lock(key, timeout=timeout)
-            self._refuse_if_waiting(key)
         except AlreadyQueued:
             if once.get("graceful"):
                 return EagerResult(None, None, states.REJECTED)
@@ -93,16 +92,6 @@ class QueueOnce(DropInTask):
         finally:
             calling_task_id.reset(previous)
         return self._publish_under_key(key, args, kwargs, **options)
-
-    def _refuse_if_waiting(self, key: str) -> None:
-        """Call it with the key set, so that a ``blocking`` caller has had its wait. If it raises
-        for any reason, it deletes the key again."""
-        try:
-            if self._waiting_job(key):
-                raise AlreadyQueued(0.0)
-        except Exception:
-            self.singleton_delete_key(key)
-            raise
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.unlock_before_run():
@@ -119,32 +108,18 @@ class QueueOnce(DropInTask):
         delete = partial(self.singleton_delete_key, self.get_key(args, kwargs))
         self._release_key(args, kwargs, delete)
 
-    def singleton_release_without_hooks(self) -> None:
-        """Deletes the key as ``after_return`` would. celery-once's callers set a key to a random
-        value, so asking for this job's task id there would leave theirs behind."""
-        if not self.unlock_before_run():
-            self._clear_key(self.request.args, self.request.kwargs)
+    def singleton_key_backend(self) -> Any:
+        return self.once_backend
+
+    def singleton_keeps_key_during_run(self) -> bool:
+        return not self.unlock_before_run()
 
     def singleton_key_of(self, args: Any, kwargs: Any) -> str:
         return self.get_key(args, kwargs)
 
     def singleton_owner_of(self, key: str) -> str | None:
-        backend = self.once_backend
-        return bytes_to_str(backend.redis.get(key)) if isinstance(backend, Redis) else None
+        client = self.singleton_client()
+        return bytes_to_str(client.get(key)) if client else None
 
     def singleton_delete_key(self, key: str) -> None:
         self.once_backend.clear_lock(key)
-
-
-def _redis_in_settings(conf: Any) -> tuple[str, str, dict[str, Any]] | None:
-    """Offers celery-once's Redis for the locks, in an app that names no other."""
-    config = getattr(conf, "ONCE", None)
-    if not (config and issubclass(backend_class(config), Redis)):
-        return None
-    options = parse_url(url_in(config.get("settings", {})))
-    if "ssl" in options:  # To celery-once any text here is true, even "false".
-        options["ssl"] = True
-    return "ONCE", "redis://", options
-
-
-settings.fallbacks.append(_redis_in_settings)

@@ -5,18 +5,13 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING, Any
 
-import redis.connection
 from kombu.utils.imports import symbol_by_name
 
-from ...config import settings
 from ...errors import ConfigurationError
 from .util import DEFAULT_PREFIX
 
 if TYPE_CHECKING:
     from celery import Celery
-
-#: Those of a client's options that say where the server is, and how to log in.
-_ADDRESS_OPTIONS = re.compile(r"ssl_.*|host|port|db|username|password|credential_provider")
 
 
 class Config:
@@ -66,18 +61,3 @@ class Config:
     @property
     def lock_expiry(self) -> Any:
         return self.app.conf.get("singleton_lock_expiry")
-
-
-def _redis_in_settings(conf: Any) -> tuple[str, str, dict[str, Any]] | None:
-    """Offers celery-singleton's Redis for the locks, in an app that names no other."""
-    url = str(conf.get("singleton_backend_url"))
-    if not url.startswith(("redis://", "rediss://", "unix://")):
-        return None
-    given = conf.get("singleton_backend_kwargs") or {}
-    options = {name: value for name, value in given.items() if _ADDRESS_OPTIONS.fullmatch(name)}
-    if given.get("connection_class") is redis.connection.SSLConnection:
-        options["ssl"] = True
-    return "singleton_backend_url", url, options
-
-
-settings.fallbacks.append(_redis_in_settings)

@@ -10,7 +10,8 @@ from celery import uuid
 from kombu.utils.encoding import bytes_to_str
 
 from ...config.parameters import signature_of
-from ..task import DropInTask, key_in_header
+from ...merging.header import text_of
+from ..task import DropInTask
 from . import util
 from .backends import get_backend
 from .config import Config
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def clear_locks(app: Celery) -> None:
-    """Deletes all of the app's keys. Running jobs keep their locks, so none overlaps for it."""
+    """Deletes all of the app's keys, those of running jobs too."""
     config = Config(app)
     get_backend(config).clear(config.key_prefix)
 
@@ -30,13 +31,15 @@ class Singleton(DropInTask):
     """A task whose call returns the existing job's result while that job is queued or running."""
 
     abstract = True
+    #: ``SingletonTask`` has options with these names, and ``doctor`` would take these for them.
+    singleton_extra_options = ("unique_on", "on_duplicate")
 
     #: The parameter or parameters that make the key. If it is empty, all arguments do.
     unique_on: str | Sequence[str] | None = None
     #: Whether a duplicate raises ``DuplicateTaskError``; ``singleton_raise_on_duplicate`` if None.
     raise_on_duplicate: bool | None = None
-    #: The seconds after which the key expires; ``singleton_lock_expiry`` if None. It has no effect
-    #: on the job's lock.
+    #: The seconds after which the key expires; ``singleton_lock_expiry`` if None. A running job
+    #: keeps it all the same.
     lock_expiry: int | None = None
 
     #: A subclass or a test may set these, in place of what the app's settings give.
@@ -97,8 +100,9 @@ class Singleton(DropInTask):
         options |= {"args": args, "kwargs": kwargs, "task_id": task_id or uuid()}
         if is_retry and task_id:
             return self._send_retry(key, options)
-        if waiting := self._waiting_job(key):
-            return self.on_duplicate(waiting)
+        return self._send_unless_duplicate(key, options)
+
+    def _send_unless_duplicate(self, key: str, options: dict[str, Any]) -> Any:
         while True:  # It goes round again if the existing job ends between the two steps.
             if result := self.lock_and_run(lock=key, **options):
                 return result
@@ -106,18 +110,23 @@ class Singleton(DropInTask):
                 return self.on_duplicate(existing)
 
     def _send_retry(self, key: str, options: dict[str, Any]) -> Any:
-        """A retry is always sent. celery-singleton takes it for a duplicate of its own first try.
+        """A retry is no duplicate of its own first try, which celery-singleton takes it for. It is
+        a duplicate of any other call that has its key.
 
-        A retry with other arguments sets their key too. The job's end deletes only its last key and
-        the one in its header, so any other is deleted here.
+        A retry with other arguments is another job, so the key of the former ones is deleted.
         """
-        request = self.request
-        self.aquire_lock(key, options["task_id"])
-        result = super().apply_async(**options)
-        if request.id == options["task_id"]:
-            former = self.generate_lock(self.name, request.args, request.kwargs)
-            if former not in (key, key_in_header(request)):
-                self.singleton_delete_own_key(former, request.id)
+        request, task_id, former = self.request, options["task_id"], None
+        self._end_lease_for_retry(task_id)
+        if request.id == task_id:
+            former = self.singleton_key_of_request(request)
+            if key == self.generate_lock(self.name, request.args, request.kwargs):
+                key = former  # The caller's key, which the worker may spell differently.
+        if self.singleton_owner_of(key) == text_of(task_id):
+            result = super().apply_async(**options)
+        else:
+            result = self._send_unless_duplicate(key, options)
+        if former and former != key:
+            self.singleton_delete_own_key(former, task_id)
         return result
 
     def lock_and_run(self, lock: str, *args: Any, task_id: Any = None, **kwargs: Any) -> Any:
@@ -126,7 +135,7 @@ class Singleton(DropInTask):
             return None
         return self._publish_under_key(lock, *args, task_id=task_id, **kwargs)
 
-    def on_duplicate(self, existing_task_id: str) -> Any:  # type: ignore[override]
+    def on_duplicate(self, existing_task_id: str) -> Any:
         """Gives what a duplicate call returns."""
         if not self._raise_on_duplicate:
             return self.AsyncResult(existing_task_id)
@@ -142,6 +151,9 @@ class Singleton(DropInTask):
     def _release_after_run(self, args: Any, kwargs: Any) -> None:
         release = partial(self.release_lock, task_args=args, task_kwargs=kwargs)
         self._release_key(args, kwargs, release)
+
+    def singleton_key_backend(self) -> Any:
+        return self.singleton_backend
 
     def singleton_key_of(self, args: Any, kwargs: Any) -> str:
         return self.generate_lock(self.name, args, kwargs)

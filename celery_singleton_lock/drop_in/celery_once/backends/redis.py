@@ -14,8 +14,6 @@ from ....errors import ConfigurationError
 from ...clients import fake_client
 from ..exceptions import AlreadyQueued
 
-DEFAULT_URL = "redis://localhost:6379/0"
-
 #: The task id of the call that is setting its key, which becomes the key's value. It cannot be an
 #: argument of ``raise_or_lock``, because users' subclasses override that method.
 calling_task_id: ContextVar[str | None] = ContextVar("singleton_calling_task_id", default=None)
@@ -46,12 +44,8 @@ def parse_url(url: str) -> dict[str, Any]:
     return found | {name: read(found[name]) for name, read in numbers.items() if name in found}
 
 
-def url_in(settings: Mapping[str, Any]) -> str:
-    return str(settings.get("url", DEFAULT_URL))
-
-
 def get_redis(settings: Mapping[str, Any]) -> Any:
-    return fake_client() or _client(url_in(settings))
+    return fake_client() or _client(str(settings.get("url")))
 
 
 @cache
