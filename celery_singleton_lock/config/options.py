@@ -46,8 +46,7 @@ class Options:
         self.check_call = unread.CallCheck(task)
         try:
             unread.refuse_attributes(task)
-            # A task of drop_in/ has another library's options, under some of the same names.
-            self._read(getattr(task, "singleton_option_source", task))
+            self._read(task)
         except ConfigurationError as error:
             raise ConfigurationError(f"{self.name}: {error}") from None
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -20,10 +20,6 @@ DEFAULT_VISIBILITY = 3600.0
 _REDELIVERY_MARGIN = 600
 _REDIS_SCHEMES = {"redis", "rediss", "redis+socket", "socket", "sentinel"}
 _INHERITED_TRANSPORT_OPTIONS = ("master_name", "sentinel_kwargs", "credential_provider")
-
-#: Each is given the app's configuration if that names no other Redis, and may return a setting's
-#: name, its URL and options for ``redis.Redis``. ``drop_in/`` adds the other libraries' settings.
-fallbacks: list[Callable[[Any], tuple[str, str, dict[str, Any]] | None]] = []
 
 
 @dataclass(frozen=True)
@@ -134,9 +130,6 @@ def _find_redis(conf: Any) -> tuple[str, str, dict[str, Any], str]:
                 if transport.get(name)
             }
             return source, address, options, transport.get("global_keyprefix") or ""
-    for fallback in fallbacks:
-        if found := fallback(conf):
-            return *found, ""
     raise ConfigurationError(
         "SingletonTask needs a Redis server, and neither the broker nor the result backend "
         "is one. Set singleton_lock_url, for example to 'redis://my-host:6379/0'."
