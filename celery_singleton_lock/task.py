@@ -98,6 +98,9 @@ class SingletonTask(TypedTask[P, R]):
     ) -> OwnResult:
         if positional:
             options.update(zip(_POSITIONAL, positional, strict=False))
+        is_retry = options.get("retries") and options.get("task_id") == self.request.id
+        if is_retry and (attempt := getattr(self.request, "singleton_attempt", None)):
+            attempt.stop_if_cancelled()
         return publish.send(
             self, self.singleton_options, super().apply_async, args, kwargs, options
         )

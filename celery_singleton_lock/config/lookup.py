@@ -14,6 +14,8 @@ from .forms import CARRIED_AS_IS, as_received
 if TYPE_CHECKING:
     from celery import Task
 
+    from .options import Options
+
 
 class AskedJob(NamedTuple):
     #: None under ``"allow"``.
@@ -25,16 +27,25 @@ class AskedJob(NamedTuple):
     may_have_other_locks: bool
 
 
+def _needed_for_locks(options: Options) -> set[str]:
+    """The parameters from which the names of a task's locks are made."""
+    names = {name for lock in options.locks for name in locks.parameters_in(lock.name)}
+    return names | (options.locks_function.needs if options.locks_function else set())
+
+
+def same_locks_in_job(options: Options) -> bool:
+    """Whether all calls of one job are sure to have the same named locks."""
+    identity = options.identity
+    if identity.is_whole or not (needed := _needed_for_locks(options)):
+        return True
+    return not options.has_identity_function and needed <= identity.needs
+
+
 def job_asked_about(task: Task, args: Sequence[Any], kwargs: Mapping[str, Any]) -> AskedJob:
     """Raises ``TypeError`` if the arguments do not fit the task, or lack one that it needs."""
     options = task.singleton_options
-    identity, parameters, function = (
-        options.identity,
-        options.identity.parameters,
-        options.locks_function,
-    )
-    for_locks = {name for lock in options.locks for name in locks.parameters_in(lock.name)}
-    for_locks |= function.needs if function else set()
+    identity, parameters = options.identity, options.identity.parameters
+    for_locks = _needed_for_locks(options)
     # Under "allow" there is no identity, and the question can only be about the call's locks.
     needed = identity.needs if options.policy.excludes else for_locks
     left_out, missing = parameters.left_out(args, kwargs)

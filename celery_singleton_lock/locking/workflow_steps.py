@@ -18,12 +18,22 @@ from ..store.holder import WORKFLOW_STEPS
 #: Each step's message has a Celery stamp whose name is this prefix and the spanning job's token.
 #: The stamp's value describes that job. Queued messages carry these bytes, so they cannot change.
 STAMP = "singleton_host_"
+#: The same for the messages that the workflow's last step sends for the job: the next step of the
+#: job's own chain, and its callbacks. They are cancelled with the job, but must wait for its locks.
+SUCCESSOR_STAMP = "singleton_after_"
 
 
 def spanning_jobs_of(request: Any) -> dict[str, Any]:
     """The jobs that span the workflow of which this request is a step, by their tokens."""
     stamps = request.stamps if isinstance(request.stamps, dict) else {}
     return {key.removeprefix(STAMP): job for key, job in stamps.items() if key.startswith(STAMP)}
+
+
+def ended_with(request: Any) -> list[str]:
+    """The tokens of the spanning jobs whose cancel also ends this request."""
+    stamps = request.stamps if isinstance(request.stamps, dict) else {}
+    prefixes = STAMP, SUCCESSOR_STAMP
+    return [key.removeprefix(each) for key in stamps for each in prefixes if key.startswith(each)]
 
 
 def as_workflow_step(holder: Holder, spanning_jobs: dict[str, Any]) -> Holder:

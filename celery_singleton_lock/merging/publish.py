@@ -111,6 +111,8 @@ class _Outgoing:
         if own.debounce and policy.merges and not is_timed:
             options["countdown"] = countdowns.at_least(own.debounce, task.app)
         self._message = call_options.message_of(task, own, policy, job.identity, options)
+        #: The task id, if the caller has given one. An earlier call may have had the same.
+        self._chosen_id = self._message.id
         self._message.overrides_policy = bool(self._extra.get("policy"))
 
     def send(self, store: Store, publish: Publish, args: Any, kwargs: Any) -> OwnResult:
@@ -185,8 +187,16 @@ class _Outgoing:
                 message.identify(message.id or uuid())
                 self._ticket = store.draw_ticket(message)
                 self._note_time(self._ticket)
-            elif message.policy.keeps_order and not self._extra.get("sent_at"):
-                self._note_time(cancelling.server_time(store))
+            elif self._extra.get("sent_at"):
+                pass  # It is a retry, which keeps the time of its first message.
+            elif message.policy.keeps_order:
+                chosen_id = "" if message.is_retry else self._chosen_id
+                self._note_time(cancelling.server_time(store, chosen_id))
+            # Under "allow", only its task id can cancel a call that is still on the broker.
+            elif not self._chosen_id:
+                self._note_time(cancelling.BEFORE_ANY_CANCEL)
+            elif not (message.is_step or message.is_retry):
+                self._note_time(cancelling.server_time(store, self._chosen_id))
         # The message is published all the same, and the worker claims when it arrives. Under
         # "latest" the caller's clock gives it a rank.
         except Unavailable:

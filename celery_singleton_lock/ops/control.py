@@ -109,7 +109,8 @@ def release(
     found = targets.resolve(target, app, args, kwargs)
     with targets.using_store(found.app) as store:
         before = _status_of_one(store, found, args, kwargs)
-        name = found.lock or found.task_id or found.task.name
+        is_lock = found.lock in before.locks
+        name = (found.lock if is_lock else found.task_id) or found.lock or found.task.name
         return Release(statuses.release(store, before, name, force=force) if store else [], before)
 
 
@@ -128,7 +129,7 @@ def cancel(
     found = targets.resolve(target, app, args, kwargs)
     with targets.using_store(found.app) as store:
         if found.task:
-            return _cancel_in_task(found, args, kwargs)
+            return _cancel_in_task(store, found, args, kwargs)
         if found.lock is not None:
             targets.refuse_template(found.app, found.lock)
             is_in_use = (
@@ -140,7 +141,10 @@ def cancel(
 
 
 def _cancel_in_task(
-    found: Resolved, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None
+    store: Store | None,
+    found: Resolved,
+    args: Sequence[Any] | None,
+    kwargs: Mapping[str, Any] | None,
 ) -> list[CancelledCall]:
     name, options = found.task.name, found.task.singleton_options
     if not options.guarded:
@@ -153,7 +157,9 @@ def _cancel_in_task(
             "its id, or all that wait by the task's or a lock's name."
         )
     job = statuses.asked_job(found.task, args or (), kwargs or {})
-    return cancelling.cancel_job(found.app, name, job.identity or "")
+    before = statuses.of_call(store, found.task, args or (), kwargs or {})
+    waiting = {each.task_id for each in before.jobs if each.state == "waiting"}
+    return cancelling.cancel_job(found.app, name, job.identity or "", waiting)
 
 
 def pause(

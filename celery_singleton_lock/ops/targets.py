@@ -54,9 +54,13 @@ def resolve(
         return Resolved(app or target.app, task=target)
     if isinstance(target, str):
         app = app_or_current(app)
-        if has_arguments or _is_task_name(app, target):
-            return Resolved(app, task=task_named(app, target))
-        return Resolved(app, lock=target, task_id=target)
+        name = target if target in app.tasks else target.strip()
+        if has_arguments or _is_task_name(app, name):
+            return Resolved(app, task=task_named(app, name))
+        # Logs and this library's own output write a call as task[id].
+        task_name, _, rest = name.partition("[")
+        is_call = rest.endswith("]") and task_name in app.tasks
+        return Resolved(app, lock=target, task_id=rest[:-1] if is_call else name or target)
     if has_arguments:
         raise ConfigurationError("args and kwargs name a job of a task, so give the task with them")
     if isinstance(target, Lock):

@@ -46,7 +46,7 @@ class _LoopPool(Pool):
         self.connection: Connection | None = None
         #: Writes that failed on the loop. Until the connector has sent them, every request is
         #: refused, so that Redis sees all of them in the order in which they were made.
-        self.unsent = threads.WriteQueue[Callable[[Store], None]]()
+        self.unsent = threads.WriteQueue[Callable[[Store], object]]()
         self._mutex = threading.Lock()
         self._reply_within = _SHORTEST_WAIT
 
@@ -96,7 +96,7 @@ def _is_refusal(error: Exception) -> bool:
 
 
 def _now_or_later(
-    write: Callable[Concatenate[Store, P], None],
+    write: Callable[Concatenate[Store, P], object],
 ) -> Callable[Concatenate[LoopStore, P], None]:
     """Wraps a write of ``Store``: if Redis is unavailable, the write is queued for the connector.
     The failed try may have reached Redis, so the write must be safe to make twice."""
@@ -128,7 +128,7 @@ class LoopStore(Store):
     give_back = _now_or_later(Store.give_back)
     leave_lines = _now_or_later(Store.leave_lines)
     revoke = _now_or_later(Store.revoke)
-    mark_closing = _now_or_later(Store.mark_closing)
+    mark_closing = _now_or_later(Store.mark_closing)  # type: ignore[assignment]
     finish = _now_or_later(Store.finish)
     block_copies = _now_or_later(Store.block_copies)
     drop_copies = _now_or_later(Store.drop_copies)
@@ -189,6 +189,6 @@ class LoopStore(Store):
         if self._wakeups:
             self._wakeups.subscribe()
 
-    def _send(self, write: Callable[[Store], None]) -> None:
+    def _send(self, write: Callable[[Store], object]) -> None:
         with suppress(BadKey):  # It has been logged, and must not hold up the later writes.
             write(self._background)

@@ -91,11 +91,11 @@ class Message:
     #: it, and under which its placeholder stands in line.
     sent_as: str | None = None
     #: When its call was made, in microseconds on the server's clock, if its caller was told that. A
-    #: cancel ends the calls that were made before it.
+    #: cancel ends the calls that were made before it. See also ``cancelling.BEFORE_ANY_CANCEL``.
     sent_at: str | None = None
     #: Without ``sent_at``: for how many seconds it has been counting down at this worker.
     age: float = 0
-    #: The tokens of the jobs that span its workflow. It is cancelled if one of those is.
+    #: The tokens of the spanning jobs with which it is cancelled: ``workflow_steps.ended_with``.
     spanned_by: Sequence[str] = ()
     #: Its task's ``lock_wait``.
     lock_wait: float | None = None

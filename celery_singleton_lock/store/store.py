@@ -29,7 +29,7 @@ from .wakeups import Wakeups
 T = TypeVar("T")
 
 #: Seconds for which Redis notes a revoked id. By default, a Celery worker remembers one as long.
-_REVOKED_FOR = 10800
+REVOKED_FOR = 10800
 #: Long lists are sent in batches, because Redis serves nobody else while a script runs. A batch of
 #: either size takes it a few milliseconds. The first is for scripts that do much for each record,
 #: such as advancing its line, and the second for those that make a few small writes for each item.
@@ -276,14 +276,14 @@ class Store:
     def draw_ticket(self, message: Message) -> str:
         """Under "wait", puts a placeholder for the message in its job's line, before the message
         is published. Returns the placeholder's ticket number."""
-        names = keys.with_lines([message.record])
+        names = [*keys.with_lines([message.record]), keys.REVOKED]
         fields, encoded = {"app_lease": ms(self.settings.ttl)}, message.encoded(self.settings)
         return str(self.run("draw_ticket", names, fields, message=encoded)["ticket"])
 
     def revoke(self, names: Sequence[str]) -> None:
         """Notes revoked task ids or stamps, so that no call joins their messages."""
         for batch in _batches(names, _ITEMS_PER_SCRIPT):
-            self.run("revoke", [keys.REVOKED], {"names": batch, "lasts": ms(_REVOKED_FOR)})
+            self.run("revoke", [keys.REVOKED], {"names": batch, "lasts": ms(REVOKED_FOR)})
 
     def is_result_shared(self, message: Message) -> bool:
         """Whether other callers may rely on the result that is stored under the message's id."""
@@ -340,16 +340,17 @@ class Store:
         names, encoded = keys.with_lines(holder.records), holder.encoded(self.settings)
         return bool(self.run("hold_for_workflow", names, {}, holder=encoded)["held"])
 
-    def mark_closing(self, holder: Holder, interval: float = 0) -> None:
+    def mark_closing(self, holder: Holder, interval: float = 0) -> bool:
         """Keeps new calls from joining the holder's run, whose outcome is about to be visible.
 
         ``interval`` is the job's ``min_interval`` if it has succeeded. Calls join within that.
+        Returns whether the run was cancelled, in which case its outcome must be dropped.
         """
         # After a failure, requests are refused for a while without trying Redis. This one tries
         # anyway, because it is of no use once the outcome is visible.
         self.server.retry_at = 0
         fields = present(token=holder.token, min_interval=ms(interval))
-        self.run("mark_closing", holder.records[:1], fields)
+        return bool(self.run("mark_closing", holder.records[:1], fields))
 
     def finish(
         self,

@@ -21,14 +21,15 @@ from kombu import Message
 
 from ..config.headers import HEADER
 from ..config.values import LONGEST
-from ..locking import heartbeat, lease
+from ..locking import heartbeat, lease, workflow_steps
 from ..merging import variants
 from ..runtime import report
 from ..store import cancelling, random_name, waiter_name
 from ..store.verdicts import Cancelled, Joined, Replaced, Wait
 from ..task import SingletonTask
+from ..worker import cancelled
 from ..worker.delivery import POOL_CONTEXT, Delivery, PoolContext
-from ..worker.main import cancelled_steps, merged
+from ..worker.main import merged
 from ..worker.patches.requests import context_of
 from ..worker.pool import hooks
 from ..worker.pool.attempt import Dropped, MustWait
@@ -103,9 +104,33 @@ class FakeWorker:
             pauses[:] = [(at, record) for at, record in pauses if at > self._now]
             self._store.renew_tickets(self._name, ended, LONGEST)
 
+    def _is_cancelled(self, request: Request) -> bool:
+        question = cancelling.about_workflow(workflow_steps.ended_with(request))
+        if delivery := _delivery_of(request):
+            question = cancelling.about_unstarted(delivery.holder, delivery.message)
+        return bool(cancelling.find_cancelled(self._store, [question]))
+
+    def _end_cancelled_countdowns(self) -> None:
+        """Does what ``CancelChecker`` does in a worker."""
+        queued = self._queued.copy().items()
+        counting_down = {
+            token: each.request
+            for token, each in queued
+            if each.ask_at > self._now and each.request.eta and not each.has_waited
+        }
+        if not (counting_down and cancelling.last_cancel(self._store)):
+            return
+        for token, request in counting_down.items():
+            if self._is_cancelled(request):
+                del self._queued[token]
+                cancelled.end(request.task, context_of(request))
+                if delivery := _delivery_of(request):
+                    delivery.end(self._store, "discarded")
+
     def _run_what_is_due(self) -> None:
         while True:
             self._end_pauses()
+            self._end_cancelled_countdowns()
             for token, _ in self._wakeups.wait(0):
                 if token in self._queued:
                     self._queued[token].ask_at = self._now
@@ -144,8 +169,8 @@ class FakeWorker:
                 queued.has_waited = True
                 queued.ask_at = self._now + (verdict.lasts * 1000 or math.inf)
                 return False
-        elif cancelled_steps.is_cancelled(self._store, request):
-            cancelled_steps.end(request)
+        elif workflow_steps.ended_with(request) and self._is_cancelled(request):
+            cancelled.end(request.task, context_of(request))
             return True
         outcome = copy_context().run(self._trace, request)
         if outcome and isinstance(outcome.retval, MustWait):

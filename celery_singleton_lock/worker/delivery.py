@@ -128,7 +128,7 @@ class Delivery:
         self.waits_for_itself = False
         if request.stamps:
             spanning_jobs = workflow_steps.spanning_jobs_of(request)
-            message.spanned_by = list(spanning_jobs)
+            message.spanned_by = workflow_steps.ended_with(request)
             self.waits_for_itself = message.record in spanning_jobs.values()
             self.holder = workflow_steps.as_workflow_step(self.holder, spanning_jobs)
 

@@ -6,7 +6,7 @@ import pytest
 from celery import chain, chord, signals, uuid
 from celery.exceptions import ChordError, TaskRevokedError
 
-from celery_singleton_lock import hold
+from celery_singleton_lock import control, hold
 from celery_singleton_lock.ops import cancelling
 from celery_singleton_lock.store import keys, store_of
 from celery_singleton_lock.worker.pool.workflows import CALLBACK, ERRBACK, end_spanning_job
@@ -242,3 +242,130 @@ def test_discarding_a_task_spares_a_running_job_and_its_retry(bench):
 
     assert bench.runs == [(0, 1), (10, 1)]
     assert_revoked(*queued)
+
+
+def test_a_cancel_by_id_reaches_a_queued_call_under_allow(bench):
+    task = bench.task(on_duplicate="allow", locks=["printer"])
+    result = task.delay()
+    control.cancel(result)
+    bench.advance()
+    assert_revoked(result)
+    assert bench.runs == []
+
+
+@pytest.mark.parametrize("sender", ["apply_async", "send_task", "a step"])
+@pytest.mark.parametrize("policy", ["allow", "join", "wait"])
+def test_a_cancel_by_id_spares_a_later_call_with_that_id(bench, policy, sender):
+    task = bench.task(on_duplicate=policy, locks=["printer"])
+    cancelling.cancel_id(bench.app, "nightly")
+    if sender == "send_task":
+        bench.app.send_task(task.name, task_id="nightly")
+    else:
+        link = bench.task().si("next") if sender == "a step" else None
+        task.apply_async(task_id="nightly", link=link)
+    bench.advance()
+    assert bench.runs[0] == (0,)
+
+
+@pytest.mark.parametrize("policy", ["allow", "join", "wait"])
+def test_a_cancelled_message_stores_nothing_over_a_later_call_with_its_id(bench, policy):
+    task, after = bench.task(on_duplicate=policy, locks=["printer"]), bench.task()
+    following = (task.si().set(task_id="nightly") | after.si()).delay() if policy != "allow" else 0
+    first = following.parent if following else task.apply_async(task_id="nightly")
+    control.cancel(first)
+    first.forget()
+
+    later = task.apply_async(task_id="nightly", countdown=10)
+    bench.advance(1)
+
+    assert later.state == "PENDING"
+    assert_revoked(*filter(None, [following]))
+    bench.advance(10)
+    assert (later.get(1), bench.runs) == ([], [(10,)])
+
+
+@pytest.mark.parametrize("ignore_result", [False, True])
+def test_a_call_after_the_cancel_runs_although_the_body_returned(bench, ignore_result):
+    def body(task):
+        if len(bench.runs) == 1:
+            cancel(task)
+
+    task = bench.task(body, min_interval=300, ignore_result=ignore_result)
+    task.delay()
+    bench.advance(1)
+    assert task.lock_status().state == "idle"
+    assert not task.delay().joined
+    bench.advance()
+    assert bench.runs == [(0,), (1,)]
+
+
+@pytest.mark.parametrize("policy", ["join", "rerun"])
+def test_a_cancel_ends_min_interval(bench, policy):
+    task = bench.task(on_duplicate=policy, min_interval=300)
+    task.delay()
+    bench.advance(1)
+    cancel(task)
+    assert task.lock_status().state == "idle"
+    task.delay()
+    bench.advance()
+    assert bench.runs == [(0,), (1,)]
+
+
+@pytest.mark.parametrize("ending", ["returns", "raises", "retries", "replaces"])
+@pytest.mark.parametrize("policy", ["join", "latest", "wait", "allow"])
+def test_a_body_that_ends_before_it_is_stopped_ends_as_cancelled(bench, policy, ending):
+    def body(task):
+        cancelling.cancel_id(bench.app, task.request.id)
+        if ending == "raises":
+            raise ValueError
+        if ending == "retries":
+            raise task.retry(countdown=600)
+        return task.replace(after.si("replacement")) if ending == "replaces" else 1
+
+    task, after = bench.task(body, on_duplicate=policy, locks=["printer"]), bench.task()
+    result = (task.si() | after.si("next")).delay()
+    bench.advance(1)
+    assert_revoked(result.parent, result)
+    bench.advance(A_DAY)
+    assert bench.runs == [(0,)]
+
+
+def test_messages_that_count_down_end_at_once(bench):
+    task, in_order = bench.task(), bench.task(on_duplicate="wait")
+    chained = (task.si().set(countdown=500) | task.si("next")).delay()
+    results = [task.apply_async(countdown=500, task_id=uuid()), in_order.apply_async(countdown=500)]
+    cancel(task)
+    cancel(in_order)
+    bench.advance()
+    assert_revoked(chained, *results)
+
+
+def test_discarding_a_lock_ends_the_calls_behind_a_wait_job_that_need_it(bench):
+    task = bench.task(on_duplicate="wait", locks=["printer"])
+    varying = bench.task(on_duplicate="wait", unique_on=[], locks=["{args[0]}"])
+    with bench.held("printer"):
+        results = [*(task.delay() for _ in range(5)), varying.delay("printer")]
+        varying.delay("scanner")
+        bench.advance(1)
+        assert len(cancelling.discard_lock(bench.app, "printer")) == 6
+    bench.advance(A_DAY)
+    assert_revoked(*results)
+    assert bench.runs == [(1, "scanner")]
+
+
+@pytest.mark.parametrize("policy", WITH_AN_IDENTITY)
+def test_a_job_that_waits_for_a_named_lock_is_reported_as_waiting(bench, policy):
+    task = bench.task(on_duplicate=policy, locks=["printer"])
+    with bench.held("printer"):
+        task.delay()
+        bench.advance(1)
+        assert [call.was for call in task.cancel_job()] == ["waiting"]
+        assert task.lock_status().jobs == []
+
+
+@pytest.mark.parametrize("form", ["{name}[{id}]", "{id}\n", " {name}[{id}]\n"])
+def test_an_id_is_found_as_people_paste_it(bench, form):
+    task = bench.task()
+    result = task.delay()
+    control.cancel(form.format(name=task.name, id=result.id), app=bench.app)
+    assert_revoked(result)

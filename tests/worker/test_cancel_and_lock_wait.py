@@ -118,6 +118,71 @@ def test_a_job_is_ended_wherever_it_is(celery_setup, broker):
 @pytest.mark.parametrize("pool", ["threads", "gevent"])
 def test_a_body_is_stopped_in_other_pools(celery_setup, pool):
     stop_a_running_body(celery_setup, headers={"checks": pool == "threads"})
+    end_countdowns(celery_setup)
+    assert celery_setup.records("bug") == []
+
+
+@shared_task(base=SingletonTask, bind=True, spans_workflow=True, max_hold=600, unique_on=[])
+def two_steps(self, last=None, **options):
+    if not last:
+        return "no workflow"
+    return self.replace(ordinary.si("first") | ordinary.si(last, last).set(**options))
+
+
+def end_countdowns(celery_setup):
+    """Neither a countdown nor a full pool keeps the callers of a cancelled job waiting."""
+    workflow = two_steps.delay("never", countdown=500)
+    celery_setup.wait_for_log(f"{ordinary.name}[{workflow.id}] received")
+    chained = chain(in_order.si("due later").set(countdown=500), ordinary.si("next")).delay()
+    soon = in_order.apply_async(["due later"], countdown=2.5)
+    for _ in range(2):
+        ordinary.delay("fills the pool", "pool")
+    journal.wait_started("fills the pool", 2)
+
+    cancel(in_order, "due later")
+    cancel(two_steps)
+
+    assert_cancelled(chained, chained.parent, soon, workflow)
+    journal.open("pool")
+    assert two_steps.delay().get(TIMEOUT) == "no workflow"
+
+
+@on_brokers("redis", "classic")
+def test_a_cancel_ends_countdowns_and_a_workflow_in_its_last_step(celery_setup, broker):
+    def prefetch_count():
+        [stats] = celery_setup.app.control.inspect(timeout=TIMEOUT, limit=1).stats().values()
+        return stats["prefetch_count"]
+
+    usual = prefetch_count()
+    end_countdowns(celery_setup)
+
+    outer = chain(two_steps.si("last"), ordinary.si("next")).delay()
+    journal.wait_started("last")
+    assert cancel(two_steps) == ["spanning"]
+    journal.open("last")
+    assert_cancelled(outer)
+    assert two_steps.delay().get(TIMEOUT) == "no workflow"
+    wait_until(lambda: two_steps.backend.get_state(outer.parent.id) == "REVOKED", "REVOKED")
+
+    broker.wait_for(ready=0, unacknowledged=0)
+    # Celery's timer still has the ended messages, and lowers the count when one is due.
+    inspect = celery_setup.app.control.inspect(timeout=TIMEOUT, limit=1)
+    wait_until(lambda: len(*inspect.scheduled().values()) == 2, "the short countdown to pass")
+    assert prefetch_count() == usual
+    assert journal.runs("next") == journal.runs("due later") == celery_setup.records("bug") == []
+
+
+@pytest.mark.settings(singleton_lock_ttl=1)
+def test_a_job_whose_worker_was_killed_is_cancelled_at_once(celery_setup):
+    result = export.delay("killed", True)
+    journal.wait_started("killed")
+    celery_setup.worker.kill()
+
+    cancel(export, "killed")
+
+    assert result.state == "REVOKED"
+    wait_until(lambda: "keeps its locks" not in str(export.lock_status("killed")), "its lease")
+    assert export.lock_status("killed").state == "idle"
 
 
 @on_brokers("redis", "quorum")

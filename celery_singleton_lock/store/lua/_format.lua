@@ -44,7 +44,7 @@ local PERMIT = {
   -- are still held, and calls within min_interval still join the run, through the state's `recent`.
   sealed = 'boolean',
   copied = 'boolean', -- a copy of its message has arrived, or may have, so the message's marker must outlast the ack
-  cancelled = 'boolean', -- the run was cancelled, and has yet to stop. Only operators' views read this
+  cancelled = 'boolean', -- the run was cancelled, and has yet to stop. No call joins it, and it leaves no outcome
 }
 
 -- The fields that a run can have in any state. They are added to PERMIT, CLAIM, DONE and STARTED below.

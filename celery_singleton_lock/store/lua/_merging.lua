@@ -58,9 +58,10 @@ end
 
 -- The verdict 'send', with these further fields. Its `sent_at` is the time of the call in microseconds, by which a
 -- later cancel knows the message. A cancel draws its time from the counter, which can be ahead of the clock. So
--- the call draws from there too if its job was cancelled, or is a variant, whose cancel is noted in another record.
+-- the call draws from there too if its job was cancelled, if it is a variant, whose cancel is noted in another
+-- record, or if its caller may have chosen a task id that was cancelled.
 local function send_verdict(job, verdict)
-  local may_follow_a_cancel = job.state.cancelled or message.variant
+  local may_follow_a_cancel = job.state.cancelled or message.variant or message.needs_own_id
   verdict.kind, verdict.sent_at = 'send', may_follow_a_cancel and next_number() or digits(now_micros)
   return verdict
 end
@@ -72,7 +73,7 @@ local function assign_retry(job, due)
   local claim, active = new_claim('retry', due), active_run(job)
   claim.rank = message.rank
   local run = active and active.name == message.run_name and active or find_run(job, message.run_name)
-  -- A cancelled body can retry before it is stopped. That retry will be dropped, so it must not show as queued.
+  -- A job can be cancelled just as its body retries. That retry will be dropped, so it must not show as queued.
   if not run.fields.cancelled then apply_event(job, run, 'retry', claim) end
   if job.state.newest then keep_rank_state(job, due) end
   return send_verdict(job, {run_name = message.run_name, rank = message.rank, due = due})
@@ -116,10 +117,10 @@ end
 --   the active run, if the policy joins running jobs, the call has no countdown, and the run is not closing
 --   the last run, within its min_interval
 --   the claim that is due first. A call with a countdown duplicates only claims that have one, and the reverse
--- A run is passed over if it made this call, and the active run also if it was revoked or has no name.
+-- A run is passed over if it made this call, and the active run also if it was revoked or cancelled, or has no name.
 local function find_duplicated_run(job, due)
   local active = message.policy.joins_running and not message.delay and active_run(job)
-  local is_joinable = active and active.state ~= 'closing' and active.name
+  local is_joinable = active and active.state ~= 'closing' and active.name and not active.fields.cancelled
   if is_joinable and not is_calling_run(active.fields) and not is_revoked(job, active.fields) then return active end
   local found = recent_run(job, due)
   if found then return found end

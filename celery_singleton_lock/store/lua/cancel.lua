@@ -8,7 +8,8 @@
 --          stops_running: a run that has started is cancelled too. Otherwise it goes on, with its retries;
 --          lease: the app's; revoked_for: as `lasts` in revoke.lua;
 --          at, skip: from the previous reply, to go on with a long line
---   reply  calls: for each message, its task, its task id and where it was. One may be listed twice;
+--   reply  calls: for each message, its task, its task id, where it was, and whether its body may yet store an
+--          outcome. One may be listed twice;
 --          skip: present if the line has more to go through, for which the caller runs this again;
 --          at: the number that was drawn for this cancel
 --include records lines runs cancelled
@@ -34,10 +35,12 @@ local function is_chosen(owner)
   return not (args.task and owner.task) or owner.task == args.task
 end
 
--- Notes a message as cancelled. Its id is noted as revoked too, which keeps calls from joining it.
-local function note(owner, place)
-  redis.call('ZADD', revoked_key, now + CANCELLED_FOR, CANCELLED .. owner.id, now + args.revoked_for, owner.id)
-  calls[#calls + 1] = {owner.task or '', owner.id, place}
+-- Notes a message as cancelled: its task id, its name (`call`) if its owner has that, and `token` if that is given.
+local function note(owner, place, token, may_store_outcome)
+  note_cancelled_id(revoked_key, owner.id, at, args.revoked_for)
+  if owner.call then redis.call('ZADD', revoked_key, score_of_time(at), CANCELLED .. owner.call) end
+  if token then redis.call('ZADD', revoked_key, score_of_time(at), CANCELLED .. token) end
+  calls[#calls + 1] = {owner.task or '', owner.id, place, may_store_outcome or false}
 end
 
 -- Wakes a waiting process once with the token '*'. All of its messages that belong to this job then ask again,
@@ -50,17 +53,24 @@ end
 -- Cancels a message whose ticket or reserved permit has just been removed. A worker of 0.2.0 does not know '*', and
 -- has to be woken by the token, or its message would wait for ever without a ticket.
 local function cancel_waiting(owner, token)
-  note(owner, 'waiting')
+  -- A ticket's number tells the age of its message. A permit can have been reserved without a ticket.
+  note(owner, 'waiting', owner.ends and token)
   wake_process(owner.waiter)
   wake(record, token, owner.waiter)
 end
 
 local function cancel_runs()
   local active = active_run(record)
-  if args.stops_running and active and active.state ~= 'closing' and is_chosen(active.fields) then
-    note(active.fields, active.state)
-    -- A running body may yet replace itself with a workflow before it is stopped, so its token is noted too.
-    redis.call('ZADD', revoked_key, now + CANCELLED_FOR, CANCELLED .. state.run)
+  local is_stopped = args.stops_running and active and is_chosen(active.fields)
+  if is_stopped and active.state ~= 'closing' then
+    -- A run with a name (`gen`) learns of the cancel from mark_closing.lua, before its outcome is stored. Under "wait"
+    -- and "allow" that script does not run. A holder whose heartbeat is overdue (`doubt`) is most likely dead.
+    local may_store_outcome = active.state == 'running' and not active.fields.gen and now < active.fields.doubt
+    note(active.fields, active.state, state.run, may_store_outcome)
+    state.started = nil -- If its worker is dead, the run must not show as lost once its lease has lapsed.
+  end
+  -- A closing run keeps its outcome. In a cancelled job it is marked all the same, so that no later call joins it.
+  if is_stopped and (active.state ~= 'closing' or args.whole_job) then
     active.fields.cancelled = true
     mark_run_changed(record, active)
   end
@@ -91,6 +101,8 @@ local function cancel_earlier_calls()
     if is_chosen(entry) and not holding[entry.id] then note(entry, entry.waiter and 'waiting' or 'queued') end
     if entry.waiter then wake_process(entry.waiter) end
   end
+  -- The next call has to run, so min_interval ends too, as in end_interval.lua.
+  if args.stops_running then state.recent, state.pace = nil, nil end
   state.ordered = nil
   redis.call('UNLINK', order_key)
   -- Under "latest", the next call inherits neither a ticket number nor the time from which max_wait is counted.
@@ -132,13 +144,7 @@ for token, permit in pairs(all_permits(record)) do
   end
 end
 local skip = cancel_line()
--- A message that Redis does not know of may still be on the broker, so an id is noted in any case.
-if args.id and #calls == 0 and not holding[args.id] then
-  note({id = args.id}, 'queued')
-  calls = {}
-end
-redis.call('ZREMRANGEBYSCORE', revoked_key, '-inf', now)
-keep_until(revoked_key, now + CANCELLED_FOR)
+raise_last_cancel(revoked_key, at)
 -- While more of the line is to be cancelled, it must not move on.
 if skip then save_record(record) else advance_lines_and_save() end
 return cjson.encode({calls = calls, skip = skip, at = at})

@@ -4,11 +4,13 @@
 --   KEYS   the keys of the job: see open_job
 --   args   message
 --   reply  the verdict 'joined' or 'send'
---include records wakeups runs call_order latest merging
+--include records wakeups runs call_order latest merging cancelled
 
 local job = open_job()
 local earlier_claim = job.state.claims[message.call]
 local verdict = assign_run(job)
+local has_chosen_id = message.id and message.needs_own_id and not message.is_retry
+if has_chosen_id and verdict.sent_at then keep_result_of(job.revoked_key, message.id, verdict.sent_at) end
 local claim = verdict.kind == 'send' and job.state.claims[verdict.run_name]
 -- Only a message that has its own claim gets an entry in the call order. A follower shares its run's entry.
 local has_own_claim = claim and claim.call == message.call

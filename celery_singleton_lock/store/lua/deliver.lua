@@ -11,7 +11,7 @@
 --          asks again with that key.
 --          With any verdict, `assigned` has the run name and the rank that the message has just been given,
 --          and `hung` is from hung_job_report.
---include records lines placeholders locks runs call_order earlier_calls latest merging cancelled
+--include records lines placeholders locks runs call_order earlier_calls latest merging cancelled lock_wait
 
 -- A message that has started this many times, and was cut off each time, fails with JobLost instead of running
 -- again. The job itself is probably what kills its workers.
@@ -114,47 +114,6 @@ local function verdict_if_lost()
   return {kind = 'lost', worker = fields.worker, tries = fields.tries}
 end
 
--- Whether the message was cancelled: by its task id, or because its call was made before its job was cancelled. A
--- variant's job is the record that the variants share, which is its second lock.
-local function is_cancelled()
-  if is_noted_as_cancelled(job.revoked_key, message) then return true end
-  for i = 1, message.variant and 2 or 1 do
-    local cancel = locks[i].state.cancelled
-    if cancel and not (cancel.spared or {})[message.id] then
-      -- A message from send_task does not say when it was sent. It is at least as old as its ticket number, and as
-      -- its time at this worker (`age`). If it has neither, it may be newer than the cancel, and runs.
-      local sent_by = message.sent_at or request.ticket or message.age and (now + 1 - message.age) * 1000
-      if sent_by and tonumber(sent_by) <= tonumber(cancel.at) then return true end
-    end
-  end
-  return false
-end
-
--- For a message that is not going to start, which may have to wait for a pool slot to be ended. Later calls neither
--- join it nor wait for it meanwhile. Its claim stays, without a task id, if `keeps_run`: a retry may continue that.
-local function give_up_turn(keeps_run)
-  local run_name = message.run_name or message.call
-  local claim = job.state.claims[run_name]
-  leave_order(job, claim)
-  remove_placeholder(job)
-  if not keeps_run then
-    withdraw_claim(job, run_name, message.call, message.ttl)
-  elseif claim and claim.call == message.call then
-    clear_claim_id(job, run_of_claim(run_name, claim), message.ttl)
-  end
-end
-
--- Returns the verdict 'timedout' for a message whose lock_wait has passed, and stores its marker, which says so. The
--- message fails in the pool, and by that marker it does so even if its locks are free by then. Once the pool has been
--- told, a copy of the message is blocked as by block_copies.lua, so that the message fails, or is retried, only once.
-local function time_out(marker)
-  give_up_turn(true)
-  leave_marker(message_marker_key, {pending = true, ends = now + message.marker_ttl, timed_out = marker.timed_out,
-    timed_out_cause = marker.timed_out_cause, minder = not request.reserve and holder.token or nil,
-    minded_until = not request.reserve and now + message.ttl or nil})
-  return {kind = 'timedout', lock = marker.timed_out, cause = marker.timed_out_cause}
-end
-
 -- Makes the checks that come before the locks: whether the message is a copy, was cancelled, has timed out, needs a
 -- run, was replaced, can be served by a run, or was lost. Returns the verdict if one of them settles it, or nil if it
 -- is to ask for its locks.
@@ -170,8 +129,10 @@ local function verdict_before_locks()
     leave_marker(message_marker_key, {pending = true, ends = now + message.marker_ttl})
   end
   -- If this very token holds the job's run, it is asking again because the reply to its grant was lost, and its
-  -- body has not begun. It skips the other checks. It is told again of any run and rank that it was given then.
+  -- body has not begun. It skips the other checks, but for a cancel since then. It is told again of any run and
+  -- rank that it was given then.
   if job.state.run == holder.token then
+    if permit_of(job, holder.token).cancelled then return {kind = 'cancelled'} end
     if message.unclaimed then
       local started = job.state.started or {}
       message.run_name, message.rank = started.gen or message.call, started.rank
@@ -199,11 +160,12 @@ local function verdict_before_locks()
   if is_blocked then
     return {kind = 'wait', cause = 'copy', lasts = math.min(marker.minded_until - now, COPY_POLL_INTERVAL)}
   end
-  if is_cancelled() then
-    give_up_turn(false)
+  -- A variant's second lock is the record that the variants of its job share.
+  if is_cancelled(job.revoked_key, message, holder.token, request.ticket, {job, message.variant and locks[2]}) then
+    give_up_turn(job, false)
     return {kind = 'cancelled'}
   end
-  if marker and is_storable_number(marker.timed_out) then return time_out(marker) end
+  if marker and is_storable_number(marker.timed_out) then return time_out(job, message_marker_key, marker) end
   local verdict = message.unclaimed and claim_on_arrival()
   if verdict then return verdict end
   if message.rank then
@@ -278,52 +240,6 @@ local function acquire_in_order(number)
   return verdict
 end
 
--- Whether the holder of the awaited lock is about to release it without any help: it has only to store its result,
--- it is being stopped for this call, or it has sent this message, as its retry or as the next step of its workflow.
-local function is_about_to_be_free(verdict, active)
-  if verdict.cause == 'closing' and verdict.lock == 1 then return true end
-  if verdict.cause == 'paused' or verdict.cause == 'rate' or not verdict.lock then return false end
-  if verdict.lock == 1 and active and (message.policy.restarts or active.fields.cancelled) then return true end
-  for _, permit in pairs((message.is_retry or message.is_step) and all_permits(locks[verdict.lock]) or {}) do
-    local has_sent_it = permit and permit.id and (permit.id == message.id or permit.id == message.parent)
-    if has_sent_it and permit.fence then return true end
-  end
-  return false
-end
-
--- Applies lock_wait to the verdict 'wait'. Returns 'timedout' if that time has passed, and otherwise the same verdict,
--- which then says to ask again when it has. The wait is counted from `waits_since` in the message's marker, which all
--- of its deliveries share. A wait for Redis, for min_interval or for another delivery's outcome is no wait for a lock.
-local function limit_wait(verdict, active)
-  local awaited = locks[verdict.lock or 0]
-  local is_for_min_interval = verdict.cause == 'rate' and (awaited == job or awaited == job.order_record)
-  if request.waits_for_outcome or verdict.cause == epoch_kind or is_for_min_interval then return verdict end
-  local marker = read_marker(message_marker_key) or {}
-  local is_counting = marker.pending and is_storable_number(marker.waits_since)
-  local waits_since = is_counting and marker.waits_since or now
-  -- Even with a lock_wait of 0, a job must not fail for the moment that a hand-off takes.
-  local limit = is_about_to_be_free(verdict, active) and math.max(message.lock_wait, message.ttl) or message.lock_wait
-  local left = waits_since + limit - now
-  if left <= 0 then
-    release(locks, request)
-    return time_out({timed_out = verdict.lock or 0, timed_out_cause = verdict.cause})
-  end
-  if not is_counting then
-    leave_marker(message_marker_key, {pending = true, waits_since = now, ends = now + limit + message.marker_ttl})
-  end
-  verdict.lasts = math.min(verdict.lasts or left, left)
-  return verdict
-end
-
--- Called at a grant under lock_wait. If the message is delivered again, as after its worker's death, its wait for its
--- locks is then counted anew.
-local function end_wait()
-  local marker = read_marker(message_marker_key)
-  if not (marker and marker.waits_since) then return end
-  marker.waits_since = nil
-  leave_marker(message_marker_key, marker)
-end
-
 -- Returns the verdict on the message, and makes the changes to the records in memory that go with it.
 local function decide()
   local verdict = verdict_before_locks()
@@ -349,12 +265,12 @@ local function decide()
   verdict = number and acquire_in_order(number) or acquire(locks, request)
   if verdict.kind == 'granted' then
     start_run(verdict, job.state.run == holder.token and active or nil)
-    if message.lock_wait then end_wait() end
+    if message.lock_wait then end_wait(message_marker_key) end
   elseif verdict.kind == 'wait' then
     if active and not verdict.cause then
       verdict.cause = is_copy_of_active and 'copy' or active.state == 'closing' and 'closing' or nil
     end
-    if message.lock_wait then verdict = limit_wait(verdict, active) end
+    if message.lock_wait then verdict = limit_wait(locks, message_marker_key, verdict, active) end
   end
   if verdict.kind == 'wait' and request.ticket_ttl then
     if message.rank then note_waiting_rank(job, request) end

@@ -1,12 +1,15 @@
--- Tells which of some messages were cancelled. Each worker asks this about twice a second for the jobs that it is
--- running, and once for each step of a spanned workflow that takes no lock. It changes nothing.
---   KEYS   the set of revoked ids
---   args   messages: for each, its id, sent_at and spanned_by, as in message.py
+-- Tells which of some messages were cancelled, where deliver.lua does not run: for running jobs, for messages that
+-- are counting down, and for the steps of a spanned workflow that take no lock. It changes nothing.
+--   KEYS   the set of revoked ids; then the records that the messages count in `jobs`
+--   args   messages: for each, those fields of message.py that is_cancelled reads; the token of its delivery; and
+--          jobs: how many of KEYS are its own
 --   reply  cancelled: their positions, counted from 1
 --include cancelled
 
 local revoked_key, cancelled = next_key(), {}
 for i, each in ipairs(args.messages) do
-  if is_noted_as_cancelled(revoked_key, each) then cancelled[#cancelled + 1] = i end
+  local jobs = {}
+  for j = 1, each.jobs or 0 do jobs[j] = {state = cjson.decode(redis.call('HGET', next_key(), 'state') or '{}')} end
+  if is_cancelled(revoked_key, each, each.token, nil, jobs) then cancelled[#cancelled + 1] = i end
 end
 return cjson.encode({cancelled = cancelled})

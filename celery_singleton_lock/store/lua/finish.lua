@@ -70,16 +70,18 @@ local workflow_goes_on = permit and run.state == 'spanning' and (args.outcome ==
 if workflow_goes_on then
   if outcome.is_over then state.started = nil end
 elseif permit then
-  apply_event(job, run, outcome.event)
+  -- A cancelled run serves no follower and no later call, even if its body has ended before it could be stopped.
+  apply_event(job, run, permit.cancelled and 'drop' or outcome.event)
   -- mark_closing.lua may have made this run (`gen` is its name) the recent one. The final outcome decides anew.
   if state.recent and state.recent.gen == permit.gen then state.recent = nil end
   if run.state == 'done' and permit.gen then record_ended_run(permit) end
 end
 if outcome.event ~= 'die' then remove_lost_run(job, message.call) end
 if not (next(state.claims) or state.expected) then state.waiting_elsewhere = nil end
--- From here on the message's marker keeps a copy from running, and a new call may have the same task id.
+-- From here on the message's marker keeps a copy from running, so its notes are no longer needed.
 if args.outcome == 'cancelled' then
-  redis.pcall('ZREM', job.revoked_key, CANCELLED .. message.id, CANCELLED .. holder.token)
+  redis.pcall('ZREM', job.revoked_key, CANCELLED .. message.id, CANCELLED .. message.call, CANCELLED .. holder.token,
+    KEEPS_RESULT .. message.id)
 end
 
 -- The worker may yet die before it acknowledges the message, and this marker then keeps the next delivery from

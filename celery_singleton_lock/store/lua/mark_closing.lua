@@ -2,9 +2,10 @@
 -- callbacks before any hook can release the locks, and a caller who has seen that outcome must get a new run. The
 -- pool runs this when a body ends whose outcome someone can see, and the main process when a body is cut off. It
 -- frees no lock: finish.lua does that later.
---   KEYS  the job's record
---   args  token: nothing changes unless it holds the active run;
---         min_interval: sent only if the body succeeded. Calls within it join the run all the same
+--   KEYS   the job's record
+--   args   token: nothing changes unless it holds the active run;
+--          min_interval: sent only if the body succeeded. Calls within it join the run all the same
+--   reply  cancelled: present if the run was cancelled. The pool then drops the body's outcome
 --include records runs
 
 local job = prepare_job(open_record(next_key()))
@@ -13,6 +14,6 @@ if not run then return '' end
 
 write_even_if_full()
 apply_event(job, run, 'close')
-if args.min_interval then set_recent_run(job, run.fields, args.min_interval) end
+if args.min_interval and not run.fields.cancelled then set_recent_run(job, run.fields, args.min_interval) end
 save_record(job)
-return ''
+return run.fields.cancelled and cjson.encode({cancelled = true}) or ''

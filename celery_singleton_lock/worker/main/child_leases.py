@@ -21,6 +21,8 @@ from ...store import Message, Store, Unavailable, cancelling
 
 #: Seconds between reads of the children's tables.
 _TICK = 0.1
+#: Seconds between requests that ask whether a child's job was cancelled.
+_CHECK_CANCELS_EVERY = 0.5
 
 
 def _is_dead(pid: int) -> bool:
@@ -44,7 +46,7 @@ class ChildLeaseRenewer:
         self._tables: dict[Any, SharedLeaseTable] = {}
         #: By token, when each lease was first seen or last renewed from here.
         self._renewed_at: dict[str, float] = {}
-        self._check_epoch_at = 0.0
+        self._check_epoch_at = self._check_cancels_at = 0.0
         threads.repeat(self._renew_and_release, until, name="children", then=self._background.close)
 
     def add_child(self, process: Any) -> SharedLeaseTable:
@@ -78,9 +80,12 @@ class ChildLeaseRenewer:
         that is signalled asks for itself, since it may have begun another job meanwhile."""
         tables = self._tables.copy().items()
         jobs = [
-            (c.pid, m) for c, table in tables for _, m in table.read() if isinstance(m, Message)
+            (child.pid, cancelling.about_running(holder, message))
+            for child, table in tables
+            for holder, message in table.read()
+            if isinstance(message, Message)
         ]
-        for index in cancelling.find_cancelled(store, [m for _, m in jobs]) if jobs else ():
+        for index in cancelling.find_cancelled(store, [question for _, question in jobs]):
             with suppress(ProcessLookupError):
                 interrupt.signal_child(jobs[index][0])
 
@@ -96,6 +101,8 @@ class ChildLeaseRenewer:
             if holders and now >= self._check_epoch_at:
                 self._check_epoch_at = now + heartbeat.CHECK_EPOCH_EVERY
                 store.check_epoch()
+            if holders and now >= self._check_cancels_at:
+                self._check_cancels_at = now + _CHECK_CANCELS_EVERY
                 self._signal_cancelled_jobs(store)
             if due:
                 # If Redis has forgotten these locks, the parent does not restore them (hence None).

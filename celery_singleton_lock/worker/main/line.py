@@ -71,7 +71,7 @@ class Line:
         #: Whether waiters that Redis did not answer during an outage have yet to ask again.
         self._is_catching_up = False
         #: The records at which messages were cancelled since the last tick.
-        self._cancelled_at: set[str] = set()
+        self._records_with_a_cancel: set[str] = set()
         #: The worker's queues, and its count of accepted jobs, when they were last looked at.
         self._queues, self._accepted_count = set(celery.queues()), 0
 
@@ -152,10 +152,10 @@ class Line:
         with self.waiters.mutex:
             for token, record in woken:
                 if token == cancelling.EVERY_TOKEN:
-                    self._cancelled_at.add(record)
+                    self._records_with_a_cancel.add(record)
                 elif waiter := self.waiters.waiting.get(token):
                     # After a cancel, a wake-up does not mean that a permit is reserved.
-                    self._due.add(waiter, None if record in self._cancelled_at else record)
+                    self._due.add(waiter, None if record in self._records_with_a_cancel else record)
                 elif not self._renewer.has(token):
                     unknown[token] = record
             if unknown:
@@ -174,8 +174,8 @@ class Line:
         """Runs several times a second, for all that no wake-up announces."""
         with self.waiters.mutex:
             before, self._queues = self._queues, set(self._celery.queues())
-            if cancelled := before - self._queues:  # `celery control cancel_consumer` does this.
-                self._give_back_waiters_of(cancelled)
+            if removed := before - self._queues:  # `celery control cancel_consumer` does this.
+                self._give_back_waiters_of(removed)
             for waiter in (
                 *self._found_by_renewal(),
                 *self._perhaps_cancelled(),
@@ -198,7 +198,7 @@ class Line:
     def _perhaps_cancelled(self) -> list[Waiter]:
         """The waiters of the jobs that were cancelled since the last tick. One that waits for a
         named lock has no ticket in its job's record, so cancel.lua does not know its token."""
-        jobs, self._cancelled_at = set(map(hash, self._cancelled_at)), set()
+        jobs, self._records_with_a_cancel = set(map(hash, self._records_with_a_cancel)), set()
         return [w for w in self.waiters.waiting.values() if w.job_hash in jobs] if jobs else []
 
     def _ask_again(self, token: str) -> None:

@@ -1,4 +1,4 @@
-"""Ends a message that was merged into another call or cancelled, and so has no outcome.
+"""Ends a message that was merged into another call, and so has no outcome.
 
 Such a message is shown as revoked, the only one of Celery's final states that says "did not run".
 Whoever saw its id being published hears of its end as for any revoked task: from the result
@@ -11,11 +11,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from celery import signals, states
-from celery.exceptions import TaskRevokedError
+from celery import signals
 
 from ...runtime import threads
-from ...store import cancelling
 from ..delivery import ignores_result
 
 if TYPE_CHECKING:
@@ -43,20 +41,6 @@ def store(task: Task, request: Context, into: str | None) -> None:
     ignores its result. The pool calls this for a replaced call, in ``Acquisition.drop``."""
     stores = not ignores_result(task, request)
     task.backend.mark_as_revoked(request.id, _reason(into), request=request, store_result=stores)
-
-
-def store_cancelled(task: Task, request: Context) -> None:
-    """Stores ``REVOKED`` for a cancelled message, and for the later steps of its chain, whose
-    callers Celery's ``mark_as_revoked`` would leave waiting. As at a revoke, its chord fails, and
-    its errbacks are not called."""
-    task.backend.mark_as_failure(
-        request.id,
-        TaskRevokedError(cancelling.REASON),
-        request=request,
-        store_result=not ignores_result(task, request),
-        call_errbacks=False,
-        state=states.REVOKED,
-    )
 
 
 def store_later(task: Task, request: Context, into: str) -> None:

@@ -79,7 +79,7 @@ class WatchedRequest(Request):
     #: Whether the next ``acknowledge()`` is the one that Celery makes as a job starts.
     _skips_next_ack = False
     #: Whether Celery has stopped the job without an outcome, as at a cold shutdown.
-    _is_cancelled = False
+    _is_stopped_by_celery = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -245,12 +245,12 @@ class WatchedRequest(Request):
 
     def _end_after_pool(self) -> None:
         """Runs after Celery's handler of the job's end, and sends the delayed acknowledgement. A
-        job that Celery has cancelled has no outcome, so its message is left for the broker to
+        job that Celery has stopped has no outcome, so its message is left for the broker to
         requeue."""
         # Any later event sends a withheld start first, but after ``Ignore`` Celery sends none.
         if self.withheld_events and self.withheld_events.started_at:
             self.withheld_events.flush()
-        if self.acknowledged and not self._is_cancelled:
+        if self.acknowledged and not self._is_stopped_by_celery:
             self.acknowledge()
         else:
             self.is_end_recorded = True
@@ -287,7 +287,8 @@ class WatchedRequest(Request):
     def cancel(self, *args: Any, **kwargs: Any) -> None:
         """The job may have failed already, with its result still unread. Celery would store
         ``RETRY`` over that failure, and it would stay, since a finished job is not run again."""
-        self._is_cancelled = True  # This runs in a signal handler, so Redis is not told here.
+        # This runs in a signal handler, so Redis is not told here.
+        self._is_stopped_by_celery = True
         with without_retry_state(self):
             super().cancel(*args, **kwargs)
 
@@ -333,7 +334,7 @@ def _followed_by_end(on_success: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(on_success)
     def wrapper(self: WatchedRequest, result: Any, **kwargs: Any) -> Any:
         self.is_end_recorded = not self.is_cut_off
-        if self._is_cancelled and result == _KILLED_GREENLET:
+        if self._is_stopped_by_celery and result == _KILLED_GREENLET:
             self._end_after_pool()  # Celery would acknowledge the message, which has no outcome.
             return None
         value = on_success(self, result, **kwargs)

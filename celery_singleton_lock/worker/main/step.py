@@ -8,9 +8,9 @@ A shutdown, as in a deploy, goes in this order:
 2. ``stop``. The waiters leave their lines, and Redis keeps their ticket numbers. The worker stops
    fetching, and gives back every message whose job is not running. Whichever worker gets a
    waiter's message next asks Redis, and is given the old number.
-3. The drain. Celery waits for the running jobs in a warm shutdown, and cancels them in a cold one.
+3. The drain. Celery waits for the running jobs in a warm shutdown, and stops them in a cold one.
    Its loop has ended, so a thread ticks in its place, and each ack is sent as its job ends.
-4. ``shutdown``. Dead children's locks are released, the messages of cancelled jobs are given
+4. ``shutdown``. Dead children's locks are released, the messages of stopped jobs are given
    back, the last markers are deleted, and the connections are closed.
 5. ``SingletonWorkerStep.end``, in ``startup.py``, ends the threads that last as long as the worker.
 
@@ -38,6 +38,7 @@ from ..patches.requests import check_message_class, task_name_of
 from ..patches.shutdown import before_soft_shutdown
 from ..patches.worker_state import WorkerState
 from ..pool import workflows
+from .cancel_checker import CancelChecker
 from .child_leases import ChildLeaseRenewer
 from .line import Line
 from .markers import MarkerCleanup
@@ -125,6 +126,9 @@ class SingletonStep(bootsteps.StartStopStep):
         self._broker.start()
         line = Line(self._store, consumer, self._broker, self._pool, self._make_mover)
         self._watcher.mover, self._watcher.line = line.mover, line
+        self._watcher.cancel_checker = CancelChecker(
+            self._store, consumer, self._broker, self._pool, line.loop
+        )
         line.loop.start(line.wake, partial(self._tick, line))
 
     def _make_mover(self, waiters: WaiterTable) -> Mover:
@@ -197,6 +201,8 @@ class SingletonStep(bootsteps.StartStopStep):
         line, self._watcher.line = self._watcher.line, None
         self._announce_starts()
         messages = line.close() if line else []
+        if line:
+            self._watcher.cancel_checker.close()
         if messages and self._celery.is_stopping():
             # Redis must have saved their ticket numbers before other workers get the messages.
             self._store.wait_until_ready()

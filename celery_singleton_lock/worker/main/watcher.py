@@ -14,8 +14,8 @@ from ...store.loop_store import LoopStore
 from ...store.verdicts import Joined, Wait
 from ..brokers import Broker
 from ..patches.consumer import PoolEntrance
-from ..patches.worker_state import WorkerState
-from . import cancelled_steps, dead_letters, fanout
+from . import dead_letters, fanout
+from .cancel_checker import CancelChecker
 from .child_leases import ChildLeaseRenewer
 from .line import Line
 from .mover import Mover
@@ -47,6 +47,8 @@ class Watcher:
 
     #: The latest connection's. It stays after that has closed, for the jobs that are still running.
     mover: Mover
+    #: Likewise.
+    cancel_checker: CancelChecker
 
     def __init__(
         self,
@@ -71,24 +73,19 @@ class Watcher:
         must not send it on: it waits, it needs no run, its message is back on the broker, or the
         line has submitted it already. After an error here it goes on, since the pool asks for its
         locks in any case."""
+        is_timed_or_stamped = getattr(request, "eta", None) or getattr(request, "stamps", None)
+        if is_timed_or_stamped and self._is_kept_for_a_cancel(request):
+            return True
         if not isinstance(request, WatchedRequest):
-            has_stamps = getattr(request, "stamps", None)
-            return bool(has_stamps and self._end_if_workflow_is_cancelled(request))
+            return False
         if self._keep_from_pool(request):
             return True
         self.mover.move(Phase.IN_POOL, request)
         return False
 
     @logging_errors
-    def _end_if_workflow_is_cancelled(self, request: Any) -> bool:
-        if not cancelled_steps.is_cancelled(self.store, request):
-            return False
-        WorkerState(self._consumer).forget(request)
-        # If the result backend fails, the step must still not run.
-        if fields := threads.log_errors(partial(cancelled_steps.end, request)):
-            request.send_event("task-revoked", **fields)
-        request.acknowledge()
-        return True
+    def _is_kept_for_a_cancel(self, request: Any) -> bool:
+        return self.cancel_checker.intercept(request)
 
     @logging_errors
     def _keep_from_pool(self, request: WatchedRequest) -> bool:

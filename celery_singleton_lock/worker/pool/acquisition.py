@@ -29,6 +29,7 @@ from ...store.verdicts import (
     Verdict,
     Wait,
 )
+from .. import cancelled
 from ..main import merged
 
 if TYPE_CHECKING:
@@ -118,7 +119,7 @@ class Acquisition:
         elif isinstance(verdict, Cancelled):
             self.is_cancelled = True
             report.cancelled(task, request.id)
-            merged.store_cancelled(task, request)
+            cancelled.store(task, request)
         raise Dropped(verdict, self.grant is not None)
 
     def _ask_until_decided(self) -> Grant | None:

@@ -21,7 +21,7 @@ from ...runtime import report
 from ...store import Outcome, Unavailable
 from ...store.verdicts import Cancelled, Copy, Replaced
 from ..delivery import Delivery, ignores_result
-from . import restart, workflows
+from . import stopping, workflows
 from .acquisition import Acquisition, Dropped, MustWait
 from .giving_up import raise_through_autoretry
 
@@ -58,6 +58,8 @@ class Attempt:
     #: Whether this worker was taken for dead, and another delivery of the message went on instead.
     #: This is found out only after the body has run, by ``_drop_if_superseded``.
     _is_superseded = False
+    #: Whether the body is running. A hook such as ``on_failure`` can call ``retry()`` after that.
+    _is_in_body = False
     #: Whether the body has added to its workflow, or cut it short. Followers must then run the body
     #: themselves, because taking its outcome would not make that change to their own workflows.
     #: ``SingletonTask.add_to_chord`` sets this too.
@@ -108,6 +110,7 @@ class Attempt:
         parent.note_start(grant)
         self._update_header()
         links_before, succeeded, has_outcome = self._workflow_links(), False, True
+        is_cut_off, self._is_in_body = False, True
         try:
             value = self._call_body(grant, body)
             succeeded = True
@@ -115,23 +118,46 @@ class Attempt:
         except (Retry, Ignore):
             has_outcome = False  # A retry has moved the run on in Redis as it was published.
             raise
-        except (Exception, SystemExit, KeyboardInterrupt):
+        except Exception:
+            raise
+        except (SystemExit, KeyboardInterrupt):
+            is_cut_off = True
             raise
         except BaseException:  # JobReplaced, or a group in which asyncio.TaskGroup has wrapped it.
             if grant.stopped_by:
-                is_cancelled = isinstance(grant.stopped_by, restart.JobCancelled)
+                is_cancelled = isinstance(grant.stopped_by, stopping.JobCancelled)
                 self._acquisition.drop(Cancelled() if is_cancelled else Replaced())
+            is_cut_off = True
             raise
         finally:
+            self._is_in_body = False
             grant.trace_loss()  # After a retry, a tracer's span may end before the release.
             self.changed_workflow |= links_before != self._workflow_links()
             if grant.run:  # If Redis loses its data now, the run is restored as "closing".
                 grant.run["sealed"] = True
-            if has_outcome and self._delivery.message.policy.merges:
-                self._stop_calls_from_joining(succeeded)
+            if has_outcome and self._close_run(grant, succeeded) and not is_cut_off:
+                self._acquisition.drop(Cancelled())
+
+    def stop_if_cancelled(self) -> None:
+        """Raises ``JobReplaced`` in a body that is about to send its retry or its replacement,
+        if its job was cancelled. That message would go on under the job's task id."""
+        grant = self._acquisition.grant
+        if grant and self._is_in_body and self._is_cancelled(grant):
+            grant.stopped_by = stopping.JobCancelled.new()
+            grant.cancel_interruption()
+            raise grant.stopped_by
+
+    def _is_cancelled(self, grant: Grant) -> bool:
+        """Asks Redis, unless it is known. If Redis is down, the job goes on."""
+        if isinstance(grant.stopped_by, stopping.JobCancelled):
+            return True
+        with suppress(Unavailable):
+            return bool(stopping.find_cancelled(grant.store, [grant]))
+        return False
 
     def replace(self, workflow: Any, send: Callable[[Any], Any]) -> Any:
         """Does the body's ``self.replace(workflow)``. ``send`` is Celery's own ``replace``."""
+        self.stop_if_cancelled()
         grant = self._acquisition.grant
         if not (grant and self._options.spans_workflow):
             return send(workflow)
@@ -191,7 +217,7 @@ class Attempt:
         """
         try:
             track_started(self._task, self._request)
-            restart.ensure_polling()
+            stopping.ensure_polling()
             value = interrupt.call(grant, body, interrupts=self._options.interrupts, is_job=True)
             self._drop_if_superseded(grant)
             return value
@@ -228,22 +254,30 @@ class Attempt:
         parts = (request.chain, request.callbacks, request.errbacks, request.chord)
         return [list(part) if part else None for part in parts] if any(parts) else []
 
-    def _stop_calls_from_joining(self, succeeded: bool) -> None:
+    def _close_run(self, grant: Grant, succeeded: bool) -> bool:
         """Marks the run as "closing" in Redis, if anyone can see its outcome before the release.
+        Returns whether the job was cancelled, so that this outcome has to be dropped.
 
         Celery stores the result and sends callbacks before any hook can release the locks. A caller
         who has seen that outcome and calls again must get a new run, and not join this one. Only
         after a success do calls still join, for the rest of ``min_interval``. The locks stay held.
         """
-        delivery = self._delivery
-        if not self._is_outcome_visible(succeeded):
-            return
+        if self._acquisition.is_cancelled:  # The body was stopped, and is being dropped already.
+            return False
+        delivery, message, request = self._delivery, self._delivery.message, self._request
+        is_cancelled = isinstance(grant.stopped_by, stopping.JobCancelled)
         # If this fails, the release ends the run a moment later. A soft time limit is meant for the
         # body, which has ended, so it must not fail the job.
         with suppress(Unavailable, SoftTimeLimitExceeded):
-            delivery.store.mark_closing(
-                delivery.holder, delivery.message.min_interval if succeeded else 0
-            )
+            if message.policy.merges and self._is_outcome_visible(succeeded):
+                interval = message.min_interval if succeeded else 0
+                is_cancelled |= bool(delivery.store.mark_closing(delivery.holder, interval))
+            # No call joins a run under "wait" and "allow", so only a workflow is worth a request.
+            # A step of a spanned workflow is also cancelled with that job, which no permit shows.
+            has_successor = request.chain or request.callbacks or request.chord
+            if message.spanned_by or (has_successor and not message.policy.merges):
+                is_cancelled = is_cancelled or self._is_cancelled(grant)
+        return is_cancelled
 
     def _is_outcome_visible(self, succeeded: bool) -> bool:
         request = self._request

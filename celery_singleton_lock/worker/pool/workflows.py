@@ -8,6 +8,7 @@ Each step of the workflow gets a stamp, with which it does not wait for the span
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -20,11 +21,13 @@ from ...config.policies import POLICIES
 from ...errors import LockLost, LockUnavailable
 from ...locking import heartbeat, lease, workflow_steps
 from ...locking.lease import Grant
+from ...locking.workflow_steps import STAMP, SUCCESSOR_STAMP
 from ...merging.call_options import route_of
 from ...merging.requirements import shares_results
 from ...patches import internals
 from ...runtime import threads
-from ...store import Holder, Message, Outcome, Store, Unavailable, store_of
+from ...store import Holder, Message, Outcome, Store, Unavailable, cancelling, store_of
+from .. import cancelled
 from ..patches.tasks import extra_errback
 
 #: The names of the two tasks. Celery leaves names that start with "celery." out of its task lists.
@@ -63,8 +66,25 @@ def replace(
     workflow.stamp(_StepStamper({holder.token: message.record}))
     # Linked to the whole workflow, the callback would run too early for some shapes of workflow.
     _last_step(workflow).link(callback)
+    _stamp_successors(task, _StepStamper({holder.token: message.record}, SUCCESSOR_STAMP))
     with extra_errback(task.request, errback):
         return send(workflow)
+
+
+def _stamp_successors(task: Task, stamper: _StepStamper) -> None:
+    """Stamps what follows the job itself. A last step that takes no lock cannot be stopped, and
+    sends those messages even if the job was cancelled meanwhile."""
+
+    def stamped(successor: Any) -> Any:
+        signature = task.app.signature(successor)
+        signature.stamp(stamper)
+        return signature
+
+    request = task.request
+    if request.chain:  # Celery lists a chain's remaining steps from the last to the next.
+        request.chain = [*request.chain[:-1], stamped(request.chain[-1])]
+    if request.callbacks:
+        request.callbacks = [stamped(each) for each in request.callbacks]
 
 
 def _callback_and_errback(task: Task, holder: Holder, message: Message) -> tuple[Any, Any]:
@@ -86,9 +106,9 @@ class _StepStamper(StampingVisitor):
     It is a visitor because stamps that are given as keywords do not reach the body of a chord.
     """
 
-    def __init__(self, spanning_jobs: dict[str, Any]) -> None:
+    def __init__(self, spanning_jobs: dict[str, Any], prefix: str = STAMP) -> None:
         """``spanning_jobs`` has the record of each job, by its holder's token."""
-        self._stamps = {workflow_steps.STAMP + token: job for token, job in spanning_jobs.items()}
+        self._stamps = {prefix + token: job for token, job in spanning_jobs.items()}
 
     def on_signature(self, sig: Any, **headers: Any) -> dict[str, Any]:
         return dict(self._stamps)
@@ -134,7 +154,25 @@ def end_spanning_job(run: dict[str, Any], outcome: Outcome) -> None:
     def finish(store: Store) -> None:
         store.finish(holder, message, outcome, followable=True, readable=run["readable"])
 
-    lease.release(store_of(internals.current_app()), finish)
+    app = internals.current_app()
+    lease.release(store_of(app), finish)
+    if outcome != "discarded" and run["readable"] and (task := app.tasks.get(message.task)):
+        with suppress(Unavailable):
+            _undo_outcome_if_cancelled(task, holder.token, message.id)
+
+
+def _undo_outcome_if_cancelled(task: Task, token: str, task_id: str) -> None:
+    """A step that was running when its job was cancelled has stored the job's outcome over
+    ``REVOKED``. This puts that back. Celery's backends replace no ``SUCCESS`` until it is deleted.
+    """
+    store = store_of(task.app)
+    if (
+        cancelling.find_cancelled(store, [cancelling.about_workflow([token])])
+        and not cancelling.keeps_result(store, task_id)
+        and cancelled.has_outcome(task, task_id)
+    ):
+        task.backend.forget(task_id)
+        cancelled.store_for_id(task, task_id)
 
 
 def end_after_last_step(task: Task, state: str | None = None, **_: Any) -> None:

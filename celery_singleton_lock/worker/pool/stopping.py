@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import cast
 
 from billiard.process import current_process
 
@@ -24,6 +24,10 @@ _POLL_EVERY = 0.4
 
 class JobCancelled(JobReplaced):
     """Stops the body of a cancelled job. Users know it as ``JobReplaced``."""
+
+    @classmethod
+    def new(cls) -> JobCancelled:
+        return cls("the job was cancelled")
 
 
 def can_restart(message: object) -> bool:
@@ -45,7 +49,7 @@ def _stoppable() -> list[Grant]:
 
 def _start_thread(until: Callable[[], bool]) -> None:
     stores = OwnStores()  # The thread has its own connections, since it is never a greenlet.
-    threads.repeat(partial(_poll, stores), until, name="restart", then=stores.close)
+    threads.repeat(partial(_poll, stores), until, name="stopping", then=stores.close)
 
 
 def _poll(stores: OwnStores) -> float:
@@ -59,25 +63,35 @@ def _poll(stores: OwnStores) -> float:
         may_be_cancelled = running if interrupt.was_signalled() else []
     else:  # A job that ends within one interval costs no request.
         may_be_cancelled = [each for each in running if now - each.started >= _POLL_EVERY]
-    cancelled = partial(JobCancelled, "the job was cancelled")
-    _stop(stores, may_be_cancelled, cancelling.find_cancelled, cancelled)
+    _stop(stores, may_be_cancelled, find_cancelled, JobCancelled.new)
     restartable = [each for each in running if can_restart(each.note) and not each.stopped_by]
     replaced = partial(JobReplaced, "a newer call of this job has come")
-    _stop(stores, restartable, Store.outranked, replaced)
+    _stop(stores, restartable, _find_outranked, replaced)
     return _POLL_EVERY
+
+
+def find_cancelled(store: Store, running: list[Grant]) -> list[int]:
+    asked = [
+        cancelling.about_running(grant.holder, cast("Message", grant.note)) for grant in running
+    ]
+    return cancelling.find_cancelled(store, asked)
+
+
+def _find_outranked(store: Store, running: list[Grant]) -> list[int]:
+    return store.outranked([grant.note for grant in running])
 
 
 def _stop(
     stores: OwnStores,
     running: list[Grant],
-    find: Callable[[Store, Any], list[int]],
+    find: Callable[[Store, list[Grant]], list[int]],
     make_error: Callable[[], JobReplaced],
 ) -> None:
-    """Stops the jobs whose positions ``find`` returns, when it is given a store's messages."""
+    """Stops the jobs whose positions ``find`` returns, when it is given a store's grants."""
     for store in {grant.store for grant in running}:
         on_this_store = [grant for grant in running if grant.store is store]
         with suppress(Unavailable):
-            for index in find(stores.of(store), [grant.note for grant in on_this_store]):
+            for index in find(stores.of(store), on_this_store):
                 on_this_store[index].stop(make_error())
 
 

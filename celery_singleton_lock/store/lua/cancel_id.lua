@@ -1,0 +1,12 @@
+-- Notes a task id as cancelled, whether or not any record knows of it: its message may still be on the broker.
+-- control.cancel runs this first, and then cancel.lua for each record that has the id.
+--   KEYS  the set of revoked ids
+--   args  id; revoked_for: as `lasts` in revoke.lua
+--include cancelled
+
+local revoked_key = next_key()
+write_even_if_full()
+local at = next_number()
+note_cancelled_id(revoked_key, args.id, at, args.revoked_for)
+raise_last_cancel(revoked_key, at)
+return ''
