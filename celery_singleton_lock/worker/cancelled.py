@@ -40,8 +40,9 @@ def store(task: Task, request: Context) -> None:
         if request.chain:  # Celery has one flag for the id and for its chain.
             *later, following = request.chain
             options = following.get("options", {})
-            rest = Context(options, id=options.get("task_id"), chain=later)
-            rest.group = options.get("group_id")
+            rest = Context(
+                options, id=options.get("task_id"), group=options.get("group_id"), chain=later
+            )
             _mark(task, rest.id, rest, store_result=bool(rest.id))
         request, stores = Context(vars(request), chain=None), False
     _mark(task, request.id, request, store_result=stores)

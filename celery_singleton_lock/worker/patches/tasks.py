@@ -59,6 +59,18 @@ def extra_errback(request: Context, errback: Any) -> Iterator[None]:
         request.errbacks = own_errbacks
 
 
+def change_successors(request: Context, change: Callable[[Any], Any]) -> None:
+    """Replaces the next step of the request's chain, and each callback, by what ``change`` gives.
+
+    ``Task.replace`` then adds those to the replacement. If Celery stops doing so: they run after a
+    cancel that comes during the last step of a spanned workflow.
+    """
+    if request.chain:  # Celery lists a chain's remaining steps from the last to the next.
+        request.chain = [*request.chain[:-1], change(request.chain[-1])]
+    if request.callbacks:
+        request.callbacks = [change(each) for each in request.callbacks]
+
+
 def runs_bodies_apart_from_requests(app: Any) -> bool:
     """Whether a task's body runs in a different thread from the one that has ``task.request``.
 

@@ -28,7 +28,7 @@ from ...patches import internals
 from ...runtime import threads
 from ...store import Holder, Message, Outcome, Store, Unavailable, cancelling, store_of
 from .. import cancelled
-from ..patches.tasks import extra_errback
+from ..patches.tasks import change_successors, extra_errback
 
 #: The names of the two tasks. Celery leaves names that start with "celery." out of its task lists.
 #: Queued messages carry these names. A worker holds those messages as it does a job's.
@@ -80,11 +80,7 @@ def _stamp_successors(task: Task, stamper: _StepStamper) -> None:
         signature.stamp(stamper)
         return signature
 
-    request = task.request
-    if request.chain:  # Celery lists a chain's remaining steps from the last to the next.
-        request.chain = [*request.chain[:-1], stamped(request.chain[-1])]
-    if request.callbacks:
-        request.callbacks = [stamped(each) for each in request.callbacks]
+    change_successors(task.request, stamped)
 
 
 def _callback_and_errback(task: Task, holder: Holder, message: Message) -> tuple[Any, Any]:
