@@ -137,7 +137,10 @@ def _store_revoked(app: Celery, store: Store, call: CancelledCall) -> None:
         return
     # A worker may have stored the job's outcome just before it died, and a spanned workflow stores
     # it a moment before the job ends.
-    if not cancelled.has_outcome(task, call.task_id):
+    has_outcome = cancelled.has_outcome(task, call.task_id)
+    if not has_outcome:
         cancelled.store_for_id(task, call.task_id)
-    elif call.was == "spanning":
+    # The caller may now forget the result and use the id again, so the worker must not store it a
+    # second time. Only a body or a step that is running can still store something over REVOKED.
+    if has_outcome or call.was in ("queued", "waiting"):
         cancelling.keep_result(store, call.task_id)

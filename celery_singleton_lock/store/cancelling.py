@@ -107,13 +107,13 @@ def last_cancel(store: Store) -> int | None:
 
 def keeps_result(store: Store, task_id: str, sent_at: str | None = None) -> bool:
     """Whether the result under a cancelled id belongs to a call that was made after ``sent_at``,
-    or was final before the cancel."""
+    or is final."""
     fields = present(id=task_id, sent_at=sent_at)
     return bool(store.run("cancel_notes", [keys.REVOKED], fields)["keeps_result"])
 
 
 def keep_result(store: Store, task_id: str) -> None:
-    """Notes that the result under a cancelled id was final before the cancel."""
+    """Notes that the result under a cancelled id is final, so that no worker stores it again."""
     store.run("cancel_notes", [keys.REVOKED], {"id": task_id, "keep": True})
 
 

@@ -20,10 +20,12 @@ from .main import merged
 if TYPE_CHECKING:
     from celery import Task
 
+_OUTCOMES = states.SUCCESS, states.FAILURE
+
 
 def has_outcome(task: Task, task_id: str) -> bool:
     """Whether the backend has a value or an error of a body for this id."""
-    return task.backend.get_state(task_id) in (states.SUCCESS, states.FAILURE)
+    return task.backend.get_state(task_id) in _OUTCOMES
 
 
 def store_for_id(task: Task, task_id: str) -> None:
@@ -34,7 +36,8 @@ def store_for_id(task: Task, task_id: str) -> None:
 def store(task: Task, request: Context) -> None:
     """Stores ``REVOKED`` for a cancelled message, and for the later steps of its chain. As at a
     revoke, its chord fails, and its errbacks are not called. It leaves the result under its own id
-    alone if a later call has the same id, or if a worker stored an outcome just before it died."""
+    alone if the cancel has stored that already, if a later call has the same id, or if a worker
+    stored an outcome just before it died."""
     stores = not ignores_result(task, request)
     if stores and shares_results(task) and _keeps_result(task, request):
         if request.chain:  # Celery has one flag for the id and for its chain.
@@ -59,12 +62,18 @@ def end(task: Task, request: Context) -> dict[str, Any]:
 
 
 def _keeps_result(task: Task, request: Context) -> bool:
+    """Redis is asked last, so that its answer is as fresh as it can be at the write."""
+    state = task.backend.get_state(request.id)
+    if state in _OUTCOMES:
+        return True
+    # The try before this message may have stored RETRY just after the cancel stored REVOKED.
+    if state == states.RETRY and request.retries:
+        return False
     task_id = header.text_of(request.id)
     sent_at = header.read(request, task_id).get("sent_at")
     with suppress(Unavailable):
-        if cancelling.keeps_result(store_of(task.app), task_id, sent_at):
-            return True
-    return has_outcome(task, request.id)
+        return cancelling.keeps_result(store_of(task.app), task_id, sent_at)
+    return False
 
 
 def _mark(task: Task, task_id: str, request: Context | None, *, store_result: bool) -> None:

@@ -284,6 +284,15 @@ def test_a_cancelled_message_stores_nothing_over_a_later_call_with_its_id(bench,
     assert (later.get(1), bench.runs) == ([], [(10,)])
 
 
+def test_a_worker_does_not_bring_back_a_result_that_was_forgotten(bench):
+    task = bench.task()
+    result = task.delay()
+    cancel(task)
+    result.forget()
+    bench.advance()
+    assert result.state == "PENDING"
+
+
 @pytest.mark.parametrize("ignore_result", [False, True])
 def test_a_call_after_the_cancel_runs_although_the_body_returned(bench, ignore_result):
     def body(task):
