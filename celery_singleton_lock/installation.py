@@ -11,7 +11,7 @@ import logging
 from celery import signals
 
 from .merging import result_sets
-from .patches import PatchInstaller, batches, internals, receivers, redis_py, results, routes
+from .patches import PatchInstaller, batches, eager, internals, receivers, redis_py, results, routes
 from .runtime import report
 from .worker import startup
 
@@ -20,6 +20,7 @@ _CHECKS = (
     internals.check_task_decorator,
     internals.check_model_dumping,
     internals.check_app_state,
+    eager.check_settings,
     receivers.check_receiver_list,
     routes.check_router,
     batches.check_batches,

@@ -97,7 +97,7 @@ class Parameters:
 
     def form(self, name: str, value: Any) -> str:
         """Returns the value's form, or "" for a value that equals the parameter's default."""
-        if self.is_default(name, value):
+        if name in self._defaults and self.is_default(name, value):
             return ""
         try:
             form = form_of(value)

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
+from types import FunctionType, MethodType
 from typing import Any
 
 from celery import signals
@@ -35,9 +36,11 @@ _inspectors: dict[str, Inspector] = {}
 def _are_from(packages: Collection[str], functions: Iterable[Any]) -> bool:
     """Whether these functions, and all that they wrap, are from these packages."""
     for outermost in functions:
-        function = outermost
+        # A method passes attributes on to its function, but is slow to find that one is missing.
+        function = outermost.__func__ if type(outermost) is MethodType else outermost
         while function is not None:
-            code = receivers.wrapper_behind_proxy(function)
+            is_plain = type(function) is FunctionType
+            code = function if is_plain else receivers.wrapper_behind_proxy(function)
             module = getattr(code, "__globals__", {}).get("__name__") or type(code).__module__
             if module.partition(".")[0] not in packages:
                 return False
@@ -45,13 +48,11 @@ def _are_from(packages: Collection[str], functions: Iterable[Any]) -> bool:
     return True
 
 
-def may_be_added(apply_async: Callable[..., Any], app: Any) -> bool:
+def may_be_added(*steps: Callable[..., Any]) -> bool:
     """Whether any code that might add a counted header stands between here and the broker.
 
-    ``apply_async`` is that of the task's next class after ``SingletonTask``.
+    ``steps`` are the functions of the task and the app through which a message is published.
     """
-    amqp = app.amqp
-    steps = apply_async, app.send_task, amqp.create_task_message, amqp.send_task_message
     hooks = receivers.receivers_of(signals.before_task_publish)
     return not _are_from(_HARMLESS_PACKAGES, (*hooks, *steps))
 

@@ -50,9 +50,10 @@ def send(
     """Implements ``SingletonTask.apply_async``. ``own`` is the task's options, and ``options`` the
     call's.
     """
-    own.check_call(options)
-    if (name := options.pop("on_duplicate", None)) is not None:
-        options[EXTRA] = {"policy": own.policy_for_call(name).name}
+    if options:
+        own.check_call(options)
+        if (name := options.pop("on_duplicate", None)) is not None:
+            options[EXTRA] = {"policy": own.policy_for_call(name).name}
     if own.guarded:
         outgoing = _Outgoing(task, own, args or (), kwargs or {}, options)
         if store := locking_store(task.app):
@@ -96,7 +97,7 @@ class _Outgoing:
         options: dict[str, Any],
     ) -> None:
         self._task, self._own, self._options = task, own, options
-        self._retried_header: Header = call_options.retried_header(task, options)
+        self._retried_header: Header = call_options.retried_header(task, options) if options else {}
         self._extra: dict[str, Any] = {}
         if self._retried_header:
             self._extra = {name: self._retried_header.get(name) for name in _KEPT_BY_RETRIES}
@@ -127,10 +128,14 @@ class _Outgoing:
         is_faked = bool(fake_stores and app.conf.task_always_eager)
         listed = store.settings.headers
         counts_headers = not is_faked and (listed or (listed is None and message.policy.merges))
-        if routers.may_add_headers(router := self._options.get("router") or app.amqp.router):
+        router, create_message, send_message = internals.publishing_parts(app)
+        if routers.may_add_headers(router := self._options.get("router") or router):
             self._router = router
         try:
-            if counts_headers and self._must_claim_late(publish):
+            if counts_headers and (
+                late_headers.may_be_added(publish, app.send_task, create_message, send_message)
+                or (self._router and not self._can_claim_once_routed(publish))
+            ):
                 with late_headers.inspecting_final_message(message.call, self._claim_late):
                     result = self._publish(publish, args, kwargs)
                 if self._error:
@@ -163,9 +168,7 @@ class _Outgoing:
         instead, which keeps the call's turn while its message is on the broker.
         """
         message, store, before = self._message, self._store, self._retried_header
-        hashes = variants.counted(headers, store.settings)
-        variants.set_variant(message, hashes, store.settings)
-        variants.warn_of_differences(message, hashes, store.settings)
+        variants.read_headers(message, headers, store.settings)
         # A retry stays in the run of the message that it retries, and keeps its rank unless its new
         # arguments make it another job.
         if message.is_retry and message.policy.merges:
@@ -214,16 +217,12 @@ class _Outgoing:
         """
         return shares_results(self._task) and self._task.backend.get_state(task_id) in READY_STATES
 
-    def _must_claim_late(self, publish: Publish) -> bool:
-        """Whether the claim has to wait until the message is about to be published, because a
-        signal's receiver or a base class may still add headers.
+    def _can_claim_once_routed(self, publish: Publish) -> bool:
+        """Whether the claim can be made from within the router. Under "latest" it cannot, because a
+        claim may shorten the countdown, which a router cannot do.
         """
-        app = self._task.app
-        if late_headers.may_be_added(publish, app):
-            return True
-        # Under "latest" a claim may shorten the countdown, which a router cannot do.
-        return bool(self._router) and (
-            self._message.policy.replaces or not late_headers.only_celery_publishes(publish, app)
+        return not self._message.policy.replaces and late_headers.only_celery_publishes(
+            publish, self._task.app
         )
 
     def _claim_once_routed(self, publish: Publish, args: Any, kwargs: Any) -> Any:
@@ -335,7 +334,9 @@ class _Outgoing:
         except for beat, which would log an error at each tick.
         """
         task = self._task
-        report.merged(task, None, verdict.id, verdict.trace)
+        report.merged(
+            task, None, verdict.id, verdict.trace, may_have_span=bool(self._message.trace)
+        )
         if self._message.policy.refuses and not call_options.is_tick(self._options):
             raise DuplicateTask(verdict.id, task.name)
         result = joined_result(task, verdict.id)

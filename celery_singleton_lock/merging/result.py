@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from celery import states
+from celery import Task, states
 from celery.backends.rpc import RPCBackend
 from celery.contrib.abortable import AbortableAsyncResult
 from celery.exceptions import TimeoutError as ResultTimeout
@@ -22,6 +22,9 @@ from ..patches.results import adopt_result
 from ..store import Message, Unavailable, locking_store, store_of
 from .header import text_of
 from .result_sets import poll_pause
+
+#: Celery's own method, saved before a test can replace it.
+_CELERYS_ASYNC_RESULT = Task.AsyncResult
 
 
 class OwnResult(AsyncResult):
@@ -138,6 +141,12 @@ def own_result(task: Any, make: Callable[[], Any]) -> Any:
 
 
 def joined_result(task: Any, task_id: str) -> JoinedResult:
+    """Returns what ``task.AsyncResult(task_id)`` does, as a ``JoinedResult``."""
+    app, make = task.app, getattr(task.AsyncResult, "__func__", None)
+    # If neither the task nor the app makes results in its own way, the result is made directly.
+    # That takes a third of the time of making Celery's result and changing its class.
+    if make is _CELERYS_ASYNC_RESULT and _is_celerys(app.AsyncResult):
+        return JoinedResult(task_id, backend=task.backend, app=app)
     result: JoinedResult = task.AsyncResult(task_id)
     _add_class(JoinedResult, result)
     return result
@@ -155,12 +164,16 @@ def _add_class(kind: Any, result: Any) -> None:
 
     If the task has a result class of its own, the result stays an instance of that too.
     """
-    # If the result has been here before, its class is a combined one. Start from the task's again.
-    cls = vars(type(result)).get("singleton_base", type(result))
-    # Each app has a subclass of AsyncResult, with the same name, which adds nothing but the app.
-    is_celerys = (cls.__module__, cls.__name__) == (AsyncResult.__module__, AsyncResult.__name__)
     if not isinstance(result, kind):
-        adopt_result(result, kind if is_celerys or cls is OwnResult else _combined(cls, kind))
+        # If the result has been here before, its class is a combined one. Start from the task's.
+        cls = vars(type(result)).get("singleton_base", type(result))
+        adopt_result(result, kind if _is_celerys(cls) or cls is OwnResult else _combined(cls, kind))
+
+
+def _is_celerys(cls: Any) -> bool:
+    """Whether this is Celery's ``AsyncResult``, or the subclass of it that each app makes. That has
+    the same name, and adds nothing but the app."""
+    return getattr(cls, "__name__", None) == "AsyncResult" and cls.__module__ == "celery.result"
 
 
 @lru_cache

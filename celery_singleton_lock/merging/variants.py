@@ -38,6 +38,14 @@ def set_variant(message: Message, hashes: Mapping[str, str], settings: Settings)
         message.variants_exclude = not listed
 
 
+def read_headers(message: Message, found: Mapping[str, Any] | None, settings: Settings) -> None:
+    """Gives a call its variant, and warns if its headers differ from those of the previous call."""
+    if found or settings.headers or _last_call:
+        hashes = counted(found, settings)
+        set_variant(message, hashes, settings)
+        warn_of_differences(message, hashes, settings)
+
+
 def job_permit_specs(
     message: Message, settings: Settings, rate: Rate | None = None
 ) -> list[PermitSpec]:

@@ -23,9 +23,10 @@ def check_router() -> None:
 
 def tables_of(router: Any) -> list[MapRoute] | None:
     """Returns the router's tables, or None if it routes by anything else, such as a function."""
-    if type(router) is Router and all(type(route) is MapRoute for route in router.routes):
-        return list(router.routes)
-    return None
+    if type(router) is not Router:
+        return None
+    tables = list(router.routes)
+    return tables if {MapRoute}.issuperset(map(type, tables)) else None
 
 
 def routes_in(table: MapRoute) -> list[Any]:

@@ -107,11 +107,20 @@ def gave_up(task: Task, task_id: str, what: str) -> None:
     about(logging.INFO, "gave_up", task, task_id, "has waited too long for %s", what)
 
 
-def merged(task: Task, task_id: str | None, into: str | None, trace: str | None = None) -> None:
+def merged(
+    task: Task,
+    task_id: str | None,
+    into: str | None,
+    trace: str | None = None,
+    *,
+    may_have_span: bool = True,
+) -> None:
     """Reports that a call has joined the run ``into``, or was replaced if that is None. ``task_id``
     is None for a call that sent no message, and ``trace`` identifies the run's span.
+    ``may_have_span`` is false if the call has already looked for a span of its own, and found none.
     """
-    tracing.merged(into, trace)
+    if may_have_span:
+        tracing.merged(into, trace)
     if logger.isEnabledFor(logging.INFO):
         who = f"{task.name}[{task_id}]" if task_id else f"A call to {task.name}"
         what = f"joined {task.name}[{into}]" if into else "was replaced by a newer call"

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from ..config.settings import Settings
+from ..patches.eager import is_eager
 from .holder import Holder, Restorable, random_name, waiter_name
 from .message import Message, Outcome, Requirement
 from .server import BadKey, Unavailable
@@ -48,4 +49,4 @@ def store_of(app: Celery) -> Store:
 def locking_store(app: Celery) -> Store | None:
     """The app's store, or None if no locks are to be taken. That is so under ``task_always_eager``,
     unless the test helpers are on."""
-    return None if app.conf.task_always_eager and not fake_stores else store_of(app)
+    return None if is_eager(app) and not fake_stores else store_of(app)

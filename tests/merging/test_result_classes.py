@@ -91,3 +91,14 @@ def test_the_next_call_does_not_join_a_job_that_was_revoked_through_another_clas
 
 def test_a_task_that_takes_no_lock_also_says_that_it_did_not_join(app):
     assert define(app, base=Before, on_duplicate="allow").delay().joined is False
+
+
+def test_a_result_class_that_is_set_on_the_app_serves_joined_calls_too(app):
+    job = define(app, base=SingletonTask)
+    job.delay(), job.delay()
+    app.AsyncResult = AbortableAsyncResult
+
+    joined = job.delay()
+
+    assert joined.joined
+    assert isinstance(joined, AbortableAsyncResult)
