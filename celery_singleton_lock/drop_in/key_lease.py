@@ -10,54 +10,26 @@ from __future__ import annotations
 import logging
 import math
 import threading
+from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from time import monotonic
 from typing import Any
 
 import redis
 from kombu.utils.encoding import ensure_bytes
+from redis.backoff import NoBackoff
+from redis.retry import Retry
 
 from ..runtime import threads
+from .key_scripts import EXPIRE, EXTEND, FOR_EVER, READ, RESTORE, is_of_another_call, milliseconds
 
 logger = logging.getLogger("celery_singleton_lock")
 
 OUTAGES = (redis.ConnectionError, redis.TimeoutError)
 #: Seconds between the background thread's checks for work, and between its tries in an outage.
 LOOK_EVERY = 0.1
-#: What PTTL gives for a key without a timeout.
-_FOR_EVER = -1
-
-#: It is a script so that a server which refuses scripts fails before the lease has begun.
-_READ = "return {redis.call('GET', KEYS[1]), redis.call('PTTL', KEYS[1])}"
-#: Makes the key last for at least ARGV[1] ms, and returns whether it exists. It never shortens the
-#: key, so a renewal that arrives after the timeout was put back does not undo that.
-_EXTEND = """
-local left = redis.call('PTTL', KEYS[1])
-if left >= 0 and left < tonumber(ARGV[1]) then redis.call('PEXPIRE', KEYS[1], ARGV[1]) end
-return left ~= -2
-"""
-#: If the key has the value ARGV[1], it expires in ARGV[2] ms. With 0 it is deleted.
-_EXPIRE = """
-if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('PEXPIRE', KEYS[1], ARGV[2]) end
-"""
-#: If the key has the value ARGV[1], it gets ARGV[2] ms, or no timeout for -1. A key that has more
-#: than the lease (ARGV[3]) left is not on that lease, and stays as it is.
-_RESTORE = """
-local left = redis.call('PTTL', KEYS[1])
-if redis.call('GET', KEYS[1]) == ARGV[1] and left >= 0 and left <= tonumber(ARGV[3]) then
-  if ARGV[2] == '-1' then redis.call('PERSIST', KEYS[1])
-  else redis.call('PEXPIRE', KEYS[1], ARGV[2]) end
-end
-"""
-
-
-def extend(client: Any, key: str, seconds: float) -> bool:
-    """Makes the key last for at least this long. Returns False if there is no such key."""
-    return bool(client.eval(_EXTEND, 1, key, _milliseconds(seconds)))
-
-
-def _milliseconds(seconds: float) -> int:
-    return _FOR_EVER if seconds == math.inf else max(math.ceil(seconds * 1000), 0)
 
 
 class KeyLease:
@@ -68,14 +40,16 @@ class KeyLease:
     """
 
     def __init__(self, client: Any, key: str, task_id: str, seconds: float) -> None:
-        self._client, self._key, self._task_id, self._seconds = client, key, task_id, seconds
-        self._lease_ms = _milliseconds(seconds)
-        value, left = client.eval(_READ, 1, key)
+        self.client, self._key, self._task_id, self.seconds = client, key, task_id, seconds
+        self._lease_ms = milliseconds(seconds)
+        value, left = client.eval(READ, 1, key)
         #: The caller chose the value. There is none if the key timed out in the queue, or if the
         #: message came by ``send_task``.
         self._value = task_id if value is None else value
         self._is_missing = value is None
-        self._times_out_at = math.inf if left == _FOR_EVER else monotonic() + left / 1000
+        #: Such a lease must not be started: if this worker died, the other job would lose its key.
+        self.is_for_another_calls_key = is_of_another_call(value, task_id)
+        self._times_out_at = math.inf if left == FOR_EVER else monotonic() + left / 1000
         self._renewed_at = self._due_at = monotonic()
         self._has_lapsed = False
         self._step: Callable[[], None] | None = None
@@ -89,7 +63,7 @@ class KeyLease:
     def end(self) -> None:
         """Puts back what is left of the timeout. A second call does nothing."""
         if self._step in (self._shorten, self._renew):
-            self._begin(self._restore)
+            self._begin(self._set_and_restore)
 
     def stop(self) -> None:
         """Drops the pending step. A key that is still on its lease then lapses."""
@@ -100,19 +74,21 @@ class KeyLease:
         self._begin(self._delete)
 
     def has_lost_key(self) -> bool:
-        """Whether the lease has lapsed and a later call has set the key, which must then stay."""
+        """Whether a later call has set the key, which must then stay. It can have done so after the
+        lease lapsed, or after ``end`` deleted a key whose timeout had passed."""
         self._notice_lapse()
-        if not self._has_lapsed:
+        if not self._has_lapsed and monotonic() < self._times_out_at:
             return False
-        value = self._client.get(self._key)
+        value = self.client.get(self._key)
         if value is None or ensure_bytes(value) == ensure_bytes(self._value):
             return False
-        logger.warning(
-            "The key of task %s lapsed while it ran, and a later call may have overlapped it. If "
-            "this worker is often cut off from Redis for %g s, raise singleton_lock_ttl.",
-            self._task_id,
-            self._seconds,
-        )
+        if self._has_lapsed:
+            logger.warning(
+                "The key of task %s lapsed while it ran, and a later call may have overlapped it. "
+                "If this worker is often cut off from Redis for %g s, raise singleton_lock_ttl.",
+                self._task_id,
+                self.seconds,
+            )
         return True
 
     def _begin(self, step: Callable[[], None] | None) -> None:
@@ -121,7 +97,8 @@ class KeyLease:
             self._try_step()
         if self._step:
             _pending().add(self)
-            _thread().ensure_running()
+            for thread in _threads():
+                thread.ensure_running()
 
     def step_if_due(self) -> None:
         with self._mutex:
@@ -137,33 +114,57 @@ class KeyLease:
                 self._due_at = monotonic() + LOOK_EVERY
 
     def _shorten(self) -> None:
-        self._client.eval(_EXPIRE, 1, self._key, self._value, self._lease_ms)
-        self._step, self._due_at = self._renew, self._renewed_at + self._seconds / 3
+        self.client.eval(EXPIRE, 1, self._key, self._value, self._lease_ms)
+        self._step, self._due_at = self._renew, self._renewed_at + self.seconds / 3
 
     def _renew(self) -> None:
         """A key that is gone although its lease has not lapsed was deleted on purpose, as by
         ``release_lock()`` in the body, and is not set again."""
         sent_at = monotonic()
-        exists = extend(self._client, self._key, self._seconds)
-        if (self._notice_lapse() or self._is_missing) and not exists:
-            self._client.set(self._key, self._value, nx=True, px=self._lease_ms)
-        self._is_missing = False
-        self._renewed_at, self._due_at = sent_at, sent_at + self._seconds / 3
+        is_held = self.client.eval(*self.renewal())
+        if (self._notice_lapse() or self._is_missing) and not is_held:
+            # While a later call has the key, each renewal tries again.
+            is_set = self.client.set(self._key, self._value, nx=True, px=self._lease_ms)
+            self._is_missing = not is_set
+        else:
+            self._is_missing = False
+        self._renewed_at = max(self._renewed_at, sent_at)
+        self._due_at = sent_at + self.seconds / 3
+
+    def renewal(self) -> tuple[Any, ...]:
+        """The arguments of the EVAL that renews. It needs no mutex, as it never sets the key."""
+        return EXTEND, 1, self._key, self._value, self._lease_ms
+
+    def is_overdue(self) -> bool:
+        """Whether half of the lease has passed, although a renewal is due after a third."""
+        return self._step == self._renew and monotonic() - self._renewed_at > self.seconds / 2
+
+    def note_renewal(self, sent_at: float, is_held: bool) -> None:
+        """Records the backup thread's renewal. A key that has lapsed is left to ``_renew``."""
+        if is_held or not self._notice_lapse():
+            self._renewed_at = sent_at
+
+    def _set_and_restore(self) -> None:
+        """Sets a key that has lapsed again. That is tried only once: later, the job's retry may
+        have run and deleted the key, and nobody would delete it a second time."""
+        self._step = self._restore
+        left = milliseconds(self._times_out_at - monotonic())
+        if self._notice_lapse() and left:
+            self.client.set(self._key, self._value, nx=True, px=left if left > 0 else None)
+        self._restore()
 
     def _restore(self) -> None:
-        left = _milliseconds(self._times_out_at - monotonic())
-        self._client.eval(_RESTORE, 1, self._key, self._value, left, self._lease_ms)
-        if self._notice_lapse() and left:
-            self._client.set(self._key, self._value, nx=True, px=left if left > 0 else None)
+        left = milliseconds(self._times_out_at - monotonic())
+        self.client.eval(RESTORE, 1, self._key, self._value, left, self._lease_ms)
         self._step = None
 
     def _delete(self) -> None:
-        self._client.eval(_EXPIRE, 1, self._key, self._value, 0)
+        self.client.eval(EXPIRE, 1, self._key, self._value, 0)
         self._step = None
 
     def _notice_lapse(self) -> bool:
         """Whether a whole lease has passed since this process last renewed it."""
-        is_late = monotonic() - self._renewed_at >= self._seconds
+        is_late = monotonic() - self._renewed_at >= self.seconds
         self._has_lapsed |= is_late
         return is_late
 
@@ -174,10 +175,45 @@ def _step_all() -> float:
     return LOOK_EVERY
 
 
-def _run(until: Callable[[], bool]) -> None:
-    # The client is the backend's own. Under gevent its sockets are green, so the thread must be.
-    threads.repeat(_step_all, until, name="key-leases", may_be_green=True)
+def _renew_overdue() -> float:
+    """The backup thread's step. It renews while the first thread cannot, because a body does not
+    yield under gevent or eventlet, or because the backend's connection has gone silent."""
+    by_pool = defaultdict(list)
+    for lease in _pending().copy():
+        # Sentinel and Cluster find their servers through the client's own sockets, which under
+        # gevent and eventlet a real thread must not use.
+        pool = getattr(lease.client, "connection_pool", None)
+        if pool and not isinstance(pool, redis.SentinelConnectionPool) and lease.is_overdue():
+            by_pool[pool].append(lease)
+    for pool, leases in by_pool.items():
+        with suppress(redis.RedisError):
+            _renew_on_new_connection(pool, leases)
+    return LOOK_EVERY
+
+
+def _renew_on_new_connection(pool: Any, leases: list[KeyLease]) -> None:
+    own: dict[str, Any] = {"retry": Retry(NoBackoff(), 0)}
+    own["socket_timeout"] = own["socket_connect_timeout"] = leases[0].seconds / 4
+    connection, sent_at = pool.connection_class(**pool.connection_kwargs | own), monotonic()
+    try:
+        commands = [("EVAL", *lease.renewal()) for lease in leases]
+        connection.send_packed_command(connection.pack_commands(commands))
+        for lease in leases:
+            lease.note_renewal(sent_at, is_held=bool(connection.read_response()))
+    finally:
+        connection.disconnect()
+
+
+def _thread(step: Callable[[], float], name: str, may_be_green: bool) -> threads.OnDemandThread:
+    run = partial(threads.repeat, step, name=name, may_be_green=may_be_green)
+    return threads.OnDemandThread(run, lambda: bool(_pending()))
 
 
 _pending = threads.per_process(set[KeyLease])
-_thread = threads.per_process(lambda: threads.OnDemandThread(_run, lambda: bool(_pending())))
+_threads = threads.per_process(
+    lambda: [
+        # This one uses the backend's client. Under gevent its sockets are green, so it must be too.
+        _thread(_step_all, "key-leases", may_be_green=True),
+        _thread(_renew_overdue, "key-leases-backup", may_be_green=False),
+    ]
+)

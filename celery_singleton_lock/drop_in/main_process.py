@@ -18,8 +18,10 @@ from celery import signals
 from celery.app.task import Context
 from celery.worker import state
 
+from ..merging.header import text_of
 from ..runtime import threads
 from . import key_lease
+from .key_scripts import EXPIRE, EXTEND, is_of_another_call, run_on_own_key
 
 
 class MainProcess:
@@ -105,11 +107,14 @@ def _try(action: Callable[[Any, Context], None], task: Any, request: Context) ->
         key_lease.logger.warning(message, task.name, request.id, type(error).__name__)
 
 
-def _extend(task: Any, request: Context) -> None:
+def _run_script(script: str, task: Any, request: Context) -> None:
     if task.singleton_keeps_key_during_run() and (client := task.singleton_client()):
-        key_lease.extend(
-            client, task.singleton_key_of_request(request), task.singleton_lease_seconds
-        )
+        key, seconds = task.singleton_key_of_request(request), task.singleton_lease_seconds
+        run_on_own_key(client, script, key, text_of(request.id), seconds)
+
+
+def _extend(task: Any, request: Context) -> None:
+    _run_script(EXTEND, task, request)
 
 
 def _delete_own(task: Any, request: Context) -> None:
@@ -118,18 +123,18 @@ def _delete_own(task: Any, request: Context) -> None:
 
 
 def _delete(task: Any, request: Context) -> None:
-    """For a body that has certainly stopped. Its key goes whoever set it, as after a failure."""
+    """For a body that has certainly stopped."""
     if task.singleton_keeps_key_during_run():
-        task.singleton_delete_key(task.singleton_key_of_request(request))
+        key = task.singleton_key_of_request(request)
+        if not is_of_another_call(task.singleton_owner_of(key), text_of(request.id)):
+            task.singleton_delete_key(key)
 
 
 def _let_lapse(task: Any, request: Context) -> None:
     """For a body that was sent a signal, and may survive it and go on renewing. Only a key that
     was not shortened at the start has more than a lease left."""
-    has_timeout = task.singleton_returns_after_crash and task.singleton_keeps_key_during_run()
-    if has_timeout and (client := task.singleton_client()):
-        lease_ms = round(task.singleton_lease_seconds * 1000)
-        client.pexpire(task.singleton_key_of_request(request), lease_ms)
+    if task.singleton_returns_after_crash:
+        _run_script(EXPIRE, task, request)
 
 
 of_this_process = threads.per_process(MainProcess)

@@ -78,13 +78,13 @@ class DropInTask(Task):
         try:
             lease.start(shorten=not self.singleton_returns_after_crash)
             value = super().__call__(*args, **kwargs)
+            lease.end()  # It is in the try block because a soft time limit can interrupt it.
         except Exception:
             lease.end()
             raise
         except BaseException:  # The process or greenlet is being killed, and no hook will run.
             lease.stop()
             raise
-        lease.end()
         return value
 
     def _new_lease(self) -> KeyLease | None:
@@ -107,6 +107,8 @@ class DropInTask(Task):
             # The text of any other error may have the task's arguments in it.
             cause = error if isinstance(error, ConfigurationError) else type(error).__name__
             logger.warning("%s[%s] runs with no lease on its key: %s", self.name, request.id, cause)
+            return None
+        if lease.is_for_another_calls_key:
             return None
         request.update(singleton_key_lease=lease)
         return lease
@@ -154,7 +156,7 @@ class DropInTask(Task):
     def _release_key(self, args: Any, kwargs: Any, release: Callable[[], object]) -> None:
         """Calls ``release``, which deletes the key of these arguments, as the job ends.
 
-        It does not if this run's lease has lapsed and a later call has set the key again.
+        It does not if this run's key has lapsed or timed out, and a later call has set it again.
         """
         request, lease = self.request, self._lease
         if lease:

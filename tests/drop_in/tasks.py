@@ -10,6 +10,7 @@ import os
 import signal
 from contextvars import ContextVar
 from importlib import import_module
+from pathlib import Path
 
 from celery.exceptions import Ignore, Reject
 
@@ -57,6 +58,9 @@ def body(self, job, plan=None):
     with journal.record(str(job), side=side):
         if seconds := plan.get("holds_gil"):
             ctypes.PyDLL(None).sleep(seconds)
+        if gate := plan.get("spins_until"):  # It never yields to another greenlet.
+            while not Path(gate).exists():
+                ctypes.CDLL(None).usleep(10_000)
         if gate := plan.get("gate"):
             journal.wait_at(gate)
     if plan.get("then") == "replace":

@@ -52,32 +52,43 @@ def test_a_killed_workers_keys_lapse_unless_their_messages_come_back(fleet):
 
 
 @short_lease
-@pytest.mark.parametrize("pool", ["prefork", "threads", "gevent"])
-def test_a_job_keeps_its_key_past_its_timeout_unless_it_releases_it(fleet, pool):
-    fleet.start_worker("new", pool=pool, concurrency=4)
-    for name in NAMES:
-        fleet.call("old", name, "frees", "new", gate="end", releases=True)
-    journal.wait_started(count=2)
+def test_a_job_keeps_its_key_past_its_timeout_unless_it_releases_it(fleet, tmp_path):
+    # A prefork child that holds the GIL cannot renew, and its main process has to. A body that
+    # does not yield stops every greenlet, and a real thread has to.
+    spins = {"spins_until": str(tmp_path / "end")}
+    plans = {"prefork": {"holds_gil": 2}, "threads": {}, "gevent": spins, "eventlet": spins}
+    workers = [
+        fleet.start_worker("new", pool, pool=pool, concurrency=4, wait=False) for pool in plans
+    ]
+    for worker in workers:
+        worker.wait_ready()
+    for pool, name in itertools.product(plans, NAMES):
+        fleet.call("old", name, f"frees {pool}", pool, gate="end", releases=True)
+    journal.wait_started(count=8)
+    for pool in plans:
+        fleet.call("old", "once.plain", pool, pool, {"once": {"timeout": 1}}, gate="end")
+    journal.wait_started(count=12)
     fleet.apps["old"].conf.singleton_lock_expiry = 1
-    # A prefork child that holds the GIL cannot renew, and its main process has to.
-    plan = {"gate": "end", "holds_gil": 2 if pool == "prefork" else 0}
-    fleet.call("old", "once.plain", "keeps", "new", {"once": {"timeout": 1}}, **plan)
-    fleet.call("old", "singleton.plain", "keeps", "new", **plan)
-    journal.wait_started(count=4)
+    for pool, plan in plans.items():
+        fleet.call("old", "singleton.plain", pool, pool, gate="end", **plan)
+    journal.wait_started(count=16)
 
     wait_out_a_lease(fleet)
 
-    assert not any(fleet.call(side, name, "keeps", "new") for side in SIDES for name in NAMES)
-    assert not any(fleet.has_key(name, "frees") for name in NAMES)
+    calls = itertools.product(SIDES, NAMES, plans)
+    assert [each for each in calls if fleet.call(*each, "nobody")] == []
+    assert not any(fleet.has_key(name, f"frees {pool}") for name in NAMES for pool in plans)
+    (tmp_path / "end").touch()
     journal.open("end")
-    assert len(journal.wait_ended(count=4)) == 4
+    assert len(journal.wait_ended(count=16)) == 16
 
 
 @short_lease
 def test_a_body_that_is_cut_off_from_redis_goes_on_and_takes_its_key_back(fleet):
     name = "singleton.plain"
     with Proxy(fleet.port) as proxy:
-        fleet.start_worker("new", pool="threads", settings={"singleton_backend_url": proxy.url})
+        settings = {"singleton_backend_url": proxy.url}
+        worker = fleet.start_worker("new", pool="threads", settings=settings)
         results = [fleet.call("new", name, job, "new", gate="end") for job in ("back", "lost")]
         journal.wait_started(count=2)
 
@@ -90,8 +101,9 @@ def test_a_body_that_is_cut_off_from_redis_goes_on_and_takes_its_key_back(fleet)
         wait_until(lambda: fleet.has_key(name, "back"), "the key to be set again")
         journal.open("end")
         assert [each.get(TIMEOUT) for each in results] == ["back", "lost"]
-        wait_out_a_lease(fleet)
+        wait_until(lambda: worker.logs().count("succeeded in") == 2, "the hooks to have run")
         assert not fleet.has_key(name, "back")
+        assert fleet.seconds_left(name, "lost") == -1
         assert fleet.redis.get(fleet.key(name, "lost")) == later.id
 
 
@@ -116,7 +128,7 @@ def test_no_call_is_dropped_and_none_overlaps_in_a_move_and_a_rollback(fleet):
         leaving.signal(signal.SIGTERM)
         assert not any(fleet.call(each, name, name, "celery") for each in SIDES for name in NAMES)
         journal.open(gate)
-        wait_until(lambda w=leaving: not w.alive, "the worker to stop")
+    wait_until(lambda: sum(each.alive for each in fleet.launcher.workers) == 1, "two to stop")
     call_from_each_side()
 
     for name, results in accepted.items():

@@ -1,0 +1,165 @@
+"""Whose key a lease changes. Each body runs in this process, through a worker's tracer."""
+
+import uuid
+
+import pytest
+from celery import Celery
+from celery.app.task import Context
+from celery.app.trace import build_tracer
+from celery.exceptions import Ignore, SoftTimeLimitExceeded
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from celery_singleton_lock.drop_in import key_lease, main_process
+from harness import Proxy, RedisServer, wait_until
+from tests.drop_in.tasks import LIBRARIES, base_of, once_setting
+from tests.support import need
+
+LEASE = 0.5
+#: For a test that waits for a lease to pass, in code that the two libraries share.
+one_library = pytest.mark.parametrize("make", ["singleton"], indirect=True)
+
+
+@pytest.fixture(scope="module")
+def server():
+    need("redis-server", "valkey-server")
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture
+def client(server):
+    server.client.flushall()
+    return server.client
+
+
+@pytest.fixture(params=LIBRARIES)
+def make(request, server):
+    """Makes a task whose every call has the key "key"."""
+
+    def make(body, lease=LEASE, **options):
+        app = Celery(broker="memory://", set_as_current=False)
+        app.conf.update(
+            ONCE=once_setting(server.url),
+            singleton_backend_url=server.url,
+            singleton_lock_ttl=lease,
+        )
+        options |= dict.fromkeys(["get_key", "generate_lock"], lambda *_: "key")
+        base = base_of("new", request.param)
+        return app.task(name="f", base=base, shared=False, lazy=False, **options)(body)
+
+    return make
+
+
+def run(task, task_id):
+    return build_tracer(task.name, task, app=task.app)(task_id, [], {}, {"id": task_id})
+
+
+def wait_for_no_key(client):
+    wait_until(lambda: not client.exists("key"), "the key to go", timeout=5)
+
+
+@one_library
+def test_a_later_calls_key_is_not_renewed(make, client):
+    def body():
+        assert client.ttl("key") >= 0  # The key has no timeout, so this is its lease.
+        client.set("key", str(uuid.uuid4()), px=300)  # as after release_lock() and another call
+        wait_for_no_key(client)
+        return "it timed out"
+
+    task = make(body)
+
+    assert run(task, task.delay().id).retval == "it timed out"
+
+
+def test_a_message_that_finds_another_calls_key_leaves_its_timeout(make, client):
+    """If this worker were killed, a shortened key would lapse under the other job."""
+
+    def body():
+        return client.ttl("key")
+
+    task = make(body, once={"timeout": 600}, lock_expiry=600)
+    task.delay()
+
+    assert run(task, str(uuid.uuid4())).retval > 500
+    assert not client.exists("key")  # The other library deletes it too.
+
+
+@pytest.mark.parametrize("action", ["_extend", "_let_lapse", "_delete"])
+@pytest.mark.parametrize("left", [20, 600])
+def test_the_main_process_leaves_another_calls_key_alone(make, client, action, left):
+    def body(): ...
+
+    task = make(body, lease=60, acks_late=True)
+    client.set("key", str(uuid.uuid4()), ex=left)
+
+    getattr(main_process, action)(task, Context(id=str(uuid.uuid4()), args=[], kwargs={}))
+
+    assert left - 10 < client.ttl("key") <= left
+
+
+def test_a_call_between_the_end_of_a_body_and_its_hook_keeps_its_key(make, client, monkeypatch):
+    """A key whose timeout has passed goes with the body, and Celery stores the result next."""
+
+    def body(): ...
+
+    task, later = make(body, lease=60), []
+    monkeypatch.setattr(task.backend, "mark_as_done", lambda *_: later.append(task.delay().id))
+
+    run(task, str(uuid.uuid4()))
+
+    assert [client.get("key")] == later
+
+
+def test_a_soft_time_limit_as_the_body_returns_ends_the_lease(make, client, monkeypatch):
+    def body(): ...
+
+    def interrupted(lease):
+        monkeypatch.undo()
+        raise SoftTimeLimitExceeded
+
+    quiet = dict.fromkeys(["after_return", "on_failure"], lambda *_: None)
+    task = make(body, lease=60, once={"timeout": 600}, lock_expiry=600, **quiet)
+    monkeypatch.setattr(key_lease.KeyLease, "end", interrupted)
+
+    run(task, task.delay().id)
+
+    assert client.ttl("key") > 500
+
+
+@one_library
+def test_a_body_keeps_its_key_while_the_backends_connection_is_silent(make, client, server):
+    def body():
+        assert proxy.drop_reply(b"EVAL", hang=True).wait(5)
+        client.set("clock", 1, px=1000)
+        wait_until(lambda: not client.exists("clock"), "a lease to pass")
+        try:
+            return client.exists("key")
+        finally:
+            proxy.cut()
+
+    task = make(body, lease=0.8)
+    with Proxy(server.port) as proxy:
+        task.app.conf.singleton_backend_url = proxy.url
+
+        assert run(task, task.delay().id).retval == 1
+
+
+@one_library
+def test_a_worker_that_is_back_does_not_set_the_key_of_a_job_that_it_has_left(make, client, server):
+    """The job's retry may have run and deleted the key, and nobody would delete it again."""
+
+    def body():
+        proxy.refuse()
+        wait_for_no_key(client)
+        raise Ignore
+
+    task = make(body)
+    with Proxy(server.port) as proxy:
+        task.app.conf.singleton_backend_url = proxy.url
+        task.singleton_client().set_retry(Retry(NoBackoff(), 0))
+        run(task, task.delay().id)
+        proxy.heal()
+        wait_until(lambda: not key_lease._pending(), "the lease's last step")
+
+    assert not client.exists("key")
