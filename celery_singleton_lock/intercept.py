@@ -29,6 +29,11 @@ class InterceptedMethod:
         self._task, self._name, self._interceptor = task, name, interceptor
         self._assigned = assigned
 
+    @property
+    def is_assigned(self) -> bool:
+        """Whether the user has set a function on the task object, in place of its class's."""
+        return bool(self._assigned)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._interceptor(self._task, partial(self._method(), *args, **kwargs))
 

@@ -71,10 +71,9 @@ def message_of(
     has_successor = in_workflow or bool(options.get("link_error"))
     # Beat never reads a result. Its call still counts as observed if the result is stored, because
     # another call may join it and read that.
-    message.requires = requirement_of(
-        is_read=message.stores_result and not is_tick(options),
-        is_observed=has_successor or (message.stores_result and shares_results(task)),
-    )
+    is_read = message.stores_result and not is_tick(options)
+    is_observed = has_successor or is_read or (message.stores_result and shares_results(task))
+    message.requires = requirement_of(is_read=is_read, is_observed=is_observed)
     return message
 
 

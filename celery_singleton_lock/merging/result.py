@@ -142,11 +142,14 @@ def own_result(task: Any, make: Callable[[], Any]) -> Any:
 
 def joined_result(task: Any, task_id: str) -> JoinedResult:
     """Returns what ``task.AsyncResult(task_id)`` does, as a ``JoinedResult``."""
-    app, make = task.app, getattr(task.AsyncResult, "__func__", None)
     # If neither the task nor the app makes results in its own way, the result is made directly.
-    # That takes a third of the time of making Celery's result and changing its class.
-    if make is _CELERYS_ASYNC_RESULT and _is_celerys(app.AsyncResult):
-        return JoinedResult(task_id, backend=task.backend, app=app)
+    # That is much cheaper than making Celery's result and changing its class.
+    if (
+        type(task).AsyncResult is _CELERYS_ASYNC_RESULT
+        and not getattr(task.AsyncResult, "is_assigned", True)  # See InterceptedMethod.
+        and _is_celerys(task.app.AsyncResult)
+    ):
+        return JoinedResult(task_id, backend=task.backend, app=task.app)
     result: JoinedResult = task.AsyncResult(task_id)
     _add_class(JoinedResult, result)
     return result

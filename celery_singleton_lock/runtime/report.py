@@ -54,14 +54,19 @@ def _send(signal: Any, task: Task, holder: Holder, **fields: object) -> None:
 
 
 def acquired(task: Task, holder: Holder, waited: float) -> None:
-    about(logging.DEBUG, "acquired", task, holder.task_id, "has its locks after %.3f s", waited)
-    _send(signals.lock_acquired, task, holder, waited=waited)
+    if logger.isEnabledFor(logging.DEBUG):
+        about(logging.DEBUG, "acquired", task, holder.task_id, "has its locks after %.3f s", waited)
+    if signals.lock_acquired.is_in_use:
+        _send(signals.lock_acquired, task, holder, waited=waited)
     tracing.acquired(task, holder, waited)
 
 
 def released(task: Task, holder: Holder, held: float) -> None:
-    about(logging.DEBUG, "released", task, holder.task_id, "released its locks after %.3f s", held)
-    _send(signals.lock_released, task, holder, held=held)
+    if logger.isEnabledFor(logging.DEBUG):
+        message = "released its locks after %.3f s"
+        about(logging.DEBUG, "released", task, holder.task_id, message, held)
+    if signals.lock_released.is_in_use:
+        _send(signals.lock_released, task, holder, held=held)
 
 
 def lost(task: Task, holder: Holder, held: float, reason: str) -> None:
@@ -126,7 +131,8 @@ def merged(
         what = f"joined {task.name}[{into}]" if into else "was replaced by a newer call"
         fields = {"task_name": task.name, "task_id": task_id, "into": into}
         log(logging.INFO, "merged", "%s %s", who, what, **fields)
-    signals.call_merged.send(task, task_id=task_id, into=into)
+    if signals.call_merged.is_in_use:
+        signals.call_merged.send(task, task_id=task_id, into=into)
 
 
 def recovered(task: Task, task_id: str, worker: str, *, runs_again: bool) -> None:

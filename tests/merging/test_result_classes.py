@@ -93,10 +93,11 @@ def test_a_task_that_takes_no_lock_also_says_that_it_did_not_join(app):
     assert define(app, base=Before, on_duplicate="allow").delay().joined is False
 
 
-def test_a_result_class_that_is_set_on_the_app_serves_joined_calls_too(app):
+@pytest.mark.parametrize("owner", ["app", "task"])
+def test_a_result_class_that_is_assigned_later_serves_joined_calls_too(app, owner):
     job = define(app, base=SingletonTask)
     job.delay(), job.delay()
-    app.AsyncResult = AbortableAsyncResult
+    {"app": app, "task": job}[owner].AsyncResult = AbortableAsyncResult
 
     joined = job.delay()
 
