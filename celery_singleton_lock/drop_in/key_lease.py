@@ -10,19 +10,16 @@ from __future__ import annotations
 import logging
 import math
 import threading
-from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from time import monotonic
 from typing import Any
 
 import redis
 from kombu.utils.encoding import ensure_bytes
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
 from ..runtime import threads
+from .backup_renewal import renew_overdue
 from .key_scripts import EXPIRE, EXTEND, FOR_EVER, READ, RESTORE, is_of_another_call, milliseconds
 
 logger = logging.getLogger("celery_singleton_lock")
@@ -47,7 +44,7 @@ class KeyLease:
         #: message came by ``send_task``.
         self._value = task_id if value is None else value
         self._is_missing = value is None
-        #: Such a lease must not be started: if this worker died, the other job would lose its key.
+        #: If true, do not start the lease: a crash of this worker would free the other job's key.
         self.is_for_another_calls_key = is_of_another_call(value, task_id)
         self._times_out_at = math.inf if left == FOR_EVER else monotonic() + left / 1000
         self._renewed_at = self._due_at = monotonic()
@@ -140,7 +137,7 @@ class KeyLease:
         return self._step == self._renew and monotonic() - self._renewed_at > self.seconds / 2
 
     def note_renewal(self, sent_at: float, is_held: bool) -> None:
-        """Records the backup thread's renewal. A key that has lapsed is left to ``_renew``."""
+        """Records a renewal by ``renew_overdue``. A key that has lapsed is left to ``_renew``."""
         if is_held or not self._notice_lapse():
             self._renewed_at = sent_at
 
@@ -176,32 +173,8 @@ def _step_all() -> float:
 
 
 def _renew_overdue() -> float:
-    """The backup thread's step. It renews while the first thread cannot, because a body does not
-    yield under gevent or eventlet, or because the backend's connection has gone silent."""
-    by_pool = defaultdict(list)
-    for lease in _pending().copy():
-        # Sentinel and Cluster find their servers through the client's own sockets, which under
-        # gevent and eventlet a real thread must not use.
-        pool = getattr(lease.client, "connection_pool", None)
-        if pool and not isinstance(pool, redis.SentinelConnectionPool) and lease.is_overdue():
-            by_pool[pool].append(lease)
-    for pool, leases in by_pool.items():
-        with suppress(redis.RedisError):
-            _renew_on_new_connection(pool, leases)
+    renew_overdue(_pending().copy())
     return LOOK_EVERY
-
-
-def _renew_on_new_connection(pool: Any, leases: list[KeyLease]) -> None:
-    own: dict[str, Any] = {"retry": Retry(NoBackoff(), 0)}
-    own["socket_timeout"] = own["socket_connect_timeout"] = leases[0].seconds / 4
-    connection, sent_at = pool.connection_class(**pool.connection_kwargs | own), monotonic()
-    try:
-        commands = [("EVAL", *lease.renewal()) for lease in leases]
-        connection.send_packed_command(connection.pack_commands(commands))
-        for lease in leases:
-            lease.note_renewal(sent_at, is_held=bool(connection.read_response()))
-    finally:
-        connection.disconnect()
 
 
 def _thread(step: Callable[[], float], name: str, may_be_green: bool) -> threads.OnDemandThread:

@@ -163,3 +163,23 @@ def test_a_worker_that_is_back_does_not_set_the_key_of_a_job_that_it_has_left(ma
         wait_until(lambda: not key_lease._pending(), "the lease's last step")
 
     assert not client.exists("key")
+
+
+@one_library
+def test_a_body_that_has_lost_its_key_sets_it_again_once_the_later_call_has_ended(
+    make, client, server
+):
+    def body():
+        proxy.refuse()
+        wait_for_no_key(client)
+        client.set("key", str(uuid.uuid4()), px=500)
+        proxy.heal()
+        wait_until(lambda: client.get("key") == task.request.id, "the key to be set", timeout=5)
+        return "set again"
+
+    task = make(body)
+    with Proxy(server.port) as proxy:
+        task.app.conf.singleton_backend_url = proxy.url
+        task.singleton_client().set_retry(Retry(NoBackoff(), 0))
+
+        assert run(task, task.delay().id).retval == "set again"
