@@ -5,6 +5,7 @@ got one, Redis forgot it, or no worker could speak for its message during a leas
 as a warm restart or a reconnect, is no reason unless it takes that long.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -45,6 +46,7 @@ def _absences(history: History, call: Event) -> Iterator[tuple[float, float, flo
     receipts = history.receipts[call["id"]]
     arrivals = [*(receipt["at"] for receipt in receipts), math.inf]
     yield call["at"], arrivals[0], TTL
+    yield from _behind_silent_links(history, receipts)
     for receipt, next_arrival in zip(receipts, arrivals[1:], strict=True):
         node = receipt["node"]
         for death in history.events["died"]:
@@ -60,3 +62,20 @@ def _absences(history: History, call: Event) -> Iterator[tuple[float, float, flo
             went_back = receipt["at"] < fault["end"] and next_arrival < math.inf
             if fault["kind"] in (*BREAKS_BROKER_CONNECTION, *SILENCES_BROKER) and went_back:
                 yield fault["at"], next_arrival, SILENCE
+
+
+def _behind_silent_links(
+    history: History, receipts: list[Event]
+) -> Iterator[tuple[float, float, float]]:
+    """The broker sent a message that had been given back to a worker whose link was silent.
+
+    No worker logs that. It shows when the silence ends: the message then reaches that worker, or,
+    if the worker has died meanwhile, another one as a redelivery.
+    """
+    for before, after in itertools.pairwise(receipts):
+        for fault in history.faults_between(after["at"] - _WAKING, after["at"]):
+            ended_just_now = (
+                fault["kind"] in SILENCES_BROKER and fault["end"] < after["at"] + _WAKING
+            )
+            if ended_just_now and (after["again"] or after["node"] == fault["node"]):
+                yield max(fault["at"], before["at"]), after["at"], SILENCE

@@ -411,6 +411,10 @@ WRONG = {
     "a waiter passed": ("out_of_order", passed(10.1)),
     "a call passed within a lease": ("out_of_order", passed(15, at=11)),
     "a late call passed by one made after it arrived": ("out_of_order", passed(15, second_call=16)),
+    "a waiter passed while another worker's link was silent": (
+        "out_of_order",
+        passed(10.1, 21.1) + fault("silence_broker", "other", 9, 12),
+    ),
     "a waiter passed in a quick handover": ("out_of_order", passed(10.1, 12.5) + DEATH),
     "a waiter passed while its worker drained": (
         "out_of_order",
@@ -526,6 +530,11 @@ RIGHT = {
     "a waiter passed after Redis forgot": passed(10.1) + fault("flush_redis", "redis", 12),
     "a waiter passed a lease after its worker died": passed(10.1, 16) + DEATH,
     "a waiter passed behind a slow link": passed(10.1) + fault("delay", "w", 9, 3),
+    "a waiter passed as it was given back into a silent link": (
+        passed(10.1)
+        + event("received", 21.1, id="id1", node="w", again=True)
+        + fault("silence_broker", "other", 9, 12)
+    ),
     "a waiter passed in a long freeze": passed(10.1) + fault("freeze_worker", "w", 12, 3),
     "a waiter passed while the broker was away": (
         passed(10.1, 18) + fault("restart_broker", "broker", 12, 5)
