@@ -100,7 +100,7 @@ class Holder:
         )
         if self.task_id:
             text += f',"id":{quote(self.task_id)}'
-        if any(map(_rate_of, self.permit_specs)):  # For each lock, its rates or else False.
+        if self.has_rates():  # For each lock, its rates or else False.
             rates = [list(map(_encoded_rate, spec.rates)) or False for spec in self.permit_specs]
             text += "," + members({"rates": rates})
         if tokens := self.spanning_tokens:
@@ -109,6 +109,10 @@ class Holder:
             text += "," + members({"spanning_tokens": tokens, "steps_only": steps_only})
         self._encoded = f'{{"token":{quote(self.token)},{text}}}'
         return self._encoded
+
+    def has_rates(self) -> bool:
+        """Whether it names a rate for any of its locks."""
+        return any(map(_rate_of, self.permit_specs))
 
     def restores_within(self, settings: Settings) -> float:
         """For how many seconds it may restore its locks, after Redis has lost them.

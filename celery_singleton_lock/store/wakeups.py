@@ -6,8 +6,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from typing import Any
 
 import redis
@@ -55,12 +54,14 @@ class Wakeups:
         if not node or time.monotonic() < server.retry_at:
             return
         connection = server.address.connection(node)
-        with self._dropping_on_error(connection):
+        try:
             connection.send_command("SUBSCRIBE", self._wake_channel)
             connection.read_response(push_request=True)
             self._node, self._idle_channels = node, set()
             self._heard_at, self._pinged = time.monotonic(), False
             self._connection = connection
+        except (redis.RedisError, OSError) as error:
+            self._drop_after(error, connection)
         if self._is_closed:  # Another thread called `close` while this one was connecting.
             self._drop(connection)
 
@@ -92,7 +93,7 @@ class Wakeups:
         ``timeout`` seconds for the first, and sleeps that long if there is no connection."""
         woken: list[tuple[str, str]] = []
         if connection := self._connection:
-            with self._dropping_on_error(connection):
+            try:
                 self._check(connection)
                 while connection.can_read(timeout):
                     kind, *rest = connection.read_response(push_request=True)
@@ -101,6 +102,8 @@ class Wakeups:
                         token, _, key = rest[1].decode("utf-8", "surrogatepass").partition(" ")
                         woken.append((token, key.removeprefix(self._prefix)))
                 return woken
+            except (redis.RedisError, OSError) as error:
+                self._drop_after(error, connection)
         if timeout:
             time.sleep(timeout)
         return woken
@@ -120,17 +123,13 @@ class Wakeups:
             connection.send_command("PING")
             self._heard_at, self._pinged = time.monotonic(), True
 
-    @contextmanager
-    def _dropping_on_error(self, connection: Any) -> Iterator[None]:
-        try:
-            yield
-        except redis.exceptions.NoPermissionError:
+    def _drop_after(self, error: Exception, connection: Any) -> None:
+        """Drops a connection that has failed. If an ACL bars the channel, no other is opened."""
+        if isinstance(error, redis.exceptions.NoPermissionError):
             self._is_refused = True
-            self._drop(connection)
             message = "Redis bars the channels %s*, so each hand-off can take a second."
             report.log(logging.WARNING, "no_channel", message, self._prefix)
-        except (redis.RedisError, OSError):
-            self._drop(connection)
+        self._drop(connection)
 
     def _drop(self, connection: Any) -> None:
         connection.disconnect()

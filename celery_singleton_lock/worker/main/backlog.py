@@ -81,9 +81,8 @@ class Backlog:
 
     def _is_pool_overloaded(self) -> bool:
         """Whether far more jobs have had their turn here than the worker would have prefetched."""
-        prefetch = self._celery.prefetch_count()
         jobs = len(self._waiters.ready) + len(self._waiters.submitted)
-        return prefetch > 0 and jobs >= max(2 * prefetch, _LEAST_KEPT)
+        return jobs >= _LEAST_KEPT and 0 < 2 * self._celery.prefetch_count() <= jobs
 
     def _can_go_to_the_back(self, waiter: Waiter) -> bool:
         """False under "wait", where a message that is away for longer than a lease loses its turn.

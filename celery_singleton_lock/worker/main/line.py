@@ -269,15 +269,17 @@ class Line:
         request, waited_at = waiter.request, waiter.awaited
         may_be_a_copy = request and request.may_be_a_copy
         verdict: Verdict
-        if not may_be_a_copy and _wake_up_is_enough(holder, message, waited_at, woken_at):
+        is_reserved = not may_be_a_copy and _wake_up_is_enough(holder, message, waited_at, woken_at)
+        if is_reserved:
             verdict = Reserved()
         elif not may_be_a_copy and is_new and self._is_catching_up:
             verdict = Wait(cause="outage")  # It asks later, behind those that the outage held up.
         else:
             verdict = self._ask(waiter, holder, message)
         self.waiters.note_verdict(waiter, holder, message, verdict)
-        if request and waiter.delivery:
-            request.write_header(waiter.delivery.header_now())
+        # Redis may have given the message a run, a rank or a ticket number. A wake-up gives none.
+        if request and not is_reserved and (delivery := waiter.delivery):
+            request.write_header(delivery.header_now())
             request.may_be_a_copy &= not _rules_out_a_copy(verdict)
 
         if isinstance(verdict, Wait):
@@ -385,7 +387,7 @@ def _wake_up_is_enough(
     return (
         len(holder.permit_specs) <= 2
         and woken_at == waited_at == holder.records[-1]
-        and not any(each.rate for each in holder.permit_specs)
+        and not holder.has_rates()
         and not message.rank
     )
 

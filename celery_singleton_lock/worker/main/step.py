@@ -21,7 +21,6 @@ from __future__ import annotations
 
 import logging
 import time
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -107,10 +106,11 @@ class SingletonStep(bootsteps.StartStopStep):
         """Whether a message is of a task that takes locks, or that ends a job's workflow. The
         broker asks this of each delivery, before Celery sees it. Only tasks that were registered
         when the worker started count."""
-        with suppress(Exception):  # Celery deals with a message that cannot be read.
+        try:
             name = task_name_of(message, self._consumer)
             return name in self._tasks or name in workflows.TASKS
-        return False
+        except Exception:  # Celery deals with a message that cannot be read.
+            return False
 
     # While there is a connection
 

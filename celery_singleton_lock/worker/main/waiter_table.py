@@ -64,7 +64,8 @@ class WaiterTable:
         with self.mutex:
             if source is not None:
                 source.pop(waiter.token, None)
-            self.budget.remove(waiter)
+            if before is Phase.WAITING:
+                self.budget.remove(waiter)
             if target is None:
                 self.ready_since.pop(waiter.token, None)
                 self._renewer.remove(waiter)

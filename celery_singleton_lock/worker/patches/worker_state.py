@@ -48,6 +48,11 @@ def pool_size(consumer: Any) -> int:
     return int(getattr(greenlets, "size", None) or pool.num_processes)
 
 
+def _is_set(flag: int | None) -> bool:
+    """Celery's flags for a shutdown are exit codes, so 0 also means that one has been asked for."""
+    return flag is not None and flag is not False
+
+
 class WorkerState:
     """A view of ``celery.worker.state`` and of one consumer.
 
@@ -63,9 +68,8 @@ class WorkerState:
     # The worker
 
     def is_stopping(self) -> bool:
-        """Whether a shutdown has been asked for. Celery's flags are exit codes, so 0 means yes."""
-        flags = (self._state.should_stop, self._state.should_terminate)
-        return any(flag is not None and flag is not False for flag in flags)
+        """Whether a shutdown has been asked for."""
+        return _is_set(self._state.should_stop) or _is_set(self._state.should_terminate)
 
     def is_solo(self) -> bool:
         """Whether the pool is Celery's solo pool or derives from it, so that jobs block the
@@ -81,21 +85,19 @@ class WorkerState:
     def free_slots(self) -> int:
         """How many more jobs the pool could start now. It is negative while requests queue. Every
         request that Celery has reserved counts, of any task, and waiters do not."""
-        return self._slots() - len(self._state.reserved_requests) if self._has_a_pool() else 0
+        slots = self._slots()
+        return 0 if slots is None else slots - len(self._state.reserved_requests)
 
     def prefetch_count(self) -> int:
         """How many messages the worker would prefetch without this library. 0 means no limit."""
-        return self._slots() * int(self._consumer.prefetch_multiplier) if self._has_a_pool() else 0
+        return (self._slots() or 0) * int(self._consumer.prefetch_multiplier)
 
-    def _has_a_pool(self) -> bool:
-        """False once a cold shutdown has begun, which stops the pool before the consumer. Celery's
-        flag for that is an exit code, so 0 also means that it has begun."""
-        flag = self._state.should_terminate
-        return flag is None or flag is False
-
-    def _slots(self) -> int:
+    def _slots(self) -> int | None:
         """How many jobs the worker can run at once. An autoscaled pool counts with its maximum,
-        which it grows to as jobs come, or with its size while that is above a lowered maximum."""
+        which it grows to as jobs come, or with its size while that is above a lowered maximum.
+        None once a cold shutdown has begun, which stops the pool before the consumer."""
+        if _is_set(self._state.should_terminate):
+            return None
         autoscaler = getattr(self._consumer.controller, "autoscaler", None)
         return max(pool_size(self._consumer), getattr(autoscaler, "max_concurrency", 0))
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import kombu
 import pytest
+import redis
 
 from celery_singleton_lock.worker.brokers.redis import registry as registry_module
 from celery_singleton_lock.worker.brokers.redis.registry import Registry
@@ -226,3 +227,25 @@ def test_the_check_at_start_up_tries_every_command_of_the_scripts():
 
     # The prelude and its clock() run the first two, and the last is an option.
     assert untried == {"PERSIST", "TIME", "WITHSCORES"}
+
+
+def test_a_message_is_filed_on_the_connection_that_is_given(connect, client, redis_server):
+    registry = connect()
+    with redis.Redis.from_url(redis_server.url, client_name="given").client() as given:
+        registry.add(message("before"), "celery", given.connection)
+        client.script_flush()
+        registry.add(message("after"), "celery", given.connection)
+
+        last = {each["name"]: each["cmd"] for each in client.client_list()}
+    assert (sorted(client.hkeys("unacked")), last["given"]) == (["after", "before"], "eval")
+
+
+def test_with_retry_on_timeout_a_message_is_filed_through_the_pool(connect, client, redis_server):
+    registry, options = connect(), {"client_name": "given", "retry_on_timeout": True}
+    pool = redis.ConnectionPool.from_url(redis_server.url, **options)
+    with redis.Redis.from_pool(pool) as owner, owner.client() as given:
+        given.ping()
+        registry.add(message("job"), "celery", given.connection)
+
+        last = {each["name"]: each["cmd"] for each in client.client_list()}
+    assert (client.hkeys("unacked"), last["given"]) == (["job"], "ping")

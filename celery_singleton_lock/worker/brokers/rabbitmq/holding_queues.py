@@ -77,10 +77,11 @@ def times_rejected(message: Any) -> int:
     header ``x-death``. A holding queue does that only to return a message, which does not count.
     Above 0, the message has been replayed or has come back from a dead-letter exchange, and is to
     run again."""
-    deaths = message.headers.get("x-death")
+    if not isinstance(deaths := message.headers.get("x-death"), list):
+        return 0
     return sum(
         int(death.get("count", 1))
-        for death in (deaths if isinstance(deaths, list) else ())
+        for death in deaths
         if death.get("reason") == "rejected" and not death.get("queue", "").endswith(SUFFIX)
     )
 

@@ -184,11 +184,12 @@ class RedisBroker(Broker):
         if has_shared_tag and not message.delivery_tag.endswith(f".{queue}"):
             kombu_redis.set_tag(message, f"{message.delivery_tag}.{queue}")
         tag, payload = message.delivery_tag, payload_of(message)
+        its_list = kombu_redis.list_of(self._channel, payload, queue)
         self._hold(message)
         self._with_slot.add(tag)
         try:
             try:
-                self._registry.add(payload, kombu_redis.list_of(self._channel, payload, queue))
+                self._registry.add(payload, its_list, self._brpop.idle_connection())
             except ResponseError:
                 # Redis may refuse only scripts, as after a change of its ACL. Kombu then writes the
                 # message in its own way, and it is not held.

@@ -44,6 +44,14 @@ class Brpop:
         """Whether a BRPOP has been sent whose reply nobody has begun to read."""
         return bool(kombu_redis.brpop_connection(self._channel)) and not self._is_reading
 
+    def idle_connection(self) -> Any:
+        """The connection that has just popped the message which Celery's loop is delivering. Call
+        it only during a delivery. It is None if ``end`` has read the reply instead of the loop.
+
+        Kombu sends no BRPOP until the delivery has returned, so the connection is free for a
+        request whose reply is read at once. That is cheaper than taking one from kombu's pool."""
+        return kombu_redis.brpop_connection(self._channel) if self._is_reading else None
+
     def interrupt(self) -> None:
         """Ends the open BRPOP, and leaves its reply for the loop to read. This waits until Redis
         has the push, because the loop may be about to stand still, as in a soft shutdown. Unlike

@@ -63,9 +63,9 @@ class _Entry(NamedTuple):
 class Registry:
     """One worker's entries. Only one thread at a time may call its public methods.
 
-    Only ``check``, ``add`` and ``push_back`` make a request in the caller's thread, through the
-    pool of kombu's channel. The last two replace a request that kombu would have made there. All
-    other writes are made in the background: by a ``Writer``, or by the thread that renews this
+    Only ``check``, ``add`` and ``push_back`` make a request in the caller's thread, on a
+    connection of kombu's channel. The last two replace a request that kombu would have made there.
+    All other writes are made in the background: by a ``Writer``, or by the thread that renews this
     worker's lease on the broker. That lease covers its messages, not its locks.
     """
 
@@ -152,9 +152,10 @@ class Registry:
 
     # Messages
 
-    def add(self, payload: Payload, queue: str) -> None:
+    def add(self, payload: Payload, queue: str, connection: Any = None) -> None:
         """Writes a popped message to ``unacked`` as kombu would, and its entry, in one request.
-        ``queue`` is the list that the message goes back to.
+        ``queue`` is the list that the message goes back to. The request is sent on ``connection``,
+        if that is given, and else through the channel's pool.
 
         If this raises, the write may still have been made. The caller must then end the entry with
         ``give_back``, or with ``forget`` if Redis has refused the script.
@@ -172,7 +173,9 @@ class Registry:
         # store a message again after that message's acknowledgement had removed it.
         acknowledged = list(self._acknowledged)[:BATCH] if self._writer.is_idle() else []
         try:
-            self._write_entry(entry, payload, self._client, acknowledged=acknowledged)
+            self._write_entry(
+                entry, payload, self._client, acknowledged=acknowledged, connection=connection
+            )
         except RedisError as error:
             self._failures.note("store a message", error)
             raise
@@ -262,6 +265,7 @@ class Registry:
         client: RegistryClient,
         only_if_missing: bool = False,
         acknowledged: Sequence[str] = (),
+        connection: Any = None,
     ) -> None:
         """Runs ``add.lua``, which also removes the ``acknowledged`` entries. With
         ``only_if_missing``, it does nothing for a message that ``unacked`` already has."""
@@ -272,7 +276,7 @@ class Registry:
         marked = properties | {"delivery_info": properties["delivery_info"] | {"redelivered": True}}
         field = dumps([payload | {"properties": marked}, *_route_of(payload)])
         args = (self._lease * 1000, *entry, time.time(), field, int(only_if_missing))
-        client.run("add", self._worker, *args, *acknowledged)
+        client.run("add", self._worker, *args, *acknowledged, connection=connection)
 
     def _submit_acknowledged(self) -> None:
         """Passes the entries in ``_acknowledged`` to the writer. The lease thread calls this too,

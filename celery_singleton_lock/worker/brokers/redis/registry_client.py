@@ -54,17 +54,24 @@ class RegistryClient:
         """What Redis calls the key that kombu knows by this name."""
         return self._prefix + name
 
-    def run(self, name: str, worker: str, *args: Any, lists: Sequence[str] = ()) -> Any:
+    def run(
+        self, name: str, worker: str, *args: Any, lists: Sequence[str] = (), connection: Any = None
+    ) -> Any:
         """Runs a script of the ``lua/`` beside this file on the entries of ``worker``. ``lists``
         become KEYS[6] and on: the lists that it may push to and any other key of its own, which
-        Redis wants declared."""
+        Redis wants declared. ``connection`` is an idle one of kombu's, to use in place of one from
+        the pool."""
         keys = [*self._shared_keys, self._held_by(worker), *lists]
-        return self._scripts.run(name, self._send, len(keys), *keys, worker, *args)
+        return self._scripts.run(name, self._send, connection, len(keys), *keys, worker, *args)
 
-    def _send(self, name: str, by_hash: bool, *words: Any) -> Any:
+    def _send(self, name: str, by_hash: bool, connection: Any, *words: Any) -> Any:
         """Sends one EVALSHA or EVAL for the ``ScriptRunner``, which chooses between them, and sends
         the source if the server lacks the script."""
         command, source_or_hash = script(name, __package__).command(by_hash)
+        # Only the pool's client carries out the transport option ``retry_on_timeout``.
+        if connection and not connection.retry_on_timeout:
+            connection.send_command(command, source_or_hash, *words)
+            return connection.read_response()
         return self._redis.execute_command(command.decode(), source_or_hash, *words)
 
     def delete(self, key: str) -> None:
