@@ -284,10 +284,10 @@ class Broker:
         """Keeps the connection open while a solo job keeps Celery's loop from doing so. Only AMQP
         needs that."""
 
-    def _arrived(self, message: KombuMessage, queue: str, should_hold: bool) -> bool:
-        """Is called for each delivery that needs an acknowledgement, and calls ``_hold`` if
-        ``should_hold``. It returns whether Celery is to be given the message now. After False, the
-        subclass must itself pass the message on later, or end it."""
+    def _arrived(self, message: KombuMessage, queue: str) -> bool:
+        """Is called for each delivery that needs an acknowledgement, and calls ``_hold`` if it
+        ``_is_to_be_held``. It returns whether Celery is to be given the message now. After False,
+        the subclass must itself pass the message on later, or end it."""
         return True
 
     def _set_slot(self, message: KombuMessage, takes_slot: bool) -> None:
@@ -359,7 +359,7 @@ class Broker:
         is_fanout = queue in getattr(self._channel, "active_fanout_queues", ())
         message.singleton_queue = None if is_fanout else queue
         with self._mutex:
-            is_for_celery = not acks or self._arrived(message, queue, self._is_to_be_held(message))
+            is_for_celery = not acks or self._arrived(message, queue)
             will_be_given_back = self._loop_thread is None and self.has(message)
         if is_for_celery and not will_be_given_back:
             to_celery(message)

@@ -90,8 +90,8 @@ class Mover:
             threads.log_errors(partial(self._record_end, request))
         if waiter:
             self._waiters.refile(waiter, before, to)
-        if to is Phase.READY:
-            self._broker.take_prefetch_slot(delivery.message)
+            if to is Phase.READY:
+                self._broker.take_prefetch_slot(delivery.message)
         if not request:
             return
 

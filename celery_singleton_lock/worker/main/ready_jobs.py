@@ -57,6 +57,16 @@ class ReadyJobs:
             if free > 0 and not self._idle_workers.is_this_one_idle:
                 self._idle_workers.announce(is_idle=True)
 
+    def submit_after_end(self) -> None:
+        """Any thread calls this when a job has ended, to have the loop ``submit`` on its next turn.
+
+        That is left out if no waiter has had its turn, unless the worker may have to announce that
+        it has become idle. Celery may still count the job that has ended, so 0 free slots can be
+        about to become 1."""
+        waiters, is_idle = self._waiters, self._idle_workers.is_this_one_idle
+        if waiters.ready or waiters.submitted or (not is_idle and self._celery.free_slots() >= 0):
+            self._loop.soon(self.submit)
+
     def announce_free_slots(self) -> None:
         """Tells other workers whether this one is idle. ``submit`` says so as soon as it is. That
         it is busy again is said only here, at each tick, or every job would cost Redis two

@@ -202,7 +202,7 @@ class Watcher:
         ``ChildLeaseRenewer``."""
         has_moved = self.mover.move(phase, request)
         if has_moved and (line := self.line):
-            threads.log_errors(partial(line.loop.soon, line.ready.submit))
+            threads.log_errors(line.ready.submit_after_end)
         return has_moved
 
     @logging_errors

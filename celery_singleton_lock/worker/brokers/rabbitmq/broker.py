@@ -173,9 +173,10 @@ class RabbitBroker(Broker):
         self._received_filter.expect(message)
         to_celery(message)
 
-    def _arrived(self, message: KombuMessage, queue: str, should_hold: bool) -> bool:
+    def _arrived(self, message: KombuMessage, queue: str) -> bool:
         """Makes a moved message look like its original, and holds the message if it should. It
         returns False only for a copy that was made to be rejected, which it rejects."""
+        should_hold = self._is_to_be_held(message)
         task_queue = message.singleton_queue = self._holding_queues.task_queue_of(queue)
         was_requeued = message.delivery_info["redelivered"]  # ``restore`` changes this flag.
         rejection = moved.restore(message)

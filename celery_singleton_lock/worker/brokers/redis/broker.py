@@ -141,10 +141,10 @@ class RedisBroker(Broker):
 
     # Messages
 
-    def _arrived(self, message: KombuMessage, queue: str, should_hold: bool) -> bool:
+    def _arrived(self, message: KombuMessage, queue: str) -> bool:
         """Writes a message that is to be held to ``unacked``. It goes by what ``_append`` has
-        decided, and ignores ``should_hold``. It returns False only while a BRPOP is being ended
-        outside the loop, and Celery then gets the message at the loop's next turn."""
+        decided. It returns False only while a BRPOP is being ended outside the loop, and Celery
+        then gets the message at the loop's next turn."""
         appended, self._appended = self._appended, None
         if not appended or appended[0] is not message:
             if self.holds:
