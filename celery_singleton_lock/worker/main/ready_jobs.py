@@ -60,11 +60,14 @@ class ReadyJobs:
     def submit_after_end(self) -> None:
         """Any thread calls this when a job has ended, to have the loop ``submit`` on its next turn.
 
-        That is left out if no waiter has had its turn, unless the worker may have to announce that
-        it has become idle. Celery may still count the job that has ended, so 0 free slots can be
-        about to become 1."""
-        waiters, is_idle = self._waiters, self._idle_workers.is_this_one_idle
-        if waiters.ready or waiters.submitted or (not is_idle and self._celery.free_slots() >= 0):
+        That is left out if ``submit`` would do nothing. Without a ready job, it only sets the timer
+        for waiters that queue for the pool, or announces that the worker has become idle. Celery
+        may still count the job that has ended, so 0 free slots can be about to become 1."""
+        if self._celery.free_slots() < 0:
+            has_work = bool(self._waiters.submitted)
+        else:
+            has_work = not self._idle_workers.is_this_one_idle
+        if has_work or self._waiters.ready:
             self._loop.soon(self.submit)
 
     def announce_free_slots(self) -> None:
