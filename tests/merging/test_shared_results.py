@@ -169,6 +169,8 @@ def test_a_set_reports_each_progress_message_once(app):
     steps = [[("PROGRESS", 1), ("PROGRESS", 2)], [(states.SUCCESS, 3)]]
 
     def go_on():
+        if len(steps) == 1 and not any(meta["result"] == 2 for meta in heard):
+            return  # Progress that is still unread when its task ends is not reported.
         for state, value in steps.pop(0) if steps else ():
             app.backend.store_result(results[0].id, value, state)
         if not steps:

@@ -316,5 +316,17 @@ def test_the_doctor_has_no_warning_for_a_row(app):
     assert [text for text in found if text.startswith((*ROWS, *TWO))] == []
 
 
+#: These rows only point to a recipe, which test_recipes.py or test_django_cache.py runs whole.
+RUN_AS_RECIPES = {
+    "one digest for twenty calls",
+    "to back off after a 429",
+    "to give up on a busy lock, or skip the job",
+    "a job's state, with a Cancel button",
+    "to call from a service that has no task code",
+    "to share a Redis with Django's cache",
+    "to scale workers on the jobs that wait",
+}
+
+
 def test_every_row_has_a_story():
-    assert set(TOLD) == set(ROWS)
+    assert set(TOLD) | RUN_AS_RECIPES == set(ROWS)

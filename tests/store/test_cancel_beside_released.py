@@ -20,8 +20,9 @@ def test_its_waiter_is_woken_and_waits_for_the_cancelled_body(stage, monkeypatch
 
     woken = set()
     while waiting.holder.token not in woken:
-        assert (news := wakeups.wait(10))
-        woken |= {token for token, _ in news}
+        heard = wakeups.wait(10)
+        assert heard
+        woken |= {token for token, _ in heard}
     wakeups.close()
     assert stage.renew(running)
     assert stage.ask(waiting) == "wait"

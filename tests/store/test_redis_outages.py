@@ -28,7 +28,7 @@ def post(name="job", gate=None):
 
 @signals.task_prerun.connect
 def pause_before_the_locks(task, **_):
-    if task.name == pausing.name:
+    if task.name == f"{__name__}.pausing":
         journal.work("delivered", gate="start")
 
 

@@ -7,7 +7,10 @@ The markers ``worker`` and ``settings`` shape the setup; so does asking for ``lo
 """
 
 import contextlib
-from collections.abc import Iterator
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import kombu.pools
@@ -31,16 +34,29 @@ def marked(request: pytest.FixtureRequest, name: str) -> dict[str, Any]:
     return {key: value for marker in markers for key, value in marker.kwargs.items()}
 
 
+@functools.cache
+def _module_of(finalizer: Callable[[Celery], object]) -> str:
+    """The module of the task that this callback of Celery's adds to an app."""
+    function = inspect.getclosurevars(finalizer).nonlocals.get("fun", finalizer)
+    return getattr(function, "__module__", "")
+
+
+def _is_foreign(finalizer: Callable[[Celery], object], test_module: ModuleType) -> bool:
+    module = _module_of(finalizer)
+    return ".test_" in module and module != test_module.__name__
+
+
 @pytest.fixture(autouse=True)
-def isolation(tmp_path_factory, monkeypatch) -> Iterator[None]:
+def isolation(request, tmp_path_factory, monkeypatch) -> Iterator[None]:
     """A new journal, no broker from the developer's shell, and no task or app left over."""
     monkeypatch.setenv(Journal.VARIABLE, str(tmp_path_factory.mktemp("journal")))
     for name in ("BROKER_URL", "BROKER_READ_URL", "BROKER_WRITE_URL", "RESULT_BACKEND"):
         monkeypatch.delenv(f"CELERY_{name}", raising=False)
-    # Even @app.task adds its task to every app made later, a wrongly defined one included.
-    shared_tasks = set(_state._on_app_finalizers)
+    # Each task is added to every app made later. All test modules' tasks would cost each app a
+    # quarter of a second, and a task that a test defines wrongly would break the next test.
+    own = {each for each in _state._on_app_finalizers if not _is_foreign(each, request.module)}
+    monkeypatch.setattr(_state, "_on_app_finalizers", own)
     yield
-    _state._on_app_finalizers.intersection_update(shared_tasks)
     Celery("between-tests", broker="memory://").set_default()
 
 

@@ -18,7 +18,7 @@ SLOW_TO_GIVE_UP = pytest.mark.settings(singleton_lock_options={"socket_timeout":
 
 @signals.task_prerun.connect
 def pause_before_the_locks(task, **_):
-    if task.name == paused.name:
+    if task.name == f"{__name__}.paused":
         journal.work("delivered", gate="start")
 
 
