@@ -125,7 +125,7 @@ class BaseTask(Task):
             cls.singleton_tracks_started, cls.track_started = bool(cls.track_started), False
         # The body is checked only now, because __init__ or task_annotations may have wrapped an
         # async function in one that runs it to its end.
-        if (task := own.get("_singleton_instance")) and Options(task).guarded:
+        if (task := own.get("_singleton_instance")) and Options(task).takes_locks:
             reject_deferred_body(task, _outermost_user_code(task))
             if not isinstance(cls.throws, property):
                 cls.throws = run_hooks.Throws(cls.throws)

@@ -55,7 +55,7 @@ class Body:
         value = self._call(*args, **kwargs)
         if type(value) in _PLAIN_DATA:
             return value
-        if (problem := self._problem_with(value)) and self._task.singleton_options.guarded:
+        if (problem := self._problem_with(value)) and self._task.singleton_options.takes_locks:
             if asyncio.isfuture(value):
                 value.cancel()
             elif not inspect.isasyncgen(value):  # Closing an async generator needs an event loop.

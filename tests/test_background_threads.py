@@ -39,7 +39,7 @@ def test_an_on_demand_thread_outlives_a_worker_while_it_has_work_and_starts_agai
         thread.ensure_running()
         assert len(alive("on-demand")) == 1
 
-        threads.wind_down()
+        threads.end_idle_threads()
         steps.clear()
         wait_until(lambda: len(steps) > 2, "the thread to go on")
         work.clear()

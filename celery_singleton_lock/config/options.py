@@ -63,7 +63,7 @@ class Options:
         self.locks = () if callable(named) else locks.declared(named or ())
         #: Whether the task takes any lock. With neither an identity nor a named lock, it is an
         #: ordinary task.
-        self.guarded = self.policy.excludes or bool(named)
+        self.takes_locks = self.policy.excludes or bool(named)
         #: Whether a worker puts the task's messages in line as soon as they arrive, before they get
         #: a pool slot.
         self.takes_ticket_on_arrival = self.policy.keeps_order or bool(named)
@@ -77,7 +77,7 @@ class Options:
             endless = values.is_infinity(task.max_wait)
             self._max_wait = math.inf if endless else values.seconds("max_wait", task.max_wait)
         self._require("max_wait", self._max_wait, "replaces")
-        self.debounce = values.seconds("debounce", task.debounce or 0) if self.guarded else 0
+        self.debounce = values.seconds("debounce", task.debounce or 0) if self.takes_locks else 0
         self._require("debounce", self.debounce or None, "merges")
         if self._max_wait is not None and self._max_wait < self.debounce:
             raise ConfigurationError(
@@ -95,7 +95,9 @@ class Options:
             self.ttl = values.seconds("lock_ttl", task.lock_ttl, values.SHORTEST_LEASE)
         if task.max_hold is not None:
             self.max_hold = values.seconds("max_hold", task.max_hold, 0.1)
-        self.spans_workflow = self.guarded and values.flag("spans_workflow", task.spans_workflow)
+        self.spans_workflow = self.takes_locks and values.flag(
+            "spans_workflow", task.spans_workflow
+        )
         if self.spans_workflow and not self.max_hold:
             raise ConfigurationError(
                 "spans_workflow needs max_hold, as nothing can beat for a step that is queued: "
@@ -122,7 +124,7 @@ class Options:
         """Raises if the option is set, and the task's policy lacks the trait that gives it a
         meaning.
         """
-        if value is not None and self.guarded and not getattr(self.policy, trait):
+        if value is not None and self.takes_locks and not getattr(self.policy, trait):
             names = policies.names_with(trait)
             raise ConfigurationError(
                 f'{option} needs on_duplicate={names}, not "{self.policy.name}"'

@@ -76,7 +76,7 @@ def _of_singleton(task: Any) -> Iterator[Ignored]:
     for name, advice in unread.suspicious_attributes(task):
         yield Ignored("options", f"{task.name} has {name}, which is no option", advice)
     own = vars(type(task))
-    if own.get("on_duplicate") and not task.singleton_options.guarded:
+    if own.get("on_duplicate") and not task.singleton_options.takes_locks:
         for name in filter(own.get, _OPTIONS_THAT_REQUIRE_A_LOCK):
             found = f'{task.name} sets {name}, which does nothing under "allow" without locks'
             yield Ignored("options", found, "Remove it, or choose another on_duplicate.")

@@ -113,7 +113,7 @@ def call_directly(
     With ``if_taken``, a call that finds a lock taken does not wait, and returns ``if_taken()``.
     With ``release_with``, the locks are held past the end of the body, until that stack is closed.
     """
-    job = options.job_of_call(args, kwargs) if options.guarded else None
+    job = options.job_of_call(args, kwargs) if options.takes_locks else None
     if not (job and (store := locking_store(task.app))):
         return interrupt.call(Lease(), body, interrupts=False)
     rate = locks.min_interval_rate(options.policy, options.min_interval, exempt=True)

@@ -48,7 +48,9 @@ def call(lease: Lease, body: Callable[[], Any], *, interrupts: bool, is_job: boo
     on_main_thread = False
     if threads.green():
         greenlet = importlib.import_module("greenlet").getcurrent()
-        lease.interrupt = partial(threads.in_foreground, partial(_throw, lease, greenlet))
+        lease.interrupt = partial(
+            threads.call_outside_real_thread, partial(_throw, lease, greenlet)
+        )
     elif on_main_thread := threading.get_ident() == threading.main_thread().ident:
         _install_signal_handler()
         _in_main_thread.append(lease)

@@ -261,7 +261,9 @@ class Grant(Lease):
             report_loss = partial(
                 report.lost, self._task, self.holder, monotonic() - self.started, reason
             )
-            threads.in_foreground(partial(threads.start, report_loss, "lock-lost", daemon=None))
+            threads.call_outside_real_thread(
+                partial(threads.start, report_loss, "lock-lost", daemon=None)
+            )
 
     def trace_loss(self) -> None:
         """Adds the loss, if any, to the current span. Call it in the holder's own thread, because

@@ -172,8 +172,8 @@ class _SharedRenewer:
             elif not waiter.request.pause():
                 waiter.wake()  # Its own timer is due. If it does not ask, it becomes abandoned.
         renewer.renew_only(self.waiting.copy().values())
-        while renewer.news:
-            tokens, records = renewer.news.popleft()
+        while renewer.to_ask_again:
+            tokens, records = renewer.to_ask_again.popleft()
             self._wake(
                 token
                 for token, waiter in self.waiting.copy().items()
@@ -208,4 +208,4 @@ def _end_idle_renewers() -> None:
         renewer.end_if_idle()
 
 
-threads.at_wind_down(_end_idle_renewers)
+threads.at_worker_end(_end_idle_renewers)

@@ -49,7 +49,7 @@ class Ticket(Protocol):
 T = TypeVar("T", bound=Ticket)
 
 
-class News(NamedTuple):
+class AskAgain(NamedTuple):
     """Which tickets should ask for their locks again, according to one renewal."""
 
     #: The tokens whose turn has come. Their wake-ups may have been lost.
@@ -93,7 +93,7 @@ class TicketRenewer(Generic[T]):
         self._epoch = store.server.epoch_id
         self._tried_at = self._renewed_at = self._kept_renewed_at = monotonic()
         #: What renewals have found, oldest first. The renewer's owner takes it from here.
-        self.news: deque[News] = deque()
+        self.to_ask_again: deque[AskAgain] = deque()
         #: Whether the last renewal failed.
         self.redis_down = False
         self._is_stopped = False
@@ -142,8 +142,8 @@ class TicketRenewer(Generic[T]):
         return min(self._renew_every, self.ticket_ttl / 3)
 
     def renew(self) -> float:
-        """Renews the tickets, and adds to ``news`` if any should ask again. A failure of Redis only
-        sets ``redis_down``. Returns the seconds until the next renewal."""
+        """Renews the tickets, and adds to ``to_ask_again`` if any should ask again. A failure of
+        Redis only sets ``redis_down``. Returns the seconds until the next renewal."""
         try:
             if self.tickets or self.redis_down:
                 self._send_renewal()
@@ -169,7 +169,8 @@ class TicketRenewer(Generic[T]):
             self.tickets, self._awaited, self._kept = {}, Counter(), Counter()
 
     def _send_renewal(self) -> None:
-        """Runs renew_tickets.lua, and turns its reply into ``news``. It raises ``Unavailable``."""
+        """Runs renew_tickets.lua, and turns its reply into ``to_ask_again``. It raises
+        ``Unavailable``."""
         started, ticket_ttl = monotonic(), self.ticket_ttl
         is_due = started - self._kept_renewed_at >= ticket_ttl / 3
         with_kept = is_due or len(self._kept) <= _FEW_RECORDS or bool(self._unwanted)
@@ -188,9 +189,9 @@ class TicketRenewer(Generic[T]):
         is_new_epoch = reply.epoch and self._epoch not in ("", reply.epoch)
         is_late = monotonic() - self._renewed_at > ticket_ttl * _MAY_HAVE_LAPSED_AFTER
         if is_new_epoch or is_late:
-            self.news.append(News(have_turn, None))
+            self.to_ask_again.append(AskAgain(have_turn, None))
         elif have_turn or lost_lines:
-            self.news.append(News(have_turn, lost_lines))
+            self.to_ask_again.append(AskAgain(have_turn, lost_lines))
         self._epoch, self._renewed_at = reply.epoch or self._epoch, started
         if with_kept:
             self._kept_renewed_at = started

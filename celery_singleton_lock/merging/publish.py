@@ -54,7 +54,7 @@ def send(
         own.check_call(options)
         if (name := options.pop("on_duplicate", None)) is not None:
             options[EXTRA] = {"policy": own.policy_for_call(name).name}
-    if own.guarded:
+    if own.takes_locks:
         outgoing = _Outgoing(task, own, args or (), kwargs or {}, options)
         if store := locking_store(task.app):
             return outgoing.send(store, publish, args, kwargs)

@@ -147,7 +147,7 @@ def _cancel_in_task(
     kwargs: Mapping[str, Any] | None,
 ) -> list[CancelledCall]:
     name, options = found.task.name, found.task.singleton_options
-    if not options.guarded:
+    if not options.takes_locks:
         raise ConfigurationError(f"{name} takes no lock: use Celery's revoke or purge")
     if args is None and kwargs is None:
         return cancelling.discard_task(found.app, name)
@@ -177,7 +177,7 @@ def pause(
     record = _record_of_pause(found)
     if found.lock:
         targets.refuse_template(found.app, found.lock)
-    elif not found.task.singleton_options.guarded:
+    elif not found.task.singleton_options.takes_locks:
         raise ConfigurationError(f"{found.task.name} takes no lock, so nothing can hold it back")
     lasts = durations.seconds_to_pause(seconds, found.app.now())
     with targets.using_store(found.app) as store:

@@ -147,7 +147,7 @@ def _app(app: Celery, visibility: float) -> Iterator[Finding]:
     tasks = {
         name: task
         for name, task in sorted(app.tasks.items())
-        if hasattr(task, "singleton_options") and task.singleton_options.guarded
+        if hasattr(task, "singleton_options") and task.singleton_options.takes_locks
     }
     advice = "Give a task base=SingletonTask, and see that the app given to -A imports it."
     yield _check("tasks", words.count(len(tasks), "singleton task"), advice, warn=not tasks)
@@ -199,7 +199,7 @@ def _queue_limits(app: Celery) -> Iterator[Finding]:
     """
     for name, queue in sorted(app.amqp.queues.items()):
         limits = holding_queues.declared_limits(queue)
-        if wants_holding_queues(app.conf) and holding_queues.can_have_one(queue):
+        if wants_holding_queues(app.conf) and holding_queues.can_have_holding_queue(queue):
             # Only a task's own requeues and its workers' deaths count toward a delivery limit.
             limits = [limit for limit in limits if limit != "x-delivery-limit"]
             dropped = "a job that no worker has fetched"

@@ -3,7 +3,7 @@
 Every thread of the package starts here. ``repeat`` uses a real thread even where gevent or eventlet
 has patched threads into greenlets, because one greenlet that never yields would stop all others,
 and with them the renewal of leases. A real thread must not touch green locks, which logging and
-Celery's signals use, so it passes such calls to ``in_foreground``.
+Celery's signals use, so it passes such calls to ``call_outside_real_thread``.
 """
 
 from __future__ import annotations
@@ -127,7 +127,7 @@ class WriteQueue(Generic[T]):
             except retry_on:
                 raise
             except Exception as error:
-                in_foreground(partial(report.bug, error))
+                call_outside_real_thread(partial(report.bug, error))
             self._writes.popleft()
 
 
@@ -137,7 +137,7 @@ class _Background:
     def __init__(self) -> None:
         #: For each live thread that ``repeat`` started, its ``until`` function.
         self.untils: dict[object, Callable[[], bool]] = {}
-        #: The on-demand threads that have been started since the last ``wind_down``.
+        #: The on-demand threads that have been started since the last ``end_idle_threads``.
         self.on_demand: deque[OnDemandThread] = deque()
         #: Under gevent and eventlet: the calls that real threads have left for a greenlet to make,
         #: and whether that greenlet is running.
@@ -153,7 +153,7 @@ class _Background:
 
 
 _background = per_process(_Background)
-_wind_down_hooks: list[Callable[[], None]] = []
+_worker_end_hooks: list[Callable[[], None]] = []
 
 
 def green() -> str | None:
@@ -245,8 +245,9 @@ def repeat(
 class OnDemandThread:
     """A thread that starts when it is first needed, and belongs to the process, not to a worker.
 
-    After ``wind_down`` it ends as soon as ``has_work`` is false, and starts again if more work
-    comes. ``run`` must start the thread with ``repeat``, passing on the ``until`` that it is given.
+    After ``end_idle_threads`` it ends as soon as ``has_work`` is false, and starts again if more
+    work comes. ``run`` must start the thread with ``repeat``, passing on the ``until`` that it is
+    given.
     """
 
     def __init__(
@@ -284,16 +285,16 @@ class OnDemandThread:
         return not self._has_work() if current is None else current is not thread
 
 
-def at_wind_down(hook: Callable[[], None]) -> None:
-    """Has every ``wind_down`` call ``hook``, which tells idle threads of its own to end."""
-    _wind_down_hooks.append(hook)
+def at_worker_end(hook: Callable[[], None]) -> None:
+    """Has every ``end_idle_threads`` call ``hook``, which tells idle threads of its own to end."""
+    _worker_end_hooks.append(hook)
 
 
-def wind_down() -> None:
+def end_idle_threads() -> None:
     """A worker calls this at its end, after it has told its own threads to end. This tells the
     process's shared threads to end once they are idle, and waits briefly for all that can end."""
     background = _background()
-    for hook in _wind_down_hooks:
+    for hook in _worker_end_hooks:
         log_errors(hook)
     with suppress(IndexError):  # Another worker in this process, also ending, took the last one.
         for _ in range(len(background.on_demand)):
@@ -308,7 +309,7 @@ def wait_for_end(is_ending: Callable[[], bool]) -> None:
         time.sleep(0.01)
 
 
-def in_foreground(call: Callable[[], object]) -> None:
+def call_outside_real_thread(call: Callable[[], object]) -> None:
     """Makes a call that may use green locks, such as one that logs. Under gevent and eventlet a
     greenlet makes it shortly, since the caller may be a real thread. Elsewhere it is made now."""
     background = _background()
@@ -324,5 +325,5 @@ def log_errors(step: Callable[[], Any]) -> Any:
     try:
         return step()
     except Exception as error:
-        in_foreground(partial(report.bug, error))
+        call_outside_real_thread(partial(report.bug, error))
         return None

@@ -159,6 +159,6 @@ class Server:
 
     def _warn(self, action: str, message: str, cause: str, **fields: object) -> None:
         where = self.address.describe(self.node)
-        threads.in_foreground(
+        threads.call_outside_real_thread(
             lambda: report.log(logging.WARNING, action, message, where, cause, **fields)
         )

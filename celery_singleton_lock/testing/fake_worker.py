@@ -205,7 +205,7 @@ def _end_as_joined(request: Request, into: str) -> None:
 
 def _delivery_of(request: Request) -> Delivery | None:
     """Reads the request as the main process would. None if it goes to the pool without a ticket."""
-    if not (isinstance(request.task, SingletonTask) and request.task.singleton_options.guarded):
+    if not (isinstance(request.task, SingletonTask) and request.task.singleton_options.takes_locks):
         return None
     try:
         delivery = Delivery(request.task, context_of(request), in_pool=False)

@@ -35,7 +35,7 @@ POOL_CONTEXT = "singleton_receipt"
 
 class PoolContext(NamedTuple):
     """What the main process tells the pool of one delivery. It is sent as a plain tuple, by
-    ``WatchedRequest.write_pool_context``."""
+    ``SingletonRequest.write_pool_context``."""
 
     token: str
     #: The counted headers, which decide the job's variant. In the pool, Celery has mixed a
@@ -46,7 +46,7 @@ class PoolContext(NamedTuple):
     #: message has joined a line. The pool needs it to take over or remove this message's ticket.
     waiter: str | None = None
     #: Whether the main process takes the request back if it must wait. That is so for every
-    #: ``WatchedRequest``, on the plain path too. Any other request waits in its pool slot.
+    #: ``SingletonRequest``, on the plain path too. Any other request waits in its pool slot.
     can_return: bool = False
     #: When the message reached this worker, by ``time.monotonic()``, if it has a countdown.
     received_at: float | None = None
@@ -191,7 +191,7 @@ class Delivery:
 
     def header_for_copy(self) -> Header:
         """The header for publishing the message again. Its field "put_offs" counts those times. Any
-        count makes the next ``WatchedRequest`` a possible copy, which is not logged as waiting
+        count makes the next ``SingletonRequest`` a possible copy, which is not logged as waiting
         again."""
         return self.header_now(put_offs=self.header.get("put_offs", 0) + 1)
 

@@ -20,8 +20,8 @@ from ..runtime import report, threads
 from ..store import Store, Unavailable, store_of
 from .main import inspection, sweeper
 from .main.child_leases import ChildLeaseRenewer
-from .main.request import WatchedRequest
-from .main.step import SingletonStep, guarded_tasks
+from .main.request import SingletonRequest
+from .main.step import SingletonStep, tasks_with_locks
 from .patches import Patches, control, events, patches_of, pool, requests, shutdown, tasks
 from .pool import hooks, workflows
 
@@ -39,7 +39,7 @@ def prepare_worker(sender: Any, **_: Any) -> None:
     """
     app = sender.app
     try:
-        if guarded_tasks(app):
+        if tasks_with_locks(app):
             _check_server(store_of(app))
             app.steps["consumer"].add(SingletonStep)
         review.warn_of_ignored_input(app)
@@ -81,7 +81,7 @@ class SingletonWorkerStep(bootsteps.StartStopStep):
     def create(self, worker: Any) -> None:
         """Celery calls this when the pool is made but not started, before it makes the consumer."""
         patches, app = patches_of(worker), worker.app
-        if self._store and guarded_tasks(app):
+        if self._store and tasks_with_locks(app):
             self._prepare_for_singletons(worker, patches, self._store)
         patches.apply(tasks.before_task_is_replaced, workflows.pass_on_stamps)
         patches.apply(shutdown.after_worker_stops, worker, self.end)
@@ -100,14 +100,14 @@ class SingletonWorkerStep(bootsteps.StartStopStep):
                 "this worker runs each task's body in another thread than its request, as "
                 "celery-aio-pool does, so a SingletonTask cannot take its locks here. Use one of "
                 "Celery's own pools, or make these ordinary tasks that call hold(): "
-                + ", ".join(sorted(guarded_tasks(app)))
+                + ", ".join(sorted(tasks_with_locks(app)))
             )
-        singletons = [app.tasks[name] for name in guarded_tasks(app)]
+        singletons = [app.tasks[name] for name in tasks_with_locks(app)]
         patches.apply(pool.check_pool_class, worker.pool)
-        patches.apply(requests.check_request_class, singletons, WatchedRequest)
+        patches.apply(requests.check_request_class, singletons, SingletonRequest)
         patches.apply(requests.check_retry_state, app)
         patches.apply(events.check_events)
-        patches.apply(control.hear_revokes, _note_revoke)
+        patches.apply(control.intercept_revokes, _note_revoke)
         patches.apply(control.show_waiting_jobs, inspection.extend_celerys_commands)
         if pool.kind_of(worker.pool) == "prefork":
             patches.apply(pool.remember_sent_jobs, worker.pool, _is_watched)
@@ -132,7 +132,7 @@ class SingletonWorkerStep(bootsteps.StartStopStep):
         if self._renewer:
             threads.log_errors(self._renewer.release_dead)
         self.has_ended = True
-        threads.wind_down()
+        threads.end_idle_threads()
         if self._store:
             threads.log_errors(self._store.close)
 
@@ -146,7 +146,7 @@ def _end_after_a_failed_start(sender: Any, **_: Any) -> None:
 
 
 def _is_watched(request: object) -> bool:
-    return isinstance(request, WatchedRequest)
+    return isinstance(request, SingletonRequest)
 
 
 class _ChildSetup(NamedTuple):
@@ -210,8 +210,8 @@ def _note_revoke(consumer: Any, task_ids: list[Any], stamps: dict[str, Any]) -> 
     def note() -> None:
         names = [*map(text_of, task_ids), *stamp_names(stamps)]
         if watcher := getattr(consumer, "singleton_watcher", None):
-            watcher.hear_revoke(names)
-        elif guarded_tasks(consumer.app):  # An essential patch failed, so the step is off.
+            watcher.on_revoke(names)
+        elif tasks_with_locks(consumer.app):  # An essential patch failed, so the step is off.
             heartbeat.retry_later(store_of(consumer.app), partial(Store.revoke, names=names))
 
     threads.log_errors(note)

@@ -62,13 +62,13 @@ def test_the_renewers_thread_ends_with_a_worker_unless_one_waits(app, redis_serv
             visitor = asyncio.create_task(visit())
             await asyncio.to_thread(wait_until, lambda: tickets(redis_server.client))
             if is_waiting:
-                await asyncio.to_thread(threads.wind_down)
+                await asyncio.to_thread(threads.end_idle_threads)
         await visitor
 
     asyncio.run(main())
     [thread] = waiter_threads()
     if not is_waiting:
-        threads.wind_down()
+        threads.end_idle_threads()
         thread.join(2)  # By itself it would stay for 5 s.
     assert thread.is_alive() == is_waiting
 
@@ -86,7 +86,7 @@ def is_any_waiting(app):
 def only_wakeups(app, redis_server, monkeypatch):
     """No renewal comes to make up for a wake-up that was missed."""
     monkeypatch.setattr(shared_renewer.TicketRenewer, "is_due", lambda _: False)
-    threads.wind_down()  # An earlier test's subscription may still be open.
+    threads.end_idle_threads()  # An earlier test's subscription may still be open.
     wait_until(lambda: not subscriptions(redis_server.client))
 
 

@@ -18,7 +18,7 @@ from kombu.asynchronous.semaphore import LaxBoundedSemaphore
 from celery_singleton_lock.patches import internals
 from celery_singleton_lock.worker import patches
 from celery_singleton_lock.worker.patches import control as control_patches
-from celery_singleton_lock.worker.patches.consumer import PoolEntrance
+from celery_singleton_lock.worker.patches.consumer import PoolSubmitter
 from celery_singleton_lock.worker.patches.requests import context_of
 from celery_singleton_lock.worker.patches.worker_state import WorkerState
 from tests.support import TIMEOUT, journal, wait_until
@@ -36,8 +36,8 @@ class Probe(bootsteps.StartStopStep):
 
     def __init__(self, consumer, **kwargs):
         super().__init__(consumer, **kwargs)
-        seen["pool"], seen["state"] = PoolEntrance(consumer), WorkerState(consumer)
-        seen["pool"].divert(self.gate)
+        seen["pool"], seen["state"] = PoolSubmitter(consumer), WorkerState(consumer)
+        seen["pool"].intercept_with(self.gate)
 
     def gate(self, request):
         seen["diverted"].append(request.id)
@@ -49,7 +49,9 @@ class Probe(bootsteps.StartStopStep):
 def install_probe(sender, **_):
     if sender.app.conf.get("probe"):
         sender.app.steps["consumer"].add(Probe)
-        control_patches.hear_revokes.install(lambda _, *heard: journal.work("revoke", heard=heard))
+        control_patches.intercept_revokes.install(
+            lambda _, *heard: journal.work("revoke", heard=heard)
+        )
 
 
 @inspect_command()

@@ -17,7 +17,7 @@ from celery.worker.request import Request
 
 from celery_singleton_lock import SingletonTask, hold
 from celery_singleton_lock.patches import checks
-from celery_singleton_lock.worker.main.request import WatchedRequest
+from celery_singleton_lock.worker.main.request import SingletonRequest
 from celery_singleton_lock.worker.patches import Patches
 from celery_singleton_lock.worker.patches import consumer as consumer_patches
 from celery_singleton_lock.worker.patches import events as event_patches
@@ -200,7 +200,7 @@ def test_a_soft_shutdown_under_gevent_gives_waiters_back_from_a_greenlet(
 
 
 def test_each_method_of_celerys_request_that_is_overridden_is_checked():
-    overridden = {name for name in vars(WatchedRequest) if callable(vars(Request).get(name))}
+    overridden = {name for name in vars(SingletonRequest) if callable(vars(Request).get(name))}
 
     assert overridden - {"__init__"} == set(request_patches.OVERRIDDEN)
 

@@ -25,11 +25,11 @@ from ...store import BadKey, Store, Unavailable, cancelling
 from .. import cancelled
 from ..patches.requests import context_of
 from ..patches.worker_state import Request, WorkerState
-from .request import WatchedRequest
+from .request import SingletonRequest
 
 if TYPE_CHECKING:
     from ..brokers import Broker
-    from ..patches.consumer import PoolEntrance
+    from ..patches.consumer import PoolSubmitter
     from .loop import Loop
 
 #: Seconds between checks of the messages that are counting down, and the most that one check takes.
@@ -40,7 +40,7 @@ _SOON = 0.5
 
 
 def _question(request: Request) -> cancelling.Question:
-    if isinstance(request, WatchedRequest) and (delivery := request.delivery()):
+    if isinstance(request, SingletonRequest) and (delivery := request.delivery()):
         return cancelling.about_unstarted(delivery.holder, delivery.message)
     return cancelling.about_workflow(workflow_steps.ended_with(request))
 
@@ -49,7 +49,7 @@ class CancelChecker:
     """Serves one connection to the broker. ``intercept`` and ``close`` run on Celery's loop."""
 
     def __init__(
-        self, store: Store, consumer: Any, broker: Broker, pool: PoolEntrance, loop: Loop
+        self, store: Store, consumer: Any, broker: Broker, pool: PoolSubmitter, loop: Loop
     ) -> None:
         self._store, self._consumer, self._broker = store, consumer, broker
         self._celery, self._pool, self._loop = WorkerState(consumer), pool, loop
@@ -73,7 +73,7 @@ class CancelChecker:
     def _on_received(self, sender: Any, request: Request, **_: Any) -> None:
         if not request.eta or sender is not self._consumer:
             return
-        if isinstance(request, WatchedRequest) or workflow_steps.ended_with(request):
+        if isinstance(request, SingletonRequest) or workflow_steps.ended_with(request):
             self._counting_down[request] = self._unchecked[request] = None
             self._ensure_thread()
 
@@ -85,7 +85,7 @@ class CancelChecker:
             self._consumer.qos.increment_eventually()  # See ``_stop_countdown``.
             self._celery.forget(request)
             return True
-        if isinstance(request, WatchedRequest) or not workflow_steps.ended_with(request):
+        if isinstance(request, SingletonRequest) or not workflow_steps.ended_with(request):
             return False
         if self._loop.closed:  # The worker is stopping or reconnecting, and the thread has ended.
             if is_cancelled := bool(self._cancelled_steps([request])):

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from ..brokers.rabbitmq.holding_queues import times_rejected
 from ..delivery import name_from
-from .request import WatchedRequest
+from .request import SingletonRequest
 
 
-def name_for_its_return(request: WatchedRequest) -> None:
+def name_for_its_return(request: SingletonRequest) -> None:
     """Renames a message that a task queue has dead-lettered for a rejection."""
     if (rejections := times_rejected(request.message)) and (delivery := request.delivery()):
         name = name_from(f"{delivery.message.call} rejected {rejections}")

@@ -14,7 +14,7 @@ from ..brokers import Broker
 from ..patches.worker_state import WorkerState
 from .mover import Mover
 from .phase import Phase
-from .schedule import Alarms
+from .schedule import WaiterTimers
 from .waiter import Waiter
 from .waiter_table import WaiterTable
 
@@ -27,19 +27,21 @@ class Deadlines:
     ) -> None:
         self._store, self._broker, self._celery = store, broker, celery
         self._waiting, self._mover = waiters.waiting, mover
-        self._alarms = Alarms(waiters.waiting, lambda each: (each.ask_at, self._leaves_at(each)))
+        self._timers = WaiterTimers(
+            waiters.waiting, lambda each: (each.ask_at, self._leaves_at(each))
+        )
         self._has_new_revoke = False
 
     def watch(self, waiter: Waiter) -> None:
-        """Sets the alarm for the waiter's expiry or the broker's limit, whichever comes first."""
-        self._alarms.set(waiter, self._leaves_at(waiter))
+        """Sets the timer for the waiter's expiry or the broker's limit, whichever comes first."""
+        self._timers.set(waiter, self._leaves_at(waiter))
 
     def ask_again_in(self, waiter: Waiter, seconds: float) -> None:
         """Replaces any earlier time. With ``math.inf``, the waiter asks only when it is woken. The
         time is looked at only by ``check``, at each tick of the loop, so it can be that much
         late."""
         waiter.ask_at = monotonic() + seconds if seconds < math.inf else math.inf
-        self._alarms.set(waiter, waiter.ask_at)
+        self._timers.set(waiter, waiter.ask_at)
 
     def note_revoke(self) -> None:
         """Makes the next ``check`` look at every waiter, since a revoke command has come."""
@@ -48,11 +50,11 @@ class Deadlines:
     def check(self) -> list[Waiter]:
         """Removes the waiters that may not stay, and returns those that are to ask Redis again."""
         now, due, leaving = monotonic(), list[Waiter](), dict[Waiter, None]()
-        for waiter in self._alarms.pop_due(now):
+        for waiter in self._timers.pop_due(now):
             if (leaves_at := self._leaves_at(waiter)) <= now:
                 leaving[waiter] = None
                 continue
-            self._alarms.set(waiter, leaves_at)  # The broker may have extended its limit.
+            self._timers.set(waiter, leaves_at)  # The broker may have extended its limit.
             if waiter.ask_at <= now:
                 due.append(waiter)
         if self._has_new_revoke:
@@ -63,7 +65,7 @@ class Deadlines:
 
     def is_revoked_or_expired(self, waiter: Waiter) -> bool:
         """Unlike Celery's ``Request.revoked()``, this needs no request and changes nothing. It is
-        also true of a possible copy, which ``WatchedRequest.revoked`` spares."""
+        also true of a possible copy, which ``SingletonRequest.revoked`` spares."""
         stamps = waiter.stamps and stamp_names(self._celery.revoked_stamps())
         return (
             any(stamp in stamps for stamp in waiter.stamps)

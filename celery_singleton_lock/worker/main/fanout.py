@@ -13,10 +13,10 @@ from typing import Any
 
 from ..brokers.routing import reaches_several_queues
 from ..delivery import name_from
-from .request import WatchedRequest
+from .request import SingletonRequest
 
 
-def name_for_its_queue(request: WatchedRequest, consumer: Any) -> None:
+def name_for_its_queue(request: SingletonRequest, consumer: Any) -> None:
     """Renames a message that has come through such an exchange. ``sent_as`` in its header keeps
     the caller's name for it, and shows that a worker has renamed it already. Only the request's
     header changes, so a redelivery is renamed again, to the same name."""
@@ -27,7 +27,7 @@ def name_for_its_queue(request: WatchedRequest, consumer: Any) -> None:
         request.write_header(delivery.header_now(call=name, sent_as=sent_as))
 
 
-def _receiver(request: WatchedRequest, tasks: Any) -> str | None:
+def _receiver(request: SingletonRequest, tasks: Any) -> str | None:
     """The queue or the worker that tells this delivery from the others that its exchange has made.
     None if it came through no such exchange. ``tasks`` is Celery's kombu consumer."""
     if not (exchange := request.delivery_info["exchange"]):

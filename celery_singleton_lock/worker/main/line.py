@@ -16,7 +16,7 @@ from ...store import BadKey, Holder, Message, Unavailable, cancelling, waiter_na
 from ...store.loop_store import LoopStore
 from ...store.verdicts import Copy, Joined, Reserved, Verdict, Wait
 from ..brokers import Broker, was_moved
-from ..patches.consumer import PoolEntrance
+from ..patches.consumer import PoolSubmitter
 from ..patches.worker_state import WorkerState
 from .backlog import Backlog
 from .deadlines import Deadlines
@@ -25,7 +25,7 @@ from .loop import Loop, Woken
 from .mover import Mover
 from .phase import Phase
 from .ready_jobs import ReadyJobs
-from .request import WatchedRequest
+from .request import SingletonRequest
 from .schedule import DueWaiters
 from .waiter import Waiter
 from .waiter_table import WaiterTable
@@ -57,7 +57,7 @@ class Line:
         store: LoopStore,
         consumer: Any,
         broker: Broker,
-        pool: PoolEntrance,
+        pool: PoolSubmitter,
         make_mover: Callable[[WaiterTable], Mover],
     ) -> None:
         self._store, self._broker = store, broker
@@ -69,7 +69,7 @@ class Line:
         #: Whether a timer is set for the next slice. Until it fires, the loop is Celery's.
         self._has_timer = False
         #: Whether waiters that Redis did not answer during an outage have yet to ask again.
-        self._is_catching_up = False
+        self._is_resuming_after_outage = False
         #: The records at which messages were cancelled since the last tick.
         self._records_with_a_cancel: set[str] = set()
         #: The worker's queues, and its count of accepted jobs, when they were last looked at.
@@ -92,9 +92,9 @@ class Line:
         """Whether every new job must join the line, even one that usually goes straight to the
         pool. There it would block a slot until Redis timed out, or overtake jobs that wait here. On
         the plain path, ``Watcher`` publishes such a job again with a countdown instead."""
-        return self._is_catching_up or self._is_redis_down()
+        return self._is_resuming_after_outage or self._is_redis_down()
 
-    def admit(self, request: WatchedRequest) -> bool:
+    def admit(self, request: SingletonRequest) -> bool:
         """Makes a request a waiter, and asks Redis for its locks. It returns false for one that the
         caller must send to the pool, which alone calls a ``locks`` function or fails a task. After
         true, the request need not be waiting: it may be in the pool already, or have ended."""
@@ -112,14 +112,14 @@ class Line:
                     report.waiting(request.task, delivery.holder, verdict)
                 request.has_waited = True
                 self._prepare_to_wait(waiter, request)
-            if self._is_catching_up:
+            if self._is_resuming_after_outage:
                 self._catch_up()
             self._plan_slice()
         self.ready.submit()
         return True
 
-    def _prepare_to_wait(self, waiter: Waiter, request: WatchedRequest) -> None:
-        """Frees a new waiter's prefetch slot, counts its body's memory, and sets its alarm."""
+    def _prepare_to_wait(self, waiter: Waiter, request: SingletonRequest) -> None:
+        """Frees a new waiter's prefetch slot, counts its body's memory, and sets its timer."""
         broker, message = self._broker, waiter.message
         # A revoked or expired message is still here only because it may be a copy. Without its body
         # it would be given back for being revoked, and come round again and again.
@@ -188,8 +188,8 @@ class Line:
     def _found_by_renewal(self) -> list[Waiter]:
         """The waiters that have missed a wake-up or lost their tickets, as their renewal showed."""
         waiting, found = self.waiters.waiting, list[Waiter]()
-        while self._renewer.news:
-            tokens, records = self._renewer.news.popleft()
+        while self._renewer.to_ask_again:
+            tokens, records = self._renewer.to_ask_again.popleft()
             found += (waiting[token] for token in tokens & waiting.keys())
             if records is None or records:
                 found += (w for w in waiting.values() if not records or w.awaited in records)
@@ -228,7 +228,7 @@ class Line:
                 self._has_timer, until = False, monotonic() + _SLICE
                 while self._due and monotonic() < until and not self._is_redis_down():
                     self._ask_next()
-                self._is_catching_up &= bool(self._due)
+                self._is_resuming_after_outage &= bool(self._due)
                 # Waiters that leave a line make Redis wake the next ones at once. The timer keeps
                 # those from starting another slice before Celery has had the loop.
                 self._plan_slice(even_if_none_due=self._backlog.flush(is_last=not self._due))
@@ -247,7 +247,7 @@ class Line:
         for _ in range(2):
             if self._due and not self._is_redis_down():
                 self._ask_next()
-        self._is_catching_up = bool(self._due)
+        self._is_resuming_after_outage = bool(self._due)
         self._backlog.flush(is_last=not self._due)
 
     def _plan_slice(self, even_if_none_due: bool = False) -> None:
@@ -272,7 +272,7 @@ class Line:
         is_reserved = not may_be_a_copy and _wake_up_is_enough(holder, message, waited_at, woken_at)
         if is_reserved:
             verdict = Reserved()
-        elif not may_be_a_copy and is_new and self._is_catching_up:
+        elif not may_be_a_copy and is_new and self._is_resuming_after_outage:
             verdict = Wait(cause="outage")  # It asks later, behind those that the outage held up.
         else:
             verdict = self._ask(waiter, holder, message)
@@ -313,7 +313,8 @@ class Line:
         if verdict.cause == "backoff":
             seconds = min(verdict.lasts / 1000, _ASK_IN_BACKOFF)
         elif verdict.cause == "rate" and verdict.lasts:
-            # Alarms are checked only at each tick, which would cap the rate. So this has a timer.
+            # ``Deadlines`` is read only at each tick, which would cap the rate. So this wait has a
+            # timer of Celery's loop.
             self.loop.after(verdict.lasts / 1000, partial(self._ask_again, waiter.token))
         elif verdict.lasts and verdict.cause in (None, "paused", "copy", "order", "closing"):
             seconds = verdict.lasts / 1000
@@ -321,7 +322,7 @@ class Line:
             seconds = _ASK_AFTER_BAD_KEY
         self.deadlines.ask_again_in(waiter, seconds)
         if verdict.cause == "outage":
-            self._is_catching_up = True
+            self._is_resuming_after_outage = True
             self._due.add(waiter)
         elif verdict.cause == "paused" and waiter.awaited:
             self._backlog.note_pause(waiter.awaited)
@@ -400,7 +401,7 @@ def _rules_out_a_copy(verdict: Verdict) -> bool:
     return not isinstance(verdict, Copy)
 
 
-def _acknowledge_without_running(request: WatchedRequest, verdict: Joined | Copy) -> None:
+def _acknowledge_without_running(request: SingletonRequest, verdict: Joined | Copy) -> None:
     """Ends a message that has joined another run, or is a copy. That takes no pool slot.
     ``Waiter.note_verdict`` has already had a joined one shown as revoked."""
     if isinstance(verdict, Joined):

@@ -17,7 +17,7 @@ from ...store import Store, Unavailable
 from ..brokers import Broker
 
 if TYPE_CHECKING:
-    from .request import WatchedRequest
+    from .request import SingletonRequest
 
 #: Seconds between the times that the broker is asked to confirm all acknowledgements so far.
 _CONFIRM_EVERY = 0.5
@@ -32,7 +32,7 @@ class MarkerCleanup:
         self._confirmed = deque[str]()
         self._confirm_at = 0.0
 
-    def acknowledge(self, request: WatchedRequest) -> None:
+    def acknowledge(self, request: SingletonRequest) -> None:
         """Acknowledges the message, and lists its marker for deletion unless a copy may exist. The
         marker is also left to expire on the plain path, and for a message without the library's
         header."""

@@ -16,10 +16,10 @@ from .waiter import Waiter
 
 if TYPE_CHECKING:
     from ..brokers import Broker
-    from ..patches.consumer import PoolEntrance
+    from ..patches.consumer import PoolSubmitter
     from ..patches.worker_state import WorkerState
     from .markers import MarkerCleanup
-    from .request import WatchedRequest
+    from .request import SingletonRequest
     from .running_jobs import RunningJobs
     from .waiter_table import WaiterTable
 
@@ -38,7 +38,7 @@ class Mover:
         store: Store,
         broker: Broker,
         celery: WorkerState,
-        pool: PoolEntrance,
+        pool: PoolSubmitter,
         waiters: WaiterTable,
         running: RunningJobs,
         markers: MarkerCleanup,
@@ -47,7 +47,7 @@ class Mover:
         self._waiters, self._running, self._markers = waiters, running, markers
 
     def move(
-        self, to: Phase, *deliveries: WatchedRequest | Waiter, requeue: Requeue = "front"
+        self, to: Phase, *deliveries: SingletonRequest | Waiter, requeue: Requeue = "front"
     ) -> bool:
         """Moves deliveries to a phase, and updates every table, Celery, Redis and the broker.
 
@@ -76,7 +76,7 @@ class Mover:
             threads.log_errors(partial(self._give_back, deliveries, requeue))
         return has_moved
 
-    def _carry_out(self, delivery: WatchedRequest | Waiter, before: Phase, to: Phase) -> None:
+    def _carry_out(self, delivery: SingletonRequest | Waiter, before: Phase, to: Phase) -> None:
         """All that follows from one delivery's move, apart from giving it back, which is
         batched."""
         waiter: Waiter | None
@@ -114,10 +114,10 @@ class Mover:
         elif to in (Phase.MUST_WAIT, Phase.GIVEN_BACK, Phase.REPUBLISHED):
             self._celery.forget(request)
 
-    def _record_end(self, request: WatchedRequest) -> None:
+    def _record_end(self, request: SingletonRequest) -> None:
         """Tells Redis that a message is over where the pool could not: the job never reached the
         pool, or Celery has given up on it there. Its run then leaves no outcome to follow. For a
-        job that was cut off, this frees no lock: see ``WatchedRequest._cut_off``."""
+        job that was cut off, this frees no lock: see ``SingletonRequest._cut_off``."""
         if saved := request.saved_holder_and_message:
             # The body may still be running. With no holder, the script leaves its permits alone.
             finish = partial(Store.finish, holder=None, message=saved[1], outcome="discarded")
@@ -125,7 +125,7 @@ class Mover:
         elif delivery := request.delivery():
             lease.release(self._store, partial(delivery.end, outcome="discarded"))
 
-    def _give_back(self, deliveries: Sequence[WatchedRequest | Waiter], requeue: Requeue) -> None:
+    def _give_back(self, deliveries: Sequence[SingletonRequest | Waiter], requeue: Requeue) -> None:
         """Redis hears first, and keeps each waiter's ticket number for the next worker that gets
         its message, and its reserved permits for a moment (give_back.lua). It hears nothing of a
         delivery that is passed as a request. Then the broker gets the messages, in the given

@@ -11,7 +11,7 @@ from ...store import Holder, Message
 
 if TYPE_CHECKING:
     from .child_leases import ChildLeaseRenewer
-    from .request import WatchedRequest
+    from .request import SingletonRequest
 
 #: A job that has been in the pool for this many seconds is announced as started, even if its lease
 #: was never seen, as under a pool whose processes do not share their leases with this one.
@@ -25,12 +25,12 @@ class PoolLeases:
     def __init__(self, children: ChildLeaseRenewer | None) -> None:
         self._children = children
 
-    def has_locks(self, request: WatchedRequest) -> bool:
+    def has_locks(self, request: SingletonRequest) -> bool:
         """Whether the request's job holds its locks at this moment. It reads leases in memory and
         never asks Redis, so it is false under a pool whose processes do not share theirs."""
         return any(holder.token == request.token for holder, _ in self._leases_near(request))
 
-    def holder_and_message(self, request: WatchedRequest) -> tuple[Holder, Message] | None:
+    def holder_and_message(self, request: SingletonRequest) -> tuple[Holder, Message] | None:
         """What the job was granted its locks as, or None if it holds none. That can differ from
         what the main process reads in the request, which trusts the identity and the locks in the
         caller's header."""
@@ -39,7 +39,7 @@ class PoolLeases:
                 return holder, message
         return None
 
-    def announce_starts(self, running: Sequence[WatchedRequest]) -> None:
+    def announce_starts(self, running: Sequence[SingletonRequest]) -> None:
         """Sends the withheld "task-started" event of each job that has its locks by now."""
         unannounced = [
             (request, events, started_at)
@@ -53,10 +53,10 @@ class PoolLeases:
             if has_locks or time.time() - started_at > _SURELY_STARTED:
                 events.flush()
 
-    def _leases_near(self, request: WatchedRequest) -> list[tuple[Holder, object]]:
+    def _leases_near(self, request: SingletonRequest) -> list[tuple[Holder, object]]:
         """The leases among which the request's would be: this process's, and its child's."""
         here = [(each.holder, each.note) for each in heartbeat.leases()]
         return [*here, *self._leases_of_child(request)]
 
-    def _leases_of_child(self, request: WatchedRequest) -> Sequence[tuple[Holder, object]]:
+    def _leases_of_child(self, request: SingletonRequest) -> Sequence[tuple[Holder, object]]:
         return self._children.entries_of(request.worker_pid) if self._children else ()

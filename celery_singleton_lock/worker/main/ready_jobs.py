@@ -8,7 +8,7 @@ from time import monotonic
 
 from ...store import Unavailable
 from ..brokers import Broker
-from ..patches.consumer import PoolEntrance
+from ..patches.consumer import PoolSubmitter
 from ..patches.worker_state import WorkerState
 from .idle_workers import IdleWorkers
 from .loop import Loop
@@ -29,7 +29,7 @@ class ReadyJobs:
         self,
         broker: Broker,
         celery: WorkerState,
-        pool: PoolEntrance,
+        pool: PoolSubmitter,
         waiters: WaiterTable,
         mover: Mover,
         loop: Loop,

@@ -13,13 +13,13 @@ from ..brokers import Broker
 
 if TYPE_CHECKING:
     from ...store.verdicts import Wait
-    from .request import WatchedRequest
+    from .request import SingletonRequest
 
 #: The longest countdown, in seconds, after which a job on the plain path asks for its locks again.
 _LONGEST_COUNTDOWN = 4
 
 
-def countdown_for(request: WatchedRequest, verdict: Wait) -> float:
+def countdown_for(request: SingletonRequest, verdict: Wait) -> float:
     """Seconds for which a job waits on the plain path. The wait grows each time that it is
     published again, and is random, so that the jobs of one lock do not all ask together."""
     times_republished = request.header.get("put_offs", 0)
@@ -30,7 +30,7 @@ def countdown_for(request: WatchedRequest, verdict: Wait) -> float:
 
 
 def republish(
-    broker: Broker, request: WatchedRequest, on_failure: Callable[[], None], countdown: float = 0
+    broker: Broker, request: SingletonRequest, on_failure: Callable[[], None], countdown: float = 0
 ) -> None:
     """Publishes a copy of the request's message in the background. The original is acknowledged
     once the broker has confirmed the copy. Otherwise it stays here, and ``on_failure`` is called,

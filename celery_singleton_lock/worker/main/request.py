@@ -48,7 +48,7 @@ else:
 _KILLED_GREENLET = (False, None, None)
 
 
-class WatchedRequest(Request):
+class SingletonRequest(Request):
     """Mixed in before the ``Request`` class of each task that takes locks.
 
     Without ``acks_late``, Celery acknowledges a message as its job starts, and sets
@@ -110,7 +110,7 @@ class WatchedRequest(Request):
         if self.may_be_a_copy:
             threads.log_errors(self._arrive_as_possible_copy)
         if self.may_be_a_copy and self.expires:
-            # A waiter's alarm is set from ``expires``, so that is cleared now if it does not apply.
+            # A waiter's timer is set from ``expires``, so that is cleared now if it does not apply.
             # If Redis is down, ``maybe_expire`` asks again.
             with suppress(Unavailable):
                 self._clear_expiry_if_started()
@@ -332,7 +332,7 @@ def _followed_by_end(on_success: Callable[..., Any]) -> Callable[..., Any]:
     """Celery calls ``on_success`` whenever the pool returns from a job, also from a failed one."""
 
     @wraps(on_success)
-    def wrapper(self: WatchedRequest, result: Any, **kwargs: Any) -> Any:
+    def wrapper(self: SingletonRequest, result: Any, **kwargs: Any) -> Any:
         self.is_end_recorded = not self.is_cut_off
         if self._is_stopped_by_celery and result == _KILLED_GREENLET:
             self._end_after_pool()  # Celery would acknowledge the message, which has no outcome.
@@ -348,14 +348,14 @@ def _followed_by_end(on_success: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def watch_requests(task: Task, consumer: Any) -> Iterator[None]:
-    """A task's strategy that is started in here makes ``WatchedRequest``s, if the task takes locks.
-    Celery starts each strategy again for each connection to the broker."""
+    """A task's strategy that is started in here makes ``SingletonRequest``s, if the task takes
+    locks. Celery starts each strategy again for each connection to the broker."""
     watcher = getattr(consumer, "singleton_watcher", None)
-    if not (watcher and task.singleton_options.guarded):
+    if not (watcher and task.singleton_options.takes_locks):
         yield
         return
     with (
-        mixing_into_requests(task, WatchedRequest, watcher=watcher),
+        mixing_into_requests(task, SingletonRequest, watcher=watcher),
         withholding_received_events(consumer.event_dispatcher),
     ):
         yield

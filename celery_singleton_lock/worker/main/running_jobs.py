@@ -20,7 +20,7 @@ from .phase import Phase
 from .republish import republish
 
 if TYPE_CHECKING:
-    from .request import WatchedRequest
+    from .request import SingletonRequest
 
 #: On the plain path, a message without ``acks_late`` is acknowledged this many seconds after the
 #: pool has accepted it. By then its job has its locks, or has come back from the pool to wait.
@@ -36,7 +36,7 @@ class RunningJobs:
     def __init__(self, store: Store, broker: Broker, *, prefetches: bool) -> None:
         """``prefetches`` says whether the worker fetches more messages than it has pool slots."""
         self._store, self._broker, self._prefetches = store, broker, prefetches
-        self._requests: dict[str, WatchedRequest] = {}
+        self._requests: dict[str, SingletonRequest] = {}
         #: By token, the names of the running messages that have a copy on the broker.
         self._copied: dict[str, str] = {}
         #: By token, the earliest time for the next try at a copy. It is infinite during a try.
@@ -46,14 +46,14 @@ class RunningJobs:
         #: drain's.
         self.is_closed = False
 
-    def add(self, request: WatchedRequest) -> None:
+    def add(self, request: SingletonRequest) -> None:
         self._requests[request.token] = request
         # A worker that prefetches has other messages at hand, so it leaves this to the next tick.
         # A short job is over by then, and has cost the broker nothing.
         if not self._prefetches:
             self._free_prefetch_slot(request)
 
-    def remove(self, request: WatchedRequest, *, is_over: bool) -> None:
+    def remove(self, request: SingletonRequest, *, is_over: bool) -> None:
         """``is_over`` says that the message has its outcome, and is not to be delivered again."""
         self._requests.pop(request.token, None)
         self._copy_at.pop(request.token, None)
@@ -67,7 +67,7 @@ class RunningJobs:
                 self._store.block_copies({request.token: name}, lasts=0)  # This lifts the block.
         self._broker.end_copied_job(request.message, is_over=is_over)
 
-    def requests(self) -> list[WatchedRequest]:
+    def requests(self) -> list[SingletonRequest]:
         """Some of these may still be asking for their locks."""
         return list(self._requests.values())
 
@@ -88,11 +88,11 @@ class RunningJobs:
         running = self.requests()
         self._block_copies([r for r in running if r.was_held and not self._broker.has(r.message)])
 
-    def _free_prefetch_slot(self, request: WatchedRequest) -> None:
+    def _free_prefetch_slot(self, request: SingletonRequest) -> None:
         if not request.task.acks_late:  # With ``acks_late`` it takes one in plain Celery too.
             self._broker.free_prefetch_slot(request.message)
 
-    def _replace_with_copy(self, request: WatchedRequest) -> None:
+    def _replace_with_copy(self, request: SingletonRequest) -> None:
         """For a job that runs for longer than the broker lets a message be held. The copy waits in
         line on some worker. It is dropped when the job ends, and runs if this worker dies."""
 
@@ -105,7 +105,7 @@ class RunningJobs:
             self._block_copies([request])
             republish(self._broker, request, on_failure=try_again_later)
 
-    def _block_copies(self, requests: list[WatchedRequest]) -> None:
+    def _block_copies(self, requests: list[SingletonRequest]) -> None:
         """Tells Redis that this worker will give these messages their outcomes, so that copies of
         them wait. That lasts for one lease, and a thread renews it until the jobs have ended."""
         deliveries = filter(None, (request.delivery() for request in requests))

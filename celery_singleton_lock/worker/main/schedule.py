@@ -1,4 +1,4 @@
-"""Two priority queues of waiters: those that must ask Redis now, and those with an alarm."""
+"""Two priority queues of waiters: those that must ask Redis now, and those with a timer."""
 
 from __future__ import annotations
 
@@ -36,9 +36,9 @@ class DueWaiters:
         return token, self._woken_at.pop(token)
 
 
-class Alarms:
+class WaiterTimers:
     """The times at which to look at waiters again. ``waiting`` has all that wait, by token, and
-    ``times_of`` gives the two times for which a waiter needs alarms at present."""
+    ``times_of`` gives the two times for which a waiter needs timers at present."""
 
     def __init__(
         self, waiting: Mapping[str, Waiter], times_of: Callable[[Waiter], tuple[float, float]]
@@ -54,8 +54,8 @@ class Alarms:
             heapq.heappush(self._heap, (when, waiter.token))
 
     def pop_due(self, now: float) -> Iterator[Waiter]:
-        """The waiters that had an alarm by now. The caller must check that its reason remains."""
-        # An alarm stays in the heap when its waiter leaves or gets another time. A waiter needs two
+        """The waiters that had a timer by now. The caller must check that its reason remains."""
+        # A timer stays in the heap when its waiter leaves or gets another time. A waiter needs two
         # at most, so with more than three for each, a third are stale and the heap is built anew.
         if len(self._heap) > 3 * len(self._waiting):
             self._heap = []

@@ -31,7 +31,7 @@ from ...store import store_of
 from ...store.loop_store import LoopStore
 from ..brokers import Broker, broker_of
 from ..patches import patches_of
-from ..patches.consumer import PoolEntrance
+from ..patches.consumer import PoolSubmitter
 from ..patches.mutexes import check_mutexes, is_held_by_this_thread
 from ..patches.requests import check_message_class, task_name_of
 from ..patches.shutdown import before_soft_shutdown
@@ -42,7 +42,7 @@ from .child_leases import ChildLeaseRenewer
 from .line import Line
 from .markers import MarkerCleanup
 from .mover import Mover
-from .request import WatchedRequest
+from .request import SingletonRequest
 from .running_jobs import RunningJobs
 from .solo_pool import SoloPoolThread
 from .waiter_table import WaiterTable
@@ -52,10 +52,10 @@ from .watcher import Watcher, logging_errors
 _DRAIN_TICK = 0.2
 
 
-def guarded_tasks(app: Any) -> dict[str, Any]:
+def tasks_with_locks(app: Any) -> dict[str, Any]:
     """The options of each task that takes locks, by its name."""
     found = {name: getattr(task, "singleton_options", None) for name, task in app.tasks.items()}
-    return {name: options for name, options in found.items() if options and options.guarded}
+    return {name: options for name, options in found.items() if options and options.takes_locks}
 
 
 class SingletonStep(bootsteps.StartStopStep):
@@ -70,10 +70,10 @@ class SingletonStep(bootsteps.StartStopStep):
     def __init__(self, consumer: Any, **kwargs: Any) -> None:
         super().__init__(consumer, **kwargs)
         worker, patches = consumer.controller, patches_of(consumer.controller)
-        self._consumer, self._tasks = consumer, guarded_tasks(consumer.app)
+        self._consumer, self._tasks = consumer, tasks_with_locks(consumer.app)
         self._store = store = LoopStore(store_of(consumer.app))
-        self._celery, self._pool = WorkerState(consumer), PoolEntrance(consumer)
-        self._pool.divert(self._intercept)
+        self._celery, self._pool = WorkerState(consumer), PoolSubmitter(consumer)
+        self._pool.intercept_with(self._intercept)
         self.enabled = patches.can_watch_requests
         if not self.enabled:  # Celery then never starts this step.
             return
@@ -187,7 +187,7 @@ class SingletonStep(bootsteps.StartStopStep):
         # the order of their arrival: the waiters', and those that were prefetched or wait for a
         # countdown.
         active = self._celery.active_requests()
-        self._broker.stop([each.message for each in active if isinstance(each, WatchedRequest)])
+        self._broker.stop([each.message for each in active if isinstance(each, SingletonRequest)])
         if consumer.blueprint.state == bootsteps.RUN:  # The worker goes on, with a new connection.
             self._markers.keep_unconfirmed()
             self._running.block_redeliveries()

@@ -61,4 +61,4 @@ def _sweep(store: Store) -> None:
 
 
 def _log(level: int, action: str, message: str, *args: object) -> None:
-    threads.in_foreground(partial(report.log, level, action, message, *args))
+    threads.call_outside_real_thread(partial(report.log, level, action, message, *args))

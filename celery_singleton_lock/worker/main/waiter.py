@@ -17,7 +17,7 @@ from .phase import Phase
 if TYPE_CHECKING:
     from ...merging.header import Header
     from ..delivery import Delivery
-    from .request import WatchedRequest
+    from .request import SingletonRequest
 
 
 class Waiter:
@@ -34,9 +34,9 @@ class Waiter:
         "token", "waits_for",
     )  # fmt: skip
 
-    def __init__(self, request: WatchedRequest, delivery: Delivery) -> None:
+    def __init__(self, request: SingletonRequest, delivery: Delivery) -> None:
         #: None once the body has been dropped.
-        self.request: WatchedRequest | None = request
+        self.request: SingletonRequest | None = request
         #: Once the body has been dropped, only the delivery's holder and message, compressed.
         self._delivery: Delivery | bytes = delivery
         #: Kombu's message, by which the broker knows this delivery.

@@ -13,7 +13,7 @@ from ...store import BadKey, Unavailable
 from ...store.loop_store import LoopStore
 from ...store.verdicts import Joined, Wait
 from ..brokers import Broker
-from ..patches.consumer import PoolEntrance
+from ..patches.consumer import PoolSubmitter
 from . import dead_letters, fanout
 from .cancel_checker import CancelChecker
 from .child_leases import ChildLeaseRenewer
@@ -22,7 +22,7 @@ from .mover import Mover
 from .phase import Phase
 from .pool_leases import PoolLeases
 from .republish import countdown_for, republish
-from .request import WatchedRequest
+from .request import SingletonRequest
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -42,8 +42,8 @@ def logging_errors(method: Method) -> Method:
 
 
 class Watcher:
-    """What each ``WatchedRequest`` reports to, from any thread. It lasts as long as the worker, and
-    none of its public methods raises."""
+    """What each ``SingletonRequest`` reports to, from any thread. It lasts as long as the worker,
+    and none of its public methods raises."""
 
     #: The latest connection's. It stays after that has closed, for the jobs that are still running.
     mover: Mover
@@ -55,7 +55,7 @@ class Watcher:
         consumer: Any,
         store: LoopStore,
         broker: Broker,
-        pool: PoolEntrance,
+        pool: PoolSubmitter,
         children: ChildLeaseRenewer | None,
     ) -> None:
         self._consumer, self._broker, self._pool = consumer, broker, pool
@@ -76,7 +76,7 @@ class Watcher:
         is_timed_or_stamped = getattr(request, "eta", None) or getattr(request, "stamps", None)
         if is_timed_or_stamped and self._is_kept_for_a_cancel(request):
             return True
-        if not isinstance(request, WatchedRequest):
+        if not isinstance(request, SingletonRequest):
             return False
         if self._keep_from_pool(request):
             return True
@@ -88,7 +88,7 @@ class Watcher:
         return self.cancel_checker.intercept(request)
 
     @logging_errors
-    def _keep_from_pool(self, request: WatchedRequest) -> bool:
+    def _keep_from_pool(self, request: SingletonRequest) -> bool:
         if self._is_back_on_broker(request):
             self.mover.move(Phase.GIVEN_BACK, request)
             return True
@@ -123,12 +123,12 @@ class Watcher:
             self.must_wait(request, Wait(cause="outage"))
         return waits_for_redis
 
-    def _is_back_on_broker(self, request: WatchedRequest) -> bool:
+    def _is_back_on_broker(self, request: SingletonRequest) -> bool:
         """Whether the connection was lost or closed since the request arrived, for example during
         its countdown. The broker then delivers its message again, so this request must not run."""
         return request.was_held and not self._broker.has(request.message)
 
-    def is_held(self, request: WatchedRequest) -> bool:
+    def is_held(self, request: SingletonRequest) -> bool:
         """Whether the broker's class holds the request's message. That says nothing of its locks,
         and is false on the plain path even while the message is unacknowledged."""
         return self._broker.has(request.message)
@@ -136,7 +136,7 @@ class Watcher:
     # It cannot have its locks
 
     @logging_errors
-    def must_wait(self, request: WatchedRequest, verdict: Wait) -> None:
+    def must_wait(self, request: SingletonRequest, verdict: Wait) -> None:
         """The pool has found a lock taken, or Redis is down. This may be a pool's thread, so the
         request is sent to wait from the consumer's loop."""
         self.mover.move(Phase.MUST_WAIT, request)
@@ -145,7 +145,7 @@ class Watcher:
         else:
             self._send_to_wait(None, request, verdict)
 
-    def _send_to_wait(self, line: Line | None, request: WatchedRequest, verdict: Wait) -> None:
+    def _send_to_wait(self, line: Line | None, request: SingletonRequest, verdict: Wait) -> None:
         self.mover.move(Phase.RECEIVED, request)
         if not line or line.loop.closed or self._is_back_on_broker(request):
             self.mover.move(Phase.GIVEN_BACK, request)
@@ -154,7 +154,9 @@ class Watcher:
         elif not line.admit(request):
             self._submit(request)
 
-    def _republish_with_countdown(self, line: Line, request: WatchedRequest, verdict: Wait) -> None:
+    def _republish_with_countdown(
+        self, line: Line, request: SingletonRequest, verdict: Wait
+    ) -> None:
         """How a job waits on the plain path, where the worker cannot hold its message."""
         self.mover.move(Phase.REPUBLISHED, request)
         if verdict.cause == "outage":
@@ -169,19 +171,19 @@ class Watcher:
         countdown = countdown_for(request, verdict)
         republish(self._broker, request, on_failure=ask_again, countdown=countdown)
 
-    def _submit(self, request: WatchedRequest) -> None:
+    def _submit(self, request: SingletonRequest) -> None:
         self.mover.move(Phase.IN_POOL, request)
         self._pool.submit(request)
 
     # It ends
 
     @logging_errors
-    def has_locks(self, request: WatchedRequest) -> bool:
+    def has_locks(self, request: SingletonRequest) -> bool:
         """Whether the request's job holds its locks at this moment."""
         return self.leases.has_locks(request)
 
     @logging_errors
-    def cut_off(self, request: WatchedRequest, is_dead: bool) -> None:
+    def cut_off(self, request: SingletonRequest, is_dead: bool) -> None:
         """Celery is about to store an outcome for a job whose body has not returned. From here on
         no call may join that run, which keeps its locks. Only with ``is_dead``, which says that the
         pool has lost the job, are the locks of dead children freed here."""
@@ -195,7 +197,7 @@ class Watcher:
         if is_dead and self._children:  # Free a dead child's locks before its job is requeued.
             self._children.release_dead(self.store)
 
-    def end(self, request: WatchedRequest, phase: Phase) -> bool:
+    def end(self, request: SingletonRequest, phase: Phase) -> bool:
         """Moves a request to one of the phases in which Celery ends it, and lets the next ready job
         have its slot. It returns false if the request had been acknowledged or rejected already.
         The locks of a job that has run are not freed here, but by the pool or by
@@ -206,7 +208,7 @@ class Watcher:
         return has_moved
 
     @logging_errors
-    def hear_revoke(self, names: Sequence[str]) -> None:
+    def on_revoke(self, names: Sequence[str]) -> None:
         """A remote command is about to revoke these task ids and stamps. Redis is told first, so
         that no call joins such a job once it shows as ``REVOKED``. If Redis is down, ``LoopStore``
         sends that later. Revoked waiters leave their lines at the next tick."""

@@ -16,7 +16,7 @@ from .worker_state import Request, WorkerState, check_worker_state
 
 
 @patch("Consumer.on_task_request", essential=True)
-def divert_requests(consumer: Any, receive: Callable[[Request], None]) -> None:
+def intercept_requests(consumer: Any, receive: Callable[[Request], None]) -> None:
     """A job that waits for a lock must take no pool slot, and Celery has no hook between a request
     falling due and the pool. So ``receive`` gets each request in the pool's place.
 
@@ -29,7 +29,7 @@ def divert_requests(consumer: Any, receive: Callable[[Request], None]) -> None:
 @patch("the pool's queue")
 def check_pool_queue(semaphore: Any) -> None:
     """Requests wait for a prefork child in the private ``_waiting`` of the worker's semaphore.
-    ``PoolEntrance`` puts a job that has waited for its locks ahead of later arrivals there, and
+    ``PoolSubmitter`` puts a job that has waited for its locks ahead of later arrivals there, and
     takes it out again if an idle worker can start it sooner.
 
     If kombu changes it: the queue is left alone, and the worker takes the plain path.
@@ -41,12 +41,12 @@ def check_pool_queue(semaphore: Any) -> None:
         raise Changed("its entries have another form")
 
 
-class PoolEntrance:
+class PoolSubmitter:
     """Every request of the worker, of any task, reaches the pool through here."""
 
     def __init__(self, consumer: Any) -> None:
         self._consumer, self._state = consumer, WorkerState(consumer)
-        #: Celery's own function. If it is missing, ``divert`` fails and nothing calls this.
+        #: Celery's own function. If it is missing, ``intercept_with`` fails and nothing calls this.
         self._to_pool: Any = getattr(consumer, "on_task_request", None)
         self._patches = patches = patches_of(consumer.controller)
         patches.apply(check_worker_state, consumer)
@@ -57,7 +57,7 @@ class PoolEntrance:
             patches.apply(check_pool_queue, consumer.controller.semaphore)
             self.has_queue = patches.can_hold_messages
 
-    def divert(self, intercept: Callable[[Request], bool]) -> None:
+    def intercept_with(self, intercept: Callable[[Request], bool]) -> None:
         """Shows ``intercept`` each request once its countdown and its ``rate_limit`` let it start.
         The request goes on to the pool unless ``intercept`` returns true."""
         numbers = itertools.count()
@@ -69,7 +69,7 @@ class PoolEntrance:
                 self._to_pool(request)
 
         if self._patches.can_watch_requests:
-            self._patches.apply(divert_requests, self._consumer, receive)
+            self._patches.apply(intercept_requests, self._consumer, receive)
 
     def around_jobs(self, context: Callable[[], AbstractContextManager[None]]) -> None:
         """Enters a context while each request is given to the pool. The solo pool runs the whole

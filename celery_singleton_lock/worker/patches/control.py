@@ -27,7 +27,7 @@ def _commands(*names: str) -> dict[str, Callable[..., Any]]:
 
 @patch("the revoke commands")
 @cache
-def hear_revokes(listener: RevokeListener) -> None:
+def intercept_revokes(listener: RevokeListener) -> None:
     """A worker stores ``REVOKED`` as soon as it gets the command, and from then on no call may join
     that job. But Celery sends no signal until it receives the job's message. So each revoke command
     is wrapped, and calls ``listener`` first. If that raises, the command is not carried out.

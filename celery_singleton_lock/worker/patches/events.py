@@ -17,7 +17,8 @@ Send = Callable[..., None]
 @patch("EventDispatcher.send", essential=True)
 def check_events() -> None:
     """Monitors must not hear that a job has started while it waits for its locks. So
-    ``WatchedRequest`` replaces its own ``eventer``, and ``replacing_send`` the dispatcher's method.
+    ``SingletonRequest`` replaces its own ``eventer``, and ``replacing_send`` the dispatcher's
+    method.
 
     If Celery changes them: requests stay Celery's own, and a job waits in its pool slot.
     """

@@ -74,7 +74,7 @@ def remember_sent_jobs(pool: Any, is_wanted: Callable[[Any], bool]) -> None:
     child: all of them on Celery 5.5, and later those that the child has not yet accepted. Their
     requests would never learn that they have ended, and the pool would send the next job to a child
     that is busy. So after ``flush``, each job whose request ``is_wanted`` is put back. Those are
-    the ``WatchedRequest`` ones. Other tasks' jobs fare as in plain Celery.
+    the ``SingletonRequest`` ones. Other tasks' jobs fare as in plain Celery.
 
     If Celery changes it: the worker takes the plain path, where no message waits for a job's end.
     """

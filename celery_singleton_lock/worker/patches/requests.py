@@ -1,4 +1,4 @@
-"""How ``WatchedRequest`` is mixed into a task's requests, and what is read from a message before
+"""How ``SingletonRequest`` is mixed into a task's requests, and what is read from a message before
 Celery or the pool has read it."""
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from ...patches.checks import (
 )
 from . import patch
 
-#: The methods of Celery's ``Request`` that ``WatchedRequest`` overrides. ``check_request_class``
+#: The methods of Celery's ``Request`` that ``SingletonRequest`` overrides. ``check_request_class``
 #: checks that they exist, so add any new override here.
 OVERRIDDEN = (
     *("on_accepted", "on_failure", "on_timeout", "acknowledge", "reject"),

@@ -25,7 +25,7 @@ def before_soft_shutdown(worker: Any, step: Callable[[], None]) -> None:
             """Celery calls this at every cold shutdown, but ``step`` runs only if a pause is
             set."""
             if worker.app.conf.worker_soft_shutdown_timeout > 0:
-                threads.in_foreground(step)
+                threads.call_outside_real_thread(step)
             pause()
 
         return step_and_pause

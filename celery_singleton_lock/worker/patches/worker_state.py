@@ -154,6 +154,6 @@ class WorkerState:
     def _restore_earlier_request(self, request: Request) -> None:
         """Celery keeps one request for each task id, so a copy displaces the request that is
         running. This puts the running one back, or a ``terminate`` command would not find it. A
-        ``WatchedRequest`` notes the one that it displaces, as ``earlier_request``."""
+        ``SingletonRequest`` notes the one that it displaces, as ``earlier_request``."""
         if (earlier := getattr(request, "earlier_request", None)) and self.is_active(earlier):
             self._state.requests[request.id] = earlier

@@ -49,14 +49,14 @@ class MustWait(Ignore):
     """Ends an attempt whose lock is taken, and sends its request back to the main process to wait.
 
     Its ``args`` are this library's header, brought up to date, and the ``Wait`` verdict.
-    ``WatchedRequest.on_failure`` takes them, and keeps Celery from acknowledging the message.
+    ``SingletonRequest.on_failure`` takes them, and keeps Celery from acknowledging the message.
     """
 
 
 class Dropped(Ignore):
     """Ends an attempt whose message is a copy, or has been merged, replaced or cancelled.
 
-    Its ``args`` are for ``WatchedRequest._announce_drop``: the verdict, and whether a withheld
+    Its ``args`` are for ``SingletonRequest._announce_drop``: the verdict, and whether a withheld
     "task-started" is still to be sent. That flag is set only for a body that was stopped.
     It does not say whether the body ran: ``Attempt._drop_if_superseded`` passes False after a run.
     """

@@ -64,7 +64,7 @@ def begin(task: Task, request: Context, trace: Trace) -> Attempt | None:
     # A worker has done this at its start. The test helpers run deliveries without a worker.
     install_for_deliveries()
     request.headers, request.singleton_attempt = request.headers or {}, None
-    if not task.singleton_options.guarded:
+    if not task.singleton_options.takes_locks:
         track_started(task, request)
         return None
     try:
@@ -87,7 +87,7 @@ def release(task: Task, request: Context, trace: Trace, state: str | None, value
         # that follows after_return, the task_postrun receiver repeats it.
         attempt.release(state, value)
         request.singleton_attempt = None
-    elif not trace.is_called and task.singleton_options.guarded:
+    elif not trace.is_called and task.singleton_options.takes_locks:
         # The tracer has ended before it called the task. An exception fails the task for good,
         # but after an exit, as at a cold shutdown, the broker brings the message back.
         _abandon(task, request, "discarded" if isinstance(sys.exc_info()[1], Exception) else "died")

@@ -33,7 +33,7 @@ _UNUSED_FOR = 24 * 3600
 _LONGEST_NAME = 255
 
 
-def can_have_one(queue: Queue) -> bool:
+def can_have_holding_queue(queue: Queue) -> bool:
     """Whether this task queue can have a holding queue. It cannot if its messages are meant for one
     worker only, if acknowledging a message is not what removes it, or if its name is too long.
 
@@ -136,7 +136,7 @@ class HoldingQueues:
         tasks = self._consumer.task_consumer
         names = {queue.name for queue in tasks.queues}
         for queue in tasks.queues if wants_holding_queues(self._consumer.app.conf) else ():
-            needs_one = can_have_one(queue) and not queue.name.endswith(SUFFIX)
+            needs_one = can_have_holding_queue(queue) and not queue.name.endswith(SUFFIX)
             if needs_one and queue.name + SUFFIX not in names:
                 self._declared_for.discard(queue.name)
                 if self._declare(holding := _holding_queue_for(queue)):

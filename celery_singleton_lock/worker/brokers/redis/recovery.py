@@ -76,4 +76,6 @@ class Recovery:
             # Another worker has recovered them, or the key was deleted. Only the lease is left.
             client.run("remove", worker, "nowhere", 1)
         elif count := client.remove(worker, entries, "front", if_dead=True):
-            threads.in_foreground(partial(self._on_recovered, worker.partition(" ")[2], count))
+            threads.call_outside_real_thread(
+                partial(self._on_recovered, worker.partition(" ")[2], count)
+            )

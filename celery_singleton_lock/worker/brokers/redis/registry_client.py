@@ -154,6 +154,6 @@ class FailureLog:
             self._logged_at[kind] = now
             text = "This worker could not %s on the Redis broker (%s: %s)."
             facts = (purpose, type(error).__name__, str(error))
-            threads.in_foreground(
+            threads.call_outside_real_thread(
                 partial(report.log, logging.WARNING, "broker_write_failed", text, *facts)
             )
