@@ -37,24 +37,28 @@ class PoolContext(NamedTuple):
     """What the main process tells the pool of one delivery. It is sent as a plain tuple, by
     ``SingletonRequest.write_pool_context``."""
 
+    #: The delivery's token. It stays the same each time that the request goes to the pool.
     token: str
     #: The counted headers, which decide the job's variant. In the pool, Celery has mixed a
     #: message's headers with the request's other fields, so only the main process can pick them
     #: out.
     headers: Mapping[str, str]
-    #: The name under which the main process has its tickets (``WaiterTable.process_name``), if the
-    #: message has joined a line. The pool needs it to take over or remove this message's ticket.
+    #: The name under which the main process has its tickets (``WaiterTable.process_name``), once
+    #: ``Line.admit`` has had the request, and else None. The pool takes no ticket itself, and needs
+    #: the name to take over or remove this message's ticket.
     waiter: str | None = None
     #: Whether the main process takes the request back if it must wait. That is so for every
     #: ``SingletonRequest``, on the plain path too. Any other request waits in its pool slot.
     can_return: bool = False
-    #: When the message reached this worker, by ``time.monotonic()``, if it has a countdown.
+    #: When the message reached this worker, by ``time.monotonic()``, if it has a countdown. For one
+    #: with no ``sent_at``, as from ``send_task``, this shows that it is older than a cancel.
     received_at: float | None = None
 
 
 def name_from(text: str) -> str:
     """Makes a message's name from text that is the same in each of its deliveries, so that a copy
-    gets the same name on any worker."""
+    gets the same name on any worker. It names a message that has no header, and renames a broadcast
+    (``fanout.py``) and one that is back from a dead-letter queue (``dead_letters.py``)."""
     return hashlib.blake2s(text.encode("utf-8", "surrogatepass")).hexdigest()[:24]
 
 
@@ -68,7 +72,11 @@ def ignores_result(task: Task, request: Context) -> bool:
 
 
 class Delivery:
-    """One delivery of a message, as the scripts see it."""
+    """One delivery of a message, as the scripts see it: its ``holder`` and its ``message``.
+
+    The main process and the pool each make their own from the request, which asks Redis nothing.
+    What one learns reaches the other only through ``header_now`` and ``PoolContext``.
+    """
 
     __slots__ = (
         "_under_callers_identity",
@@ -102,10 +110,11 @@ class Delivery:
         args = errbacks.unpack(task, request.args) if sent.get("errback") else request.args
         named = header.locks_in(sent) if options.locks_function else None
         #: False if the header does not list the locks, and the task's ``locks`` function has yet to
-        #: be called for them. Only the pool may call it.
+        #: be called for them. Only the pool may call it. Until then ``holder`` lacks the named
+        #: locks.
         self.knows_its_locks = in_pool or named is not None or not options.locks_function
         job = options.job(args, request.kwargs, trusted, named if self.knows_its_locks else ())
-        self.message = message = _message(task, request, task_id, sent, job)
+        self.message = message = _read_message(task, request, task_id, sent, job)
         if self.pool_context.received_at and not message.sent_at:
             message.age = monotonic() - self.pool_context.received_at
         variants.set_variant(message, self.pool_context.headers, settings)
@@ -146,25 +155,30 @@ class Delivery:
 
     @property
     def can_line_up(self) -> bool:
-        """Whether the main process can ask for its locks. If not, it goes straight to the pool."""
+        """Whether the main process can ask for its locks. If not, ``Line.admit`` leaves it to the
+        pool, which calls the ``locks`` function, or fails a step that would wait for itself."""
         return self.knows_its_locks and not self.waits_for_itself
 
     @property
     def is_as_sent(self) -> bool:
-        """Whether its header still names its job, its run and its rank. If not, ``Attempt.run``
-        rewrites the request's header, which a retry would carry on."""
+        """Whether its header still names its job, its run ("gen") and its rank. If not,
+        ``Attempt._update_header`` rewrites the request's header, which a retry would carry on."""
         sent, message = self.header, self.message
         now = message.job, message.run_name, message.rank
         return (sent.get("job"), sent.get("gen"), sent.get("rank")) == now
 
     def ask(self, **how: Any) -> Verdict:
-        """Asks Redis for its locks. ``how`` is passed on to ``Store.deliver``, which may give
-        ``message`` a run and a rank, and ``holder`` a ticket number. ``header`` stays as it
-        came."""
+        """Runs deliver.lua, for the pool or the main process, and returns its verdict without
+        acting on it. ``how`` is passed on to ``Store.deliver``, which may give ``message`` a run
+        and a rank, and ``holder`` a ticket number. ``header`` stays as it came."""
         self._withdraw_from_callers_identity(self.store)
         return self.store.deliver(self.holder, self.message, **how)
 
     def _withdraw_from_callers_identity(self, store: Store) -> None:
+        """If this worker finds another identity or variant than the header has, this frees the
+        claim, the placeholder and any permit or ticket that the message has in the header's job. It
+        leaves no marker, so the message can still run as its real job. ``ask`` and ``end`` call it
+        first, and it does nothing once it has succeeded."""
         if as_sent := self._under_callers_identity:
             permit_specs = variants.job_permit_specs(as_sent, store.settings)
             store.finish(replace(self.holder, permit_specs=permit_specs), as_sent, "withdrawn")
@@ -178,8 +192,10 @@ class Delivery:
         store.finish(self.holder, self.message, outcome, **facts)
 
     def header_now(self, **more: Any) -> Header:
-        """The message's header with the identity, the run, the locks and the ticket number that it
-        has by now. ``more`` replaces single fields."""
+        """Returns a new header with the identity, the run, the rank, the locks and the ticket
+        number that the message has by now. ``more`` replaces single fields. It is written nowhere:
+        the caller puts it on the request, or on a message that it publishes."""
+        # "put_offs" counts the times that a worker has published the message again.
         kept = {
             name: self.header.get(name)
             for name in ("policy", "errback", "parent", "put_offs", "sent_as", "sent_at")
@@ -196,22 +212,26 @@ class Delivery:
         return self.header_now(put_offs=self.header.get("put_offs", 0) + 1)
 
 
-def _message(task: Task, request: Context, task_id: str, sent: Header, job: Job) -> Message:
-    """``sent`` is the library's header. It is empty if the caller did not go through this library,
-    as with ``send_task``, and then the message's name and its readers are worked out here."""
+def _read_message(task: Task, request: Context, task_id: str, sent: Header, job: Job) -> Message:
+    """Makes the ``Message`` of a request. ``Delivery`` adds its variant and what its stamps say.
+
+    ``sent`` is the library's header. It is empty if the caller did not go through this library, as
+    with ``send_task``. The message's name is then worked out here, and so is "watched": whether a
+    caller, a workflow or an errback needs its outcome.
+    """
     options: Options = task.singleton_options
     policy = POLICIES[sent["policy"]] if "policy" in sent else options.policy
     stored = not ignores_result(task, request) and stores_results(task)
     is_step = bool(request.callbacks or request.chord or request.group)
     is_step = is_step or request.chain is not None  # A chain's last step has an empty one.
-    mark = None
+    eta_or_tag = None
     if sent:
         name, watched = sent["call"], sent.get("watched", False)
         is_step = sent.get("firm", False)  # That is the header's name for a workflow's step.
     else:
         # A sender may use one id twice. The due time or the Redis broker's tag tells them apart.
-        mark = request.eta or (request.properties or {}).get("delivery_tag")
-        name = name_from(f"{task.name} {task_id} {request.retries} {mark}")
+        eta_or_tag = request.eta or (request.properties or {}).get("delivery_tag")
+        name = name_from(f"{task.name} {task_id} {request.retries} {eta_or_tag}")
         is_read = stored and not header_of(request, BEAT_HEADER)
         watched = is_step or is_read or bool(request.errbacks)
 
@@ -222,7 +242,7 @@ def _message(task: Task, request: Context, task_id: str, sent: Header, job: Job)
     message.overrides_policy = "policy" in sent
     if policy.merges:
         message.run_name, message.rank = (
-            sent.get("gen"),
+            sent.get("gen"),  # That is the header's name for the run's name.
             sent.get("rank") if policy.replaces else None,
         )
         message.min_interval = (
@@ -239,7 +259,7 @@ def _message(task: Task, request: Context, task_id: str, sent: Header, job: Job)
     message.is_retry, message.acks_late = bool(request.retries), bool(task.acks_late)
     message.parent = sent.get("parent") or (request.parent_id and text_of(request.parent_id))
     message.is_redelivered = bool((request.delivery_info or {}).get("redelivered"))
-    message.name_may_repeat = not (sent or mark or message.is_redelivered)
+    message.name_may_repeat = not (sent or eta_or_tag or message.is_redelivered)
     if stamps := request.stamps:
         message.stamps = stamp_names(stamps)
     if policy.replaces:
@@ -248,7 +268,9 @@ def _message(task: Task, request: Context, task_id: str, sent: Header, job: Job)
 
 
 def _passes_value(request: Context) -> bool:
-    """Whether a later step of its workflow takes its return value as an argument."""
+    """Whether its return value is passed on: to a chord's body, or to a callback or the chain's
+    next step that is not immutable. As a follower it then needs the run's value, not just its
+    success."""
     if not (request.chord or request.callbacks or request.chain):
         return False
     successors = [*(request.callbacks or ()), *(request.chain or ())[-1:]]
@@ -256,6 +278,8 @@ def _passes_value(request: Context) -> bool:
 
 
 def _report_other_identity(task: Task, task_id: str) -> None:
+    """Warns that a ``unique_on`` function has given the pool another identity than the header has.
+    The job still runs, under the pool's identity."""
     message = (
         "got another value from its unique_on function here than where it was sent, so callers "
         "may not merge it rightly. Let that function depend on the arguments alone."

@@ -26,7 +26,8 @@ local function is_ordered(job)
   return ordered and ordered.epoch == epoch_start and now < ordered.ends
 end
 
--- Returns the entry with that order number, and the text that it is stored as; nil if there is none.
+-- Returns the entry with that order number, and the text that it is stored as; nil if there is none. The entry is a
+-- decoded copy, so a change to it is saved only by write_order_entry.
 local function order_entry_at(job, number)
   local text = redis.call('ZRANGEBYSCORE', job.order_key, number, number)[1]
   return text and cjson.decode(text), text

@@ -11,14 +11,16 @@ local function order_number(claim)
   return message.rank or claim and (claim.rank or claim.number)
 end
 
--- Returns the entry with the lowest order number, and that number as text; nil if the order is empty.
+-- Returns the entry with the lowest order number, and that number as text; nil if the order is empty. It does not
+-- test whether that entry is due, revoked or overdue: wait_deadline does.
 local function first_order_entry(job)
   local found = redis.call('ZRANGE', job.order_key, 0, 0, 'WITHSCORES')
   if found[1] then return cjson.decode(found[1]), digits(tonumber(found[2])) end
 end
 
--- Removes the entry of this script's message, for finish.lua. It leaves an entry that names another message: a
--- retry or a follower of the same run has the same order number, and may have taken the entry over.
+-- Removes the entry of this script's message, for finish.lua and for give_up_turn in _lock_wait.lua. It leaves an
+-- entry that names another message: a retry or a follower of the same run has the same order number, and may have
+-- taken the entry over. The next entry's message is woken not here, but by advance_order.
 local function leave_order(job, claim)
   local number = is_ordered(job) and order_number(claim)
   local entry = number and order_entry_at(job, number)

@@ -44,7 +44,9 @@ local PERMIT = {
   -- are still held, and calls within min_interval still join the run, through the state's `recent`.
   sealed = 'boolean',
   copied = 'boolean', -- a copy of its message has arrived, or may have, so the message's marker must outlast the ack
-  cancelled = 'boolean', -- the run was cancelled, and has yet to stop. No call joins it, and it leaves no outcome
+  -- cancel.lua has marked the run, which keeps its locks until it has stopped. No new call joins it, and
+  -- finish.lua leaves neither a run marker nor `recent`. A run that was closing already still stores its outcome.
+  cancelled = 'boolean',
 }
 
 -- The fields that a run can have in any state. They are added to PERMIT, CLAIM, DONE and STARTED below.
@@ -161,10 +163,12 @@ local STATE = {
   recent = DONE,      -- under "join" and "raise": the last run, if it did not fail and its min_interval has not passed
   cancelled = {       -- the job was cancelled: see _cancelled.lua
     ends = 'number!',
-    at = 'digits!',   -- the number that was drawn then. A message whose `sent_at` is not above it is cancelled
-    spared = {['*'] = 'boolean'}, -- the task ids that were running, if those were to go on
+    at = 'digits!',   -- when, in microseconds. A message whose `sent_at` is not above this is cancelled
+    spared = {['*'] = 'boolean'}, -- if only waiting calls were cancelled: the running ids, whose retries go on
   },
-  -- The processes that have had a message of this job waiting outside this record's line, for cancel.lua to wake.
+  -- The names of the processes that have had a message of this job waiting outside this record's line: at another
+  -- lock, at its task's pause, or for earlier calls. cancel.lua wakes them. No single name is removed: finish.lua
+  -- drops them all once the job has no claim and no placeholder.
   waiting_elsewhere = {['*'] = 'boolean'},
   ordered = {         -- present while the key order:<record> is in use: see _call_order.lua
     ends = 'number!', epoch = 'digits!',
@@ -216,15 +220,18 @@ local ORDER_ENTRY = {
 --   ran:gen:<run name>  a run's marker: DONE, as JSON
 --   ran:call:<name>     a message's marker, as JSON with `ends`. It means that the message is over, so a copy
 --                       is dropped, unless it has `pending`. Its other fields:
---     pending           the message is not over: it was given back or delivered twice, or its copies are blocked
+--     pending           the message is not over: it was given back or delivered twice, its copies are blocked,
+--                       or it has waited under lock_wait
 --     ticket            the ticket number that it had when it was given back
 --     waits_since       under lock_wait: when it first had to wait for its locks
---     timed_out         its lock_wait has passed, so it is to fail. This is the position of the lock that it waited for
+--     timed_out         its lock_wait has passed, so it is to fail. This is the position of the lock that it
+--                       waited for, or 0 if it waited for its task's pause or for earlier calls
 --     timed_out_cause   the cause of that wait, if it had one
 --     copied            a copy may still arrive, so the marker is not deleted when the message is acknowledged
---     minder            [owner's token] the delivery that is going to give the message its outcome, or has
+--     minder            [deciding token] the delivery that is going to give the message its outcome, or has
 --     minded_until      [copies blocked until] until then, every other delivery of the message has to wait.
---                       block_copies.lua sets these two; keep_outcome.lua sets only `minder`, with no `pending`
+--                       block_copies.lua and time_out in _lock_wait.lua set these two. keep_outcome.lua sets
+--                       only `minder`, with no `pending`
 
 -- Whether a decoded value has a shape, which is a type or a table as above. Fields that the shape does not
 -- name are accepted, because a later release may add some.
@@ -245,8 +252,8 @@ local function has_shape(value, shape)
   return true
 end
 
--- Decodes stored JSON. Raises an error unless it has the shape, and can be encoded again: cjson reads NaN,
--- but a script that then saved the value would fail.
+-- Decodes stored JSON. Raises an error unless it has the shape, and can be encoded again: cjson reads NaN, but a
+-- script that then saved the value would fail. Only check.lua and read_records.lua use it.
 local function decode_checked(text, shape)
   local value = cjson.decode(text)
   assert(value and has_shape(value, shape) and cjson.encode(value))

@@ -89,10 +89,11 @@ local function clear_line(record)
   if not state.expected then redis.call('UNLINK', record.line) end
 end
 
--- Hands the record's free permits to the front of its line: it removes each ticket in turn, reserves a permit
--- for it and wakes its waiter. It discards the tickets of dead waiters on the way. It stops at a placeholder,
--- or at the first ticket that cannot have a permit yet, for lack of room, a rate, a grace period or MOST_RESERVED.
--- Nobody passes that ticket, which is what keeps readers from starving a writer.
+-- Hands the record's free permits to the front of its line: it removes each ticket in turn, reserves a permit for it
+-- and wakes its waiter. It discards the tickets of dead waiters on the way. It stops at a placeholder, or at the
+-- first ticket that cannot have a permit yet, for lack of room, a rate, a grace period or MOST_RESERVED. Nobody
+-- passes that ticket, which is what keeps readers from starving a writer. It does nothing for a record with no
+-- waiter, or one that was opened without its line, and saves nothing.
 local function advance_line(record)
   local state = record.state
   if not (state.waiters and record.line) then return end

@@ -1,8 +1,11 @@
--- lock_wait, for deliver.lua: how long a message has waited for its locks, and how it gives up. In these functions,
--- `locks` are the records of the holder's locks, of which `job` is the first, and `marker_key` is the message's marker.
+-- The option lock_wait, for deliver.lua: how long a message has waited for its locks, and how it times out.
+-- deliver.lua also uses give_up_turn for a cancelled message. In these functions, `locks` are the records of the
+-- holder's locks, of which `job` is the first, and `marker_key` is the key of the message's marker.
 
--- For a message that is not going to start, which may have to wait for a pool slot to be ended. Later calls neither
--- join it nor wait for it meanwhile. Its claim stays, without a task id, if `keeps_run`: a retry may continue that.
+-- Keeps later calls from joining or waiting for a message that was cancelled or has timed out. finish.lua would do
+-- that too, but only once the message has had a pool slot. This removes its entry in the call order and its
+-- placeholder, but not its permits or tickets, which `release` does. For a cancel, its claim is withdrawn. For a
+-- time-out (`keeps_run`), the claim stays for a lease without a task id, as autoretry_for may continue the run.
 local function give_up_turn(job, keeps_run)
   local run_name = message.run_name or message.call
   local claim = job.state.claims[run_name]
@@ -15,9 +18,12 @@ local function give_up_turn(job, keeps_run)
   end
 end
 
--- Returns the verdict 'timedout' for a message whose lock_wait has passed, and stores its marker, which says so. The
--- message fails in the pool, and by that marker it does so even if its locks are free by then. Once the pool has been
--- told, a copy of the message is blocked as by block_copies.lua, so that the message fails, or is retried, only once.
+-- Returns the verdict 'timedout', and stores the time-out in the message's marker. limit_wait calls this when
+-- lock_wait has passed, and deliver.lua again at each later request that finds such a marker. So the message fails
+-- with LockUnavailable in the pool, even if its locks are free by then. `marker.timed_out` is the position of the
+-- lock that it waited for, or 0. When the pool asks (no `reserve`), copies are also made to wait for a lease, so that
+-- the message fails or is retried only once: `minder` is the one token that need not wait, and `minded_until` the end
+-- of that lease.
 local function time_out(job, marker_key, marker)
   give_up_turn(job, true)
   leave_marker(marker_key, {pending = true, ends = now + message.marker_ttl, timed_out = marker.timed_out,
@@ -26,8 +32,10 @@ local function time_out(job, marker_key, marker)
   return {kind = 'timedout', lock = marker.timed_out, cause = marker.timed_out_cause}
 end
 
--- Whether the holder of the awaited lock is about to release it without any help: it has only to store its result,
--- it is being stopped for this call, or it has sent this message, as its retry or as the next step of its workflow.
+-- Whether the lock that the verdict names will be released shortly, so that limit_wait allows at least a lease for
+-- it. That is so if the job's `active` run is closing, was cancelled, or is being stopped for this call under
+-- "restart". It is also so if a holder of the lock has sent this message, as its retry or as the next step of its
+-- workflow. It is never so for a pause, a rate, or a wait for earlier calls.
 local function is_about_to_be_free(locks, verdict, active)
   if verdict.cause == 'closing' and verdict.lock == 1 then return true end
   if verdict.cause == 'paused' or verdict.cause == 'rate' or not verdict.lock then return false end
@@ -39,9 +47,11 @@ local function is_about_to_be_free(locks, verdict, active)
   return false
 end
 
--- Applies lock_wait to the verdict 'wait'. Returns 'timedout' if that time has passed, and otherwise the same verdict,
--- which then says to ask again when it has. The wait is counted from `waits_since` in the message's marker, which all
--- of its deliveries share. A wait for Redis, for min_interval or for another delivery's outcome is no wait for a lock.
+-- Applies lock_wait to the verdict 'wait'. If that time has passed, it frees the holder's permits and tickets and
+-- returns 'timedout'. Otherwise it returns the same verdict, whose `lasts` then has the message ask again by its
+-- deadline. The time runs from `waits_since` in the message's marker, which all of its deliveries share. Pauses, a
+-- lock's rate and earlier calls count. A grace period, min_interval and a wait for the active run's outcome neither
+-- start that clock nor time out, but they do not stop a clock that has started.
 local function limit_wait(locks, marker_key, verdict, active)
   local job, request, awaited = locks[1], args.request, locks[verdict.lock or 0]
   local is_for_min_interval = verdict.cause == 'rate' and (awaited == job or awaited == job.order_record)
@@ -49,7 +59,7 @@ local function limit_wait(locks, marker_key, verdict, active)
   local marker = read_marker(marker_key) or {}
   local is_counting = marker.pending and is_storable_number(marker.waits_since)
   local waits_since = is_counting and marker.waits_since or now
-  -- Even with a lock_wait of 0, a job must not fail for the moment that a hand-off takes.
+  -- Even with a lock_wait of 0, a job must not fail because the last holder is just releasing. It gets a lease.
   local limit = is_about_to_be_free(locks, verdict, active) and math.max(message.lock_wait, message.ttl) or message.lock_wait
   local left = waits_since + limit - now
   if left <= 0 then
@@ -63,8 +73,9 @@ local function limit_wait(locks, marker_key, verdict, active)
   return verdict
 end
 
--- Called at a grant under lock_wait. If the message is delivered again, as after its worker's death, its wait for its
--- locks is then counted anew.
+-- Removes `waits_since` from the message's marker, and leaves the rest. deliver.lua calls this at a grant under
+-- lock_wait, but not at a reservation. If the message is delivered again, as after its worker's death, it then has
+-- its whole lock_wait anew.
 local function end_wait(marker_key)
   local marker = read_marker(marker_key)
   if not (marker and marker.waits_since) then return end

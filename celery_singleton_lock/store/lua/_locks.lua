@@ -33,8 +33,9 @@
 -- nothing for this many milliseconds. Within that time a running holder notices the new epoch, and epoch.lua
 -- changes it to 'forgot', which has a full grace period.
 local FRESH_GRACE_PERIOD = 3000
--- A permit that has been reserved for this many milliseconds counts as stalled, because a holder that can start
--- asks for its grant within a few. take_stalled_reservations may then take it away.
+-- A permit that has been reserved for this many milliseconds counts as stalled, because a holder that can start asks
+-- for its grant within a few. take_stalled_reservations may then take it away, but only for a nested request or a
+-- workflow's step. Otherwise it lasts while its waiter renews it.
 local STALLED_AFTER = 500
 -- A workflow's step can take a lock that its spanning job holds, but advance_line sees only a full lock, and
 -- never wakes the step for it. So a waiting step is told to ask again after this many milliseconds.
@@ -53,7 +54,8 @@ local function open_holder_locks(job)
   return locks
 end
 
--- The holder's ticket for the line of its i-th lock, as it is stored there.
+-- The holder's ticket for the line of its i-th lock, as it is stored there. The text does not have the ticket number,
+-- which is its score. This writes nothing.
 local function own_ticket(i, request)
   return encode_ticket(holder.token, holder.limits[i], request.waiter, holder)
 end
@@ -86,15 +88,17 @@ local function reserve(locks, i, request, kept_by_ticket)
     kept = kept_by_ticket})
 end
 
--- Removes the holder's ticket from the line of `lock`, which is its i-th, if it has one there.
+-- Removes the holder's ticket from the line of `lock`, which is its i-th, if it has one there. It leaves the holder's
+-- permit and its message's placeholder, and does not advance the line.
 local function leave_line(lock, i, request)
   if request.waiter and has_line(lock) then redis.call('ZREM', lock.line, own_ticket(i, request)) end
 end
 
--- Frees the holder's permits, held or reserved, and removes its tickets. It goes by the holder's token, so a
--- holder whose lease has lapsed cannot free its successor's lock. The script's advance_lines_and_save then
--- hands the permits on. This ends no run, and leaves a message's placeholder and its entry in the call order:
--- finish.lua sees to those.
+-- Frees the holder's permits, held or reserved, and removes its tickets. It goes by the holder's token, so a holder
+-- whose lease has lapsed cannot free its successor's lock. The script's advance_lines_and_save then hands the permits
+-- on. This ends no run, and leaves a message's placeholder and its entry in the call order: finish.lua sees to those.
+-- deliver.lua also calls this for a message that is not to run, or that waits for earlier calls, and
+-- wait_for_task_pause for one whose task is paused.
 local function release(locks, request)
   for i, lock in ipairs(locks) do
     if not permit_of(lock, holder.token) then leave_line(lock, i, request) end
@@ -168,8 +172,9 @@ local function would_pass_nobody(lock, request)
   return not lock.state.waiters
 end
 
--- Whether the holder may take a permit at `lock`, its i-th, although none is reserved for it. There has to be
--- room. Unless it skips the line, nobody may be waiting ahead of it, and the rate must allow a reservation.
+-- Whether the holder may take a permit at `lock`, its i-th, although none is reserved for it. There has to be room.
+-- Unless it skips the line, nobody may be waiting ahead of it, and the rate must allow a reservation. A pause leaves
+-- no room. The grace period is not tested here, but in `acquire`.
 local function can_take_free_permit(lock, i, request)
   if not has_room(lock, holder.limits[i]) then return false end
   if skips_line(i, request) then return true end
@@ -296,7 +301,8 @@ local function add_wait_cause(lock, request, verdict)
     verdict.lasts = rate_wait
     note_rate_timer(lock, holder.token)
   elseif rate_state and rate_state.told and rate_state.told.token == holder.token then
-    -- `told` says that this holder has a timer, but this verdict gives it none. So it must be woken again.
+    -- The rate state's `told` says that this holder has set a timer, but this verdict gives it none. So it must be
+    -- woken again.
     rate_state.told = nil
   end
 end

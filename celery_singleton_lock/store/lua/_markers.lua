@@ -12,19 +12,22 @@ local function read_marker(key)
   return ok and type(marker) == 'table' and marker or nil
 end
 
--- Stores a marker in place of any under that key, until its `ends`.
+-- Stores a marker in place of any under that key, until its `ends`. It merges nothing, unlike update_pending_marker,
+-- and writes at once, unlike the changes to a record.
 local function leave_marker(key, marker)
   redis.call('SET', key, cjson.encode(marker))
   keep_until(key, marker.ends)
 end
 
--- Sets these fields in a message's pending marker, which it creates if need be, and keeps the others. give_back.lua
--- sets `ticket` and block_copies.lua sets the block (`minder`, `minded_until`), and a running job's copy can have
--- both. It leaves a marker without `pending` as it is, because that message is over.
+-- Sets these fields in a message's pending marker, which it creates if need be, and keeps those of the others that
+-- are listed below, which `copied` is not. give_back.lua sets `ticket` and block_copies.lua sets the block (`minder`,
+-- the one token that may run, and `minded_until`, its end), and a running job's copy can have both. It leaves a
+-- marker without `pending` as it is, because that message is over.
 local function update_pending_marker(key, fields, ends)
   local old = read_marker(key) or {pending = true}
   if not old.pending then return end
-  -- A damaged value is not kept, as cjson might be unable to encode it. A new field has to be listed here.
+  -- A damaged value is not kept, as cjson might be unable to encode it. A new field has to be listed here. A marker
+  -- that counts a lock_wait (`waits_since`) keeps its old expiry if that is later.
   local waits_since = is_storable_number(old.waits_since) and old.waits_since or nil
   leave_marker(key, {pending = true, waits_since = waits_since,
     ends = waits_since and is_storable_number(old.ends) and math.max(ends, old.ends) or ends,

@@ -2,8 +2,9 @@
 -- claim.lua asks this for a caller, before it publishes. deliver.lua asks it for a message that has arrived
 -- without a run (message.unclaimed), because it came from send_task, say, or its caller could not reach Redis.
 
--- A call joins a queued run only if that falls due no later than the call would. Two calls that ask for the same
--- eta reach Redis a little apart, so the run may be later by this many milliseconds.
+-- A call joins a queued run only if that falls due no later than the call would. Two calls that ask for the same eta
+-- reach Redis a little apart, so the run may be later by this many milliseconds. If it is later than that, the call
+-- sends a follower.
 local DUE_TIME_TOLERANCE = 50
 -- A claim is trusted for one lease past its due time, and then a duplicate call sends a follower. Each time that
 -- a message is confirmed for an overdue claim, that claim is trusted for twice as many leases, up to this many.
@@ -21,7 +22,8 @@ local function new_claim(kind, due)
     doubt = due + message.ttl, ends = due + message.ttl}
 end
 
--- Adds a new run to the job, which is named after this script's message, and returns its claim.
+-- Adds a new run to the job, which is named after this script's message, and returns its claim. The run is 'unsure'
+-- until confirm_claim, so a duplicate that comes before then sends a follower.
 local function claim_new_run(job, due)
   local claim = new_claim(message.delay and 'later' or 'now', due)
   apply_event(job, {state = 'none', name = message.call, fields = {}}, 'call', claim)
@@ -56,10 +58,11 @@ local function confirm_claim(job, run_name, due)
   apply_event(job, run, 'confirm')
 end
 
--- The verdict 'send', with these further fields. Its `sent_at` is the time of the call in microseconds, by which a
--- later cancel knows the message. A cancel draws its time from the counter, which can be ahead of the clock. So
--- the call draws from there too if its job was cancelled, if it is a variant, whose cancel is noted in another
--- record, or if its caller may have chosen a task id that was cancelled.
+-- Completes the verdict 'send' with `sent_at`, the time of the call in microseconds. The message carries that, and a
+-- cancel ends only the calls that were made before it. It is usually the clock's time. But a cancel takes its time
+-- from next_number, which can be ahead of the clock, so a call that may come just after one takes its time from there
+-- too: if its job was cancelled, if it is a variant, whose cancel is stored in another record, or if its caller may
+-- have chosen a task id that was cancelled.
 local function send_verdict(job, verdict)
   local may_follow_a_cancel = job.state.cancelled or message.variant or message.needs_own_id
   verdict.kind, verdict.sent_at = 'send', may_follow_a_cancel and next_number() or digits(now_micros)
@@ -73,7 +76,8 @@ local function assign_retry(job, due)
   local claim, active = new_claim('retry', due), active_run(job)
   claim.rank = message.rank
   local run = active and active.name == message.run_name and active or find_run(job, message.run_name)
-  -- A job can be cancelled just as its body retries. That retry will be dropped, so it must not show as queued.
+  -- A job can be cancelled just as its body retries. That retry will be dropped, so it must not show as queued. It is
+  -- still published, but gets no claim.
   if not run.fields.cancelled then apply_event(job, run, 'retry', claim) end
   if job.state.newest then keep_rank_state(job, due) end
   return send_verdict(job, {run_name = message.run_name, rank = message.rank, due = due})
@@ -204,12 +208,14 @@ local function assign_run(job)
 
   fields.merged = (fields.merged or 0) + 1
   if not message.needs_own_id and is_sure_to_serve(duplicated, due) then
-    -- `lent` notes that a joined call may read the run's result, so that its first caller's forget() leaves it.
+    -- `lent` notes that a joined call may read the run's result, so that its first caller's forget() leaves it. It is
+    -- set only if this call needs the value.
     fields.lent = fields.lent or message.requires == 'value' or nil
     verdict = {kind = 'joined', id = fields.id, run_name = duplicated.name, finished = fields.finished,
       trace = fields.trace}
   else
-    -- The call follows. `shared` makes the run leave a marker, and `horizon` is when its last message falls due.
+    -- The call follows. `shared` (has followers) makes the run leave a marker, and `horizon` is when its last message
+    -- falls due.
     fields.shared, fields.horizon = true, math.max(fields.horizon or 0, fields.due or 0, due)
     verdict = send_verdict(job, verdict)
   end

@@ -1,9 +1,10 @@
 -- Under "wait", a job's calls run in the order in which they were made, however the broker delivers them.
 --
--- Before it publishes, the caller puts a placeholder into the job's line, with draw_ticket.lua. Tickets behind
--- a placeholder get no permit. At a worker, deliver.lua gives the message's ticket the placeholder's number.
--- The placeholder stays until finish.lua says that the message is over, so the message keeps its turn if it is
--- given back or its worker dies. If the message stays away, expire_placeholders in _lines.lua removes it.
+-- Before it publishes, the caller puts a placeholder into the job's line, with draw_ticket.lua. Tickets behind a
+-- placeholder get no permit. At a worker, deliver.lua gives the message's ticket the placeholder's number. The
+-- placeholder stays until finish.lua says that the message is over, so the message keeps its turn if it is given back
+-- or its worker dies. A cancel or lock_wait removes it sooner. If the message stays away, expire_placeholders in
+-- _lines.lua removes it.
 --
 -- A call with a countdown gets its placeholder only when it asks for its locks. A retry is a new message with
 -- a new placeholder, so it goes to the back of the line.
@@ -37,8 +38,9 @@ local function put_placeholder(job, stage, number)
   return number
 end
 
--- Removes the message's placeholder, if it has one, so that later calls can have their turn. finish.lua calls
--- this unless the message is going to be delivered again. An empty line needs no note of placeholders (`expected`).
+-- Removes the message's placeholder, if it has one, so that later calls can have their turn. finish.lua calls this
+-- unless the message is going to be delivered again, and give_up_turn as soon as it is cancelled or has timed out.
+-- The caller has to advance the line. An empty line needs no note of placeholders (`expected`).
 local function remove_placeholder(job)
   if not job.state.expected then return end
   redis.call('ZREM', job.line, encode_placeholder(SENT), encode_placeholder(DELIVERED))

@@ -49,8 +49,9 @@ local function is_storable_number(value)
   return type(value) == 'number' and value % 1 == 0 and math.abs(value) < 1e14
 end
 
--- Draws a fence, a rank or a ticket number, as text, from the one counter in the epoch's field `stamp`. Each
--- is at least the time in microseconds, so it is above all earlier ones even if Redis has lost the counter.
+-- Draws a fence, a rank, a ticket or order number, or the time of a call or a cancel, as text, from the one counter
+-- in the epoch's field `stamp`. Each is at least the time in microseconds, so it is above all earlier ones even if
+-- Redis has lost the counter.
 local function next_number()
   local last = redis.call('HGET', KEYS[1], 'stamp') or 0
   local number = digits(math.max(last + 1, now_micros))

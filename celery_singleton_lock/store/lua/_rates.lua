@@ -16,12 +16,13 @@
 -- all of them. The rate state's own fields have the rate that holds back the next holder the longest, and the
 -- line moves by that one alone. The rest are in its list `others`.
 
--- A `locks` function can name a new rate at each call. So once a lock has this many rates besides the one that
--- its line moves by, register_rates drops those that are earliest in the list, but none that the asking holder
--- names.
+-- A `locks` function can name a new rate at each call. So once a lock has this many rates besides the one that its
+-- line moves by, register_rates drops those that are earliest in the list, but none that the asking holder names.
+-- They are in the rate state's `others`.
 local MOST_OTHER_RATES = 16
 
--- When the record's next start is due, in microseconds, not counting any burst. `pace` is the rate state.
+-- When the record's next start is due, in microseconds, not counting any burst. The record must have a rate state
+-- (`pace`). Of several rates, this is the one that the line moves by.
 local function next_start(record)
   return tonumber(record.state.pace.start)
 end
@@ -52,7 +53,8 @@ local function next_due_time(record, rate, due)
 end
 
 -- Counts one reservation against the record's rate, if it has one. Call this before set_permit, because
--- next_reservation has to see whether any other permit is reserved.
+-- next_reservation has to see whether any other permit is reserved. This moves only the time of the next reservation:
+-- count_start moves that of the next start.
 local function count_reservation(record)
   local rate_state = record.state.pace
   if rate_state then

@@ -6,7 +6,8 @@
 --   permits    by token, the permits that were read so far; false for a token that is known to have none
 --   changed    the tokens whose permits save_record has to write or delete
 
--- The records that this script has opened, both by key and as a list in the order of opening.
+-- The records that this script has opened, both by key and as a list in the order of opening. advance_lines_and_save
+-- goes through that list.
 local opened_records = {}
 -- An operator's pause is a permit with the limit 0, which is stored under this token.
 local PAUSE_TOKEN = 'pause'

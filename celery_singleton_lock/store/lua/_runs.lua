@@ -39,7 +39,8 @@ local function transitions_from(state)
   end
 end
 
--- The states in which a run is stored as a claim, and those in which it is stored in the job's permit.
+-- The states in which a run is stored as a claim, and those in which it is stored in the job's permit. The other
+-- three are in neither: 'lost' is an entry of the state's `lost`, 'done' a marker or `recent`, and 'none' nothing.
 local IS_CLAIM = {unsure = true, queued = true, backoff = true}
 local IS_PERMIT = {running = true, spanning = true, closing = true}
 
@@ -154,17 +155,19 @@ local function apply_event(job, run, event, new_fields)
   return true
 end
 
--- Stores the run in this permit as the state's `recent`, and returns that table. Calls then join the run although
--- it has ended, until min_interval has passed since its start. mark_closing.lua and finish.lua call this.
+-- Stores the run in this permit as the state's `recent`, and returns that table. Calls then join the run although it
+-- has ended, until min_interval has passed since its start. mark_closing.lua and finish.lua call this. It does not
+-- check the policy: message.min_interval is set only under "join" and "raise".
 local function set_recent_run(job, permit, min_interval)
   job.state.recent = {id = permit.id, gen = permit.gen, stored = permit.stored, trace = permit.trace,
     ends = permit.since + min_interval}
   return job.state.recent
 end
 
--- Prepares an opened record for this file's functions, and returns it. No script runs when a time passes, so
--- this applies what has happened since the last one: claims have expired, a retry has become overdue, the active
--- run's lease has lapsed, or `lost`, `recent`, the rank state (`newest`) or a cancel have expired.
+-- Prepares an opened record for this file's functions, and returns it. No script runs when a time passes, so this
+-- applies what has happened since the last one: claims have expired, a retry has become overdue, the active run's
+-- lease has lapsed, or `lost`, `recent`, the rank state (`newest`) or a cancel have expired. It changes the record
+-- only in memory, so a script that just reads can call it too.
 local function prepare_job(job)
   local state = job.state
   job.is_job, state.claims = true, state.claims or {}
@@ -222,9 +225,9 @@ local function index_variant(job)
   if is_storable_number(last) then keep_until(job.variants_key, last) end
 end
 
--- Whether revoke.lua has noted the task id, or one of the stamps, of a run or of an entry in the call order. If
--- the set cannot be read, pcall returns an error table, which counts as true. A call then sends a message
--- instead of joining the run, which is always safe.
+-- Whether revoke.lua or a cancel has noted the task id, or one of the stamps, of a run or of an entry in the call
+-- order. If the set cannot be read, pcall returns an error table, which counts as true. A call then sends a message
+-- instead of joining the run, which is always safe, and does not wait for the entry.
 local function is_revoked(job, fields)
   if fields.id and redis.pcall('ZSCORE', job.revoked_key, fields.id) then return true end
   for _, stamp in ipairs(fields.stamps or {}) do
@@ -233,9 +236,9 @@ local function is_revoked(job, fields)
   return false
 end
 
--- Takes the task id off a claim whose own message will not run, because it was revoked or withdrawn. The run
--- becomes 'unsure', so no call joins it, and a retry's claim becomes an ordinary one. The claim stays for one
--- more lease, in which a follower can start the run or be confirmed as its message.
+-- Takes the task id off a claim whose own message will not run, because it was revoked or withdrawn, or has timed
+-- out. The run becomes 'unsure', so no call joins it, and a retry's claim becomes an ordinary one. The claim stays
+-- for one more lease, in which a follower can start the run or be confirmed as its message.
 local function clear_claim_id(job, run, lease)
   local claim = run.fields
   claim.id, claim.stamps, claim.ends = nil, nil, now + lease
@@ -249,10 +252,10 @@ local function clear_id_if_revoked(job, run)
   if IS_CLAIM[run.state] and is_revoked(job, run.fields) then clear_claim_id(job, run, message.ttl) end
 end
 
--- Withdraws the claim of a message that is not going to start its run, for finish.lua and free.lua. The run is
--- dropped, unless it has followers (`shared`), for which it stays without a task id. Returns false, and changes
--- nothing, if the run has no claim, or if its claim names another message. It leaves the claim's entry in the call
--- order, which finish.lua removes itself, and free.lua does not.
+-- Withdraws the claim of a message that is not going to start its run, for finish.lua, free.lua, cancel.lua and
+-- give_up_turn. The run is dropped, unless it has followers (`shared`), for which it stays without a task id. Returns
+-- false, and changes nothing, if the run has no claim, or if its claim names another message. It leaves the claim's
+-- entry in the call order, which finish.lua and give_up_turn remove themselves.
 local function withdraw_claim(job, run_name, message_name, lease)
   local claim = job.state.claims[run_name]
   if not claim or claim.call ~= message_name then return false end

@@ -1,17 +1,18 @@
 -- Cancels the messages that one record knows of: it notes their task ids (see _cancelled.lua), removes their claims,
 -- tickets and reserved permits, and wakes them, so that their workers end them. It frees no held permit: a running
 -- body is stopped by its own worker, and releases its locks as usual. hold() and direct calls have no task id, and
--- are left alone.
+-- are left alone. control.cancel runs this for each record in turn, and then stores REVOKED for the calls in the
+-- reply. The messages stay on the broker until a worker drops them.
 --   KEYS   the set of revoked ids; the record, its line and its call order
 --   args   task, id: if given, only the messages of that task, or with that task id, are cancelled;
 --          whole_job: the record is a job's, whose calls so far are all cancelled, known or not;
 --          stops_running: a run that has started is cancelled too. Otherwise it goes on, with its retries;
 --          lease: the app's; revoked_for: as `lasts` in revoke.lua;
 --          at, skip: from the previous reply, to go on with a long line
---   reply  calls: for each message, its task, its task id, where it was, and whether its body may yet store an
---          outcome. One may be listed twice;
+--   reply  calls: for each message, its task, its task id, where it was ('queued', 'waiting', 'running' or
+--          'spanning'), and whether its body may yet store an outcome. One may be listed twice;
 --          skip: present if the line has more to go through, for which the caller runs this again;
---          at: the number that was drawn for this cancel
+--          at: the time of this cancel in microseconds, from next_number
 --include records lines runs cancelled
 
 local revoked_key = next_key()
@@ -22,20 +23,25 @@ write_even_if_full()
 local at = args.at or next_number()
 prepare_job(record)
 
--- The task ids of those who hold the record. A ticket with such an id is a copy of a running message, and is left to
--- wait for its outcome.
+-- The set of task ids that have a held permit in this record. A ticket, a reserved permit, a placeholder or an order
+-- entry with such an id belongs to a running message, or to its copy or its retry, and is not cancelled by itself.
+-- Without `stops_running`, these ids and their retries go on.
 local holding = {}
 for _, permit in pairs(all_permits(record)) do
   if permit and permit.fence and permit.id then holding[permit.id] = true end
 end
 
--- Whether this cancel is for the owner of a claim, a permit or a ticket. A claim does not name its task.
+-- Whether this cancel's `id` and `task` select a claim, a lost run, a permit, a ticket or an order entry. One with no
+-- task id is never selected: that of hold() or a direct call, a pause, or an unconfirmed claim. Only permits and
+-- tickets name their task, so the others pass the test of `task`.
 local function is_chosen(owner)
   if (owner.id or '') == '' or args.id and owner.id ~= args.id then return false end
   return not (args.task and owner.task) or owner.task == args.task
 end
 
--- Notes a message as cancelled: its task id, its name (`call`) if its owner has that, and `token` if that is given.
+-- Notes a message as cancelled in `revoked`, and lists it in the reply. It notes its task id, its name (`call`) if
+-- `owner` has that, and `token` if that is given. It removes nothing and wakes nobody. `place` is where the message
+-- was. With `may_store_outcome`, control.cancel stores no REVOKED, which the body could overwrite.
 local function note(owner, place, token, may_store_outcome)
   note_cancelled_id(revoked_key, owner.id, at, args.revoked_for)
   if owner.call then redis.call('ZADD', revoked_key, score_of_time(at), CANCELLED .. owner.call) end
@@ -43,33 +49,41 @@ local function note(owner, place, token, may_store_outcome)
   calls[#calls + 1] = {owner.task or '', owner.id, place, may_store_outcome or false}
 end
 
--- Wakes a waiting process once with the token '*'. All of its messages that belong to this job then ask again,
--- wherever they wait: see Line.wake in worker/main/line.py.
+-- Sends a waiting process a wake-up with the token '*', at most once in this script. At its next tick, all its
+-- waiting messages whose job is this record ask again, at whichever lock they wait. Until then it takes no wake-up
+-- from this record to mean that a permit is reserved. See Line.wake in worker/main/line.py.
 local function wake_process(waiter)
   if not woken[waiter] then wake(record, '*', waiter) end
   woken[waiter] = true
 end
 
--- Cancels a message whose ticket or reserved permit has just been removed. A worker of 0.2.0 does not know '*', and
--- has to be woken by the token, or its message would wait for ever without a ticket.
+-- Notes and wakes a message whose ticket or reserved permit the caller has just removed. When it asks again,
+-- deliver.lua says 'cancelled'. The wake-up '*' comes first, so that its worker does not take the second for its
+-- turn. The second is needed because '*' finds messages only by their job's record, and a worker of 0.2.0 ignores it.
 local function cancel_waiting(owner, token)
-  -- A ticket's number tells the age of its message. A permit can have been reserved without a ticket.
+  -- Only a permit has `ends`, so the token is noted only for a permit. A message with a ticket needs no such note, as
+  -- its ticket number shows that it is older than the cancel, even if it has no `sent_at`.
   note(owner, 'waiting', owner.ends and token)
   wake_process(owner.waiter)
   wake(record, token, owner.waiter)
 end
 
+-- Cancels the selected runs of a job's record: the active one if `stops_running`, the claims, and the lost runs. The
+-- active run is only marked: it keeps its permits until its worker has stopped it (worker/pool/stopping.py), or for a
+-- spanning job until its workflow ends. A named lock's record has no runs.
 local function cancel_runs()
   local active = active_run(record)
   local is_stopped = args.stops_running and active and is_chosen(active.fields)
   if is_stopped and active.state ~= 'closing' then
-    -- A run with a name (`gen`) learns of the cancel from mark_closing.lua, before its outcome is stored. Under "wait"
-    -- and "allow" that script does not run. A holder whose heartbeat is overdue (`doubt`) is most likely dead.
+    -- A run has a name (`gen`) if its policy merges calls. It then learns of the cancel from mark_closing.lua, and
+    -- stores no outcome. Under "wait" and "allow" that script does not run, so the body may still store one, unless
+    -- its holder has missed a heartbeat (`doubt` has passed) and so is most likely dead.
     local may_store_outcome = active.state == 'running' and not active.fields.gen and now < active.fields.doubt
     note(active.fields, active.state, state.run, may_store_outcome)
     state.started = nil -- If its worker is dead, the run must not show as lost once its lease has lapsed.
   end
-  -- A closing run keeps its outcome. In a cancelled job it is marked all the same, so that no later call joins it.
+  -- A closing run is not noted above, and the pool stores its outcome. If the whole job is cancelled it is marked all
+  -- the same, so that finish.lua leaves nothing for a later call to join or follow.
   if is_stopped and (active.state ~= 'closing' or args.whole_job) then
     active.fields.cancelled = true
     mark_run_changed(record, active)
@@ -80,7 +94,8 @@ local function cancel_runs()
       note(claim, 'queued')
       withdraw_claim(record, run_name, claim.call, args.lease)
     end
-    -- In a whole job the followers are cancelled too, so no claim stays for them.
+    -- withdraw_claim keeps a claim that has followers, and one with no task id was not selected. A cancel of the
+    -- whole job ends those messages too, by its time, so their claims go.
     if args.whole_job and not is_spared_retry then state.claims[run_name] = nil end
   end
   for message_name, lost in pairs(state.lost or {}) do
@@ -91,7 +106,9 @@ local function cancel_runs()
   end
 end
 
--- Stores the state's `cancelled`, and ends what the job's earlier calls have left for later ones to wait for.
+-- For `whole_job`: stores the time of the cancel in the state's `cancelled`, which ends every earlier call of the job
+-- when it reaches a worker, also one that Redis does not know. It cancels the entries of the call order and deletes
+-- that, so that no later call waits for them. Claims and tickets are left to cancel_runs and cancel_line.
 local function cancel_earlier_calls()
   local ends = math.max(now + CANCELLED_FOR, (state.cancelled or {}).ends or 0)
   for _, claim in pairs(state.claims) do ends = math.max(ends, claim.ends) end
@@ -101,18 +118,22 @@ local function cancel_earlier_calls()
     if is_chosen(entry) and not holding[entry.id] then note(entry, entry.waiter and 'waiting' or 'queued') end
     if entry.waiter then wake_process(entry.waiter) end
   end
-  -- The next call has to run, so min_interval ends too, as in end_interval.lua.
+  -- The next call has to run, so min_interval ends too: both the finished run that it would join (`recent`) and the
+  -- rate state that would delay it (`pace`). A cancel of only a task's waiting calls has no `stops_running`, and
+  -- leaves them.
   if args.stops_running then state.recent, state.pace = nil, nil end
   state.ordered = nil
   redis.call('UNLINK', order_key)
-  -- Under "latest", the next call inherits neither a ticket number nor the time from which max_wait is counted.
+  -- Under "latest", the next call inherits neither a ticket number nor the time from which max_wait is counted. The
+  -- highest rank stays in the rank state (`newest`), so older messages are still replaced.
   local ranks = state.newest or {}
   ranks.waiting, ranks.ticket, ranks.token, ranks.waiter = nil, nil, nil, nil
   ranks.since, ranks.overdue, ranks.spared = nil, nil, nil
 end
 
--- Goes through up to MOST_STEPS of the tickets and placeholders that were in the line at the time `at`. Returns how
--- many members the next script has to skip, or nil if this was the last of them.
+-- Cancels and removes the selected tickets and placeholders, among the next MOST_STEPS whose numbers are not above
+-- `at`. Later ones are newer than the cancel. Returns nil if the line is done. Otherwise it returns how many members
+-- have been left in place so far, which the next run of this script skips.
 local function cancel_line()
   if not has_line(record) then return nil end
   local skip = args.skip or 0
@@ -132,7 +153,7 @@ local function cancel_line()
   return #members == MOST_STEPS and skip or nil
 end
 
-if not args.at then -- This is the first script of this cancel.
+if not args.at then -- This is the first run for this record. Later runs only go on with its line.
   if args.whole_job then cancel_earlier_calls() end
   cancel_runs()
   for waiter in pairs(state.waiting_elsewhere or {}) do wake_process(waiter) end
@@ -145,6 +166,7 @@ for token, permit in pairs(all_permits(record)) do
 end
 local skip = cancel_line()
 raise_last_cancel(revoked_key, at)
--- While more of the line is to be cancelled, it must not move on.
+-- While more of the line is to be cancelled, this script does not advance it, as that would reserve permits for
+-- tickets that are about to be cancelled. Another script may, which is why each run looks at the permits again.
 if skip then save_record(record) else advance_lines_and_save() end
 return cjson.encode({calls = calls, skip = skip, at = at})

@@ -1,5 +1,6 @@
 -- Notes a task id as cancelled, whether or not any record knows of it: its message may still be on the broker.
--- control.cancel runs this first, and then cancel.lua for each record that has the id.
+-- control.cancel runs this first, and then cancel.lua for each record that has the id. This alone ends only calls
+-- that are known to be older than the cancel. It frees nothing, wakes nobody, and stores no result.
 --   KEYS  the set of revoked ids
 --   args  id; revoked_for: as `lasts` in revoke.lua
 --include cancelled

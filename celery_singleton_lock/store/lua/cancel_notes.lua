@@ -1,7 +1,10 @@
--- Reads the two kinds of note in _cancelled.lua that end no message.
+-- Reads LAST_CANCEL and KEEPS_RESULT (see _cancelled.lua), and cancels nothing. It has three uses. A worker with
+-- countdowns polls it with no arguments, to learn whether there has been a new cancel. A worker asks with `id` before
+-- it stores REVOKED. And control.cancel runs it with `keep`, the only case that writes, once a result is final.
 --   KEYS   the set of revoked ids
---   args   id, sent_at: of a cancelled message, if any; keep: first note that the result under that id is final
---   reply  last_cancel: the score of LAST_CANCEL, if any; keeps_result: whether KEEPS_RESULT applies to it
+--   args   id, sent_at: of a cancelled message. Without `sent_at`, it counts as older than any KEEPS_RESULT;
+--          keep: first set KEEPS_RESULT for that id
+--   reply  last_cancel: the score of LAST_CANCEL, if any; keeps_result: whether the result must be left alone
 --include cancelled
 
 local revoked_key = next_key()

@@ -9,6 +9,7 @@
 local job = open_job()
 local earlier_claim = job.state.claims[message.call]
 local verdict = assign_run(job)
+-- The caller may have chosen a task id that was cancelled. The cancelled call must not overwrite this one's result.
 local has_chosen_id = message.id and message.needs_own_id and not message.is_retry
 if has_chosen_id and verdict.sent_at then keep_result_of(job.revoked_key, message.id, verdict.sent_at) end
 local claim = verdict.kind == 'send' and job.state.claims[verdict.run_name]

@@ -7,7 +7,8 @@
 write_even_if_full()
 for key in next_key do
   local marker = read_marker(key)
-  -- With `copied` or `pending`, another delivery may still need the marker, so it is left to expire.
+  -- With `copied` (a copy may still come) or `pending` (the message is not over), another delivery may still need the
+  -- marker, so it is left to expire.
   if marker and not (marker.copied or marker.pending) then redis.call('DEL', key) end
 end
 return ''

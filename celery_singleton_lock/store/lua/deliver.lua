@@ -7,17 +7,18 @@
 --          cannot_follow: it was told to follow a run, but could not read the result, so it has to run itself
 --   reply  a verdict, as verdicts.py defines it: 'granted', 'reserved' or 'wait', as for any holder; or 'follow',
 --          'joined', 'copy', 'replaced', 'cancelled', 'timedout' or 'lost' if the message is not to run.
+--          The main process acknowledges a 'joined' or a 'copy' itself, and sends the others to the pool.
 --          'reassigned' means that it now belongs to a run whose marker is not among KEYS, and Store.deliver
 --          asks again with that key.
 --          With any verdict, `assigned` has the run name and the rank that the message has just been given,
 --          and `hung` is from hung_job_report.
 --include records lines placeholders locks runs call_order earlier_calls latest merging cancelled lock_wait
 
--- A message that has started this many times, and was cut off each time, fails with JobLost instead of running
--- again. The job itself is probably what kills its workers.
+-- A message that has started this many times, and was cut off each time, fails with JobLost instead of running again.
+-- Retries do not count, as each is a new message. The job itself is probably what kills its workers.
 local MOST_TRIES = 3
--- A copy that block_copies.lua has blocked stands in no line, so nothing wakes it when the first delivery ends. It
--- is told to ask again after at most this many milliseconds.
+-- A copy that block_copies.lua or time_out has blocked stands in no line, so nothing wakes it when the first delivery
+-- ends. It is told to ask again after at most this many milliseconds.
 local COPY_POLL_INTERVAL = 5000
 
 local message_marker_key, run_marker_key = next_key(), next_key()
@@ -28,9 +29,10 @@ local request = args.request
 request.is_retry = message.is_retry
 local assigned, hung -- These two are added to the reply at the end, whatever the verdict.
 
--- Gives this delivery what give_back.lua kept for its message, if anything: the ticket number from the marker,
--- and the reserved permits that have not lapsed yet, which move to this delivery's token. If the message also
--- stood in a later line, one of those permits has its position there, for join_line.
+-- Gives this delivery what give_back.lua kept for its message, if anything: the ticket number from the marker, and
+-- the reserved permits that have not lapsed yet, which move to this delivery's token. If the message also stood in a
+-- later line, one of those permits has its position there, for join_line. A ticket number that the request has
+-- already is kept. This is called whenever the message has a marker and is not dropped as a copy.
 local function restore_given_back(marker)
   request.ticket = request.ticket or type(marker.ticket) == 'string' and string.match(marker.ticket, '^%d+$') or nil
   local kept_under = given_back_token(message.call)
@@ -59,16 +61,17 @@ local function claim_on_arrival()
   if message.run_name ~= message.call then return {kind = 'reassigned'} end
 end
 
--- Decides what a message does about its run, which another of the run's messages may have started or ended. It is
--- not called for a retry, for a message with a rank, or with `cannot_follow`. Returns a verdict, or nil if the
--- message is to ask for its locks: to run the job, or to wait behind the active run and come here again when that
--- has ended.
+-- Decides what a message does about its run, which another of the run's messages may have started or ended. It is not
+-- called for a retry, for a message with a rank, or with `cannot_follow`. Returns 'joined', 'follow', 'reassigned',
+-- or 'wait' during a retry's countdown. It returns nil if the message is to ask for its locks: to run the job, or to
+-- wait behind the active run and come here again when that has ended.
 local function verdict_from_run(run)
   local fields = run.fields
   clear_id_if_revoked(job, run)
   if IS_PERMIT[run.state] or run.state == 'backoff' then
-    -- The run is under way. A message that nothing observes joins it and is dropped. Any other has to wait for
-    -- the outcome, and sets `shared` so that the run leaves a marker for it.
+    -- The run is under way. A message whose outcome nobody needs (no `requires`) joins it and is dropped, if the run
+    -- is trusted and not closing. Any other has to wait for the outcome, and sets `shared` (has followers) so that
+    -- the run leaves a marker for it.
     local joins = not message.requires and run.state ~= 'closing' and is_trusted(fields)
     if joins then fields.merged = fields.merged or 1 else fields.shared = true end
     mark_run_changed(job, run)
@@ -119,7 +122,8 @@ end
 -- is to ask for its locks.
 local function verdict_before_locks()
   local marker = read_marker(message_marker_key)
-  -- A marker without `pending` says that the message is over, unless an earlier call can have had the same name.
+  -- A marker without `pending` says that the message is over, unless an earlier call can have had the same name. That
+  -- is so for a message with no header, no eta and no delivery tag, which is named by its task id.
   if marker and not (marker.pending or message.name_may_repeat) then return {kind = 'copy'} end
   if marker then
     restore_given_back(marker)
@@ -153,18 +157,21 @@ local function verdict_before_locks()
     mark_run_changed(job, active)
     return
   end
-  -- Another delivery has no permit, but block_copies.lua says that its worker is alive and will give the message
-  -- its outcome. `minder` is that delivery's token, and `minded_until` is when its block on copies ends.
+  -- Another delivery has no permit, but is going to give the message its outcome: block_copies.lua says that its
+  -- worker is alive, or time_out has told it to fail. `minder` is that delivery's token, and `minded_until` is when
+  -- its block on copies ends.
   local is_blocked = marker and marker.minder ~= holder.token and is_storable_number(marker.minded_until)
     and now < marker.minded_until
   if is_blocked then
     return {kind = 'wait', cause = 'copy', lasts = math.min(marker.minded_until - now, COPY_POLL_INTERVAL)}
   end
-  -- A variant's second lock is the record that the variants of its job share.
+  -- A cancel of a job is stored first in the record that its variants share, which is a variant's second lock. A
+  -- cancelled message gets no marker here: the pool stores REVOKED, and runs finish.lua.
   if is_cancelled(job.revoked_key, message, holder.token, request.ticket, {job, message.variant and locks[2]}) then
     give_up_turn(job, false)
     return {kind = 'cancelled'}
   end
+  -- The message has timed out at an earlier request, usually the main process's. It fails even if its locks are free.
   if marker and is_storable_number(marker.timed_out) then return time_out(job, message_marker_key, marker) end
   local verdict = message.unclaimed and claim_on_arrival()
   if verdict then return verdict end
@@ -204,8 +211,9 @@ local function start_run(verdict, granted_before)
   if message.rank then note_started_rank(job) end
 end
 
--- Returns the message's order number if it has to keep to the order of its job's calls, and else nil. This may
--- begin that order. A claim that has no number yet draws one now, which puts it behind the others.
+-- Returns the message's order number if it has to keep to the order of its job's calls, and else nil. This may begin
+-- that order. A claim that has no number yet draws one now, which puts it behind the others. It is nil under a policy
+-- that does not merge calls, and for a message with neither a rank nor a claim.
 local function take_order_number()
   local claim = job.state.claims[message.run_name or message.call]
   if not (job.order_key and (message.rank or claim) and join_or_begin_order(job, claim)) then return nil end
@@ -213,8 +221,9 @@ local function take_order_number()
   return order_number(claim)
 end
 
--- Like `acquire`, for a message that has this number in the order of its job's calls. While an earlier call is to
--- run first, it returns 'wait', and the message has no permit and no ticket with which it could block that call.
+-- Like `acquire`, for a message that has this number in the order of its job's calls. While an earlier call is to run
+-- first, it returns 'wait', and the message has no permit and no ticket with which it could block that call. At its
+-- grant, a message with no rank leaves the order. One with a rank stays until finish.lua.
 local function acquire_in_order(number)
   -- On the plain path, as on SQS, a message has no waiter, and waits by being published again with a countdown.
   -- Each turn would take seconds. So after its first wait it leaves the order, unless it has a rank: under
@@ -240,7 +249,9 @@ local function acquire_in_order(number)
   return verdict
 end
 
--- Returns the verdict on the message, and makes the changes to the records in memory that go with it.
+-- Returns the verdict on the message: that of verdict_before_locks if there is one, and else the answer to its
+-- request for locks, which lock_wait can turn into 'timedout'. At a grant it starts the run. It changes the records
+-- only in memory, and the end of the script saves them. Lines, the call order and markers are written at once.
 local function decide()
   local verdict = verdict_before_locks()
   if verdict then
@@ -274,6 +285,7 @@ local function decide()
   end
   if verdict.kind == 'wait' and request.ticket_ttl then
     if message.rank then note_waiting_rank(job, request) end
+    -- The message has no ticket in its job's line, so cancel.lua could not find its worker there to wake it.
     if verdict.lock ~= 1 then
       job.state.waiting_elsewhere = job.state.waiting_elsewhere or {}
       job.state.waiting_elsewhere[request.waiter] = true

@@ -1,6 +1,8 @@
--- Tells a caller the server's time, in microseconds, as a number that is above that of every earlier cancel.
--- apply_async runs this for two calls for which no other script runs: one under "wait" that has a countdown, and one
--- under "allow" whose caller has chosen its task id.
+-- Gives a caller the time of its call, in microseconds, which is above that of every earlier cancel. The message
+-- carries it as `sent_at`, so that only later cancels end it. It is not a ticket number, and keeps no turn.
+-- apply_async runs this where neither claim.lua nor draw_ticket.lua runs: under "wait" for a call with a countdown,
+-- and under "allow" if the caller has chosen the task id. If that id was cancelled, the earlier call is kept from
+-- storing REVOKED over this one's result.
 --   KEYS   the set of revoked ids
 --   args   id: that task id, if the caller has chosen one
 --   reply  number

@@ -6,7 +6,7 @@
 
 write_even_if_full()
 local key = next_key()
--- `minder` is kept for keep_outcome.lua, as the pool may still ask whether that delivery's outcome counts.
--- `copied` keeps delete_markers.lua from deleting the marker.
+-- `minder`, the token of the delivery that has run, is kept for keep_outcome.lua, as the pool may still ask whether
+-- its outcome counts. `copied` keeps delete_markers.lua from deleting the marker, which lasts for at least two weeks.
 leave_marker(key, {copied = true, minder = (read_marker(key) or {}).minder, ends = now + args.marker_ttl})
 return ''

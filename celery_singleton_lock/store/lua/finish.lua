@@ -18,7 +18,7 @@ local OUTCOMES = {
   ignored   = {event = 'finish', is_over = true}, -- The body raised Ignore, as replace() does.
   -- The message is over, but has no outcome for a follower to take: it was merged, retried or revoked, say.
   discarded = {event = 'drop', is_over = true},
-  cancelled = {event = 'drop', is_over = true}, -- It never started, or its body was stopped, after a cancel.
+  cancelled = {event = 'drop', is_over = true}, -- The pool has dropped it, before, during or after its body.
   -- The message may never arrive, as its publish failed or the broker may drop it; or it belongs to another job.
   withdrawn = {event = 'drop'},
   requeued  = {event = 'drop', comes_back = true}, -- The body raised Reject with requeue, under acks_late.
@@ -77,8 +77,10 @@ elseif permit then
   if run.state == 'done' and permit.gen then record_ended_run(permit) end
 end
 if outcome.event ~= 'die' then remove_lost_run(job, message.call) end
+-- With no claim and no placeholder (`expected`) left, cancel.lua needs no list of the job's waiting processes.
 if not (next(state.claims) or state.expected) then state.waiting_elsewhere = nil end
--- From here on the message's marker keeps a copy from running, so its notes are no longer needed.
+-- The marker below keeps a copy of a cancelled message from running, so the cancel's notes of its task id, its name
+-- and its token are removed. The id stays noted as revoked, and a cancel of the whole job stays in the record.
 if args.outcome == 'cancelled' then
   redis.pcall('ZREM', job.revoked_key, CANCELLED .. message.id, CANCELLED .. message.call, CANCELLED .. holder.token,
     KEEPS_RESULT .. message.id)

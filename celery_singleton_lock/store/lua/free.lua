@@ -10,7 +10,8 @@
 
 local locks = open_next_records(args.count)
 
--- Withdraws the claim, so that no more calls join it. Its message is not revoked, and still runs if it arrives.
+-- Withdraws the claim, so that no more calls join it. Its message is not revoked, and still runs if it arrives. If
+-- the run has followers, the claim stays for a lease without its task id.
 local function free_claim()
   return withdraw_claim(prepare_job(locks[1]), args.run_name, args.call, args.ttl) and 'released' or 'gone'
 end

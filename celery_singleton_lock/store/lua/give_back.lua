@@ -19,7 +19,8 @@ for _, given_back in ipairs(args.messages) do
   for i, lock in ipairs(open_next_records(#its_holder.limits)) do
     local permit = permit_of(lock, its_holder.token)
     if permit and not permit.fence then
-      -- No process has this waiter's name, so no heartbeat renews the permit. Operators see it as the worker's.
+      -- No process has this waiter's name, so no heartbeat renews the permit. Operators' views show "the broker" as
+      -- its worker.
       last_permit = {limit = permit.limit, since = now, ends = now + KEEP_PERMITS_FOR, waiter = 'the broker/0/',
         task = permit.task, id = permit.id}
       set_permit(lock, its_holder.token, false)

@@ -1,6 +1,6 @@
 -- Tells whether an earlier delivery of a message has started its body, which is still running or was cut off. A
--- worker's main process asks this before it discards a redelivered message as expired, because `expires` only
--- limits when a job may first start. It changes nothing.
+-- worker's main process asks this before it discards a redelivered message as expired, because `expires` only limits
+-- when a job may first start. It changes nothing. The answer is no for a message that has ended.
 --   KEYS   the job's record
 --   args   message
 --   reply  started: the answer

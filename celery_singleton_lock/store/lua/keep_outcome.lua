@@ -12,7 +12,8 @@ local job, marker = prepare_job(open_record(next_key())), read_marker(marker_key
 local state, lost = job.state, lost_run(job, message.call)
 -- The note of the message's latest start, whether that delivery is still running or counts as lost.
 local started = state.started and state.started.call == message.call and state.started or lost and lost.fields
--- A marker whose owner (`minder`) is this token was left by this same request, whose reply was lost.
+-- `minder` is the token of the delivery that gives the message its outcome. If it is this one, the marker was left by
+-- this same request, whose reply was lost, or by drop_copies.lua for this delivery.
 local has_ended_elsewhere = marker and not marker.pending and marker.minder ~= args.token
   and not message.name_may_repeat
 local has_started_elsewhere = started and started.token and started.token ~= args.token

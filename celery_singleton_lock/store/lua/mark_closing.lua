@@ -1,11 +1,11 @@
 -- Marks a run as closing, so that calls no longer join it as a running job. Celery stores a result and sends its
 -- callbacks before any hook can release the locks, and a caller who has seen that outcome must get a new run. The
--- pool runs this when a body ends whose outcome someone can see, and the main process when a body is cut off. It
--- frees no lock: finish.lua does that later.
+-- pool runs this when a body ends whose outcome someone can see, if its policy merges calls, and the main process
+-- when a body is cut off. It frees no lock: finish.lua does that later.
 --   KEYS   the job's record
 --   args   token: nothing changes unless it holds the active run;
 --          min_interval: sent only if the body succeeded. Calls within it join the run all the same
---   reply  cancelled: present if the run was cancelled. The pool then drops the body's outcome
+--   reply  cancelled: present if the run was cancelled. The pool then drops the body's outcome, and stores REVOKED
 --include records runs
 
 local job = prepare_job(open_record(next_key()))

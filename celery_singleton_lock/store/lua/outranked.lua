@@ -1,6 +1,6 @@
 -- Tells which running jobs have to stop under "restart", because a newer call has been published. A thread in each
 -- process that runs such jobs asks this a few times a second. It stores nothing and frees no lock: that thread
--- (worker/pool/restart.py) raises JobReplaced in each such body. It never asks about a workflow's step.
+-- (worker/pool/stopping.py) raises JobReplaced in each such body. It never asks about a workflow's step.
 --   KEYS   for each job, its record and its task's record
 --   args   ranks: for each job, the rank of the message that is running
 --   reply  outranked: the positions of the jobs that are to stop, counted from 1

@@ -10,7 +10,7 @@ local revoked_key = next_key()
 write_even_if_full()
 redis.call('ZREMRANGEBYSCORE', revoked_key, '-inf', now)
 for _, name in ipairs(args.names) do redis.call('ZADD', revoked_key, now + args.lasts, name) end
--- cancel.lua adds members that last longer.
+-- The key expires with its last member, which may be a note of a cancel: those are kept for 30 days.
 local last = tonumber(redis.call('ZRANGE', revoked_key, -1, -1, 'WITHSCORES')[2])
 keep_until(revoked_key, is_storable_number(last) and last or now + args.lasts)
 return ''

@@ -45,20 +45,31 @@ _OUTCOMES: dict[str | None, Outcome] = {
 
 
 def track_started(task: Task, request: Context) -> None:
-    """Stores ``STARTED`` if the task has ``track_started``. ``BaseTask`` keeps Celery from doing
-    that, because Celery would also do it for a delivery that only waits or is dropped."""
+    """Stores ``STARTED`` if the task has ``track_started``, and the call does not ignore its
+    result.
+
+    ``BaseTask`` keeps Celery from doing that, because Celery would also do it for a delivery that
+    only waits or is dropped. This is called after the grant, or by ``hooks.begin`` for a task that
+    takes no lock.
+    """
     if task.singleton_tracks_started and not ignores_result(task, request):
         meta = {"pid": os.getpid(), "hostname": request.hostname}
         task.backend.store_result(request.id, meta, states.STARTED, request=request)
 
 
 class Attempt:
-    """The task calls ``acquire`` and then ``run`` or ``follow``. ``hooks.py`` calls ``release``."""
+    """One turn in the pool of a delivery that takes locks. A request that waited gets a new one.
+
+    ``hooks.begin`` makes it, and stores it as ``request.singleton_attempt``. The task then calls
+    ``acquire``, and ``run`` or ``follow``. ``hooks.py`` calls ``release``, whichever way those end.
+    A direct call and ``apply()`` have none.
+    """
 
     #: Whether this worker was taken for dead, and another delivery of the message went on instead.
     #: This is found out only after the body has run, by ``_drop_if_superseded``.
     _is_superseded = False
-    #: Whether the body is running. A hook such as ``on_failure`` can call ``retry()`` after that.
+    #: Whether ``before_start`` or the body is running. A hook such as ``on_failure`` can call
+    #: ``retry()`` after that, and ``stop_if_cancelled`` must not raise there.
     _is_in_body = False
     #: Whether the body has added to its workflow, or cut it short. Followers must then run the body
     #: themselves, because taking its outcome would not make that change to their own workflows.
@@ -73,7 +84,9 @@ class Attempt:
 
     @property
     def is_errback(self) -> bool:
-        """Whether the message is an errback's call, whose arguments ``errbacks.py`` has packed."""
+        """Whether the message is an errback's call, which was sent as a message because its lock
+        was taken. ``errbacks.py`` has packed its arguments, and the task unpacks them for the
+        body."""
         return self._delivery.header.get("errback", False)
 
     def acquire(self) -> Grant | None:
@@ -89,23 +102,38 @@ class Attempt:
             raise_through_autoretry(self._task, error)
 
     def _update_header(self) -> None:
-        """Brings the request's header up to date, since a retry is sent that header."""
+        """Writes the job, the run and the rank that the message has by now into the request's
+        header, if they have changed. ``retry()`` sends that header, and the retry has to continue
+        this run. It is called before the body, and before ``autoretry_for`` can retry a
+        ``LockUnavailable``."""
         if not self._delivery.is_as_sent:
             setattr(self._request, HEADER, self._delivery.header_now())
 
     @property
     def followed_state(self) -> str:
+        """``SUCCESS`` or ``FAILURE``, as the followed run has ended. It can be read only after
+        ``acquire`` has returned None. The task copies it to ``Trace.followed_state``, for its
+        hooks."""
         return str(self._acquisition.followed["status"])
 
     def follow(self) -> Any:
-        """Returns the value of the run that this delivery follows, or raises that run's error."""
+        """Returns the value of the run that this delivery follows, or raises that run's error.
+
+        It waits for nothing, as ``acquire`` has read the outcome. Celery takes it for this task's
+        own, stores it, and goes on with the workflow. The value is None if nothing needs it.
+        """
         result = self._acquisition.followed["result"]
         if self.followed_state == states.FAILURE:
             raise self._task.backend.exception_to_python(result)
         return result
 
     def run(self, grant: Grant, body: Callable[[], Any]) -> Any:
-        """Runs the body under the grant. The locks stay held until ``release``."""
+        """Runs ``before_start`` and the body under the grant. The locks stay held until
+        ``release``.
+
+        It raises ``Dropped`` in place of the body's outcome if the body was stopped, if the job
+        turns out to be cancelled, or if another delivery of the message has taken over.
+        """
         lease.enter(grant)
         parent.note_start(grant)
         self._update_header()
@@ -116,9 +144,11 @@ class Attempt:
             succeeded = True
             return value
         except (Retry, Ignore):
-            has_outcome = False  # A retry has moved the run on in Redis as it was published.
+            # Celery stores no outcome for these, so the run is not marked as closing below. For a
+            # retry under a policy that merges, claim.lua has done that as it was published.
+            has_outcome = False
             raise
-        except Exception:
+        except Exception:  # This keeps ordinary errors from the last clause.
             raise
         except (SystemExit, KeyboardInterrupt):
             is_cut_off = True
@@ -133,14 +163,19 @@ class Attempt:
             self._is_in_body = False
             grant.trace_loss()  # After a retry, a tracer's span may end before the release.
             self.changed_workflow |= links_before != self._workflow_links()
-            if grant.run:  # If Redis loses its data now, the run is restored as "closing".
+            if grant.run:  # If Redis loses its data now, it is restored as closing ("sealed").
                 grant.run["sealed"] = True
+            # A cancelled job's value or error is replaced by ``Dropped``, but an exit is not.
             if has_outcome and self._close_run(grant, succeeded) and not is_cut_off:
                 self._acquisition.drop(Cancelled())
 
     def stop_if_cancelled(self) -> None:
-        """Raises ``JobReplaced`` in a body that is about to send its retry or its replacement,
-        if its job was cancelled. That message would go on under the job's task id."""
+        """Raises ``JobCancelled`` in a body that is about to send its retry or its replacement, if
+        its job was cancelled. That message would go on under the job's task id.
+
+        It asks Redis, since the polling thread may not know yet. It does nothing outside the body,
+        as for a ``retry()`` in ``on_failure``.
+        """
         grant = self._acquisition.grant
         if grant and self._is_in_body and self._is_cancelled(grant):
             grant.stopped_by = stopping.JobCancelled.new()
@@ -148,7 +183,9 @@ class Attempt:
             raise grant.stopped_by
 
     def _is_cancelled(self, grant: Grant) -> bool:
-        """Asks Redis, unless it is known. If Redis is down, the job goes on."""
+        """Whether this job, or one that spans its workflow, was cancelled. It asks Redis unless the
+        body has been told to stop for that already, and says False if Redis is down. It stops
+        nothing, and does not count a newer call under "restart"."""
         if isinstance(grant.stopped_by, stopping.JobCancelled):
             return True
         with suppress(Unavailable):
@@ -156,7 +193,9 @@ class Attempt:
         return False
 
     def replace(self, workflow: Any, send: Callable[[Any], Any]) -> Any:
-        """Does the body's ``self.replace(workflow)``. ``send`` is Celery's own ``replace``."""
+        """Does the body's ``self.replace(workflow)``, unless the job was cancelled. ``send`` is
+        Celery's own ``replace``. Only with ``spans_workflow`` does the job keep its locks for the
+        workflow. Otherwise they are released as after any ``Ignore``."""
         self.stop_if_cancelled()
         grant = self._acquisition.grant
         if not (grant and self._options.spans_workflow):
@@ -191,7 +230,12 @@ class Attempt:
             self._end_run(grant, outcome, value)
 
     def _end_run(self, grant: Grant, outcome: Outcome, value: object) -> None:
-        """Ends the run in Redis with what its followers need to know, and releases its locks."""
+        """Runs finish.lua for a delivery that had its locks, which ends its run and frees them.
+
+        Followers may take the outcome (``followable``) unless the body raised ``Ignore`` or changed
+        its workflow. They can read it (``readable``) if it is stored in a backend that all callers
+        share, which rpc:// is not.
+        """
         delivery, task = self._delivery, self._task
         # A body that failed after it lost its locks probably failed for that reason. Its followers
         # should run, and not share that failure.
@@ -210,10 +254,11 @@ class Attempt:
         grant.release(end)
 
     def _call_body(self, grant: Grant, body: Callable[[], Any]) -> Any:
-        """Calls the body so that a lost lock, a newer call or a cancel can interrupt it.
+        """Stores ``STARTED``, and calls the body so that a lost lock, a newer call or a cancel can
+        interrupt it. A body on the threads pool is never interrupted, and has to check its lease.
 
         It raises ``Dropped`` in place of the body's value or error, if another delivery of the
-        message has taken over.
+        message has taken over. That is not checked after ``Retry``, ``Ignore`` or ``Reject``.
         """
         try:
             track_started(self._task, self._request)
@@ -230,8 +275,10 @@ class Attempt:
     def _drop_if_superseded(self, grant: Grant) -> None:
         """Raises ``Dropped`` if the body has lost its locks, and its message has gone on elsewhere.
 
-        A worker that is cut off from Redis is taken for dead, and the broker delivers its messages
-        again. A task id must get only one outcome, so Redis decides which delivery stores it.
+        A worker that cannot reach Redis is taken for dead, and the broker delivers its messages
+        again. A task id must get only one outcome, so keep_outcome.lua decides which delivery
+        stores it. If Redis cannot answer, this one does. A body that still has its locks costs no
+        request.
         """
         delivery = self._delivery
         try:
@@ -249,14 +296,17 @@ class Attempt:
             raise Dropped(Copy(), False)
 
     def _workflow_links(self) -> list[Any]:
-        """Returns a copy of what follows the request, to tell later whether the body changed it."""
+        """Returns a shallow copy of the request's chain, callbacks, errbacks and chord. ``run``
+        compares those from before and after the body, to set ``changed_workflow``. Of the chord, a
+        dict, only the keys are compared."""
         request = self._request
         parts = (request.chain, request.callbacks, request.errbacks, request.chord)
         return [list(part) if part else None for part in parts] if any(parts) else []
 
     def _close_run(self, grant: Grant, succeeded: bool) -> bool:
-        """Marks the run as "closing" in Redis, if anyone can see its outcome before the release.
-        Returns whether the job was cancelled, so that this outcome has to be dropped.
+        """Marks the run as "closing" in Redis, if its policy merges calls and anyone can see its
+        outcome before the release. Returns whether the job was cancelled, in which case ``run``
+        drops that outcome. A cancel goes unnoticed here if no request is made, or if Redis is down.
 
         Celery stores the result and sends callbacks before any hook can release the locks. A caller
         who has seen that outcome and calls again must get a new run, and not join this one. Only
@@ -272,14 +322,20 @@ class Attempt:
             if message.policy.merges and self._is_outcome_visible(succeeded):
                 interval = message.min_interval if succeeded else 0
                 is_cancelled |= bool(delivery.store.mark_closing(delivery.holder, interval))
-            # No call joins a run under "wait" and "allow", so only a workflow is worth a request.
-            # A step of a spanned workflow is also cancelled with that job, which no permit shows.
+            # Under "wait" and "allow" mark_closing.lua does not run, so Redis is asked about a
+            # cancel only if a next step would be sent. A step of a spanned workflow asks under
+            # every policy: it is cancelled with the spanning job, which its own permit does not
+            # show.
             has_successor = request.chain or request.callbacks or request.chord
             if message.spanned_by or (has_successor and not message.policy.merges):
                 is_cancelled = is_cancelled or self._is_cancelled(grant)
         return is_cancelled
 
     def _is_outcome_visible(self, succeeded: bool) -> bool:
+        """Whether anyone can learn of the outcome before the locks are released: from a stored
+        result or error, or from a callback, an errback or a next step. If not, ``_close_run`` saves
+        its request, and calls may join the run until the release. Signals and events do not
+        count."""
         request = self._request
         if not succeeded and (request.errbacks or self._task.store_errors_even_if_ignored):
             return True

@@ -35,7 +35,9 @@ if TYPE_CHECKING:
 
 @cache
 def install_for_deliveries() -> None:
-    """Installs what a process needs in order to run delivered messages, once for the process."""
+    """Connects the receivers that release locks and end spanning jobs, registers the two tasks of
+    ``workflow_tasks.py``, and hides the log line of ``MustWait``. It runs once in a process, and is
+    never undone. A worker calls it as it starts, as does each prefork child, and ``begin``."""
     from . import workflow_tasks  # noqa: F401  Importing it registers the tasks.
 
     # A user's receiver must find a job's locks released, so these go ahead of all others.
@@ -47,15 +49,19 @@ def install_for_deliveries() -> None:
 
 @cache
 def _install_for_apply() -> None:
-    """Installs the only receiver that ``apply()`` and eager mode need, once for the process."""
+    """Connects the only receiver that ``apply()`` and eager mode need, once in a process. It
+    releases their locks if Celery skips ``after_return``. A caller that never uses them has
+    none."""
     connect_first(signals.task_postrun, _release_before_postrun)
 
 
 def begin(task: Task, request: Context, trace: Trace) -> Attempt | None:
     """Returns the attempt of the delivery for which Celery's tracer has just called the task.
 
-    It returns None for ``apply()``, which has no message, and for a task that takes no lock. The
-    caller, ``_call_with_locks``, takes the locks of an ``apply()`` as for a direct call.
+    It does not ask for the locks. It returns None for ``apply()``, which has no message, and for a
+    task that takes no lock. The caller, ``_call_with_locks``, takes the locks of an ``apply()`` as
+    for a direct call. If ``unique_on`` or ``locks`` raises, the message's claim and ticket are
+    freed, and the error fails the task.
     """
     trace.is_called = True
     if request.is_eager:
@@ -70,15 +76,18 @@ def begin(task: Task, request: Context, trace: Trace) -> Attempt | None:
     try:
         attempt = request.singleton_attempt = Attempt(task, request)
     except Exception:
-        _abandon(task, request, "discarded")
+        _end_without_attempt(task, request, "discarded")
         raise
     return attempt
 
 
 def release(task: Task, request: Context, trace: Trace, state: str | None, value: object) -> None:
-    """Releases what this pass through the tracer has taken. A second call releases nothing more.
+    """Releases what this pass through the tracer has taken: an attempt's locks, or an
+    ``apply()``'s.
 
-    ``state`` is the state that Celery gave the task, and ``value`` its result or exception.
+    It is called after ``after_return``, and again at ``task_postrun``, when it usually finds
+    nothing left. ``state`` is the state that Celery gave the task, and ``value`` its result or
+    exception.
     """
     if request.is_eager:
         trace.eager_locks.close()
@@ -90,13 +99,19 @@ def release(task: Task, request: Context, trace: Trace, state: str | None, value
     elif not trace.is_called and task.singleton_options.takes_locks:
         # The tracer has ended before it called the task. An exception fails the task for good,
         # but after an exit, as at a cold shutdown, the broker brings the message back.
-        _abandon(task, request, "discarded" if isinstance(sys.exc_info()[1], Exception) else "died")
+        _end_without_attempt(
+            task, request, "discarded" if isinstance(sys.exc_info()[1], Exception) else "died"
+        )
 
 
-def _abandon(task: Task, request: Context, outcome: Outcome) -> None:
-    """Frees the claim, the ticket and the reserved permits of a delivery that has no attempt. It
-    trusts the caller's header, as the main process does, since the user's ``unique_on`` or
-    ``locks`` function may be what has just failed."""
+def _end_without_attempt(task: Task, request: Context, outcome: Outcome) -> None:
+    """Runs finish.lua for a delivery that has no attempt, to free its claim, its ticket and its
+    reserved permits. Either making the attempt has failed, or the tracer ended before it called the
+    task.
+
+    It trusts the caller's header, as the main process does, since the user's ``unique_on`` or
+    ``locks`` function may be what has just failed. It stores no result, and hides its own errors.
+    """
     with suppress(Exception):  # If its arguments identify no job, there is nothing to free.
         delivery = Delivery(task, request, in_pool=False)
         lease.release(delivery.store, partial(delivery.end, outcome=outcome))
@@ -123,9 +138,11 @@ def after_return_then_release(task: Task, hook: partial[Any]) -> Any:
 def _outcome_without_after_return(value: object) -> tuple[str, Exception] | None:
     """Returns the state and error for ``after_return`` of a body that was stopped from outside.
 
-    Celery does not call that hook before the release if the run was replaced or cancelled, or at a
-    hard time limit under gevent. So ``_release_before_postrun`` calls it with these. In every other
-    case this returns None.
+    Celery does not call that hook before the release if the run was replaced or cancelled
+    (``REVOKED``), or at a hard time limit under gevent (``FAILURE``). So
+    ``_release_before_postrun`` calls it with these, if the body had started. In every other case
+    this returns None: after a retry, or a body whose outcome went to another delivery, the hook is
+    not called.
     """
     if isinstance(value, Dropped) and isinstance(value.args[0], Replaced):
         return states.REVOKED, TaskRevokedError(REPLACED)
@@ -143,7 +160,8 @@ def _release_before_postrun(
 ) -> None:
     """The first receiver of ``task_postrun``. It releases the locks if ``after_return`` has not.
 
-    Celery skips that hook after a retry, ``Ignore``, ``Reject`` or an exit.
+    Celery skips that hook after a retry, ``Ignore``, ``Reject`` or an exit. For a body that was
+    stopped, this first calls the hook itself. It gets every task, and ignores ordinary ones.
     """
     if not hasattr(task, "singleton_options"):
         return

@@ -43,7 +43,8 @@ class Trace:
     verdict, which is an OpenTelemetry span. A request that returns to the pool gets a new one.
     """
 
-    #: Celery's call of ``before_start``, which is kept until the locks are taken.
+    #: Celery's call of ``before_start``, which is kept until the locks are taken. It is never made
+    #: for a delivery that waits, follows or is dropped.
     before_start: Callable[[], object] | None = None
     #: Whether Celery has called the task. A later call of the task during the same request comes
     #: from the user's code, and is treated as a direct call.
@@ -64,7 +65,9 @@ class Trace:
 
     @cached_property
     def eager_locks(self) -> ExitStack:
-        """Closing it releases the locks of an ``apply()``."""
+        """The stack that holds the locks of an ``apply()``. ``hooks.release`` closes it, so that
+        they last through the hooks as a delivery's do. A delivery's own locks are in its
+        ``Attempt``."""
         return ExitStack()
 
     def __call__(
@@ -85,17 +88,21 @@ class Trace:
         return body(*args, **kwargs)
 
     def _are_unchanged(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-        """Whether these are the request's arguments. A wrapper of ``__call__`` may pass others."""
+        """Whether these are the very objects that the request has as arguments, in the same order.
+        A wrapper of ``__call__`` may pass others. The body then gets those, and does not see what
+        ``before_start`` adds to the request's."""
         given, own = [*args, *kwargs.values()], [*self._args, *self._kwargs.values()]
         is_alike = len(given) == len(own) and list(kwargs) == list(self._kwargs)
         return is_alike and all(map(is_, given, own))
 
 
 class _TraceField(str):
-    """The field of a request that holds its ``Trace``.
+    """The value of ``request.singleton_trace``: an empty string that carries the request's
+    ``Trace``.
 
-    It is a string so that users can still serialize ``vars(self.request)``. The trace has to be a
-    field, because Celery copies a request's fields into the one that it pushes for the body.
+    It is a string so that users can still serialize ``vars(self.request)``, and a pickle of it is a
+    plain string with no trace. The trace has to be a field, because Celery copies a request's
+    fields into the one that it pushes for the body.
     """
 
     trace: Trace
@@ -139,7 +146,9 @@ def skipping_after_return(skip: bool) -> Iterator[None]:
 
 
 def before_start(task: Task, hook: Callable[[], Any]) -> Any:
-    """Intercepts ``task.before_start``, and keeps Celery's call until the locks are taken."""
+    """Intercepts ``task.before_start``. Celery's call is only saved, and ``Trace.__call__`` makes
+    it once the locks are taken. A call from the user's code, or outside the tracer, is made at
+    once."""
     trace = trace_of(task, task.request)
     if not trace or trace.is_called:  # This call comes from the user's code, not from Celery.
         return hook()
@@ -149,7 +158,8 @@ def before_start(task: Task, hook: Callable[[], Any]) -> Any:
 
 def after_return(trace: Trace | None, hook: Callable[[], Any]) -> Any:
     """Calls the task's own ``after_return``, unless the delivery never got its locks, as a follower
-    never does. The release is in the caller, ``hooks.after_return_then_release``."""
+    never does. Without a trace it calls it unless ``skipping_after_return`` says not to. The
+    release is in the caller, ``hooks.after_return_then_release``."""
     is_due = trace.has_started if trace else not _skips_after_return.get()
     return hook() if is_due else None
 

@@ -17,6 +17,10 @@ from .workflows import CALLBACK, ERRBACK, end_spanning_job
 
 @shared_task(name=CALLBACK, base=Task, ignore_result=True)  # type: ignore[untyped-decorator]
 def workflow_succeeded(*, run: dict[str, Any]) -> None:
+    """The callback of a spanned workflow's last step, which ends the spanning job and frees its
+    locks. ``run`` is from ``workflows._describe_run``. It is needed if that step's worker lacks
+    this library, or died before ``task_postrun``. It stores no result: the last step has the job's
+    id."""
     end_spanning_job(run, "succeeded")
 
 
@@ -24,6 +28,9 @@ def workflow_succeeded(*, run: dict[str, Any]) -> None:
 def workflow_failed(
     request: Any = None, exc: Any = None, traceback: Any = None, *, run: Any
 ) -> None:
-    """Celery calls an errback at once, in the process where the step failed, only if the errback is
-    unbound and takes these parameters. Otherwise it would send a message."""
+    """The errback of a spanned workflow, which ends the spanning job as failed and frees its locks.
+
+    The first three parameters are unused. Celery calls an errback at once, in the process where the
+    step failed, only if it is unbound and takes them. Otherwise it would send a message.
+    """
     end_spanning_job(run, "failed")

@@ -46,7 +46,8 @@ def replace(
 
     ``send`` is Celery's own ``replace``, which also links the request's errbacks to the workflow.
     It ends the body with ``Ignore``, and the release that follows leaves the run and its locks
-    alone (``workflow_goes_on`` in finish.lua). If it raises an error instead, they are freed.
+    alone (``workflow_goes_on`` in finish.lua). If it raises an error instead, they are freed. If
+    the lease has ended or Redis is down, this raises an error, and publishes nothing.
     """
     holder = grant.holder
     try:
@@ -72,10 +73,15 @@ def replace(
 
 
 def _stamp_successors(task: Task, stamper: _StepStamper) -> None:
-    """Stamps what follows the job itself. A last step that takes no lock cannot be stopped, and
-    sends those messages even if the job was cancelled meanwhile."""
+    """Stamps the next step of the job's own chain, and its callbacks, with ``SUCCESSOR_STAMP``.
+
+    A last step that takes no lock cannot be stopped, and sends those messages even if the job was
+    cancelled meanwhile. By the stamp, a worker drops them. Unlike the workflow's steps, they still
+    wait for the job's locks. The body of the job's chord is not stamped.
+    """
 
     def stamped(successor: Any) -> Any:
+        """Returns the successor, which may be a plain dict, as a signature with the stamp."""
         signature = task.app.signature(successor)
         signature.stamp(stamper)
         return signature
@@ -84,6 +90,9 @@ def _stamp_successors(task: Task, stamper: _StepStamper) -> None:
 
 
 def _callback_and_errback(task: Task, holder: Holder, message: Message) -> tuple[Any, Any]:
+    """Returns the signatures of the two tasks in ``workflow_tasks.py``, each with all that it needs
+    to end this job. The caller links them. The callback is immutable, and so gets no step's
+    result."""
     kwargs = {"run": _describe_run(holder, message) | {"readable": shares_results(task)}}
     # They take the job's own route. A step's worker may not have this library, and then sends them
     # as messages. kwargsrepr hides the kwargs from monitors: a lock's name can contain arguments.
@@ -95,9 +104,10 @@ def _callback_and_errback(task: Task, holder: Holder, message: Message) -> tuple
 
 
 class _StepStamper(StampingVisitor):
-    """Stamps each step with the jobs that span it, for ``replace`` and for ``pass_on_stamps``.
+    """Stamps signatures with the jobs that span them, for ``replace`` and for ``pass_on_stamps``.
 
-    A stamp's name has the job's token, whose permits then do not count against the step. Its value
+    A stamp's name has the job's token. The step is cancelled with that job, whose permits do not
+    count against it. With the prefix ``SUCCESSOR_STAMP``, only the first holds. The stamp's value
     is the job's record, by which ``Delivery.waits_for_itself`` knows a step that is that same job.
     It is a visitor because stamps that are given as keywords do not reach the body of a chord.
     """
@@ -107,10 +117,14 @@ class _StepStamper(StampingVisitor):
         self._stamps = {prefix + token: job for token, job in spanning_jobs.items()}
 
     def on_signature(self, sig: Any, **headers: Any) -> dict[str, Any]:
+        """Celery calls this for each task in the workflow, and adds the returned stamps to it."""
         return dict(self._stamps)
 
 
 def _last_step(workflow: Any) -> Any:
+    """The signature that ends the workflow, found through chords' bodies and chains' last tasks. It
+    is the object itself, so a link to it changes the workflow. For a group it is the whole group,
+    after which ``replace`` adds a step."""
     if workflow.subtask_type == "chord":
         return _last_step(workflow.body)
     if workflow.subtask_type == "chain" and workflow.tasks:
@@ -126,7 +140,9 @@ def pass_on_stamps(task: Task, replacement: Any) -> None:
 
 
 def _describe_run(holder: Holder, message: Message) -> dict[str, Any]:
-    """Returns what ``end_spanning_job`` needs. It is sent in messages, so its keys are stored."""
+    """Returns what ``end_spanning_job`` needs to make the job's ``Holder`` and ``Message`` again in
+    any process. "needs" lists its locks. Queued messages carry this dict, so its keys cannot
+    change."""
     return {
         "token": holder.token,
         "record": message.record,
@@ -140,7 +156,10 @@ def _describe_run(holder: Holder, message: Message) -> dict[str, Any]:
 def end_spanning_job(run: dict[str, Any], outcome: Outcome) -> None:
     """Ends the run that ``_describe_run`` described, and releases its locks.
 
-    It is safe to repeat, because it releases only what that run's token still has.
+    The workflow's callback and errback call this, and so do the two receivers below. It is safe to
+    repeat, because it releases only what that run's token still has. If Redis is down, the
+    heartbeat's thread repeats the release. If the job was cancelled, this also restores
+    ``REVOKED``.
     """
     fields = {name: run[name] for name in _MESSAGE_FIELDS}
     message = Message(policy=POLICIES[run["policy"]], run_name=run["gen"], **fields)
@@ -158,8 +177,12 @@ def end_spanning_job(run: dict[str, Any], outcome: Outcome) -> None:
 
 
 def _undo_outcome_if_cancelled(task: Task, token: str, task_id: str) -> None:
-    """A step that was running when its job was cancelled has stored the job's outcome over
-    ``REVOKED``. This puts that back. Celery's backends replace no ``SUCCESS`` until it is deleted.
+    """Stores ``REVOKED`` again for a cancelled spanning job, if a step that was running at the
+    cancel has since stored an outcome under the job's id.
+
+    It leaves a result that belongs to a later call with that id, or that was there before the
+    cancel (``keeps_result``). It deletes the outcome first, as Celery's backends overwrite no
+    ``SUCCESS``.
     """
     store = store_of(task.app)
     if (
@@ -174,20 +197,24 @@ def _undo_outcome_if_cancelled(task: Task, token: str, task_id: str) -> None:
 def end_after_last_step(task: Task, state: str | None = None, **_: Any) -> None:
     """A ``task_postrun`` receiver, which ends a spanning job as soon as its last step succeeds.
 
-    The callback would do the same, but its message may have a long queue ahead of it.
+    It gets every task, ordinary ones too, and knows a last step by its ``CALLBACK``. That callback
+    would do the same, but may have a long queue ahead of it. It is still sent, and changes nothing.
     """
     if state == states.SUCCESS and (callbacks := task.request.callbacks):
         _end_linked_jobs(callbacks, CALLBACK, "succeeded")
 
 
 def end_after_revoked_step(request: Context, **_: Any) -> None:
-    """A ``task_revoked`` receiver. A revoked step stops its workflow, but Celery calls no errback
-    for it, so the spanning job is ended here."""
+    """A ``task_revoked`` receiver, for every task. A revoked, expired or cancelled step stops its
+    workflow, but no errback is called for it, so the spanning job is ended here. Its outcome is
+    "discarded", so its followers run the job themselves."""
     _end_linked_jobs(request.errbacks or (), ERRBACK, "discarded")
 
 
 def _end_linked_jobs(links: Any, name: str, outcome: Outcome) -> None:
-    """Ends the job of each signature in ``links`` whose task is ``name``."""
+    """Ends the spanning job of each signature in ``links`` whose task is ``name``, which is
+    ``CALLBACK`` or ``ERRBACK``. Nested spanned workflows have several. The signatures are neither
+    called nor removed, and an error is only logged."""
     for link in links:
         if link.get("task") == name:
             threads.log_errors(partial(end_spanning_job, link["kwargs"]["run"], outcome))

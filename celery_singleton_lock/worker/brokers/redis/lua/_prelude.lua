@@ -12,20 +12,23 @@ local worker = ARGV[1]
 -- these scripts run on a full server, where a refusal would lose a message and save almost nothing.
 redis.call('PERSIST', leases)
 
--- The server's time in milliseconds.
+-- The server's time in milliseconds. Workers' leases are measured by it. The fetch times in kombu's
+-- index are not: those are in seconds of a worker's own clock.
 local function clock()
   local time = redis.call('TIME')
   return time[1] * 1000 + math.floor(time[2] / 1000)
 end
 
 -- Makes the worker's lease end `lease` milliseconds from now. This lease covers the worker's
--- messages, and has nothing to do with the leases of its locks.
+-- messages, and has nothing to do with the leases of its locks. add.lua and find_overdue.lua call
+-- it. Once it has run out, another worker gives those messages back.
 local function renew_lease(lease)
   redis.call('ZADD', leases, string.format('%.0f', clock() + lease), worker)
 end
 
--- Removes one of the worker's entries, and its message from `unacked`. `push` is RPUSH or LPUSH to
--- put the message back in its queue, or nil to delete it. Returns a true value if it was put back.
+-- Removes one of the worker's entries, and its message from `unacked`. `push` is RPUSH to put the
+-- message at the front of its queue, LPUSH for the back, or nil to delete it. Returns a true value
+-- if it was put back.
 local function remove_entry(entry, push)
   -- The entry is missing if this write is a repeat, or if another worker took this one for dead and
   -- gave its message back. Then the message is no longer this worker's to remove.
