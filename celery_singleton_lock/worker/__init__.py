@@ -7,6 +7,7 @@
 ``brokers/``  One class for each kind of broker, which holds messages and gives them back.
 ``patches/``  Every replaced attribute and private name of Celery, kombu and py-amqp.
 ``delivery``  Reads a message as the scripts take it, for the main process and the pool alike.
+``cancelled`` Stores ``REVOKED`` for a call that ``control.cancel`` has ended.
 ``startup``   What a worker and its children do as they start, and what is undone at its end.
 """
 

@@ -79,7 +79,9 @@ class SingletonWorkerStep(bootsteps.StartStopStep):
             self._store = store_of(worker.app)
 
     def create(self, worker: Any) -> None:
-        """Celery calls this when the pool is made but not started, before it makes the consumer."""
+        """Celery calls this when the pool is made but not started, before it makes the consumer. It
+        applies the worker's patches, and under prefork starts ``ChildLeaseRenewer``, even for an
+        app whose tasks only call ``hold()``."""
         patches, app = patches_of(worker), worker.app
         if self._store and tasks_with_locks(app):
             self._prepare_for_singletons(worker, patches, self._store)
@@ -93,7 +95,9 @@ class SingletonWorkerStep(bootsteps.StartStopStep):
             patches.apply(pool.see_new_children, worker.pool, prepare)
 
     def _prepare_for_singletons(self, worker: Any, patches: Patches, store: Store) -> None:
-        """Does what is needed only if the app has tasks that take locks."""
+        """Applies the patches and starts the sweeper that only an app with tasks that take locks
+        needs. A patch that fails puts the worker on the plain path. Only a pool that runs a body
+        outside its request's thread keeps the worker from starting."""
         app = worker.app
         if threads.log_errors(partial(tasks.runs_bodies_apart_from_requests, app)):
             raise _refusal_to_start(
@@ -110,10 +114,12 @@ class SingletonWorkerStep(bootsteps.StartStopStep):
         patches.apply(control.intercept_revokes, _note_revoke)
         patches.apply(control.show_waiting_jobs, inspection.extend_celerys_commands)
         if pool.kind_of(worker.pool) == "prefork":
-            patches.apply(pool.remember_sent_jobs, worker.pool, _is_watched)
+            patches.apply(pool.remember_sent_jobs, worker.pool, _is_singleton_request)
         sweeper.start(store, lambda: self.has_ended)
 
     def start(self, worker: Any) -> None:
+        """Celery calls this once, after it has started the pool. It logs the one warning that lists
+        the patches which have failed so far."""
         patches_of(worker).warn_of_failures()
         # Usually the first lease starts the heartbeat, so a process that runs only ordinary tasks
         # has no such thread. Under gevent and eventlet the heartbeat also starts a greenlet, which
@@ -124,8 +130,10 @@ class SingletonWorkerStep(bootsteps.StartStopStep):
     def end(self) -> None:
         """Releases the locks of dead children, ends the threads, and closes the connections.
 
-        It is called once the pool and the consumer have stopped. Threads that all of a process's
-        workers share, such as the heartbeat, end only when they have no work left.
+        It is called from ``Blueprint.on_stopped``, once the pool and the consumer have stopped, or
+        else by ``_end_after_a_failed_start``. It frees no lock of a body that is still running.
+        Threads that all of a process's workers share, such as the heartbeat, end only when they
+        have no work left.
         """
         if self.has_ended:
             return
@@ -145,7 +153,9 @@ def _end_after_a_failed_start(sender: Any, **_: Any) -> None:
         step.end()
 
 
-def _is_watched(request: object) -> bool:
+def _is_singleton_request(request: object) -> bool:
+    """Picks the jobs that the prefork pool must not forget when the broker connection is lost. An
+    ordinary task's job is not one, even if it calls ``hold()``."""
     return isinstance(request, SingletonRequest)
 
 
@@ -160,7 +170,8 @@ class _ChildSetup(NamedTuple):
 
 
 def _give_child_its_setup(app: Celery, renewer: ChildLeaseRenewer, child: Any) -> None:
-    """Runs in the parent before each child starts. ``child`` is billiard's process object."""
+    """Runs in the parent before each child starts. ``child`` is billiard's process object. The
+    setup travels as an attribute of that object, and ``prepare_child`` takes it in the child."""
     epoch = store_of(app).server.epoch
     child.singleton_setup = _ChildSetup(app, renewer.add_child(child), epoch)
 
@@ -203,9 +214,10 @@ def _check_server(store: Store) -> None:
 
 
 def _note_revoke(consumer: Any, task_ids: list[Any], stamps: dict[str, Any]) -> None:
-    """Notes revoked ids and stamps in Redis, so that no call joins those jobs, and tells the
-    worker's waiting jobs. It runs on Celery's loop, before Celery acts on the command. So it waits
-    only briefly for Redis, and the write is sent later if that fails."""
+    """Notes revoked ids and stamps in Redis, so that no call joins those jobs, and has the worker's
+    waiters checked at the next tick. It runs on Celery's loop, before Celery acts on the command
+    ``revoke``, ``terminate`` or ``revoke_by_stamped_headers``. So it waits only briefly for Redis,
+    and the write is sent later if that fails. It stops no job."""
 
     def note() -> None:
         names = [*map(text_of, task_ids), *stamp_names(stamps)]

@@ -35,7 +35,7 @@ def _is_bound(queue: Any, exchange: str, key: str) -> bool:
 
 def _matches(exchange_type: str, binding_key: str, key: str) -> bool:
     """Whether a binding takes this routing key. It is false for any other type of exchange:
-    ``main/fanout.py`` deals with fanouts, and a headers exchange is not recognised."""
+    ``main/exchanges.py`` deals with fanouts, and a headers exchange is not recognised."""
     if exchange_type != "topic":
         return exchange_type == "direct" and binding_key == key
     words = [_WILDCARDS.get(word) or re.escape(f".{word}") for word in binding_key.split(".")]

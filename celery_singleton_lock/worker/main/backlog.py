@@ -15,7 +15,8 @@ from .phase import Phase
 from .waiter import Waiter
 from .waiter_table import WaiterTable
 
-#: With this many waiters due, their turns have come together, and not by chance one after another.
+#: With this many waiters due to ask Redis, one whose body was dropped starts a backlog: it goes to
+#: the back of its queue, and not to the front. The due waiters after it then go there too.
 _MANY_DUE = 25
 #: A worker keeps at least this many jobs whose turn has come. That is more than one line reserves
 #: permits for at a time (MOST_RESERVED in _lines.lua), so one lock's jobs never count as a backlog.
@@ -23,9 +24,10 @@ _LEAST_KEPT = 128
 
 
 class Backlog:
-    """A part of ``Line``, which calls it under the waiters' mutex.
+    """Collects the waiters that are to go to the back of their queue, and gives them back in
+    batches. ``Line`` calls it under the waiters' mutex.
 
-    Once one waiter has gone to the back of its queue, those behind it must follow, or they would
+    Once one waiter has gone to the back of its queue, those behind it must go too, or they would
     start before it. ``_is_returning`` and ``_ended_pauses`` say which those are.
     """
 
@@ -35,7 +37,8 @@ class Backlog:
         self._broker, self._celery, self._waiters, self._mover = broker, celery, waiters, mover
         #: The waiters that the next ``flush`` gives back.
         self._batch: list[Waiter] = []
-        #: Whether every waiter that is due must follow one that has gone. It lasts until none is.
+        #: True from when a waiter goes to the back of its queue until no waiter is due. Meanwhile
+        #: ``take`` takes every waiter that may go there, of any task or lock.
         self._is_returning = False
         #: The records of tasks whose pause has ended, and whose waiters are going to the broker.
         self._ended_pauses: set[str] = set()
@@ -67,12 +70,14 @@ class Backlog:
         return True
 
     def note_pause(self, record: str) -> None:
-        """A waiter has found this record paused, so an earlier pause's backlog is at an end."""
+        """A waiter has found this record paused again. Waiters that are woken there must then ask
+        Redis, so ``take_without_asking`` no longer takes them."""
         self._ended_pauses.discard(record)
 
     def flush(self, *, is_last: bool) -> bool:
-        """Gives back the waiters that were taken since the last call, and returns whether there
-        were any. ``is_last`` says that no more waiters are due."""
+        """Gives back the waiters that were taken since the last call, to the back of their queues.
+        ``is_last`` says that no more waiters are due. It returns whether there were any: Redis then
+        wakes the next in their lines, so ``Line._ask_due`` sets the timer for another slice."""
         self._is_returning &= not is_last
         batch, self._batch = self._batch, []
         if batch:
@@ -80,7 +85,9 @@ class Backlog:
         return bool(batch)
 
     def _is_pool_overloaded(self) -> bool:
-        """Whether far more jobs have had their turn here than the worker would have prefetched."""
+        """Whether the ready, queued and running jobs that came through a line are at least
+        ``_LEAST_KEPT``, and twice the prefetch count. Never true of a worker with no prefetch
+        limit."""
         jobs = len(self._waiters.ready) + len(self._waiters.submitted)
         return jobs >= _LEAST_KEPT and 0 < 2 * self._celery.prefetch_count() <= jobs
 

@@ -20,9 +20,13 @@ _LEAST_FOR_BODIES = 2 * 10**6
 
 
 class BodyBudget:
+    """Estimates the memory of waiters' bodies, and chooses which are to be dropped. It leaves out a
+    waiter whose turn has come, one whose message is not held, and a revoked or expired one that may
+    be a copy. Those never lose their bodies."""
+
     def __init__(self) -> None:
-        #: The waiters that may drop their bodies, oldest first, with the bytes that each would
-        #: free.
+        #: The waiters whose bodies are counted, oldest first, with the bytes that each would free.
+        #: Those of ``needing_bodies`` are among them.
         self._bodies: dict[Waiter, int] = {}
         self._body_bytes = 0
         #: The waiters, oldest first, whose messages RabbitMQ's class can give back safely only with
@@ -39,12 +43,16 @@ class BodyBudget:
             self.needing_bodies[waiter] = None
 
     def remove(self, waiter: Waiter) -> None:
+        """Stops counting the waiter's body. ``WaiterTable.refile`` calls this for every waiter that
+        leaves the phase ``WAITING``, also for one that was never counted or has dropped its
+        body."""
         self._body_bytes -= self._bodies.pop(waiter, 0)
         self.needing_bodies.pop(waiter, None)
 
     def pop_excess(self, waiting: int) -> Iterator[Waiter]:
-        """Yields the newest waiters, whose bodies the caller must get rid of, until the rest fit.
-        ``waiting`` is how many waiters the worker has, with or without a body."""
+        """Yields the newest waiters until the rest fit, and stops counting them. The caller drops
+        each one's body, or gives back one of ``needing_bodies``. ``waiting`` is how many waiters
+        the worker has, with or without a body."""
         while self._body_bytes > max(BYTES - _WAITER_BYTES * waiting, _LEAST_FOR_BODIES):
             waiter, size = self._bodies.popitem()
             self._body_bytes -= size

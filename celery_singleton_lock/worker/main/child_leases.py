@@ -38,7 +38,9 @@ def _is_dead(pid: int) -> bool:
 
 
 class ChildLeaseRenewer:
-    """Renews the leases of live children, and releases those of dead ones."""
+    """A thread of a prefork parent that renews the leases of live children, and releases those of
+    dead ones. The leases of ``hold()`` count too. It also asks Redis whether a child's job was
+    cancelled, and signals that child. It lasts as long as the worker."""
 
     def __init__(self, store: Store, until: Callable[[], bool]) -> None:
         self._store, self._background = store, store.for_background()
@@ -50,7 +52,8 @@ class ChildLeaseRenewer:
         threads.repeat(self._renew_and_release, until, name="children", then=self._background.close)
 
     def add_child(self, process: Any) -> SharedLeaseTable:
-        """Returns the table in which that process is to list its leases."""
+        """Is called before the child starts, and returns the table in which it is to list its
+        leases. ``release_dead`` forgets the table once the child is dead."""
         table = self._tables[process] = SharedLeaseTable.create()
         return table
 
@@ -62,8 +65,12 @@ class ChildLeaseRenewer:
 
     def release_dead(self, store: Store | None = None) -> None:
         """Frees the locks of every dead child, and tells Redis that its jobs have died. This is
-        what frees them after a hard time limit or a terminate, and the thread calls it at each
-        tick. A caller that must not wait for a connection passes its own ``store``."""
+        what frees them after a hard time limit or a terminate. It does nothing to their messages.
+
+        The thread calls it at each tick, ``Watcher`` when the pool has lost a job, and both
+        bootsteps at a shutdown. A caller that must not wait for a connection passes its own
+        ``store``.
+        """
         for child, table in self._tables.copy().items():
             if child.pid and _is_dead(child.pid):
                 for holder, message in table.read():
@@ -77,7 +84,8 @@ class ChildLeaseRenewer:
 
     def _signal_cancelled_jobs(self, store: Store) -> None:
         """Asks Redis about all children's jobs at once, so that each child need not poll. A child
-        that is signalled asks for itself, since it may have begun another job meanwhile."""
+        that is signalled asks for itself, since it may have begun another job meanwhile. The signal
+        itself stops nothing. A lease of ``hold()`` has no message, and is not asked about."""
         tables = self._tables.copy().items()
         jobs = [
             (child.pid, cancelling.about_running(holder, message))
@@ -90,6 +98,10 @@ class ChildLeaseRenewer:
                 interrupt.signal_child(jobs[index][0])
 
     def _renew_and_release(self) -> float:
+        """One pass of the thread, which returns the seconds until the next. It releases for dead
+        children. While any child has a lease, it also checks the epoch, looks for cancels and
+        renews, each at its own interval. It ignores a renewal's reply, so it stops no job that has
+        lost its lock."""
         store, now = self._background, monotonic()
         self.release_dead(store)
         holders = [holder for table in self._tables.copy().values() for holder, _ in table.read()]

@@ -12,8 +12,10 @@ from ..delivery import name_from
 from .request import SingletonRequest
 
 
-def name_for_its_return(request: SingletonRequest) -> None:
-    """Renames a message that a task queue has dead-lettered for a rejection."""
+def rename_if_rejected_before(request: SingletonRequest) -> None:
+    """Gives a new name to a message that a task queue has dead-lettered for a rejection, so that
+    its old marker does not drop it as a copy. Only the name in the request's header changes: the
+    task id and kombu's message stay as they are."""
     if (rejections := times_rejected(request.message)) and (delivery := request.delivery()):
         name = name_from(f"{delivery.message.call} rejected {rejections}")
         request.write_header(delivery.header_now(call=name))

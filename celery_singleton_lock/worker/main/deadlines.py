@@ -20,7 +20,9 @@ from .waiter_table import WaiterTable
 
 
 class Deadlines:
-    """A part of ``Line``, which calls it under the waiters' mutex."""
+    """Keeps waiters' timers, and removes the waiters that are revoked, expired or held for too
+    long. ``Line`` calls it under the waiters' mutex. It ends no waiter for a cancel or for
+    ``lock_wait``: such a waiter asks Redis, and deliver.lua decides."""
 
     def __init__(
         self, store: Store, broker: Broker, celery: WorkerState, waiters: WaiterTable, mover: Mover
@@ -32,8 +34,10 @@ class Deadlines:
         )
         self._has_new_revoke = False
 
-    def watch(self, waiter: Waiter) -> None:
-        """Sets the timer for the waiter's expiry or the broker's limit, whichever comes first."""
+    def set_leave_timer(self, waiter: Waiter) -> None:
+        """Sets the timer for the waiter's expiry or the broker's limit, whichever comes first. The
+        broker's limit is the time for which RabbitMQ's class lets a message be held. ``check`` acts
+        on the timer, at a tick."""
         self._timers.set(waiter, self._leaves_at(waiter))
 
     def ask_again_in(self, waiter: Waiter, seconds: float) -> None:
@@ -48,7 +52,9 @@ class Deadlines:
         self._has_new_revoke = True
 
     def check(self) -> list[Waiter]:
-        """Removes the waiters that may not stay, and returns those that are to ask Redis again."""
+        """Removes the waiters that may not stay, and returns those that are to ask Redis again.
+        ``Line.tick`` calls it. Only waiters whose timers have passed are looked at, unless a revoke
+        has come."""
         now, due, leaving = monotonic(), list[Waiter](), dict[Waiter, None]()
         for waiter in self._timers.pop_due(now):
             if (leaves_at := self._leaves_at(waiter)) <= now:
@@ -74,23 +80,31 @@ class Deadlines:
         )
 
     def discard_if_revoked(self, waiter: Waiter) -> bool:
-        """Lets Celery end a revoked or expired waiter: it stores ``REVOKED``, and acknowledges. It
-        returns false, and does nothing, for one that has no body or may be a copy."""
+        """Lets Celery end a revoked or expired waiter: it stores ``REVOKED``, and acknowledges.
+        True means that the waiter is gone. It returns false, and does nothing, for any other
+        waiter, and also for a revoked or expired one that has no body or may be a copy."""
         if not (waiter.request and waiter.request.revoked()):
             return False
-        # This is ignored unless a task's own ``Request`` class has said yes without acknowledging.
+        # After Celery's acknowledgement this move does nothing. It takes the waiter out of its line
+        # if a task's own ``Request.revoked`` has returned true without acknowledging.
         self._mover.move(Phase.OVER, waiter)
         return True
 
     def _leaves_at(self, waiter: Waiter) -> float:
+        """When the waiter's ``expires`` or the broker's limit on holding it passes, by
+        ``time.monotonic()``. It is infinite if there is neither. ``lock_wait`` has no part in
+        it."""
         return min(self._held_until(waiter), waiter.expires_at)
 
     def _held_until(self, waiter: Waiter) -> float:
+        """When the message has to be given back, by ``time.monotonic()``. It is infinite except on
+        RabbitMQ, and a later call can give a later time."""
         return self._broker.may_hold_until(waiter.message, waiter.arrived_at, is_running=False)
 
     def _remove(self, waiters: Sequence[Waiter], now: float) -> None:
-        """Deals with waiters that are revoked or expired, or have been held for as long as the
-        broker allows. One without a body is given back, as Celery needs the request to end it."""
+        """Ends the waiters that are revoked or expired, and gives back those that have been held
+        for as long as the broker allows. A revoked or expired one without a body is given back too,
+        as Celery needs the request to end it. One that may be a copy stays in line."""
         returning = []
         for waiter in waiters:
             if self.discard_if_revoked(waiter):
@@ -101,7 +115,7 @@ class Deadlines:
                 # It may be the copy of a job that has started, whose outcome ``REVOKED`` would
                 # overwrite. So it stays in line, and Celery checks it again on its way to the pool.
                 waiter.expires_at = math.inf
-                self.watch(waiter)
+                self.set_leave_timer(waiter)
         if returning:
             self._mover.move(Phase.GIVEN_BACK, *returning)
         # RabbitMQ drops an expired message as it is requeued, and then no worker would ever end its

@@ -44,11 +44,14 @@ class WithheldEvents:
         return self._events.get(STARTED, {}).get("timestamp")
 
     def expect_received(self, task_id: Any) -> None:
-        """Has the strategy's next "task-received" for this id withheld here."""
+        """Has the strategy's next "task-received" for this id withheld here. It is called as a
+        request is made that may be a copy. Any other request's "task-received" is sent at once."""
         _expecting_received.clear()
         _expecting_received[task_id] = self
 
     def send(self, kind: str, **fields: Any) -> None:
+        """Withholds "task-received" and "task-started", the latter with the present time. Any other
+        event first flushes those, so that a monitor sees a job's end after its start."""
         with self._mutex:
             if kind == RECEIVED:
                 self._events[kind] = fields
@@ -59,8 +62,10 @@ class WithheldEvents:
                 self._dispatcher.send(kind, **fields)
 
     def flush(self) -> None:
-        """Sends the withheld events. If the job has started, both are dated at its start, so that
-        a monitor does not see it received after it began."""
+        """Sends the withheld events. If the job has started, both are dated at its start, so that a
+        monitor does not see it received after it began. It is called when Redis has a message wait
+        and has found it no copy, when a job is seen to have its locks, when it leaves the pool, and
+        before any other event."""
         with self._mutex:
             when = {"timestamp": self.started_at or time.time()}
             events, self._events = self._events, {}
@@ -79,7 +84,12 @@ def withholding_received_events(dispatcher: Dispatcher) -> AbstractContextManage
     request, so the request's ``WithheldEvents`` would not see it otherwise."""
 
     def wrap(send: Send) -> Send:
+        """Makes the ``send`` that the strategy keeps and uses for as long as the connection
+        lasts."""
+
         def send_or_withhold(kind: str, **fields: Any) -> None:
+            """Passes "task-received" to the request's ``WithheldEvents`` if it may be a copy. Any
+            other request's is sent at once, if task events are on."""
             if kind != RECEIVED:
                 send(kind, **fields)
             elif _expecting_received and (

@@ -15,7 +15,8 @@ _UNSUBSCRIBE_TAKES = 0.02
 
 
 class IdleWorkers:
-    """Call it under the waiters' mutex."""
+    """Announces whether this worker has a free pool slot, and counts the other workers that have.
+    It uses the locks' Redis, whatever the broker is. Call it under the waiters' mutex."""
 
     def __init__(self, store: Store, wakeups: Wakeups, consumer: Any) -> None:
         self._store, self._wakeups, self._celery = store, wakeups, WorkerState(consumer)
@@ -25,7 +26,8 @@ class IdleWorkers:
         self._unsubscribed_at = 0.0
 
     def announce(self, *, is_idle: bool) -> None:
-        """Tells other workers whether this one has a free pool slot."""
+        """Subscribes to the idle channel of each of this worker's queues, or unsubscribes from all.
+        Nothing is published: other workers count the subscribers."""
         if self.is_this_one_idle and not is_idle:
             self._unsubscribed_at = monotonic()
         self.is_this_one_idle = is_idle
@@ -33,8 +35,9 @@ class IdleWorkers:
         self._wakeups.announce_idle([self._namespace + queue for queue in queues])
 
     def count(self, queue: str) -> int:
-        """How many other workers could start a job of this queue at once. It asks Redis, and may
-        raise ``Unavailable``. A worker that has just become busy may count until its next tick."""
+        """How many other workers consume this queue and have at least one free pool slot. It asks
+        Redis, and may raise ``Unavailable``. A worker that has just become busy may count until its
+        next tick."""
         is_counted = (
             self.is_this_one_idle or monotonic() < self._unsubscribed_at + _UNSUBSCRIBE_TAKES
         )

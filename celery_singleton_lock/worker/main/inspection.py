@@ -54,12 +54,14 @@ def _amended(amend: Callable[..., Any], state: Any, reply: Any, arguments: dict[
 
 
 def _reserved(state: Any, reply: list[dict[str, Any]], _: object) -> list[dict[str, Any]]:
+    """Appends waiters to the reply of ``inspect reserved``, up to ``MOST_LISTED``: first those that
+    wait for a pool slot, and then those in line."""
     return reply + [_info(state, *waiter) for waiter in _waiters(state)[:MOST_LISTED]]
 
 
 def _query_task(state: Any, reply: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    """Answers "reserved" for each of the asked ids that waits, unless a job of that id is
-    running."""
+    """Answers "reserved" for each of the asked ids that waits, unless a job of that id is running
+    on this worker. ``MOST_LISTED`` does not apply."""
     ids = {each for each in maybe_list(arguments["ids"]) if reply.get(each, [""])[0] != "active"}
     asked = (waiter for waiter in _waiters(state) if waiter[0].task_id in ids)
     return reply | {each.task_id: ("reserved", _info(state, each, what)) for each, what in asked}
@@ -67,7 +69,8 @@ def _query_task(state: Any, reply: dict[str, Any], arguments: dict[str, Any]) ->
 
 def _waiters(state: Any) -> list[tuple[Waiter, str]]:
     """The waiters that Celery does not list as reserved, in line order, each with what it waits
-    for. The copy of a running job's message is left out, since that job is listed as active."""
+    for. The copy of a running job's message is left out, since that job is listed as active. Those
+    whose turn has come are first. The list is empty while there is no connection to the broker."""
     watcher = getattr(state.consumer, "singleton_watcher", None)
     if not (line := watcher and watcher.line):
         return []

@@ -34,8 +34,8 @@ from .waiter_table import WaiterTable
 #: a backlog stays on the broker. AMQP's prefetch count ends at 65,535. Celery's
 #: ``worker_eta_task_limit``, if it is set, takes this number's place.
 MOST_WAITERS = 60_000
-#: While many waiters are due, they ask Redis for this many seconds at a time. Celery then has the
-#: loop for as long, so that other tasks are not held up.
+#: A *slice*: while many waiters are due, they ask Redis for this many seconds at a time. Celery
+#: then has the loop for as long, so that other tasks are not held up.
 _SLICE = 0.01
 #: Seconds between checks whether Redis is back, while waiters are due and it is down.
 _CHECK_REDIS_EVERY = 0.05
@@ -68,9 +68,11 @@ class Line:
         self._due = DueWaiters()
         #: Whether a timer is set for the next slice. Until it fires, the loop is Celery's.
         self._has_timer = False
-        #: Whether waiters that Redis did not answer during an outage have yet to ask again.
+        #: Whether waiters that Redis did not answer during an outage have yet to ask again. It is
+        #: true from the first failed request until no waiter is due.
         self._is_resuming_after_outage = False
-        #: The records at which messages were cancelled since the last tick.
+        #: The records at which ``control.cancel`` has ended messages since the last tick, as its
+        #: wake-ups have told.
         self._records_with_a_cancel: set[str] = set()
         #: The worker's queues, and its count of accepted jobs, when they were last looked at.
         self._queues, self._accepted_count = set(celery.queues()), 0
@@ -95,9 +97,14 @@ class Line:
         return self._is_resuming_after_outage or self._is_redis_down()
 
     def admit(self, request: SingletonRequest) -> bool:
-        """Makes a request a waiter, and asks Redis for its locks. It returns false for one that the
-        caller must send to the pool, which alone calls a ``locks`` function or fails a task. After
-        true, the request need not be waiting: it may be in the pool already, or have ended."""
+        """Makes a request a waiter, and asks Redis for its locks. ``Watcher`` calls this as a
+        request falls due, and when one has come back from the pool to wait.
+
+        After true, the request need not be waiting: it may be in the pool already, or have ended.
+        After false, the caller must send it to the pool. That is for a request whose ``locks``
+        function has yet to be called, and for one that the pool will fail: its arguments make no
+        job, or it is a step of its own job's workflow.
+        """
         request.write_pool_context(self.waiters.process_name)
         if not ((delivery := request.delivery()) and delivery.can_line_up):
             request.may_be_a_copy = False
@@ -119,19 +126,25 @@ class Line:
         return True
 
     def _prepare_to_wait(self, waiter: Waiter, request: SingletonRequest) -> None:
-        """Frees a new waiter's prefetch slot, counts its body's memory, and sets its timer."""
+        """Frees a new waiter's prefetch slot, unless the worker has too many waiters. It counts the
+        body's memory, which may drop bodies or give waiters back, even this one. And it sets the
+        timer for the waiter's expiry or the broker's limit."""
         broker, message = self._broker, waiter.message
         # A revoked or expired message is still here only because it may be a copy. Without its body
-        # it would be given back for being revoked, and come round again and again.
+        # it would be given back for being revoked, and be delivered and given back without end.
         keeps_body = request.may_be_a_copy and self.deadlines.is_revoked_or_expired(waiter)
         if len(self.waiters.waiting) <= self._most_waiters:
             broker.free_prefetch_slot(message)
         if broker.has(message) and not keeps_body:
             self.waiters.budget.add(waiter, can_drop_body=broker.can_drop_body(message))
         self._drop_excess_bodies()
-        self.deadlines.watch(waiter)
+        self.deadlines.set_leave_timer(waiter)
 
     def _drop_excess_bodies(self) -> None:
+        """Drops the newest waiters' bodies and requests until the rest fit the memory budget. Such
+        a waiter keeps its ticket, and its message stays held. At its turn it is given back, to be
+        delivered whole. On RabbitMQ, one that can only go back as a copy is given back now
+        instead."""
         budget = self.waiters.budget
         for waiter in budget.pop_excess(len(self.waiters.waiting)):
             if self._broker.can_drop_body(waiter.message):
@@ -143,11 +156,14 @@ class Line:
                 # waiters of its kind go there first, so that the holding queue is in line order.
                 self.mover.move(Phase.GIVEN_BACK, *budget.needing_bodies | {waiter: None})
 
-    # What makes a waiter ask again
+    # What makes a waiter ask again: a wake-up, a rate's timer (``_ask_again``), and what ``tick``
+    # finds. After an outage, ``_plan_next_ask`` has left the waiters due already.
 
     def wake(self, woken: Woken) -> None:
-        """Takes the wake-ups that Redis has published for this worker. Those for a waiter that is
-        ready or in the pool are ignored."""
+        """Takes the wake-ups that Redis has published for this worker, and lets their waiters ask.
+        One for a waiter that is ready or in the pool is ignored, and one for an unknown token has
+        its permit freed. A cancel's wake-up for ``EVERY_TOKEN`` is only noted, for the next
+        tick."""
         unknown: dict[str, str] = {}
         with self.waiters.mutex:
             for token, record in woken:
@@ -171,14 +187,18 @@ class Line:
             self._store.renew_tickets(name, asked, self._ticket_ttl, unwanted=records)
 
     def tick(self) -> None:
-        """Runs several times a second, for all that no wake-up announces."""
+        """Runs on the loop about five times a second, for all that no wake-up announces. It gives
+        back the waiters of queues that the worker no longer consumes, and has ``Deadlines`` remove
+        those that may not stay. Those ask Redis again that have missed a wake-up, lost a ticket,
+        belong to a cancelled job or have reached their ``ask_at``. Last, it tells other workers
+        whether this one is idle. It renews no ticket: a thread does."""
         with self.waiters.mutex:
             before, self._queues = self._queues, set(self._celery.queues())
             if removed := before - self._queues:  # `celery control cancel_consumer` does this.
                 self._give_back_waiters_of(removed)
             for waiter in (
                 *self._found_by_renewal(),
-                *self._perhaps_cancelled(),
+                *self._waiters_of_cancelled_jobs(),
                 *self.deadlines.check(),
             ):
                 self._due.add(waiter)
@@ -186,7 +206,9 @@ class Line:
         self.ready.announce_free_slots()
 
     def _found_by_renewal(self) -> list[Waiter]:
-        """The waiters that have missed a wake-up or lost their tickets, as their renewal showed."""
+        """The waiters that have missed a wake-up or lost their tickets, as their renewal showed. If
+        Redis may have lost all tickets, after a new epoch or a late renewal, that is every waiter.
+        It only reads what the renewer's thread has found, and asks Redis nothing."""
         waiting, found = self.waiters.waiting, list[Waiter]()
         while self._renewer.to_ask_again:
             tokens, records = self._renewer.to_ask_again.popleft()
@@ -195,13 +217,16 @@ class Line:
                 found += (w for w in waiting.values() if not records or w.awaited in records)
         return found
 
-    def _perhaps_cancelled(self) -> list[Waiter]:
+    def _waiters_of_cancelled_jobs(self) -> list[Waiter]:
         """The waiters of the jobs that were cancelled since the last tick. One that waits for a
-        named lock has no ticket in its job's record, so cancel.lua does not know its token."""
+        named lock has no ticket in its job's record, so cancel.lua does not know its token. They
+        only ask Redis again, and deliver.lua decides whether each is cancelled."""
         jobs, self._records_with_a_cancel = set(map(hash, self._records_with_a_cancel)), set()
         return [w for w in self.waiters.waiting.values() if w.job_hash in jobs] if jobs else []
 
     def _ask_again(self, token: str) -> None:
+        """The timer of a waiter that waits for a rate or for ``min_interval``. It makes the waiter
+        due, unless that has stopped waiting. Other timers are in ``Deadlines``."""
         with self.waiters.mutex:
             if waiter := self.waiters.waiting.get(token):
                 self._due.add(waiter)
@@ -218,6 +243,8 @@ class Line:
     # Asking Redis
 
     def _is_redis_down(self) -> bool:
+        """Whether the last renewal of tickets has failed, or the loop's store has no connection or
+        still has writes queued. It is about the locks' Redis, and sends nothing."""
         return self._renewer.redis_down or not self._store.is_ready()
 
     def _ask_due(self, is_timer: bool = False) -> None:
@@ -235,15 +262,17 @@ class Line:
         self.ready.submit()
 
     def _ask_next(self) -> None:
-        """Lets the due waiter with the lowest ticket number ask Redis."""
+        """Takes the due waiter with the lowest ticket number, and gets its verdict. One that has
+        stopped waiting since it became due is skipped."""
         token, woken_at = self._due.pop()
         if waiter := self.waiters.waiting.get(token):
             threads.log_errors(partial(self._advance, waiter, woken_at))
 
     def _catch_up(self) -> None:
-        """After an outage, each new waiter is due behind those that the outage held up. So two of
-        them ask for each that arrives. On a busy worker, the slices alone could fall behind the
-        arrivals for so long that a "wait" job lost its turn."""
+        """Lets two due waiters ask Redis, outside any slice. ``admit`` calls this for each new
+        waiter after an outage, since that one is due behind those that the outage held up. On a
+        busy worker, the slices alone could fall behind the arrivals for so long that a "wait" job
+        lost its turn."""
         for _ in range(2):
             if self._due and not self._is_redis_down():
                 self._ask_next()
@@ -251,6 +280,9 @@ class Line:
         self._backlog.flush(is_last=not self._due)
 
     def _plan_slice(self, even_if_none_due: bool = False) -> None:
+        """Sets the one timer for ``_ask_due``, if waiters are due. While Redis is down, that timer
+        only polls for its return. ``even_if_none_due`` is for after a backlog was given back: the
+        timer then keeps the wake-ups that this causes from starting a slice at once."""
         if (even_if_none_due or self._due) and not self._has_timer:
             self._has_timer = True
             pause = _CHECK_REDIS_EVERY if self._is_redis_down() else _SLICE
@@ -259,10 +291,15 @@ class Line:
     def _advance(
         self, waiter: Waiter, woken_at: str | None = None, is_new: bool = False
     ) -> Verdict | None:
-        """Gets a verdict for a waiter and acts on it. ``woken_at`` is the record that its wake-up
-        named. It returns None, without asking, for a waiter that is about to be given back: by
-        ``Backlog.flush``, or by ``close`` at a shutdown. Once it has let go of the mutex, the
-        caller must call ``ready.submit``."""
+        """Gets a verdict for a waiter and acts on it. After ``Wait`` it stays in line, and after
+        ``Joined`` or ``Copy`` it is acknowledged. Any other verdict makes it ready, even
+        ``Cancelled`` or ``TimedOut``, because the pool ends those. It may instead be given back, in
+        a backlog or for lack of a body.
+
+        ``woken_at`` is the record that its wake-up named. It returns None, without asking, for a
+        waiter that is about to be given back: by ``Backlog.flush``, or by ``close`` at a shutdown.
+        Once it has let go of the mutex, the caller must call ``ready.submit``.
+        """
         if self._celery.is_stopping() or self._backlog.take_without_asking(waiter, woken_at):
             return None
         holder, message = waiter.holder_and_message()
@@ -295,7 +332,8 @@ class Line:
 
     def _ask(self, waiter: Waiter, holder: Holder, message: Message) -> Verdict:
         """Asks Redis to reserve the waiter's permits, or else to give it a ticket. A reserved
-        permit is not yet a lock: the pool asks again, and may still be told to wait."""
+        permit is not yet a lock: the pool asks again, and may still be told to wait. An outage or a
+        bad key is not raised, but returned as a ``Wait`` with that cause."""
         if self._is_redis_down():
             return Wait(cause="outage")
         try:
@@ -308,7 +346,9 @@ class Line:
             return Wait(cause="outage")
 
     def _plan_next_ask(self, waiter: Waiter, verdict: Wait) -> None:
-        """Some waits end with no wake-up, such as a rate's interval or a timed pause."""
+        """Sets when a waiter asks again without a wake-up. None comes at the end of a rate's
+        interval, a timed pause, a retry's backoff or its ``lock_wait``, so the verdict's ``lasts``
+        has that time. After an outage the waiter stays due, and asks as soon as Redis is back."""
         seconds = math.inf
         if verdict.cause == "backoff":
             seconds = min(verdict.lasts / 1000, _ASK_IN_BACKOFF)
@@ -331,7 +371,8 @@ class Line:
 
     def close(self) -> list[Any]:
         """Takes every waiter that has no pool slot out of its line. Redis keeps their ticket
-        numbers.
+        numbers. It also ends the renewals, the ticks and the subscription. It is called at a
+        shutdown, and when the connection to the broker is lost.
 
         Their messages stay held, and may be requeued only once the worker has stopped fetching, or
         it would get them again. This returns them in line order, in which ``_stop_early`` in
@@ -352,24 +393,32 @@ class Line:
 
     def leave_waiters_to_idle_workers(self) -> None:
         """For the solo pool, while a long job blocks the loop and no waiter here can take its turn.
-        Gives back the waiters of each queue that has an idle worker, and stops fetching.
-        ``SoloPoolThread`` resumes that when the job ends."""
+        Gives back all waiters of each queue that has an idle worker. Only if there is such a queue
+        does it stop fetching, which ``SoloPoolThread`` resumes when the job ends."""
         with self.waiters.mutex, suppress(Unavailable):
             self.ready.announce_free_slots()
-            queues = {waiter.message.singleton_queue for waiter in self._held()}
+            queues = {waiter.message.singleton_queue for waiter in self._unstarted_and_held()}
             if with_idle_workers := set(filter(self._idle_workers.count, queues)):
                 self._broker.pause()
                 self._give_back_waiters_of(with_idle_workers)
 
     def _give_back_waiters_of(self, queues: set[str]) -> None:
-        leaving = [waiter for waiter in self._held() if waiter.message.singleton_queue in queues]
+        """Gives back the held waiters that came from these queues and have no pool slot, also ready
+        ones. They keep their ticket numbers. It is for a queue that this worker no longer consumes,
+        and for one that has an idle worker during a long solo job."""
+        leaving = [
+            waiter
+            for waiter in self._unstarted_and_held()
+            if waiter.message.singleton_queue in queues
+        ]
         self.mover.move(Phase.GIVEN_BACK, *leaving)
 
     def _unstarted(self) -> list[Waiter]:
-        """The waiters that have no pool slot, in the order in which they would get one."""
+        """The waiters that have no pool slot, in the order in which they would get one: those in
+        the queue in front of a prefork pool, the ready ones, and then those in line."""
         return [*self.ready.without_slot(), *self.waiters.waiting_in_order()]
 
-    def _held(self) -> list[Waiter]:
+    def _unstarted_and_held(self) -> list[Waiter]:
         """Those of ``_unstarted`` that the broker can deliver again. A Redis broadcast is not
         one."""
         return [waiter for waiter in self._unstarted() if self._broker.has(waiter.message)]
@@ -383,7 +432,8 @@ def _wake_up_is_enough(
     A wake-up says that one permit is reserved. That is enough if it is in the waiter's last record,
     and the waiter has at most its job's and one more: the job's own is nearly always free, and the
     pool asks for every permit again in any case. It is not enough where a rate applies, as the
-    wake-up may only tell it to set a timer, nor under "latest", as it may have been replaced.
+    wake-up may only tell it to set a timer, nor under "latest" or "restart", as it may have been
+    replaced.
     """
     return (
         len(holder.permit_specs) <= 2
@@ -402,10 +452,11 @@ def _rules_out_a_copy(verdict: Verdict) -> bool:
 
 
 def _acknowledge_without_running(request: SingletonRequest, verdict: Joined | Copy) -> None:
-    """Ends a message that has joined another run, or is a copy. That takes no pool slot.
-    ``Waiter.note_verdict`` has already had a joined one shown as revoked."""
+    """Logs and acknowledges a message that has joined another run, or is a copy. That takes no pool
+    slot, and stores no state: ``Waiter.note_verdict`` has already had a joined one shown as
+    revoked."""
     if isinstance(verdict, Joined):
         report.merged(request.task, request.id, verdict.id)
-    elif not was_moved(request.message):  # A copy that this library made is no news to the user.
+    elif not was_moved(request.message):  # A copy that this library has caused is not logged.
         report.dropped_copy(request.task, request.id)
     request.acknowledge()

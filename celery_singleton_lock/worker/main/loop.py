@@ -25,23 +25,28 @@ Woken = list[tuple[str, str]]
 
 
 class Loop:
-    """Serves one connection to the broker. If a function that it calls raises, the error is logged
-    and the worker goes on."""
+    """Calls the line's functions on Celery's loop: for wake-ups, for ticks, and for other threads.
+    It is not a loop of its own. Each connection to the broker has one. If a function that it calls
+    raises, the error is logged and the worker goes on."""
 
     def __init__(self, consumer: Any, wakeups: Wakeups) -> None:
         self._hub, self._timer, self.wakeups = consumer.hub, consumer.timer, wakeups
         self._loop_thread = threading.get_ident()
         self._calls = threads.CallQueue()
-        #: The subscription's socket that the hub is watching, and the descriptor that it uses.
+        #: The subscription's socket that is registered with the hub, and the duplicate of its
+        #: descriptor that the hub polls.
         self._socket: Any = None
         self._descriptor = -1
         self.closed = False
 
     def start(self, on_wake: Callable[[Woken], None], on_tick: Callable[[], None]) -> None:
+        """Begins to call ``on_wake`` with wake-ups as they arrive, and ``on_tick`` regularly. With
+        a hub, the first tick runs inside this call. Without one, a greenlet reads the
+        subscription."""
         self._on_wake, self._on_tick = on_wake, on_tick
         if self._hub:
             self._pipe = _SelfPipe()
-            self._hub.add_reader(self._pipe.descriptor, self._pipe.drain)
+            self._hub.add_reader(self._pipe.descriptor, self._pipe.read_all)
             self._tick()
         else:
             threads.repeat(
@@ -58,7 +63,7 @@ class Loop:
         self.closed = True
         if self._hub:
             self._hub.remove(self._pipe.descriptor)
-            self._watch(None)
+            self._register_socket(None)
             self.wakeups.close()
         self._calls.run_all()
 
@@ -86,18 +91,23 @@ class Loop:
         self._timer.call_after(seconds, lambda: self.closed or threads.log_errors(step))
 
     def _tick(self) -> None:
+        """Used only with a hub. It sets the next tick's timer first, so that an error in this one
+        does not end the ticks."""
         self.after(_TICK, self._tick)
-        self._read_wakeups()  # This also notices a new socket, which the hub is not watching yet.
+        self._read_wakeups()  # This also notices a new socket, which the hub does not poll yet.
         self._on_tick()
 
     def _read_wakeups(self) -> None:
+        """Passes on the wake-ups that have arrived, without waiting for any. The hub calls this
+        when the socket is readable, and so does each tick. It never connects: ``LoopStore``'s
+        thread replaces a lost subscription, and this registers the new socket."""
         woken = threads.log_errors(partial(self.wakeups.receive, 0))
-        self._watch(self.wakeups.socket)
+        self._register_socket(self.wakeups.socket)
         if woken:
             threads.log_errors(partial(self._on_wake, woken))
 
-    def _watch(self, socket: Any) -> None:
-        """Has the hub watch this socket in place of the last one. None means no socket."""
+    def _register_socket(self, socket: Any) -> None:
+        """Has the hub poll this socket in place of the last one. None means no socket."""
         if socket is not self._socket:
             if self._socket:
                 self._hub.remove(self._descriptor)
@@ -120,7 +130,7 @@ class Loop:
 
 
 class _SelfPipe:
-    """A pipe that the hub watches, so that another thread can end its wait by writing a byte.
+    """A pipe that the hub polls, so that another thread can end its wait by writing a byte.
 
     It is closed only when it is garbage. A thread may still be in ``notify`` as the loop closes,
     and must not write to a descriptor whose number has gone to another file.
@@ -138,7 +148,9 @@ class _SelfPipe:
     def notify(self) -> None:
         self._writer.write(b".")
 
-    def drain(self) -> None:
+    def read_all(self) -> None:
+        """Empties the pipe, so that the hub can wait again. The bytes mean nothing, and the queued
+        calls are made by the hub's ``call_soon``."""
         self._reader.read()
 
     def __del__(self) -> None:

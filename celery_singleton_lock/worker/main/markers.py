@@ -24,6 +24,10 @@ _CONFIRM_EVERY = 0.5
 
 
 class MarkerCleanup:
+    """Sends the acknowledgement of each ``SingletonRequest`` that ``Mover`` ends with one, and
+    deletes its message's marker once the broker has confirmed that. It lasts as long as the worker.
+    It never deletes the marker of a run, which followers need."""
+
     def __init__(self, store: Store, broker: Broker) -> None:
         self._store, self._broker = store, broker
         #: The names of messages whose acknowledgements have been sent to the broker.
@@ -46,6 +50,8 @@ class MarkerCleanup:
             self._acknowledged.append(name)
 
     def tick(self) -> None:
+        """Asks for a confirmation every ``_CONFIRM_EVERY``, and deletes the markers that have one.
+        The drain's thread and the solo pool's thread call it too, while the loop cannot."""
         if (now := monotonic()) >= self._confirm_at:
             self._confirm_at = now + _CONFIRM_EVERY
             self.ask_for_confirmation()
@@ -58,6 +64,8 @@ class MarkerCleanup:
             self._broker.confirm_acknowledgements(partial(self._confirmed.extend, names))
 
     def delete_confirmed(self) -> None:
+        """Runs delete_markers.lua for the messages whose acknowledgements are confirmed. If Redis
+        is down, ``LoopStore`` sends that later."""
         if names := _take_all(self._confirmed):
             with suppress(Unavailable):
                 self._store.delete_markers(names)

@@ -1,4 +1,4 @@
-"""The one function that changes a delivery's phase, and tells everyone who needs to know."""
+"""The one function that changes a delivery's phase, with all the side effects of that."""
 
 from __future__ import annotations
 
@@ -69,16 +69,21 @@ class Mover:
                 text = "A delivery has moved from the phase %r to %r, which should not follow it"
                 report.log(logging.ERROR, "bug", text, before.value, to.value)
             try:
-                self._carry_out(delivery, before, to)
+                self._apply_side_effects(delivery, before, to)
             except Exception as error:
                 report.bug(error)
         if to is Phase.GIVEN_BACK:
             threads.log_errors(partial(self._give_back, deliveries, requeue))
         return has_moved
 
-    def _carry_out(self, delivery: SingletonRequest | Waiter, before: Phase, to: Phase) -> None:
-        """All that follows from one delivery's move, apart from giving it back, which is
-        batched."""
+    def _apply_side_effects(
+        self, delivery: SingletonRequest | Waiter, before: Phase, to: Phase
+    ) -> None:
+        """Does what one delivery's move implies, in this order: it tells Redis of an end that the
+        pool has not reported, updates the tables of waiters and of running jobs, updates Celery's
+        sets of requests, and acknowledges. It does not give back, which ``move`` does for all
+        deliveries at once. Nor does it submit, reject or republish, which the callers of ``move``
+        do."""
         waiter: Waiter | None
         if isinstance(delivery, Waiter):
             request, waiter = delivery.request, delivery
@@ -87,7 +92,7 @@ class Mover:
 
         # Redis must know that a message is over before the broker or the next in line can act.
         if request and to in ENDS and not request.is_end_recorded:
-            threads.log_errors(partial(self._record_end, request))
+            threads.log_errors(partial(self._tell_redis_of_end, request))
         if waiter:
             self._waiters.refile(waiter, before, to)
             if to is Phase.READY:
@@ -114,10 +119,11 @@ class Mover:
         elif to in (Phase.MUST_WAIT, Phase.GIVEN_BACK, Phase.REPUBLISHED):
             self._celery.forget(request)
 
-    def _record_end(self, request: SingletonRequest) -> None:
-        """Tells Redis that a message is over where the pool could not: the job never reached the
-        pool, or Celery has given up on it there. Its run then leaves no outcome to follow. For a
-        job that was cut off, this frees no lock: see ``SingletonRequest._cut_off``."""
+    def _tell_redis_of_end(self, request: SingletonRequest) -> None:
+        """Runs finish.lua for a message that is over where the pool could not say so. Its run then
+        leaves no outcome to follow. If the job never reached the pool, this also frees its ticket
+        and reserved permits. After a hard time limit, a terminate or a child's death it frees no
+        lock: the pool does, or ``ChildLeaseRenewer.release_dead``."""
         if saved := request.saved_holder_and_message:
             # The body may still be running. With no holder, the script leaves its permits alone.
             finish = partial(Store.finish, holder=None, message=saved[1], outcome="discarded")
@@ -126,10 +132,10 @@ class Mover:
             lease.release(self._store, partial(delivery.end, outcome="discarded"))
 
     def _give_back(self, deliveries: Sequence[SingletonRequest | Waiter], requeue: Requeue) -> None:
-        """Redis hears first, and keeps each waiter's ticket number for the next worker that gets
-        its message, and its reserved permits for a moment (give_back.lua). It hears nothing of a
-        delivery that is passed as a request. Then the broker gets the messages, in the given
-        order."""
+        """First give_back.lua takes each ``Waiter`` out of its line, and keeps its ticket number
+        for the next worker, and its reserved permits for two seconds. A delivery that is passed as
+        a request is not in that script. Then the broker gets the messages in the given order, even
+        if Redis is down, unless ``requeue`` is "later"."""
         waiters = [each for each in deliveries if isinstance(each, Waiter)]
         # This header is for RabbitMQ, where a message can go back as a copy. The Redis broker
         # requeues the message as it was stored, so there only the marker has the ticket number.

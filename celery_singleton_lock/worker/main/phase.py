@@ -2,7 +2,8 @@
 
 The top row is the way of most jobs, which ask for their locks only in the pool. A job goes through
 ``WAITING``, if only for an instant, when it has named locks or the policy "wait", when its message
-may be a copy, and after it has found a lock taken in the pool.
+may be a copy or has a ticket number, when its call has chosen another policy, while Redis is down,
+and after it has found a lock taken in the pool. On the plain path no job does.
 
     RECEIVED ----------------------> IN_POOL --> RUNNING ---> ACKNOWLEDGED or REJECTED
      ^  |                               ^         |   |          ^
@@ -21,12 +22,18 @@ from enum import Enum
 
 
 class Phase(str, Enum):
+    """Where a delivery is in the main process. It is kept only in memory, and is neither a run's
+    state in Redis nor Celery's task state."""
+
     #: Celery has made its request. It may be waiting for its countdown or Celery's ``rate_limit``.
+    #: A request also passes through this phase again after ``MUST_WAIT``.
     RECEIVED = "received"
-    #: It is in line for a lock, and takes neither a pool slot nor a prefetch slot.
+    #: It waits for a lock, a rate, a pause, another delivery or Redis. It takes no pool slot, and
+    #: usually no prefetch slot.
     WAITING = "waiting"
     #: Its turn in line has come, and it waits for a pool slot. It takes a prefetch slot again. Its
-    #: permits are at most reserved: only the pool is granted locks.
+    #: permits are at most reserved: only the pool is granted locks. A message that the pool only
+    #: has to end, such as a cancelled one, is ready too.
     READY = "ready"
     #: It has been sent to the pool, which has not accepted it yet.
     IN_POOL = "in the pool"
@@ -35,8 +42,9 @@ class Phase(str, Enum):
     RUNNING = "running"
     #: It could not have its locks, and the consumer's loop has yet to decide where it waits.
     MUST_WAIT = "must wait"
-    #: It has left the pool, but Celery has neither acknowledged nor rejected it, as when a cold
-    #: shutdown cancels a job. The broker delivers it again once this worker has gone.
+    #: Celery is done with it, but has neither acknowledged nor rejected it, as when a cold shutdown
+    #: stops a job. Its message stays unacknowledged, and is delivered again once this worker has
+    #: stopped.
     OVER = "over"
     ACKNOWLEDGED = "acknowledged"
     REJECTED = "rejected"

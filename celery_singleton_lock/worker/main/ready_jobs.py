@@ -1,5 +1,5 @@
-"""Gets the waiters whose turn has come into the pool. Until one has a pool slot, its locks are
-reserved and do nobody any good. So it is given back if another worker could start it at once."""
+"""Gets the waiters whose turn has come into the pool. Until one has a pool slot, its reserved
+permits keep other jobs waiting. So it is given back if another worker could start it at once."""
 
 from __future__ import annotations
 
@@ -21,10 +21,14 @@ from .waiter_table import WaiterTable
 #: wake-up often arrives just before the pool reports that the last holder's slot is free.
 _WAIT_FOR_OWN_SLOT = 0.02
 #: Seconds between looks for an idle worker, while ready jobs have no slot and none is found.
-_LOOK_EVERY = 0.1
+_CHECK_EVERY = 0.1
 
 
 class ReadyJobs:
+    """Sends the waiters in the phase ``READY`` to the pool, in the order of their turns and within
+    Celery's ``rate_limit``. It gives back one that has no body, and one for which only another
+    worker has a slot. It never asks Redis for locks."""
+
     def __init__(
         self,
         broker: Broker,
@@ -45,7 +49,8 @@ class ReadyJobs:
 
     def submit(self) -> None:
         """Sends the pool each ready job that it can take. Call it without the waiters' mutex,
-        because the solo pool runs the job in here."""
+        because the solo pool runs the job in here. If any is left without a slot, it sets the timer
+        for ``_find_slots``. If a slot is left free, it announces that this worker is idle."""
         waiters = self._waiters
         while waiters.ready and (waiter := self._take_next()):
             self._pool.submit(waiter.request)
@@ -88,7 +93,9 @@ class ReadyJobs:
 
     def _take_next(self, *, even_without_slot: bool = False) -> Waiter | None:
         """Moves the first ready job that may start to ``IN_POOL``, for the caller to submit. That
-        needs a free slot, unless the pool has a queue from which the job can be taken out again."""
+        needs a free slot, unless the pool has a queue from which the job can be taken out again. A
+        job that its ``rate_limit`` delays is passed over. So is one without a body, which is given
+        back if there is a slot. It returns None once a shutdown has begun."""
         with self._waiters.mutex:
             if self._loop.closed or self._celery.is_stopping():
                 return None
@@ -109,8 +116,8 @@ class ReadyJobs:
 
     def _take_from_rate_limit(self, task_name: str) -> bool:
         """Counts one start against the task's Celery ``rate_limit``, or returns false if it is too
-        soon. Celery applies the limit before jobs join a line, and they could leave it in a
-        burst."""
+        soon. Celery applies the limit before jobs join a line, and they could leave it in a burst.
+        This keeps its own times, and takes nothing from Celery's bucket."""
         if not (rate := self._celery.rate_limit(task_name)):
             return True
         now = monotonic()
@@ -121,15 +128,19 @@ class ReadyJobs:
         return True
 
     def _find_slots(self) -> None:
-        """Runs on a timer for as long as any job whose turn has come has no pool slot."""
-        pause = _LOOK_EVERY
+        """Runs on a timer for as long as any job whose turn has come has no pool slot. If the pool
+        is full, it gives such jobs back for idle workers. It then submits what it can of the
+        rest."""
+        pause = _CHECK_EVERY
         try:
             with self._waiters.mutex:
                 if self._celery.free_slots() <= 0 and self._give_to_idle_workers():
                     pause = _WAIT_FOR_OWN_SLOT
             # Requests that queue inside the pool take every slot as it comes free, and a ready job
             # would never see one. So it joins that queue, though it cannot be taken out again.
-            while self._others_queue() and (waiter := self._take_next(even_without_slot=True)):
+            while self._is_behind_other_requests() and (
+                waiter := self._take_next(even_without_slot=True)
+            ):
                 self._pool.submit(waiter.request)
             self.submit()
         finally:
@@ -137,17 +148,19 @@ class ReadyJobs:
             if self._has_timer:
                 self._loop.after(pause, self._find_slots)
 
-    def _others_queue(self) -> bool:
-        """Whether there are ready jobs, while requests that came from no line queue for the
-        pool."""
+    def _is_behind_other_requests(self) -> bool:
+        """Whether there are ready jobs, while requests that came from no line queue for the pool.
+        ``_find_slots`` then submits the ready jobs without a free slot, or they would never get
+        one."""
         submitted = self._waiters.submitted.values()
         own = sum(not self._celery.is_active(each.request) for each in submitted)
         return bool(self._waiters.ready) and self._celery.free_slots() + own < 0
 
     def _give_to_idle_workers(self) -> bool:
-        """Gives back one job for each other worker that is idle. Returns whether it gave any. A job
-        goes to its queue and not to that worker, so any worker may get it, even this one. Its
-        permits stay reserved meanwhile, for ``KEEP_PERMITS_FOR`` in give_back.lua."""
+        """Gives back one job for each other worker that is idle. It returns whether it gave any,
+        and ``_find_slots`` then looks again sooner. A job goes to its queue and not to that worker,
+        so any worker may get it, even this one. Its permits stay reserved meanwhile, for
+        ``KEEP_PERMITS_FOR`` in give_back.lua."""
         ready_before, idle, leaving = monotonic() - _WAIT_FOR_OWN_SLOT, dict[str, int](), []
         with suppress(Unavailable):
             for waiter in self.without_slot():

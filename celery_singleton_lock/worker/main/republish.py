@@ -20,12 +20,14 @@ _LONGEST_COUNTDOWN = 4
 
 
 def countdown_for(request: SingletonRequest, verdict: Wait) -> float:
-    """Seconds for which a job waits on the plain path. The wait grows each time that it is
-    published again, and is random, so that the jobs of one lock do not all ask together."""
+    """Seconds for which a job waits on the plain path: a random time, so that the jobs of one lock
+    do not all ask together. It is at least 1, and at most 2, then 3, then ``_LONGEST_COUNTDOWN``,
+    as the job is published again. Only under ``lock_wait`` can the verdict's ``lasts`` shorten
+    it."""
     times_republished = request.header.get("put_offs", 0)
     longest: float = min(2 + times_republished, _LONGEST_COUNTDOWN)
     if verdict.lasts and request.task.singleton_options.lock_wait is not None:
-        longest = min(longest, max(verdict.lasts / 1000, 1))  # It may time out by then.
+        longest = min(longest, max(verdict.lasts / 1000, 1))  # ``lock_wait`` may end then.
     return random.uniform(1, longest)
 
 
@@ -39,6 +41,8 @@ def republish(
     and changes no phase."""
 
     def conclude(is_confirmed: bool) -> None:
+        """Takes the broker's answer. After a confirmation there is nothing to do, as the broker's
+        class has acknowledged the original."""
         if not is_confirmed:
             text = "cannot be published again, and stays with this worker"
             report.about(logging.WARNING, "not_put_off", request.task, request.id, text)

@@ -1,4 +1,4 @@
-"""The hooks by which the main process follows one delivery: its start, its end, a time limit, a
+"""The hooks by which the main process learns of one delivery: its start, its end, a time limit, a
 revoke. They also delay its acknowledgement until its job is over."""
 
 from __future__ import annotations
@@ -64,10 +64,11 @@ class SingletonRequest(Request):
     #: Whether the main process need not tell Redis that the message is over, because the pool has
     #: done so, or because the message will be delivered again.
     is_end_recorded = False
-    #: Whether Celery has given up on the job before its body returned: at a hard time limit, a
+    #: Whether Celery ends the job although its body has not returned: at a hard time limit, a
     #: terminate or the death of its child. The body may still be running.
-    is_cut_off = False
-    #: The job's holder and message, saved as it is cut off, while its lease can still be read.
+    has_forced_outcome = False
+    #: The job's holder and message, saved at such a forced outcome, while its lease can still be
+    #: read. ``Mover`` then ends its run in Redis without freeing its locks.
     saved_holder_and_message: tuple[Holder, Message] | None = None
     #: Whether this worker has tried to publish a copy of the message. Its marker must then stay.
     was_republished = False
@@ -78,12 +79,12 @@ class SingletonRequest(Request):
     earlier_request: Request | None = None
     #: Whether the next ``acknowledge()`` is the one that Celery makes as a job starts.
     _skips_next_ack = False
-    #: Whether Celery has stopped the job without an outcome, as at a cold shutdown.
+    #: Whether Celery's ``cancel`` has stopped the job without an outcome, as at a cold shutdown.
     _is_stopped_by_celery = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        wrap_on_success(cls, _followed_by_end)
+        wrap_on_success(cls, _then_end_delivery)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -116,6 +117,8 @@ class SingletonRequest(Request):
                 self._clear_expiry_if_started()
 
     def _read_headers(self) -> None:
+        """Reads the library's header, and the headers that decide the job's variant. If this
+        raises, the error is logged and the request goes on without what was not read."""
         self.header = header.read(self.request_dict, header.text_of(self.id))
         self.counted_headers = variants.counted(self.message.headers, store_of(self.app).settings)
 
@@ -127,8 +130,10 @@ class SingletonRequest(Request):
             events.expect_received(self.id)
 
     def write_pool_context(self, process_name: str | None) -> None:
-        """``process_name`` is that of the worker's tickets, if the request is to join a line.
-        The pool takes no ticket itself, and needs the name to take over or remove this one."""
+        """Puts what the pool needs of this delivery, such as its token, into a copy of the
+        request's ``properties``. ``process_name`` is None at first, and ``Line.admit`` sets it to
+        the name of the worker's tickets. The pool takes no ticket itself, and needs the name to
+        take over or remove this one."""
         received_at = self.received_at if self.eta else None
         context = PoolContext(self.token, self.counted_headers, process_name, True, received_at)
         properties = {**self.request_dict["properties"], POOL_CONTEXT: tuple(context)}
@@ -167,23 +172,29 @@ class SingletonRequest(Request):
         return bool(super().maybe_expire())
 
     def _clear_expiry_if_started(self) -> None:
+        """Asks Redis whether an earlier delivery's body had started, and if so removes ``expires``
+        from this request. It raises ``Unavailable`` if Redis is down."""
         if (delivery := self.delivery()) and had_started(self.watcher.store, delivery.message):
             self.expires = None
 
     # What monitors are told
 
     def _withhold_events(self) -> WithheldEvents | None:
+        """Puts a ``WithheldEvents`` in place of the request's dispatcher, once, and returns it. It
+        is called on arrival for a possible copy, and for every request as the pool accepts it.
+        While task events are off it replaces nothing."""
         dispatcher = self.eventer  # Celery sets this again when it has a new connection.
         if sends_task_events(dispatcher) and dispatcher is not self.withheld_events:
             self.eventer = self.withheld_events = WithheldEvents(dispatcher)
         return self.withheld_events
 
     def announce_verdict(self, verdict: Verdict, waits_for: str = "") -> None:
-        """Tells monitors and tracing that the message has joined another call's run, or that it
-        waits for what ``waits_for`` describes. A joined message also gets the state ``REVOKED``,
-        unless the run has the same task id as the message. Other verdicts are no news to them."""
+        """Shows a joined message as revoked, in the result backend and to monitors, unless the run
+        has the same task id as the message. For one that waits, it notes ``waits_for`` for tracing,
+        and sends a withheld "task-received". That text is empty for a copy. Any other verdict does
+        nothing here, and nothing is acknowledged."""
         if isinstance(verdict, Joined) and verdict.id != header.text_of(self.id):
-            self._announce_merge(verdict.id)
+            self._announce_revoked(verdict.id)
         elif isinstance(verdict, Wait) and waits_for:
             self.request_dict["properties"][tracing.WAITED_FOR] = waits_for
             # Redis has answered and found it no copy, so its "task-received" is true.
@@ -191,20 +202,26 @@ class SingletonRequest(Request):
                 self.withheld_events.flush()
 
     def _announce_drop(self, verdict: Verdict, has_begun: bool) -> None:
-        """The pool has ended the message with no outcome. ``has_begun`` is true only of a body that
-        "restart" or a cancel has stopped, and keeps its withheld "task-started". It is false for a
-        body that ran while another delivery took over, since that one reports its start and end."""
+        """Tells monitors of a message that the pool has ended with no outcome. A joined, replaced
+        or cancelled one is shown as revoked, and a copy is not.
+
+        ``has_begun`` is true only of a body that "restart" or a cancel has stopped, and keeps its
+        withheld "task-started". It is false for a body that ran while another delivery took over,
+        since that one reports its start and end.
+        """
         if self.withheld_events and not has_begun:
             self.withheld_events.discard_start()
         if isinstance(verdict, Replaced):  # The main process leaves this verdict to the pool.
-            self._announce_merge(None)
+            self._announce_revoked(None)
         elif isinstance(verdict, Cancelled):
-            self._announce_merge(None, REASON)
+            self._announce_revoked(None, REASON)
         self.announce_verdict(verdict)
 
-    def _announce_merge(self, into: str | None, reason: str | None = None) -> None:
-        """Shows the message as revoked. ``into`` is the task id of the run that it has joined, or
-        None if a newer call has replaced it, or if it has ended for another ``reason``."""
+    def _announce_revoked(self, into: str | None, reason: str | None = None) -> None:
+        """Sends ``task_revoked`` and "task-revoked". ``into`` is the task id of the run that the
+        message has joined, and only then is ``REVOKED`` stored from here, by a thread and unless
+        the result is ignored. Without it the message was replaced, or ``reason`` says that it was
+        cancelled."""
 
         def announce() -> None:
             context = context_of(self)
@@ -219,6 +236,8 @@ class SingletonRequest(Request):
     # Its start and its acknowledgement
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
+        """Celery calls this when the pool begins the request, which does not have its locks yet. So
+        "task-started" is withheld, and Celery's early acknowledgement does not reach the broker."""
         self._skips_next_ack = not self.task.acks_late
         self._withhold_events()
         self.watcher.mover.move(Phase.RUNNING, self)
@@ -236,6 +255,9 @@ class SingletonRequest(Request):
             super().acknowledge()
 
     def reject(self, requeue: bool = False) -> None:
+        """Rejects the message as Celery does. With ``requeue``, Redis is not told from here that it
+        is over, since it will be delivered again. A started job without ``acks_late`` is
+        acknowledged instead."""
         if self.acknowledged:  # Plain Celery has acknowledged it by now, and cannot reject it.
             self.acknowledge()
         else:
@@ -244,9 +266,10 @@ class SingletonRequest(Request):
             super().reject(requeue)
 
     def _end_after_pool(self) -> None:
-        """Runs after Celery's handler of the job's end, and sends the delayed acknowledgement. A
-        job that Celery has stopped has no outcome, so its message is left for the broker to
-        requeue."""
+        """Runs after Celery's handler of the job's end, and sends the delayed acknowledgement if
+        Celery counts the message as acknowledged. If it does not, or if its ``cancel`` has stopped
+        the job, the request moves to ``OVER``. Its message is then left for the broker to deliver
+        again, unless Celery has rejected it already."""
         # Any later event sends a withheld start first, but after ``Ignore`` Celery sends none.
         if self.withheld_events and self.withheld_events.started_at:
             self.withheld_events.flush()
@@ -266,7 +289,7 @@ class SingletonRequest(Request):
         if soft:
             super().on_timeout(soft, timeout)
             return
-        self._cut_off()
+        self._before_forced_outcome()
         try:
             with without_waiting(), skipping_after_return(not self.watcher.has_locks(self)):
                 super().on_timeout(soft, timeout)
@@ -274,43 +297,53 @@ class SingletonRequest(Request):
             self._end_after_pool()
 
     def terminate(self, *args: Any, **kwargs: Any) -> None:
+        """Celery's handler of a revoke with ``terminate``. If the pool has accepted the job, its
+        run is first marked as closing. No lock is freed here: that waits until the body has
+        stopped. A waiter that may be a copy is left alone."""
         if self.may_be_a_copy and self.phase is Phase.WAITING:
             # The worker that runs the job ends it, and this copy is then dropped. If it turns out
             # to be no copy, Celery still has its id among the revoked ones.
             return
         self.may_be_a_copy = False  # A terminate is for every other delivery of the id.
         if self.time_start:
-            self._cut_off()
+            self._before_forced_outcome()
         with without_waiting():
             super().terminate(*args, **kwargs)
 
     def cancel(self, *args: Any, **kwargs: Any) -> None:
-        """The job may have failed already, with its result still unread. Celery would store
-        ``RETRY`` over that failure, and it would stay, since a finished job is not run again."""
-        # This runs in a signal handler, so Redis is not told here.
+        """Celery's own method, which stops a job at a cold shutdown or a lost connection. It has
+        nothing to do with ``control.cancel``. The message is not acknowledged, and so is delivered
+        again.
+
+        The job may have failed already, with its result still unread. Celery would store ``RETRY``
+        over that failure, and it would stay, since a finished job is not run again.
+        """
+        # This can run in a signal handler, so Redis is not told here.
         self._is_stopped_by_celery = True
         with without_retry_state(self):
             super().cancel(*args, **kwargs)
 
-    def _cut_off(self, is_dead: bool = False) -> None:
-        """Call it before Celery stores an outcome for a job whose body has not returned. The job
-        keeps its locks until the body has really stopped: they are freed by the pool's own release,
-        or by ``ChildLeaseRenewer.release_dead`` once its child is dead."""
-        self.is_cut_off, self.is_end_recorded = True, False
-        self.watcher.cut_off(self, is_dead)
+    def _before_forced_outcome(self, is_dead: bool = False) -> None:
+        """Stops calls from joining the run, before Celery stores an outcome for a body that has not
+        returned: at a hard time limit, a terminate or, with ``is_dead``, the death of its child.
+        The job keeps its locks until the body has really stopped: they are freed by the pool's own
+        release, or by ``ChildLeaseRenewer.release_dead`` once its child is dead."""
+        self.has_forced_outcome, self.is_end_recorded = True, False
+        self.watcher.mark_run_closing(self, is_dead)
 
     def on_failure(
         self, exc_info: Any, send_failed_event: bool = True, return_ok: bool = False
     ) -> Any:
         """``return_ok`` is false if the pool has lost the job, as when its child has died. Celery
-        also calls this for an ``Ignore``, which is how ``MustWait`` and ``Dropped`` get here."""
+        also calls this for an ``Ignore``, which is how ``MustWait`` and ``Dropped`` get here. After
+        ``MustWait``, Celery's handler is skipped and the message is not acknowledged."""
         error = getattr(exc_info.exception, "exc", exc_info.exception)
-        if isinstance(error, MustWait) and not self.is_cut_off:
+        if isinstance(error, MustWait) and not self.has_forced_outcome:
             return self._return_to_wait(*error.args)
-        if isinstance(error, Dropped) and not self.is_cut_off:
+        if isinstance(error, Dropped) and not self.has_forced_outcome:
             self._announce_drop(*error.args)
         if not return_ok:
-            self._cut_off(is_dead=True)
+            self._before_forced_outcome(is_dead=True)
         try:
             with without_waiting():
                 return super().on_failure(exc_info, send_failed_event, return_ok)
@@ -328,12 +361,15 @@ class SingletonRequest(Request):
         self.watcher.must_wait(self, verdict)
 
 
-def _followed_by_end(on_success: Callable[..., Any]) -> Callable[..., Any]:
-    """Celery calls ``on_success`` whenever the pool returns from a job, also from a failed one."""
+def _then_end_delivery(on_success: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a request class's ``on_success``, so that the delayed acknowledgement is sent after it.
+    Celery calls ``on_success`` whenever the pool returns from a job, also from a failed one."""
 
     @wraps(on_success)
     def wrapper(self: SingletonRequest, result: Any, **kwargs: Any) -> Any:
-        self.is_end_recorded = not self.is_cut_off
+        """The pool has returned, and so has told Redis of the job's end, unless Celery has forced
+        an outcome before."""
+        self.is_end_recorded = not self.has_forced_outcome
         if self._is_stopped_by_celery and result == _KILLED_GREENLET:
             self._end_after_pool()  # Celery would acknowledge the message, which has no outcome.
             return None
@@ -349,7 +385,8 @@ def _followed_by_end(on_success: Callable[..., Any]) -> Callable[..., Any]:
 @contextmanager
 def watch_requests(task: Task, consumer: Any) -> Iterator[None]:
     """A task's strategy that is started in here makes ``SingletonRequest``s, if the task takes
-    locks. Celery starts each strategy again for each connection to the broker."""
+    locks. Celery starts each strategy again for each connection to the broker. It changes nothing
+    if ``SingletonStep`` is off because an essential patch has failed."""
     watcher = getattr(consumer, "singleton_watcher", None)
     if not (watcher and task.singleton_options.takes_locks):
         yield

@@ -1,4 +1,4 @@
-"""Looks after the messages of the jobs that the pool has accepted.
+"""Keeps the messages of the jobs that the pool has accepted.
 
 Such a message stays unacknowledged until its job is over, even without ``acks_late``, so that the
 broker delivers it again if this worker dies. Plain Celery would have acknowledged it, so it must
@@ -42,11 +42,13 @@ class RunningJobs:
         #: By token, the earliest time for the next try at a copy. It is infinite during a try.
         self._copy_at: dict[str, float] = {}
         self._has_blocking_thread = False
-        #: Set by ``SingletonStep.shutdown``. It ends the thread that renews blocks, and the
-        #: drain's.
+        #: Set by ``SingletonStep.shutdown``, and not at a lost connection. It ends the thread of
+        #: ``_renew_blocks``, and the one that ticks during the drain.
         self.is_closed = False
 
     def add(self, request: SingletonRequest) -> None:
+        """``Mover`` calls this when the pool has accepted the request, which may yet come back to
+        wait."""
         self._requests[request.token] = request
         # A worker that prefetches has other messages at hand, so it leaves this to the next tick.
         # A short job is over by then, and has cost the broker nothing.
@@ -54,7 +56,9 @@ class RunningJobs:
             self._free_prefetch_slot(request)
 
     def remove(self, request: SingletonRequest, *, is_over: bool) -> None:
-        """``is_over`` says that the message has its outcome, and is not to be delivered again."""
+        """``Mover`` calls this when a request leaves the phase ``RUNNING``, also to wait.
+        ``is_over`` says that its message is being acknowledged. If the message has a copy on the
+        broker, Redis is told to drop that copy if so, and else to stop blocking it."""
         self._requests.pop(request.token, None)
         self._copy_at.pop(request.token, None)
         if not (name := self._copied.pop(request.token, None)):
@@ -72,6 +76,9 @@ class RunningJobs:
         return list(self._requests.values())
 
     def tick(self) -> None:
+        """Frees the prefetch slots of jobs without ``acks_late``. On the plain path it acknowledges
+        their messages after ``_PLAIN_PATH_ACK_AFTER``, while they run. On RabbitMQ it replaces with
+        a copy any running job's message that has been held for too long."""
         now, broker = monotonic(), self._broker
         for request in self.requests():
             self._free_prefetch_slot(request)
@@ -89,6 +96,8 @@ class RunningJobs:
         self._block_copies([r for r in running if r.was_held and not self._broker.has(r.message)])
 
     def _free_prefetch_slot(self, request: SingletonRequest) -> None:
+        """Lets the worker fetch another message, as Celery's early acknowledgement would have. The
+        message stays held, and a second call does nothing."""
         if not request.task.acks_late:  # With ``acks_late`` it takes one in plain Celery too.
             self._broker.free_prefetch_slot(request.message)
 
@@ -97,6 +106,8 @@ class RunningJobs:
         line on some worker. It is dropped when the job ends, and runs if this worker dies."""
 
         def try_again_later() -> None:
+            """Is called if the copy was not confirmed. The original stays held, and copies stay
+            blocked."""
             if request.phase is Phase.RUNNING:
                 self._copy_at[request.token] = monotonic() + _COPY_AGAIN_AFTER
 
@@ -119,6 +130,8 @@ class RunningJobs:
             threads.repeat(step, lambda: self.is_closed, name="copies", then=store.close)
 
     def _renew_blocks(self, store: Store) -> float:
+        """One pass of the thread: it makes the copies of running jobs' messages wait for another
+        lease, and returns the seconds until the next pass. It renews no lock."""
         # A job can end in a pool's thread just as the loop copies its message, and leave an entry.
         running = {t: name for t, name in self._copied.copy().items() if t in self._requests}
         with suppress(Unavailable):

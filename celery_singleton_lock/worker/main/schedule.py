@@ -23,6 +23,9 @@ class DueWaiters:
         return len(self._heap)
 
     def add(self, waiter: Waiter, woken_at: str | None = None) -> None:
+        """Makes a waiter due. ``woken_at`` is the record that its wake-up named, which can spare it
+        a request to Redis. A waiter that is due already keeps its place, and loses that record
+        unless it is the same."""
         if waiter.token not in self._woken_at:
             heapq.heappush(self._heap, (waiter.order(), waiter.token))
         elif self._woken_at[waiter.token] != woken_at:
@@ -37,8 +40,9 @@ class DueWaiters:
 
 
 class WaiterTimers:
-    """The times at which to look at waiters again. ``waiting`` has all that wait, by token, and
-    ``times_of`` gives the two times for which a waiter needs timers at present."""
+    """A heap of the times at which ``Deadlines`` is to look at waiters again. Nothing fires by
+    itself. ``waiting`` has all that wait, by token, and ``times_of`` gives a waiter's two times at
+    present: when it asks Redis again, and when it must leave."""
 
     def __init__(
         self, waiting: Mapping[str, Waiter], times_of: Callable[[Waiter], tuple[float, float]]
@@ -50,11 +54,14 @@ class WaiterTimers:
         return len(self._heap)
 
     def set(self, waiter: Waiter, when: float) -> None:
+        """Adds a timer, by ``time.monotonic()``, unless ``when`` is infinite. The waiter's earlier
+        timers stay."""
         if when < math.inf:
             heapq.heappush(self._heap, (when, waiter.token))
 
     def pop_due(self, now: float) -> Iterator[Waiter]:
-        """The waiters that had a timer by now. The caller must check that its reason remains."""
+        """The waiters that had a timer by now. The caller must check that its reason remains. A
+        waiter comes once for each such timer, and not at all if it has stopped waiting."""
         # A timer stays in the heap when its waiter leaves or gets another time. A waiter needs two
         # at most, so with more than three for each, a third are stale and the heap is built anew.
         if len(self._heap) > 3 * len(self._waiting):

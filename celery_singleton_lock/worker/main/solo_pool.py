@@ -29,6 +29,9 @@ class SoloPoolThread:
 
     @contextmanager
     def during_a_job(self) -> Iterator[None]:
+        """Is entered around every job of the solo pool, an ordinary task's too. At the job's end it
+        waits for a ``step`` that is under way. If any ``step`` ran, it has the worker fetch
+        again."""
         self._busy_since = monotonic()
         try:
             threads.log_errors(self._thread.ensure_running)
@@ -41,9 +44,14 @@ class SoloPoolThread:
                     threads.log_errors(self._resume)
 
     def _run(self, until: Callable[[], bool]) -> None:
+        """Starts the thread, which stays between jobs. ``until`` is true once a worker has stopped
+        and no job is running."""
         threads.repeat(self._step_if_busy, until, name="solo", may_be_green=True)
 
     def _step_if_busy(self) -> float:
+        """One pass of the thread, which returns the seconds until the next. If the present job has
+        run for ``_PAUSE``, it calls ``step``, and the mutex keeps the loop from going on
+        meanwhile."""
         with self._mutex:
             if self._busy_since and monotonic() - self._busy_since > _PAUSE:
                 self._has_acted = True

@@ -53,12 +53,17 @@ _DRAIN_TICK = 0.2
 
 
 def tasks_with_locks(app: Any) -> dict[str, Any]:
-    """The options of each task that takes locks, by its name."""
+    """The options of each task that takes locks, by its name. A task under "allow" with no named
+    lock is not one, nor is one that only calls ``hold()``."""
     found = {name: getattr(task, "singleton_options", None) for name, task in app.tasks.items()}
     return {name: options for name, options in found.items() if options and options.takes_locks}
 
 
 class SingletonStep(bootsteps.StartStopStep):
+    """The consumer's bootstep, which Celery stops and starts again with each connection to the
+    broker. The line, its ``Mover`` and the ``CancelChecker`` are made anew each time. The broker's
+    class, the store, the running jobs and the ``Watcher`` last as long as the worker."""
+
     # Control and Gossip come first, so that under a RabbitMQ limit on the number of queues it is a
     # holding queue that is refused, and not one of theirs.
     requires = (
@@ -100,6 +105,8 @@ class SingletonStep(bootsteps.StartStopStep):
         consumer.singleton_watcher = self._watcher
 
     def _intercept(self, request: Any) -> bool:
+        """Gets every request that falls due, of any task. True keeps it from the pool: see
+        ``Watcher.intercept``. If an essential patch has failed, every request goes on."""
         return self.enabled and self._watcher.intercept(request)
 
     def _should_hold(self, message: Any) -> bool:
@@ -132,10 +139,15 @@ class SingletonStep(bootsteps.StartStopStep):
         line.loop.start(line.wake, partial(self._tick, line))
 
     def _make_mover(self, waiters: WaiterTable) -> Mover:
+        """``Line`` calls this once it has made the new connection's ``WaiterTable``. The ``Mover``
+        shares the running jobs and the markers with those of earlier connections."""
         store, broker, celery, pool = self._store, self._broker, self._celery, self._pool
         return Mover(store, broker, celery, pool, waiters, self._running, self._markers)
 
     def _tick(self, line: Line) -> None:
+        """The loop's regular tick, for running jobs' messages, markers, withheld "task-started"
+        events and the line. Under gevent and eventlet it gives back the waiters instead, once a
+        shutdown has begun."""
         # Under gevent and eventlet, Celery notices a shutdown only when its read from the broker
         # times out. The waiters would be held up for those seconds.
         if self._celery.is_stopping() and threads.green():
@@ -147,12 +159,15 @@ class SingletonStep(bootsteps.StartStopStep):
 
     def _tick_messages(self) -> None:
         """The part of a tick that must go on while Celery's loop does not run. The drain's thread
-        and the solo pool's thread call it too."""
+        and the solo pool's thread call it too. It frees running jobs' prefetch slots, acknowledges
+        or copies their messages where the broker needs that, and deletes markers."""
         self._running.tick()
         self._markers.tick()
 
     def _tick_during_solo_job(self) -> None:
-        """A thread calls this while a long job of the solo pool blocks the loop."""
+        """A thread calls this while a long job of the solo pool blocks the loop. It sends the
+        broker's heartbeat, does ``_tick_messages``, and gives waiters back for idle workers. No
+        waiter asks for its locks meanwhile."""
         if line := self._watcher.line:
             # The waiters' mutex comes before the broker's: see ``WaiterTable.mutex``.
             with line.waiters.mutex, self._broker.acting_as_loop():
@@ -161,6 +176,8 @@ class SingletonStep(bootsteps.StartStopStep):
 
     @logging_errors
     def _announce_starts(self) -> None:
+        """Sends the withheld "task-started" of the running jobs that have their locks. It is called
+        at each tick of the loop and as the line closes, but not during the drain."""
         self._watcher.leases.announce_starts(self._running.requests())
 
     # The end of a connection, and of the worker
@@ -168,7 +185,8 @@ class SingletonStep(bootsteps.StartStopStep):
     @logging_errors
     def _stop_early(self) -> None:
         """Gives back the waiters as soon as a shutdown begins. Celery calls ``stop`` only after a
-        soft shutdown's pause, and their lines would stand still for all that time.
+        soft shutdown's pause, and their lines would stand still for all that time. Under gevent and
+        eventlet ``_tick`` calls this too. It also stops fetching, and starts the drain's thread.
 
         This can run in a signal handler. If that has interrupted a change to the line or to the
         broker, it leaves everything to ``stop``.
@@ -177,11 +195,13 @@ class SingletonStep(bootsteps.StartStopStep):
         if line and not (is_held_by_this_thread(line.waiters.mutex) or self._broker.is_in_use()):
             self._broker.pause()
             self._broker.give_back(self._close_line() or ())
-            self._tick_during_drain()
+            self._start_drain_thread()
 
     @logging_errors
     def stop(self, consumer: Any) -> None:
-        """Celery calls this when the connection is lost, and at a shutdown before the drain."""
+        """Celery calls this when the connection is lost, and at a shutdown before the drain.
+        ``shutdown`` calls it again. It gives back every held message whose job is not running, and
+        stops no job."""
         self._close_line()
         # ``Broker.stop`` keeps the messages of these jobs, and gives back all other held ones in
         # the order of their arrival: the waiters', and those that were prefetched or wait for a
@@ -192,12 +212,13 @@ class SingletonStep(bootsteps.StartStopStep):
             self._markers.keep_unconfirmed()
             self._running.block_redeliveries()
         else:
-            self._tick_during_drain()
+            self._start_drain_thread()
 
     @logging_errors
     def _close_line(self) -> list[Any]:
         """Takes the waiters out of their lines, and returns their messages in line order, still
-        held. Only ``_stop_early`` uses that list. A second call finds no line, and returns none."""
+        held. Only ``_stop_early`` uses that list. A second call finds no line, and returns an empty
+        list."""
         line, self._watcher.line = self._watcher.line, None
         self._announce_starts()
         messages = line.close() if line else []
@@ -208,9 +229,10 @@ class SingletonStep(bootsteps.StartStopStep):
             self._store.wait_until_ready()
         return messages
 
-    def _tick_during_drain(self) -> None:
-        """Starts a thread that ticks until ``shutdown``. Celery's loop has ended, and a job may run
-        on for longer than the broker lets its message be held."""
+    def _start_drain_thread(self) -> None:
+        """Starts one thread that calls ``_tick_messages`` until ``shutdown``, if any job is
+        running. Celery's loop has ended, and a job may run on for longer than the broker lets its
+        message be held."""
 
         def tick_until_shutdown() -> None:
             while not self._running.is_closed:
@@ -223,7 +245,8 @@ class SingletonStep(bootsteps.StartStopStep):
 
     @logging_errors
     def shutdown(self, consumer: Any) -> None:
-        """Celery calls this once, after the drain."""
+        """Celery calls this once, after the drain. It frees dead children's locks, gives back the
+        messages that are still held, deletes the last markers, and closes the loop's store."""
         self.stop(consumer)
         if self._children:
             self._children.release_dead()
@@ -235,5 +258,7 @@ class SingletonStep(bootsteps.StartStopStep):
 
 
 def _report_dead_worker(name: str, count: int) -> None:
+    """The Redis broker's class calls this after it has requeued the messages of a worker that was
+    silent for a lease. RabbitMQ requeues them itself, so nothing is logged there."""
     message = "The worker %s has died. Its %d messages are back in their queues."
     report.log(logging.WARNING, "given_back", message, name, count)

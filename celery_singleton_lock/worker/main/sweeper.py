@@ -20,9 +20,12 @@ FIRST_AFTER = 60.0
 
 
 def start(store: Store, until: Callable[[], bool]) -> None:
+    """Starts the worker's thread for sweeps, which has its own connection and ends when ``until``
+    is true."""
     own, first = store.for_background(), [FIRST_AFTER]
 
     def step() -> float:
+        """Returns the seconds until the next call. The first call does nothing but that."""
         return (first.pop() if first else _sweep_if_due(own)) + random.random() * FIRST_AFTER
 
     threads.repeat(step, until, name="sweeper", then=own.close)
@@ -46,6 +49,8 @@ def _sweep_if_due(store: Store) -> float:
 
 
 def _sweep(store: Store) -> None:
+    """Runs sweep.lua over all of the library's keys, also other apps' under the same prefix, and
+    logs each deletion and the totals."""
     outcomes = Counter[str]()
     for page in admin.sweep(store):
         for name, outcome in page:
@@ -61,4 +66,6 @@ def _sweep(store: Store) -> None:
 
 
 def _log(level: int, action: str, message: str, *args: object) -> None:
+    """Under gevent and eventlet, logging's locks are green, and this real thread must not take
+    them. So the line is logged from outside it."""
     threads.call_outside_real_thread(partial(report.log, level, action, message, *args))

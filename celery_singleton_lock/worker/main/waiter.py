@@ -42,7 +42,8 @@ class Waiter:
         #: Kombu's message, by which the broker knows this delivery.
         self.message: Any = request.message
         self.token, self.task_id, self.stamps = request.token, request.id, delivery.message.stamps
-        #: Once it has asked Redis: the hash of its job's key, which takes less memory than the key.
+        #: Python's hash of its job's record, which takes less memory than the name. It is 0 until
+        #: the first verdict. ``Line`` finds a cancelled job's waiters by it.
         self.job_hash = 0
         #: When it reached this worker, and when its ``expires`` passes, by ``time.monotonic()``.
         self.arrived_at = request.received_at
@@ -57,11 +58,15 @@ class Waiter:
         self.awaited: str | None = None
         #: The records in which a permit may be reserved for it.
         self.keeps: tuple[str, ...] = ()
-        #: When it asks Redis for its locks again, even if no wake-up has come.
+        #: When it asks Redis for its locks again even if no wake-up has come, by
+        #: ``time.monotonic()``. That includes the end of its ``lock_wait``. A wait for a rate has a
+        #: timer of the loop instead.
         self.ask_at = math.inf
 
     @property
     def phase(self) -> Phase:
+        """The request's phase, or the waiter's own once its body has been dropped. Only
+        ``Mover.move`` sets it."""
         return self.request.phase if self.request else self._phase_without_request
 
     @phase.setter
@@ -104,8 +109,9 @@ class Waiter:
             self._delivery = _pack((holder, message))
 
     def drop_body(self) -> None:
-        """Lets go of the request, which frees nine tenths of a waiter's memory. It keeps its place
-        in line but cannot start, so at its turn it is given back, and arrives again whole."""
+        """Lets go of the request, which frees nine tenths of a waiter's memory. The caller frees
+        the body in kombu's message. The waiter keeps its place in line but cannot start, so at its
+        turn it is given back, and arrives again whole."""
         self._delivery = _pack(self.holder_and_message())
         self._phase_without_request, self.request = self.phase, None
 
@@ -136,6 +142,8 @@ _dictionary: list[bytes] = []
 
 
 def _pack(holder_and_message: tuple[Holder, Message]) -> bytes:
+    """Compresses what a waiter without a body still needs to ask Redis. The bytes never leave this
+    process, which alone has their dictionary."""
     data = pickle.dumps(holder_and_message)
     if not _dictionary:
         _dictionary.append(data)
@@ -145,6 +153,8 @@ def _pack(holder_and_message: tuple[Holder, Message]) -> bytes:
 
 
 def _unpack(packed: bytes) -> tuple[Holder, Message]:
+    """Makes new objects of what ``_pack`` returned, so a change to them is lost unless they are
+    packed again."""
     data = zlib.decompressobj(wbits=-12, zdict=_dictionary[0]).decompress(packed)
     holder_and_message: tuple[Holder, Message] = pickle.loads(data)
     return holder_and_message

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 
 class WaiterTable:
-    """Others read its dictionaries, which are by token. Only ``Mover.move`` changes them."""
+    """The deliveries that have joined a line on one connection to the broker, until they leave the
+    pool. Others read its dictionaries, which are by token. Only ``Mover.move`` changes them."""
 
     def __init__(self, renewer: TicketRenewer[Waiter]) -> None:
         #: The name under which Redis knows this worker's tickets, and sends it their wake-ups.
@@ -47,11 +48,15 @@ class WaiterTable:
         }
 
     def find(self, token: str, phase: Phase) -> Waiter | None:
-        """The waiter of the request that has this token and phase, if it has joined a line."""
+        """The waiter of the request that has this token and phase, if it has joined a line. It is
+        None for a request that went straight to the pool, or that joined a line on an earlier
+        connection."""
         waiters = self._by_phase.get(phase)
         return waiters.get(token) if waiters else None
 
     def waiting_in_order(self) -> list[Waiter]:
+        """Those in the phase ``WAITING``, of all lines together, by ticket number and then by
+        arrival."""
         return sorted(self.waiting.values(), key=Waiter.order)
 
     def refile(self, waiter: Waiter, before: Phase, to: Phase) -> None:
@@ -78,7 +83,8 @@ class WaiterTable:
         self, waiter: Waiter, holder: Holder, message: Message, verdict: Verdict
     ) -> None:
         """Has the ticket and the permits renewed that the waiter has according to this verdict, in
-        place of those that it had before."""
+        place of those that it had before. It also has the request announce the verdict, which shows
+        a joined message as revoked. It changes no phase."""
         self._renewer.remove(waiter)
         waiter.note_verdict(holder, message, verdict)
         self._renewer.add(waiter)

@@ -14,7 +14,7 @@ from ...store.loop_store import LoopStore
 from ...store.verdicts import Joined, Wait
 from ..brokers import Broker
 from ..patches.consumer import PoolSubmitter
-from . import dead_letters, fanout
+from . import dead_letters, exchanges
 from .cancel_checker import CancelChecker
 from .child_leases import ChildLeaseRenewer
 from .line import Line
@@ -36,18 +36,20 @@ def logging_errors(method: Method) -> Method:
 
     @wraps(method)
     def call(*args: Any, **kwargs: Any) -> Any:
+        """Returns the method's value, or None if it has raised."""
         return threads.log_errors(partial(method, *args, **kwargs))
 
     return cast("Method", call)
 
 
 class Watcher:
-    """What each ``SingletonRequest`` reports to, from any thread. It lasts as long as the worker,
-    and none of its public methods raises."""
+    """Decides each ``SingletonRequest``'s next phase: as it falls due, when the pool sends it back
+    to wait, and when Celery ends it. It polls nothing: requests call it, from any thread. It lasts
+    as long as the worker, and none of its public methods raises."""
 
     #: The latest connection's. It stays after that has closed, for the jobs that are still running.
     mover: Mover
-    #: Likewise.
+    #: The latest connection's too. It stays for the countdowns that end before the next connection.
     cancel_checker: CancelChecker
 
     def __init__(
@@ -69,12 +71,12 @@ class Watcher:
     # A request falls due
 
     def intercept(self, request: Any) -> bool:
-        """Sees each request of the worker on its way to the pool. It returns true if the caller
-        must not send it on: it waits, it needs no run, its message is back on the broker, or the
-        line has submitted it already. After an error here it goes on, since the pool asks for its
-        locks in any case."""
+        """Sees each request of the worker, of any task, on its way to the pool. It returns true if
+        the caller must not send it on: it waits, has ended, is back on the broker or is being
+        published again, the line has submitted it already, or ``CancelChecker`` has taken it. After
+        an error here it goes on, since the pool asks for its locks in any case."""
         is_timed_or_stamped = getattr(request, "eta", None) or getattr(request, "stamps", None)
-        if is_timed_or_stamped and self._is_kept_for_a_cancel(request):
+        if is_timed_or_stamped and self._is_taken_by_cancel_checker(request):
             return True
         if not isinstance(request, SingletonRequest):
             return False
@@ -84,18 +86,24 @@ class Watcher:
         return False
 
     @logging_errors
-    def _is_kept_for_a_cancel(self, request: Any) -> bool:
+    def _is_taken_by_cancel_checker(self, request: Any) -> bool:
+        """True if the request was cancelled during its countdown, or is an ordinary task of a
+        spanned workflow. ``CancelChecker`` submits the latter itself, unless it was cancelled."""
         return self.cancel_checker.intercept(request)
 
     @logging_errors
     def _keep_from_pool(self, request: SingletonRequest) -> bool:
+        """Returns true if the request is dealt with here: its message is back on the broker, its
+        caller has joined another run, ``Line.admit`` has taken it, or Redis is down on the plain
+        path. Otherwise the caller sends it to the pool. It also renames a message that came through
+        a dead-letter exchange or into several queues."""
         if self._is_back_on_broker(request):
             self.mover.move(Phase.GIVEN_BACK, request)
             return True
-        fanout.name_for_its_queue(request, self._consumer)
-        dead_letters.name_for_its_return(request)
+        exchanges.rename_after_its_queue(request, self._consumer)
+        dead_letters.rename_if_rejected_before(request)
         sent, options = request.header, request.task.singleton_options
-        if "joined" in sent:  # Its caller joined another run when it was too late not to send this.
+        if "joined" in sent:  # Its call joined another run, too late to stop Celery's publish.
             request.announce_verdict(Joined(sent["joined"]))
             request.acknowledge()
             return True
@@ -105,9 +113,10 @@ class Watcher:
             variants.warn_of_differences(
                 delivery.message, request.counted_headers, self.store.settings
             )
-        # Most jobs find their locks free, so they save a round trip by asking only in the pool.
-        # A message asks here first if it has named locks or must keep its order, if it may be a
-        # copy, if it already has a ticket number, or if its call has chosen another policy.
+        # Most jobs find their locks free, so they save a round trip by asking only in the pool. A
+        # message asks here first if it has named locks or must keep its order, if it may be a copy,
+        # if it already has a ticket number, or if its call has chosen another policy. During an
+        # outage every message joins the line, and on the plain path none does.
         takes_ticket_on_arrival = (
             options.takes_ticket_on_arrival
             or request.may_be_a_copy
@@ -124,8 +133,10 @@ class Watcher:
         return waits_for_redis
 
     def _is_back_on_broker(self, request: SingletonRequest) -> bool:
-        """Whether the connection was lost or closed since the request arrived, for example during
-        its countdown. The broker then delivers its message again, so this request must not run."""
+        """Whether the request's message was held when it arrived, and no longer is. That happens
+        when the connection is lost or closed, for example during its countdown. The broker then
+        delivers the message again, so this request must not run. It is false for a message that was
+        never held, as on the plain path."""
         return request.was_held and not self._broker.has(request.message)
 
     def is_held(self, request: SingletonRequest) -> bool:
@@ -137,8 +148,9 @@ class Watcher:
 
     @logging_errors
     def must_wait(self, request: SingletonRequest, verdict: Wait) -> None:
-        """The pool has found a lock taken, or Redis is down. This may be a pool's thread, so the
-        request is sent to wait from the consumer's loop."""
+        """The pool has told the job to wait, or Redis is down as a request falls due on the plain
+        path. This may be a pool's thread, so ``_send_to_wait`` runs on the consumer's loop. With no
+        line, as during a shutdown, it runs at once and gives the message back."""
         self.mover.move(Phase.MUST_WAIT, request)
         if line := self.line:
             line.loop.soon(partial(self._send_to_wait, line, request, verdict))
@@ -146,6 +158,9 @@ class Watcher:
             self._send_to_wait(None, request, verdict)
 
     def _send_to_wait(self, line: Line | None, request: SingletonRequest, verdict: Wait) -> None:
+        """Puts a request that must wait into the line, or on the plain path publishes it again. It
+        is given back if the connection has closed meanwhile, and goes to the pool again if
+        ``Line.admit`` refuses it."""
         self.mover.move(Phase.RECEIVED, request)
         if not line or line.loop.closed or self._is_back_on_broker(request):
             self.mover.move(Phase.GIVEN_BACK, request)
@@ -157,7 +172,9 @@ class Watcher:
     def _republish_with_countdown(
         self, line: Line, request: SingletonRequest, verdict: Wait
     ) -> None:
-        """How a job waits on the plain path, where the worker cannot hold its message."""
+        """How a job waits on the plain path, where the worker cannot hold its message. It has no
+        ticket, and so keeps no turn. If the copy is not confirmed, the original goes to the pool
+        again after ``_ASK_AFTER_FAILED_COPY``."""
         self.mover.move(Phase.REPUBLISHED, request)
         if verdict.cause == "outage":
             # The main process has no waiters here, and so would not notice the outage itself. After
@@ -172,6 +189,9 @@ class Watcher:
         republish(self._broker, request, on_failure=ask_again, countdown=countdown)
 
     def _submit(self, request: SingletonRequest) -> None:
+        """Sends a request to the pool again, without ``intercept``, to ask for its locks there. It
+        is for one that ``Line.admit`` has refused, and for one on the plain path whose copy was not
+        confirmed."""
         self.mover.move(Phase.IN_POOL, request)
         self._pool.submit(request)
 
@@ -179,14 +199,16 @@ class Watcher:
 
     @logging_errors
     def has_locks(self, request: SingletonRequest) -> bool:
-        """Whether the request's job holds its locks at this moment."""
+        """Whether the request's job has a lease in this process or in its child. Redis is not
+        asked. ``on_timeout`` skips ``after_return`` for a job that has none."""
         return self.leases.has_locks(request)
 
     @logging_errors
-    def cut_off(self, request: SingletonRequest, is_dead: bool) -> None:
-        """Celery is about to store an outcome for a job whose body has not returned. From here on
-        no call may join that run, which keeps its locks. Only with ``is_dead``, which says that the
-        pool has lost the job, are the locks of dead children freed here."""
+    def mark_run_closing(self, request: SingletonRequest, is_dead: bool) -> None:
+        """Celery is about to store an outcome for a body that has not returned: at a hard time
+        limit, a terminate or its child's death. This saves the job's holder and message, and stops
+        calls from joining the run, which keeps its locks. Only with ``is_dead``, which says that
+        the pool has lost the job, are the locks of dead children freed here."""
         saved = self.leases.holder_and_message(request) or request.saved_holder_and_message
         if not saved and (delivery := request.delivery()):
             saved = delivery.holder, delivery.message

@@ -16,20 +16,26 @@ from ..delivery import name_from
 from .request import SingletonRequest
 
 
-def name_for_its_queue(request: SingletonRequest, consumer: Any) -> None:
-    """Renames a message that has come through such an exchange. ``sent_as`` in its header keeps
-    the caller's name for it, and shows that a worker has renamed it already. Only the request's
-    header changes, so a redelivery is renamed again, to the same name."""
-    receiver = "sent_as" not in request.header and _receiver(request, consumer.task_consumer)
+def rename_after_its_queue(request: SingletonRequest, consumer: Any) -> None:
+    """Renames a message that an exchange may have put into several queues, so that those deliveries
+    are not dropped as copies of each other. Its task id stays, and the task's policy still applies
+    to each. ``sent_as`` in its header keeps the caller's name for it, and shows that a worker has
+    renamed it already. Only the request's header changes, so a redelivery is renamed again, to the
+    same name."""
+    receiver = "sent_as" not in request.header and _queue_or_worker_name(
+        request, consumer.task_consumer
+    )
     if receiver and (delivery := request.delivery()):
         sent_as = delivery.message.call
         name = name_from(f"{sent_as} {receiver}")
         request.write_header(delivery.header_now(call=name, sent_as=sent_as))
 
 
-def _receiver(request: SingletonRequest, tasks: Any) -> str | None:
-    """The queue or the worker that tells this delivery from the others that its exchange has made.
-    None if it came through no such exchange. ``tasks`` is Celery's kombu consumer."""
+def _queue_or_worker_name(request: SingletonRequest, tasks: Any) -> str | None:
+    """What tells this delivery from the others that its exchange has made: its queue's name, or the
+    worker's for a broadcast on Redis. None unless it came through a fanout, or through a direct or
+    topic exchange that routes it to several of the app's queues. ``tasks`` is Celery's kombu
+    consumer."""
     if not (exchange := request.delivery_info["exchange"]):
         return None
     bound = [str(queue.name) for queue in tasks.queues if exchange in _fanouts_of(queue)]
