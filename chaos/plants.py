@@ -177,7 +177,7 @@ PLANTS = {
     ),
     "cancel-ends-later-calls": Plant(
         "wrongly_cancelled",
-        lua("is_cancelled", "return job.state.cancelled"),
+        lua("is_cancelled", "return jobs[1] and jobs[1].state.cancelled"),
         ("cancelled",),
         seconds=10,
         rate=30,

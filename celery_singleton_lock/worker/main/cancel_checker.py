@@ -198,9 +198,11 @@ class CancelChecker:
 
     def _submit_or_end_step(self, request: Request, is_cancelled: bool) -> None:
         """Sends a workflow's ordinary task to the pool once it has been checked, or has the thread
-        end it if it was cancelled. After the loop has closed, the thread ends without storing
-        ``REVOKED``, so the message stays unacknowledged and the broker delivers it again."""
-        if is_cancelled or self._loop.closed:
+        end it if it was cancelled. If the loop has closed meanwhile, it does neither: the message
+        stays unacknowledged, and the broker delivers it again."""
+        if self._loop.closed:
+            self._celery.forget(request)
+        elif is_cancelled:
             self._celery.forget(request)
             self._end(request)
         else:
