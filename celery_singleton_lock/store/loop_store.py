@@ -125,7 +125,7 @@ class LoopStore(Store):
         self._thread: threading.Thread | None = None
         self._connect_at, self._is_closed = 0.0, False
 
-    give_back = _now_or_later(Store.give_back)
+    save_turns = _now_or_later(Store.save_turns)
     leave_lines = _now_or_later(Store.leave_lines)
     revoke = _now_or_later(Store.revoke)
     mark_closing = _now_or_later(Store.mark_closing)  # type: ignore[assignment]

@@ -219,11 +219,11 @@ class Store:
         """Gives up all of a waiter's tickets and reservations at these records."""
         self.renew_tickets(waiter, dict.fromkeys(records, False), ticket_ttl=0)
 
-    def give_back(self, waiter: str, waiting: Sequence[tuple[Holder, Message]]) -> None:
+    def save_turns(self, waiter: str, waiting: Sequence[tuple[Holder, Message]]) -> None:
         """Takes waiting messages out of their lines, and keeps each one's turn for its next
         delivery. The caller then gives them back to the broker."""
 
-        def give_back_some(some: Sequence[tuple[Holder, Message]]) -> None:
+        def save_some(some: Sequence[tuple[Holder, Message]]) -> None:
             names, entries = list[str](), []
             for holder, message in some:
                 names += (keys.message_marker(message.call), *holder.keys())
@@ -231,11 +231,11 @@ class Store:
                 # The holder is JSON already, so it is put in as text, before the closing brace.
                 entries.append(f'{entry[:-1]},"holder":{holder.encoded(self.settings)}}}')
             fields = {"waiter": waiter, "marker_ttl": ms(self.settings.marker_ttl)}
-            self.run("give_back", names, fields, messages=f"[{','.join(entries)}]")
+            self.run("save_turns", names, fields, messages=f"[{','.join(entries)}]")
 
         # Most messages have two records: their job's, and one named lock's.
         for batch in _batches(waiting, _RECORDS_PER_SCRIPT // 2):
-            _skipping_bad_keys(batch, give_back_some)
+            _skipping_bad_keys(batch, save_some)
 
     def wakeups(self, waiter: str) -> Wakeups:
         """Subscribes to the channel on which the scripts wake that waiter."""

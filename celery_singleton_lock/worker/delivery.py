@@ -58,7 +58,7 @@ class PoolContext(NamedTuple):
 def name_from(text: str) -> str:
     """Makes a message's name from text that is the same in each of its deliveries, so that a copy
     gets the same name on any worker. It names a message that has no header, and renames a broadcast
-    (``fanout.py``) and one that is back from a dead-letter queue (``dead_letters.py``)."""
+    (``exchanges.py``) and one that is back from a dead-letter queue (``dead_letters.py``)."""
     return hashlib.blake2s(text.encode("utf-8", "surrogatepass")).hexdigest()[:24]
 
 

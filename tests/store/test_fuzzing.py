@@ -102,7 +102,7 @@ def test_a_header_that_is_accepted_is_safe_in_every_script(app, stage, monkeypat
         first = receive(sent, task_id)
         first.ask(ticket_ttl=LEASE, reserve=True)
         store.release(blocker)
-        store.give_back(WAITER, [(first.holder, first.message)])
+        store.save_turns(WAITER, [(first.holder, first.message)])
 
         second = receive(sent, task_id)
         assert kind(second.ask(ticket_ttl=LEASE)) == "granted"

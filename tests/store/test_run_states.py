@@ -223,7 +223,7 @@ class Permit:
         self.store.release(self.delivery.holder)
 
     def give_back(self):
-        self.store.give_back(WAITER, [(self.delivery.holder, self.delivery.message)])
+        self.store.save_turns(WAITER, [(self.delivery.holder, self.delivery.message)])
 
     def a_lease_passes(self):
         self.stage.wait(11)

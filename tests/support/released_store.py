@@ -24,6 +24,7 @@ _ITS_NAMES = {
     "keep_outcome": "conclude",
     "mark_closing": "seal",
     "renew_tickets": "tend",
+    "save_turns": "give_back",
     "ticket_ttl": "patience",
 }
 #: The same for the fields of its data classes.

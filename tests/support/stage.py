@@ -151,7 +151,7 @@ class Stage:
 
     def give_back(self, *deliveries):
         waiting = [(each.holder, each.message) for each in deliveries]
-        self.store.give_back(deliveries[0].holder.waiter, waiting)
+        self.store.save_turns(deliveries[0].holder.waiter, waiting)
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ local PERMIT = {
   -- [must ask again] It is `kept`, and a younger holder that keeps other permits waits for it, which may be
   -- a deadlock. renew_tickets.lua then tells this permit's holder to ask again, in case a wake-up was lost.
   in_the_way = 'boolean',
-  -- give_back.lua keeps this permit for a message that also stood in the line of a later lock. This says
+  -- save_turns.lua keeps this permit for a message that also stood in the line of a later lock. This says
   -- which of the holder's locks that was, and the ticket's score there, so that the next delivery gets it back.
   ticket_left = {lock = 'number!', score = 'string!'},
 

@@ -45,7 +45,7 @@ local function leave_task_record(task_record, waiter, some_holder)
   if waiter then redis.call('ZREM', task_record.line, task_pause_ticket(waiter, some_holder)) end
 end
 
--- The token under which give_back.lua keeps a message's reserved permits while the broker delivers it again.
+-- The token under which save_turns.lua keeps a message's reserved permits while the broker delivers it again.
 -- The next delivery has a new random token, so deliver.lua finds them by the message's name.
 local function given_back_token(message_name)
   return 'back:' .. message_name

@@ -29,7 +29,7 @@ local request = args.request
 request.is_retry = message.is_retry
 local assigned, hung -- These two are added to the reply at the end, whatever the verdict.
 
--- Gives this delivery what give_back.lua kept for its message, if anything: the ticket number from the marker, and
+-- Gives this delivery what save_turns.lua kept for its message, if anything: the ticket number from the marker, and
 -- the reserved permits that have not lapsed yet, which move to this delivery's token. If the message also stood in a
 -- later line, one of those permits has its position there, for join_line. A ticket number that the request has
 -- already is kept. This is called whenever the message has a marker and is not dropped as a copy.

@@ -28,7 +28,7 @@ def broker_of(
     """Makes the ``Broker`` for Celery's ``consumer``. A bootstep makes one for all its connections.
 
     ``should_hold`` is called with each kombu message before Celery sees it. It must be cheap and
-    must not raise. On Redis it is asked twice for a message.
+    must not raise.
 
     The other two arguments are for Redis. A worker that has been silent there for ``lease`` seconds
     counts as dead, and within 5 s more another worker gives its messages back. That worker then

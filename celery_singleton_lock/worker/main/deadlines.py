@@ -87,7 +87,7 @@ class Deadlines:
             return False
         # After Celery's acknowledgement this move does nothing. It takes the waiter out of its line
         # if a task's own ``Request.revoked`` has returned true without acknowledging.
-        self._mover.move(Phase.OVER, waiter)
+        self._mover.move(Phase.UNFINISHED, waiter)
         return True
 
     def _leaves_at(self, waiter: Waiter) -> float:

@@ -132,7 +132,7 @@ class Mover:
             lease.release(self._store, partial(delivery.end, outcome="discarded"))
 
     def _give_back(self, deliveries: Sequence[SingletonRequest | Waiter], requeue: Requeue) -> None:
-        """First give_back.lua takes each ``Waiter`` out of its line, and keeps its ticket number
+        """First save_turns.lua takes each ``Waiter`` out of its line, and keeps its ticket number
         for the next worker, and its reserved permits for two seconds. A delivery that is passed as
         a request is not in that script. Then the broker gets the messages in the given order, even
         if Redis is down, unless ``requeue`` is "later"."""
@@ -143,7 +143,7 @@ class Mover:
             if header := waiter.header_for_next_delivery():
                 waiter.message.headers[HEADER] = header
         leaving = [waiter.holder_and_message() for waiter in waiters]
-        self._store.give_back(self._waiters.process_name, leaving)
+        self._store.save_turns(self._waiters.process_name, leaving)
         if requeue == "front":
             self._broker.give_back([each.message for each in deliveries])
         elif requeue == "back":

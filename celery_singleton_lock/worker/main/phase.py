@@ -6,8 +6,8 @@ may be a copy or has a ticket number, when its call has chosen another policy, w
 and after it has found a lock taken in the pool. On the plain path no job does.
 
     RECEIVED ----------------------> IN_POOL --> RUNNING ---> ACKNOWLEDGED or REJECTED
-     ^  |                               ^         |   |          ^
-     |  +--> WAITING ----> READY -------+         |   +--> OVER -+
+     ^  |                               ^         |   |                ^
+     |  +--> WAITING ----> READY -------+         |   +--> UNFINISHED -+
      |          |            |                    |
      |          +------------+--> GIVEN_BACK      |
      |                                            |
@@ -45,7 +45,7 @@ class Phase(str, Enum):
     #: Celery is done with it, but has neither acknowledged nor rejected it, as when a cold shutdown
     #: stops a job. Its message stays unacknowledged, and is delivered again once this worker has
     #: stopped.
-    OVER = "over"
+    UNFINISHED = "unfinished"
     ACKNOWLEDGED = "acknowledged"
     REJECTED = "rejected"
     #: The broker is to deliver the message again, to this worker or to another.
@@ -57,7 +57,7 @@ class Phase(str, Enum):
 
 #: The ways in which Celery ends a request. It may do so before the job has started: it
 #: acknowledges a revoked or expired one, and a task's own ``Request`` class can reject any.
-ENDS = frozenset({Phase.OVER, Phase.ACKNOWLEDGED, Phase.REJECTED})
+ENDS = frozenset({Phase.UNFINISHED, Phase.ACKNOWLEDGED, Phase.REJECTED})
 
 #: For each phase, the phases that can follow it.
 MOVES: dict[Phase, frozenset[Phase]] = {
@@ -77,8 +77,8 @@ MOVES: dict[Phase, frozenset[Phase]] = {
     # It is accepted again if the pool has sent it to a second child, because the first died.
     Phase.RUNNING: ENDS | {Phase.MUST_WAIT, Phase.RUNNING},
     Phase.MUST_WAIT: ENDS | {Phase.RECEIVED},
-    # It is over twice if Celery reports first its time limit and then the end of its child.
-    Phase.OVER: ENDS,
+    # It is unfinished twice if Celery reports first its time limit and then the end of its child.
+    Phase.UNFINISHED: ENDS,
     # If the broker refuses the copy, the original asks for its locks again.
     Phase.REPUBLISHED: frozenset({Phase.IN_POOL}),
     Phase.ACKNOWLEDGED: frozenset(),

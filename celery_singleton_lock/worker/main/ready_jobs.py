@@ -160,7 +160,7 @@ class ReadyJobs:
         """Gives back one job for each other worker that is idle. It returns whether it gave any,
         and ``_find_slots`` then looks again sooner. A job goes to its queue and not to that worker,
         so any worker may get it, even this one. Its permits stay reserved meanwhile, for
-        ``KEEP_PERMITS_FOR`` in give_back.lua."""
+        ``KEEP_PERMITS_FOR`` in save_turns.lua."""
         ready_before, idle, leaving = monotonic() - _WAIT_FOR_OWN_SLOT, dict[str, int](), []
         with suppress(Unavailable):
             for waiter in self.without_slot():

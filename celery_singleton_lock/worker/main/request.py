@@ -268,8 +268,8 @@ class SingletonRequest(Request):
     def _end_after_pool(self) -> None:
         """Runs after Celery's handler of the job's end, and sends the delayed acknowledgement if
         Celery counts the message as acknowledged. If it does not, or if its ``cancel`` has stopped
-        the job, the request moves to ``OVER``. Its message is then left for the broker to deliver
-        again, unless Celery has rejected it already."""
+        the job, the request moves to ``UNFINISHED``. Its message is then left for the broker to
+        deliver again, unless Celery has rejected it already."""
         # Any later event sends a withheld start first, but after ``Ignore`` Celery sends none.
         if self.withheld_events and self.withheld_events.started_at:
             self.withheld_events.flush()
@@ -277,7 +277,7 @@ class SingletonRequest(Request):
             self.acknowledge()
         else:
             self.is_end_recorded = True
-            self.watcher.end(self, Phase.OVER)
+            self.watcher.end(self, Phase.UNFINISHED)
 
     # Its ends. Celery runs users' errbacks and hooks in these. ``without_waiting`` keeps a
     # ``hold()`` in one of them from blocking the main process.
