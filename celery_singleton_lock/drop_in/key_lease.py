@@ -18,11 +18,9 @@ from typing import Any
 import redis
 from kombu.utils.encoding import ensure_bytes
 
-from ..runtime import threads
+from ..runtime import report, threads
 from .backup_renewal import renew_overdue
 from .key_scripts import EXPIRE, EXTEND, FOR_EVER, READ, RESTORE, is_of_another_call, milliseconds
-
-logger = logging.getLogger("celery_singleton_lock")
 
 OUTAGES = (redis.ConnectionError, redis.TimeoutError)
 #: Seconds between the background thread's checks for work, and between its tries in an outage.
@@ -80,7 +78,9 @@ class KeyLease:
         if value is None or ensure_bytes(value) == ensure_bytes(self._value):
             return False
         if self._has_lapsed:
-            logger.warning(
+            report.log(
+                logging.WARNING,
+                "drop_in_key",
                 "The key of task %s lapsed while it ran, and a later call may have overlapped it. "
                 "If this worker is often cut off from Redis for %g s, raise singleton_lock_ttl.",
                 self._task_id,

@@ -7,6 +7,7 @@ backend may raise here. The key is then left to its lease or its timeout.
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,7 +20,7 @@ from celery.app.task import Context
 from celery.worker import state
 
 from ..merging.header import text_of
-from ..runtime import threads
+from ..runtime import report, threads
 from . import key_lease
 from .key_scripts import EXPIRE, EXTEND, is_of_another_call, run_on_own_key
 
@@ -104,7 +105,9 @@ def _try(action: Callable[[Any, Context], None], task: Any, request: Context) ->
         action(task, request)
     except Exception as error:
         message = "%s[%s] has ended, and its key is left to expire, because of a %s"
-        key_lease.logger.warning(message, task.name, request.id, type(error).__name__)
+        report.log(
+            logging.WARNING, "drop_in_key", message, task.name, request.id, type(error).__name__
+        )
 
 
 def _run_script(script: str, task: Any, request: Context) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from inspect import Parameter
@@ -15,9 +16,10 @@ from ..config import settings
 from ..config.parameters import signature_of
 from ..errors import ConfigurationError
 from ..merging.header import header_of, text_of
+from ..runtime import report
 from ..store import fake_stores
 from . import main_process
-from .key_lease import OUTAGES, KeyLease, logger
+from .key_lease import OUTAGES, KeyLease
 
 if TYPE_CHECKING:
     from celery import Celery
@@ -106,7 +108,8 @@ class DropInTask(Task):
         except Exception as error:
             # The text of any other error may have the task's arguments in it.
             cause = error if isinstance(error, ConfigurationError) else type(error).__name__
-            logger.warning("%s[%s] runs with no lease on its key: %s", self.name, request.id, cause)
+            message = "%s[%s] runs with no lease on its key: %s"
+            report.log(logging.WARNING, "drop_in_key", message, self.name, request.id, cause)
             return None
         if lease.is_for_another_calls_key:
             return None
@@ -182,7 +185,9 @@ class DropInTask(Task):
 
 @cache
 def _warn_once_of_no_lease(backend: str) -> None:
-    logger.warning(
+    report.log(
+        logging.WARNING,
+        "drop_in_key",
         "The backend %s has no Redis client named `redis`, so its keys get no lease. After a crash "
         "a key stays until its timeout, and a job that outlasts its timeout can be overlapped.",
         backend,
