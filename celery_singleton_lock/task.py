@@ -66,8 +66,8 @@ class SingletonTask(TypedTask[P, R]):
     #: Or a function that returns them, given as keywords the arguments that it asks for.
     locks: Sequence[str | Lock] | Callable[..., Any] = ()
 
-    #: A job that has waited this long for its locks fails with ``LockUnavailable``. With 0 it never
-    #: waits, and by default it waits without end.
+    #: A job that has waited this long for its locks fails with ``LockUnavailable``. With 0 it
+    #: waits only for a hand-off that is under way, and by default it waits without end.
     lock_wait: float | timedelta | None = None
 
     #: How long a lock survives the death of its holder's machine; ``singleton_lock_ttl`` by

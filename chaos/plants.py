@@ -156,7 +156,9 @@ PLANTS = {
     "dead-worker-ignored": Plant(
         "stranded",
         python("Recovery._recover", "return"),
-        ("wait",),
+        # Not "wait", whose line would stand still for a lease at each stranded message, so that the
+        # run could end before it had settled.
+        ("limited",),
         ("kill_worker",),
         seconds=6,
         rate=12,

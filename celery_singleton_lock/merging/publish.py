@@ -128,12 +128,14 @@ class _Outgoing:
         is_faked = bool(fake_stores and app.conf.task_always_eager)
         listed = store.settings.headers
         counts_headers = not is_faked and (listed or (listed is None and message.policy.merges))
-        router, create_message, send_message = internals.publishing_parts(app)
-        if routers.may_add_headers(router := self._options.get("router") or router):
+        amqp = app.amqp
+        if routers.may_add_headers(router := self._options.get("router") or amqp.router):
             self._router = router
         try:
             if counts_headers and (
-                late_headers.may_be_added(publish, app.send_task, create_message, send_message)
+                late_headers.may_be_added(
+                    publish, app.send_task, amqp.create_task_message, amqp.send_task_message
+                )
                 or (self._router and not self._can_claim_once_routed(publish))
             ):
                 with late_headers.inspecting_final_message(message.call, self._claim_late):

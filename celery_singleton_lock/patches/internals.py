@@ -67,21 +67,6 @@ def dump_models(
     return dump(args, kwargs) if dump and serializer != "pickle" else (args, kwargs)
 
 
-def publishing_parts(app: Celery) -> tuple[Any, Any, Any]:
-    """Returns ``router``, ``create_task_message`` and ``send_task_message`` of ``app.amqp``.
-
-    These and ``amqp`` itself are cached properties of kombu's, which take a lock at each read. So
-    the cached values are read directly, where they exist. If Celery caches them in another way, the
-    properties are read, so there is nothing to check.
-    """
-    try:
-        cached = vars(vars(app)["amqp"])
-        return cached["router"], cached["create_task_message"], cached["send_task_message"]
-    except KeyError:
-        amqp = app.amqp
-        return amqp.router, amqp.create_task_message, amqp.send_task_message
-
-
 @patch("the current app")
 def check_app_state() -> None:
     """Celery has no public list of its apps, and no public way to undo ``app.set_current()``.

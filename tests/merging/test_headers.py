@@ -4,9 +4,11 @@ import logging
 import os
 from collections import Counter
 from contextvars import ContextVar, copy_context
+from types import SimpleNamespace
 
 import pytest
 from celery import Celery, current_task, shared_task, signals
+from celery.app.amqp import AMQP
 from celery.exceptions import TaskRevokedError
 
 from celery_singleton_lock import ConfigurationError, DuplicateTask, SingletonTask, hold
@@ -288,6 +290,29 @@ def test_a_router_is_asked_once_for_each_call_and_a_duplicate_sends_no_message(
     assert [result.id for result in results[2:]] == [result.id for result in results[:2]]
     assert sorted(m["headers"]["tenant"] for m in celery_setup.queued()) == ["north", "south"]
     assert len(asked) == 4
+
+
+class TenantAMQP(AMQP):
+    @property
+    def router(self):
+        inner = super().router
+
+        def route(*args, **kwargs):
+            return inner.route(*args, **kwargs) | {"headers": {"tenant": current_tenant.get()}}
+
+        return SimpleNamespace(route=route)
+
+
+@pytest.mark.leaves_keys
+def test_a_router_that_the_apps_amqp_class_wraps_keeps_tenants_apart(redis_server):
+    def call(tenant):
+        current_tenant.set(tenant)
+        return task.delay().joined
+
+    with Celery(broker=redis_server.url, amqp=TenantAMQP, set_as_current=False) as app:
+        task = app.task(lambda: None, base=SingletonTask, name="wrapped router", shared=False)
+
+        assert not any(copy_context().run(call, tenant) for tenant in ("north", "south", "east"))
 
 
 @pytest.mark.leaves_keys
