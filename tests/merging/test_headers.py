@@ -305,12 +305,14 @@ class TenantAMQP(AMQP):
 
 @pytest.mark.leaves_keys
 def test_a_router_that_the_apps_amqp_class_wraps_keeps_tenants_apart(redis_server):
+    def body(): ...
+
     def call(tenant):
         current_tenant.set(tenant)
         return task.delay().joined
 
     with Celery(broker=redis_server.url, amqp=TenantAMQP, set_as_current=False) as app:
-        task = app.task(lambda: None, base=SingletonTask, name="wrapped router", shared=False)
+        task = app.task(body, base=SingletonTask, name="wrapped router", shared=False)
 
         assert not any(copy_context().run(call, tenant) for tenant in ("north", "south", "east"))
 
