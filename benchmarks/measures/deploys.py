@@ -58,7 +58,9 @@ def _backlog(rig: Rig, bench: Bench, jobs: range, *arguments: object) -> Iterato
     ours = rig.contender == OURS
     with lock_taken(rig) if ours else _slots_taken(rig, bench.concurrency):
         rig.send("locked", jobs, 0, *arguments)
-        wait_for_line(rig, len(jobs) if ours else min(len(jobs), 4 * bench.concurrency))
+        # The lock's holder has a message too. Without counting it, a kill could come while the last
+        # job's is popped and not yet stored, where a Redis broker loses any message.
+        wait_for_line(rig, len(jobs) + 1 if ours else min(len(jobs), 4 * bench.concurrency))
         yield
 
 
