@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from celery import states
 
 from chaos import bystanders, losses, order
-from chaos.history import GOES_BACK, MARGIN, Event, History, Run, grouped
+from chaos.history import GOES_BACK, MARGIN, SILENCES_BROKER, Event, History, Run, grouped
 from chaos.scenario import DEBOUNCE, LOCK_WAIT, MAX_HOLD, MIN_INTERVAL
 
 #: The kinds of call that replace older ones; that need a run which begins after them; that keep
@@ -116,14 +116,15 @@ def _fault_in_outcome(history: History, call: Event, lost: set[str]) -> str | No
 
 
 def _could_not_go_on(history: History, call: Event, error: str) -> bool:
-    """A workflow of this call, or one that it may have followed, failed so to publish a step."""
+    """This call failed so to publish its retry, for which Celery raises ``Reject``. Or a workflow
+    of this call, or one that it may have followed, failed so to publish a step."""
     own = history.messages_of(call)
     for workflow in history.events["workflow"] if call["kind"] == "spanning" else ():
         host = history.runs[workflow["host"]]
         if host.job == call["job"] and call["at"] < host.at + MAX_HOLD:
             own |= {host.id, *workflow["steps"]}
     return any(
-        each["id"] in own and each["error"].startswith(f"{error}(")
+        each["id"] in own and (error == "Reject" or each["error"].startswith(f"{error}("))
         for each in history.events["refused"]
         if losses.cause_of_refusal(history, each)
     )
@@ -223,8 +224,27 @@ def ran_twice(history: History) -> Iterator[str]:
                 continue
             if history.disturbed(first.node, first.end, first.end):
                 continue
+            if _was_killed_while_publishing(history, first, second.at):
+                continue
             if not _plain_celery_may_repeat(history, first):
                 yield f"{first} had ended, and its message came again as {second}"
+
+
+def _was_killed_while_publishing(history: History, run: Run, until: float) -> bool:
+    """The body had ended, but a silent link held up its retry or its next step, so that its task
+    had not returned when its worker was killed."""
+    is_silent = any(
+        fault["kind"] in SILENCES_BROKER and fault["node"] in (run.node, "broker")
+        for fault in history.faults_between(run.end, run.end)
+    )
+    # A task that ignores its result records no return at all, and so is never excused here.
+    returns = [each["at"] for each in history.events["stored"] if each["id"] == run.id]
+    has_returned = not returns or any(run.end <= at < until for at in returns)
+    was_killed = any(
+        death["victim"] == run.node and not death["was_clean"] and run.end <= death["at"] < until
+        for death in history.events["died"]
+    )
+    return is_silent and was_killed and not has_returned
 
 
 def _plain_celery_may_repeat(history: History, run: Run) -> bool:

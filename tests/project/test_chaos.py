@@ -258,6 +258,7 @@ LAST_REPLACED += run("a", 2, 3)
 BACKWARDS = call(1, 0, "latest", value="b") + call(2, 1, "latest", value="a")
 BACKWARDS += run("a", 2, 3, call=2) + run("b", 20, 21, call=1)
 TWICE = run("a", 1, 2, id="x") + run("b", 20, 21, id="x")
+SILENT_THEN_KILLED = TWICE + fault("silence_broker", "w", 1.5, 10) + killed(10)
 LONG_RUN_TWICE = received("x", 10) + run("a", 10, 20, id="x") + run("b", 30, 31, id="x")
 CUT_IN_MID_RUN = LONG_RUN_TWICE + fault("cut_broker", "w", 15)
 DIED_ONCE = received("id1", 1) + fault("kill_worker", "w", 2)
@@ -408,6 +409,14 @@ WRONG = {
     "the LockLost of a workflow that was over": ("lost_call", step_lost_its_lock(30, ends=False)),
     "a step's message that ran twice": ("ran_twice", step_again("s1")),
     "an override that joined": ("lost_call", call(2, 0, "override", value="a") + run("a", 1, 2)),
+    "a copy of a task that had returned behind a silent link": (
+        "ran_twice",
+        SILENT_THEN_KILLED + event("stored", 3, id="x", state="SUCCESS"),
+    ),
+    "a rejection with no publish that failed": (
+        "lost_call",
+        call(1, 0, state="FAILURE", error="Reject") + FULL,
+    ),
     "a waiter passed": ("out_of_order", passed(10.1)),
     "a call passed within a lease": ("out_of_order", passed(15, at=11)),
     "a late call passed by one made after it arrived": ("out_of_order", passed(15, second_call=16)),
@@ -447,6 +456,12 @@ RIGHT = {
     "a message that the broker lost to a killed worker": NEVER_RAN + popped() + KILL + CLAIM,
     "a publish that timed out on a silent link": (
         NEVER_RAN + refused(30, seconds=21) + fault("silence_broker", "w", 9)
+    ),
+    "a copy of a task that was killed as it sent its retry into a silent link": (
+        SILENT_THEN_KILLED + event("stored", 22, id="x", state="RETRY")
+    ),
+    "a rejection for a retry that a full broker refused": (
+        call(1, 0, state="FAILURE", error="Reject") + refused(10) + FULL
     ),
     "a job that a solo worker's cold shutdown ended": (
         call(1, 0, state="FAILURE", error="NotImplementedError")
