@@ -3,7 +3,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 # The tests mostly wait, so more of them run at once than a small machine has cores.
-JOBS ?= 5
+JOBS ?= 7
 BIN := $(VENV)/bin
 
 .PHONY: test demo lint chaos bench test-bench redis

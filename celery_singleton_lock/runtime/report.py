@@ -56,7 +56,7 @@ def _send(signal: Any, task: Task, holder: Holder, **fields: object) -> None:
 def acquired(task: Task, holder: Holder, waited: float) -> None:
     if logger.isEnabledFor(logging.DEBUG):
         about(logging.DEBUG, "acquired", task, holder.task_id, "has its locks after %.3f s", waited)
-    if signals.lock_acquired.receivers:
+    if signals.lock_acquired.is_in_use:
         _send(signals.lock_acquired, task, holder, waited=waited)
     tracing.acquired(task, holder, waited)
 
@@ -65,7 +65,7 @@ def released(task: Task, holder: Holder, held: float) -> None:
     if logger.isEnabledFor(logging.DEBUG):
         message = "released its locks after %.3f s"
         about(logging.DEBUG, "released", task, holder.task_id, message, held)
-    if signals.lock_released.receivers:
+    if signals.lock_released.is_in_use:
         _send(signals.lock_released, task, holder, held=held)
 
 
@@ -131,7 +131,7 @@ def merged(
         what = f"joined {task.name}[{into}]" if into else "was replaced by a newer call"
         fields = {"task_name": task.name, "task_id": task_id, "into": into}
         log(logging.INFO, "merged", "%s %s", who, what, **fields)
-    if signals.call_merged.receivers:
+    if signals.call_merged.is_in_use:
         signals.call_merged.send(task, task_id=task_id, into=into)
 
 

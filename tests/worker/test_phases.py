@@ -135,13 +135,13 @@ def test_redis_saves_a_waiters_place_before_the_broker_gets_its_message(requeue,
 
     calls = main.move(Phase.WAITING, Phase.GIVEN_BACK, requeue=requeue)
 
-    assert calls == ["celery.forget", "redis.give_back", *to_broker]
+    assert calls == ["celery.forget", "redis.save_turns", *to_broker]
 
 
 def test_a_job_that_is_given_back_leaves_the_pools_queue_first():
     calls = MainProcess().move(Phase.WAITING, Phase.READY, Phase.IN_POOL, Phase.GIVEN_BACK)
 
-    assert calls == ["pool.take_out", "celery.forget", "redis.give_back", "broker.give_back"]
+    assert calls == ["pool.take_out", "celery.forget", "redis.save_turns", "broker.give_back"]
 
 
 def test_a_waiter_whose_body_was_dropped_keeps_its_phase_and_can_move():
@@ -152,7 +152,7 @@ def test_a_waiter_whose_body_was_dropped_keeps_its_phase_and_can_move():
     waiter.drop_body()
 
     assert (waiter.request, waiter.delivery, waiter.phase) == (None, None, Phase.WAITING)
-    assert main.move(Phase.READY, Phase.GIVEN_BACK) == ["redis.give_back", "broker.give_back"]
+    assert main.move(Phase.READY, Phase.GIVEN_BACK) == ["redis.save_turns", "broker.give_back"]
     assert (waiter.phase, main.tables_that_have_it()) == (Phase.GIVEN_BACK, set())
 
 

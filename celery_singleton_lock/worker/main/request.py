@@ -194,7 +194,7 @@ class SingletonRequest(Request):
         and sends a withheld "task-received". That text is empty for a copy. Any other verdict does
         nothing here, and nothing is acknowledged."""
         if isinstance(verdict, Joined) and verdict.id != header.text_of(self.id):
-            self._announce_revoked(verdict.id)
+            self._announce_merged_or_cancelled(verdict.id)
         elif isinstance(verdict, Wait) and waits_for:
             self.request_dict["properties"][tracing.WAITED_FOR] = waits_for
             # Redis has answered and found it no copy, so its "task-received" is true.
@@ -212,12 +212,12 @@ class SingletonRequest(Request):
         if self.withheld_events and not has_begun:
             self.withheld_events.discard_start()
         if isinstance(verdict, Replaced):  # The main process leaves this verdict to the pool.
-            self._announce_revoked(None)
+            self._announce_merged_or_cancelled(None)
         elif isinstance(verdict, Cancelled):
-            self._announce_revoked(None, REASON)
+            self._announce_merged_or_cancelled(None, REASON)
         self.announce_verdict(verdict)
 
-    def _announce_revoked(self, into: str | None, reason: str | None = None) -> None:
+    def _announce_merged_or_cancelled(self, into: str | None, reason: str | None = None) -> None:
         """Sends ``task_revoked`` and "task-revoked". ``into`` is the task id of the run that the
         message has joined, and only then is ``REVOKED`` stored from here, by a thread and unless
         the result is ignored. Without it the message was replaced, or ``reason`` says that it was
