@@ -6,6 +6,7 @@ import pytest
 from celery import shared_task
 
 from celery_singleton_lock import SingletonTask, hold
+from harness import wait_until
 from tests.support import LONG_TTL, TIMEOUT, TTL, journal, max_overlap, wait_until
 from tests.support.brokers import CONNECTIONS, on_brokers
 from tests.support.deliveries import wait_in_line
@@ -126,7 +127,7 @@ def test_waiters_outlast_a_failover_to_a_master_that_lacks_them(celery_setup, br
     group = broker.group
     with hold("ledger"):
         results = line_up(celery_setup)
-        group.master.client.execute_command("WAIT", 1, 0)
+        wait_until(lambda: group.replica.client.hlen("unacked") == BACKLOG, "the replica")
         group.replication.blackhole()
         results += [post.delay(BACKLOG + number) for number in range(3)]
         wait_in_line(celery_setup, *results)
