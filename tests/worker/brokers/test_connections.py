@@ -6,7 +6,6 @@ import pytest
 from celery import shared_task
 
 from celery_singleton_lock import SingletonTask, hold
-from harness import wait_until
 from tests.support import LONG_TTL, TIMEOUT, TTL, journal, max_overlap, wait_until
 from tests.support.brokers import CONNECTIONS, on_brokers
 from tests.support.deliveries import wait_in_line
