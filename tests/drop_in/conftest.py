@@ -2,6 +2,17 @@ from importlib import import_module
 
 import pytest
 
+from harness import RedisServer
+from tests.support import need
+
+
+@pytest.fixture(scope="module")
+def shared_server():
+    """One Redis for all the tests of a module, which flush it themselves."""
+    need("redis-server", "valkey-server")
+    with RedisServer() as server:
+        yield server
+
 
 @pytest.fixture(autouse=True)
 def forget_the_real_packages_clients(monkeypatch):

@@ -16,22 +16,14 @@ from celery_singleton_lock import ConfigurationError
 from celery_singleton_lock.config import review
 from celery_singleton_lock.config.settings import Settings
 from celery_singleton_lock.testing import SingletonLocks
-from harness import RedisServer
 from harness.binaries import ROOT
 from tests.drop_in.tasks import LIBRARIES, SIDES, base_of, module_of, once_setting
 from tests.project.test_docs import python, save_files
-from tests.support import TIMEOUT, need
+from tests.support import TIMEOUT
 from tests.support.epochs import write_old_epoch
 
 both_sides = pytest.mark.parametrize("side", SIDES)
 both_libraries = pytest.mark.parametrize("library", LIBRARIES)
-
-
-@pytest.fixture(scope="module")
-def shared_server():
-    need("redis-server", "valkey-server")
-    with RedisServer() as server:
-        yield server
 
 
 @pytest.fixture

@@ -11,20 +11,17 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from celery_singleton_lock.drop_in import key_lease, main_process
-from harness import Proxy, RedisServer, wait_until
+from harness import Proxy, wait_until
 from tests.drop_in.tasks import LIBRARIES, base_of, once_setting
-from tests.support import need
 
 LEASE = 0.5
 #: For a test that waits for a lease to pass, in code that the two libraries share.
 one_library = pytest.mark.parametrize("make", ["singleton"], indirect=True)
 
 
-@pytest.fixture(scope="module")
-def server():
-    need("redis-server", "valkey-server")
-    with RedisServer() as server:
-        yield server
+@pytest.fixture
+def server(shared_server):
+    return shared_server
 
 
 @pytest.fixture
