@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from signal import SIGQUIT
 from typing import Any
 
 from pytest_celery import CeleryTestContainer, CeleryTestSetup, CeleryTestWorker
@@ -56,6 +57,17 @@ class LocalWorker(CeleryTestWorker, HasRecords):
 
     def restart(self) -> None:
         self.container.process.restart()
+
+    def begin_cold_shutdown(self) -> None:
+        """Sends SIGQUIT, once the main process knows of the jobs that have started.
+
+        Celery cancels only a job whose start a prefork child has reported, and waits for any other
+        to end. A report that was written before a ping is read in the same turn of the worker's
+        loop at the latest, so it has been handled when a second ping is answered.
+        """
+        for _ in range(2 if "--pool=prefork" in self.command else 0):
+            assert self.app.control.ping([self.hostname()], timeout=TIMEOUT)
+        self.signal(SIGQUIT)
 
 
 class Launcher:

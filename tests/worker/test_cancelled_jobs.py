@@ -67,8 +67,7 @@ def test_a_job_that_fails_during_a_soft_shutdown_keeps_its_failure(celery_setup)
     """The main process sleeps meanwhile, and then cancels a job that it takes to be running."""
     result = fails.delay()
     journal.wait_started("fails")
-    assert callback.delay("sync").get(TIMEOUT) == "sync"  # By now it knows that the job runs.
-    celery_setup.worker.signal(signal.SIGQUIT)
+    celery_setup.worker.begin_cold_shutdown()
     celery_setup.wait_for_log("Initiating Soft Shutdown")
 
     journal.open("fail")

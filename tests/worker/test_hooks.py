@@ -1,7 +1,5 @@
 """``before_start`` and ``after_return`` belong to a run, and Celery's signals to a delivery."""
 
-import signal
-
 import pytest
 from celery import Task, shared_task, signals, states
 from celery.exceptions import Ignore, TaskRevokedError, TimeLimitExceeded
@@ -179,7 +177,7 @@ def test_a_job_that_a_cold_shutdown_stops_in_prerun_runs_on_the_next_worker(cele
     result = late.apply_async(headers={"traced": "go"})
     wait_for_story(result, "prerun")
 
-    celery_setup.worker.signal(signal.SIGQUIT)
+    celery_setup.worker.begin_cold_shutdown()
     celery_setup.worker.wait()
     journal.open("go")
     celery_setup.start_worker()

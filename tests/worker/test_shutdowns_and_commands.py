@@ -1,7 +1,6 @@
 """Cold and soft shutdowns, ``cancel_consumer`` and broadcasts lose no message and stall no line."""
 
 import os
-import signal
 
 import pytest
 from celery import shared_task
@@ -62,7 +61,7 @@ def test_a_cold_shutdown_gives_everything_back_without_an_error(celery_setup, br
         wait_in_line(celery_setup, *[in_turn.delay(number) for number in range(3)])
         plain.delay("long")
         journal.wait_started()
-        celery_setup.worker.signal(signal.SIGQUIT)
+        celery_setup.worker.begin_cold_shutdown()
         celery_setup.worker.wait(TIMEOUT)
 
     broker.wait_for(ready=4, unacknowledged=0)
@@ -78,7 +77,7 @@ def test_waiters_and_new_calls_go_on_during_a_soft_shutdown(celery_setup, broker
         wait_in_line(celery_setup, *results)
         plain.delay("long")
         journal.wait_started()
-        celery_setup.worker.signal(signal.SIGQUIT)
+        celery_setup.worker.begin_cold_shutdown()
         celery_setup.wait_for_log("Initiating Soft Shutdown")
         results.append(in_turn.delay(3))
         celery_setup.start_worker()

@@ -121,7 +121,7 @@ def test_a_cold_shutdown_frees_the_lock_once_the_body_has_stopped(celery_setup, 
     job.delay()
     journal.wait_started()
 
-    celery_setup.worker.signal(signal.SIGQUIT)
+    celery_setup.worker.begin_cold_shutdown()
     celery_setup.worker.wait()
     celery_setup.start_worker()
 
@@ -133,7 +133,7 @@ def test_a_job_that_a_cold_shutdown_gives_back_runs_on_the_next_worker(celery_se
     result = acks_late.delay()
     journal.wait_started()
 
-    celery_setup.worker.signal(signal.SIGQUIT)
+    celery_setup.worker.begin_cold_shutdown()
     celery_setup.worker.wait()
     celery_setup.start_worker()
 
