@@ -253,6 +253,27 @@ def test_a_cancel_by_id_reaches_a_queued_call_under_allow(bench):
     assert bench.runs == []
 
 
+@pytest.mark.parametrize("target", ["the id", "the lock"])
+@pytest.mark.parametrize("policy", ["allow", "join", "wait"])
+def test_a_cancel_ends_every_message_with_the_id_and_no_later_one(bench, policy, target):
+    task = bench.task(on_duplicate=policy, locks=["printer"])
+    with bench.held("printer"):
+        for number in range(2):
+            task.apply_async([number], task_id="nightly")
+        if target == "the id":
+            cancelling.cancel_id(bench.app, "nightly")
+        else:
+            bench.advance(1)
+            cancelling.discard_lock(bench.app, "printer")
+    bench.advance(1)
+    assert bench.runs == []
+
+    task.apply_async(["later"], task_id="nightly")
+    bench.app.send_task(task.name, ["sent"], task_id="nightly")
+    bench.advance()
+    assert [run[1] for run in bench.runs] == ["later", "sent"]
+
+
 @pytest.mark.parametrize("sender", ["apply_async", "send_task", "a step"])
 @pytest.mark.parametrize("policy", ["allow", "join", "wait"])
 def test_a_cancel_by_id_spares_a_later_call_with_that_id(bench, policy, sender):
@@ -284,9 +305,12 @@ def test_a_cancelled_message_stores_nothing_over_a_later_call_with_its_id(bench,
     assert (later.get(1), bench.runs) == ([], [(10,)])
 
 
-def test_a_worker_does_not_bring_back_a_result_that_was_forgotten(bench):
+@pytest.mark.parametrize("messages", [1, 2])
+def test_a_worker_does_not_bring_back_a_result_that_was_forgotten(bench, messages):
     task = bench.task()
     result = task.delay()
+    if messages == 2:
+        task.apply_async(task_id=result.id)
     cancel(task)
     result.forget()
     bench.advance()

@@ -4,7 +4,7 @@
 --   a task id         A caller may use an id again, so this ends only the calls that were made before the cancel.
 --   a message's name  or the token of a delivery, where Redis had one. That ends this very message, even if nothing
 --                     tells when it was sent. A running job's token also ends the steps of a workflow that it spans.
--- finish.lua removes a message's notes once the pool has dropped it as cancelled. All others expire.
+-- finish.lua removes the notes of a message's name and token once the pool has dropped it. All others expire.
 -- In a cancelled job's record, the state's `cancelled` says when that was. It ends the earlier calls that Redis did
 -- not know of, such as followers, and calls under "wait" that have a countdown.
 local CANCELLED = 'cancelled '
