@@ -119,6 +119,43 @@ def test_the_wait_goes_on_after_a_give_back_and_its_end_is_final(stage):
 
 
 @pytest.mark.leaves_keys
+@pytest.mark.parametrize("copy", [None, "asks first", "asks second", "is given back", "is blocked"])
+@pytest.mark.parametrize("verdict", ["granted", "timedout"])
+def test_a_marker_outlasts_the_ack_only_if_there_may_be_a_copy(stage, verdict, copy):
+    running = stage.start(stage.message("allow"), "printer")
+    message = stage.message("allow", lock_wait=5)
+    delivery = stage.deliver(message, "printer", is_redelivered=copy == "asks first")
+    if copy == "asks second":
+        stage.deliver(message, "printer", is_redelivered=True)
+    elif copy == "is given back":
+        stage.give_back(delivery)
+    elif copy == "is blocked":
+        stage.store.block_copies({delivery.holder.token: message.call}, 1)
+    stage.finish(running) if verdict == "granted" else stage.wait(5)
+    assert stage.ask(delivery) == verdict
+
+    stage.finish(delivery, "succeeded" if verdict == "granted" else "failed")
+    marker = stage.store.server.key(keys.message_marker(message.call))
+    assert stage.client.exists(marker)
+    stage.store.delete_markers([message.call])
+
+    assert stage.client.exists(marker) == bool(copy)
+
+
+@pytest.mark.leaves_keys
+def test_a_follower_that_waited_and_then_joined_leaves_no_marker(stage):
+    running = stage.start(stage.message("allow"), "printer")
+    first, follower = (stage.send(lock_wait=5, requires=None, needs_own_id=True) for _ in range(2))
+    first, follower = (stage.deliver(message, "printer") for message in (first, follower))
+    stage.finish(running)
+    assert (stage.ask(first), stage.ask(follower, reserve=True)) == ("granted", "joined")
+
+    stage.store.delete_markers([follower.message.call])
+
+    assert not stage.client.keys(f"*{keys.message_marker(follower.message.call)}")
+
+
+@pytest.mark.leaves_keys
 def test_a_job_that_was_cut_off_may_wait_again(stage):
     running = stage.start(stage.message("allow"), "printer")
     message = stage.message("allow", lock_wait=5, acks_late=True)

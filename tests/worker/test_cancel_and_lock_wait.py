@@ -210,9 +210,35 @@ def test_a_cancel_and_a_wait_outlast_the_workers(celery_setup, broker):
     assert [run.label for run in journal.runs()] == ["queued"]
 
 
+@pytest.mark.worker(count=0)
+def test_a_cancel_by_id_ends_both_messages_with_that_id(celery_setup):
+    for name in ("first", "second"):
+        in_order.apply_async([name], task_id="twice")
+    cancelling.cancel_id(celery_setup.app, "twice")
+
+    celery_setup.start_worker(pool="solo")
+
+    in_order.delay("second").get(TIMEOUT)
+    assert [run.label for run in journal.runs()] == ["second"]
+
+
 @shared_task(base=SingletonTask, locks=["printer"], lock_wait=2)
 def patient():
     journal.work("patient")
+
+
+def test_jobs_under_lock_wait_leave_no_marker(celery_setup, redis_server):
+    with hold("printer"):
+        with pytest.raises(LockUnavailable):
+            impatient.delay().get(TIMEOUT)
+        result = patient.delay()
+        celery_setup.wait_for_record("waiting", task_id=result.id)
+    result.get(TIMEOUT)
+    wait_until(lambda: not redis_server.client.keys("*:ran:call:*"), "the markers to go", timeout=5)
+
+
+@shared_task(base=SingletonTask, locks=["printer"], lock_wait=0)
+def impatient(): ...
 
 
 @shared_task(

@@ -18,6 +18,13 @@ local function give_up_turn(job, keeps_run)
   end
 end
 
+-- The `only_token` for a marker that lock_wait is about to store. It is this delivery's token, unless the message has
+-- a marker for another reason, which means that it may have a copy. Then it is nil.
+local function token_if_only_delivery(marker_key)
+  local old = read_marker(marker_key)
+  return (not old or old.only_token == holder.token) and holder.token or nil
+end
+
 -- Returns the verdict 'timedout', and stores the time-out in the message's marker. limit_wait calls this when
 -- lock_wait has passed, and deliver.lua again at each later request that finds such a marker. So the message fails
 -- with LockUnavailable in the pool, even if its locks are free by then. `marker.timed_out` is the position of the
@@ -28,7 +35,7 @@ local function time_out(job, marker_key, marker)
   give_up_turn(job, true)
   leave_marker(marker_key, {pending = true, ends = now + message.marker_ttl, timed_out = marker.timed_out,
     timed_out_cause = marker.timed_out_cause, minder = not args.request.reserve and holder.token or nil,
-    minded_until = not args.request.reserve and now + message.ttl or nil})
+    minded_until = not args.request.reserve and now + message.ttl or nil, only_token = token_if_only_delivery(marker_key)})
   return {kind = 'timedout', lock = marker.timed_out, cause = marker.timed_out_cause}
 end
 
@@ -67,7 +74,8 @@ local function limit_wait(locks, marker_key, verdict, active)
     return time_out(job, marker_key, {timed_out = verdict.lock or 0, timed_out_cause = verdict.cause})
   end
   if not is_counting then
-    leave_marker(marker_key, {pending = true, waits_since = now, ends = now + limit + message.marker_ttl})
+    leave_marker(marker_key, {pending = true, waits_since = now, ends = now + limit + message.marker_ttl,
+      only_token = token_if_only_delivery(marker_key)})
   end
   verdict.lasts = math.min(verdict.lasts or left, left)
   return verdict

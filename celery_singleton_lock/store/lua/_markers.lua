@@ -20,9 +20,9 @@ local function leave_marker(key, marker)
 end
 
 -- Sets these fields in a message's pending marker, which it creates if need be, and keeps those of the others that
--- are listed below, which `copied` is not. save_turns.lua sets `ticket` and block_copies.lua sets the block (`minder`,
--- the one token that may run, and `minded_until`, its end), and a running job's copy can have both. It leaves a
--- marker without `pending` as it is, because that message is over.
+-- are listed below, which `copied` and `only_token` are not. save_turns.lua sets `ticket` and block_copies.lua sets
+-- the block (`minder`, the one token that may run, and `minded_until`, its end), and a running job's copy can have
+-- both. It leaves a marker without `pending` as it is, because that message is over.
 local function update_pending_marker(key, fields, ends)
   local old = read_marker(key) or {pending = true}
   if not old.pending then return end

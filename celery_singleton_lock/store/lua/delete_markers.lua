@@ -8,7 +8,8 @@ write_even_if_full()
 for key in next_key do
   local marker = read_marker(key)
   -- With `copied` (a copy may still come) or `pending` (the message is not over), another delivery may still need the
-  -- marker, so it is left to expire.
-  if marker and not (marker.copied or marker.pending) then redis.call('DEL', key) end
+  -- marker, so it is left to expire. With `only_token` there is no other delivery. Such a marker is still pending if
+  -- its message waited under lock_wait and then joined a run, for which no finish.lua runs.
+  if marker and (marker.only_token or not (marker.copied or marker.pending)) then redis.call('DEL', key) end
 end
 return ''

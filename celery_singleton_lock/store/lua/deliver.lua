@@ -127,6 +127,10 @@ local function verdict_before_locks()
   if marker and not (marker.pending or message.name_may_repeat) then return {kind = 'copy'} end
   if marker then
     restore_given_back(marker)
+    -- This is a second delivery, so the marker has to outlast the ack of either. Storing it anew drops `only_token`.
+    if marker.only_token and marker.only_token ~= holder.token then
+      update_pending_marker(message_marker_key, {}, now + message.marker_ttl)
+    end
   elseif message.is_redelivered then
     -- The first delivery may still be waiting at a live worker. Whichever of the two finishes finds this marker,
     -- and so knows that its own marker has to outlast the ack, for the other delivery to see.

@@ -87,9 +87,11 @@ end
 
 -- The worker may yet die before it acknowledges the message, and this marker then keeps the next delivery from
 -- running. After the ack the worker usually deletes it with delete_markers.lua, unless it has `copied`. That is set
--- if a second delivery may exist: one was seen during the run, or the message had a marker already.
+-- if a second delivery may exist: one was seen during the run, or the message had a marker already, other than
+-- one that only this delivery's lock_wait has made (`only_token`).
 if outcome.is_over then
-  local may_have_a_copy = permit and permit.copied or redis.call('EXISTS', message_marker_key) == 1
+  local may_have_a_copy = permit and permit.copied
+    or redis.call('EXISTS', message_marker_key) == 1 and not (read_marker(message_marker_key) or {}).only_token
   leave_marker(message_marker_key, {copied = may_have_a_copy or nil, ends = now + message.marker_ttl})
 end
 
