@@ -8,6 +8,7 @@ on whatever becomes of the coroutine.
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -64,7 +65,10 @@ async def clean_up(step: Callable[[], object], error: BaseException | None) -> N
 def _withdraw(waiter: WaitingRequest, asked: Future[Grant | None] | None) -> None:
     """Frees whatever the coroutine has in Redis. If its last ``ask`` is still running in another
     thread, this waits for it first, because that may yet be granted the locks."""
-    grant = asked.result() if asked and not (asked.cancel() or asked.exception()) else None
+    # If gevent has not patched threads, to block on the future would stop the greenlet that asks.
+    while asked and not (asked.cancel() or asked.done()):
+        time.sleep(0.001)
+    grant = asked.result() if asked and not (asked.cancelled() or asked.exception()) else None
     waiter.leave()
     if grant:
         grant.release()

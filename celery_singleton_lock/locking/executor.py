@@ -34,6 +34,8 @@ class _Executor:
     def __init__(self) -> None:
         self.queue: SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = SimpleQueue()
         self.threads = threads.OnDemandThread(self._start, lambda: not self.queue.empty())
+        #: Under gevent each step has a greenlet of its own instead. These are not done yet.
+        self.in_greenlets: set[Future[Any]] = set()
 
     def _start(self, until: Callable[[], bool]) -> None:
         for _ in range(THREADS):
@@ -53,9 +55,15 @@ _executor = threads.per_process(_Executor)
 def submit(step: Callable[[], T]) -> Future[T]:
     """Steps start in the order in which they come, each in a copy of its caller's context."""
     future: Future[T] = Future()
-    executor = _executor()
-    executor.queue.put((future, partial(copy_context().run, step)))
-    executor.threads.ensure_running()
+    executor, in_context = _executor(), partial(copy_context().run, step)
+    if threads.green() == "gevent":
+        # Shared greenlets would all be in one real thread's hub, which others cannot count on.
+        executor.in_greenlets.add(future)
+        future.add_done_callback(executor.in_greenlets.discard)
+        threads.start_green(partial(_run, future, in_context), "executor")
+    else:
+        executor.queue.put((future, in_context))
+        executor.threads.ensure_running()
     return future
 
 
@@ -71,6 +79,7 @@ def _run(future: Future[T], step: Callable[[], T]) -> None:
 def _finish_submitted_steps() -> None:
     """The threads are daemons, so an exit would cut off a release that is still queued. Once every
     thread has reached the barrier, all earlier steps are done."""
+    threads.wait_for_end(lambda: bool(_executor().in_greenlets))
     if _executor().threads.is_wanted:
         all_done = threading.Barrier(THREADS + 1, timeout=_WAIT_AT_EXIT)
         for _ in range(THREADS):

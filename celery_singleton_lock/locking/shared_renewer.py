@@ -1,6 +1,7 @@
 """The ``TicketRenewer`` that a process's blocked threads, greenlets and coroutines share.
 
 A thousand of them then cost one thread, one subscription, and one request to renew their tickets.
+Under gevent and eventlet that thread is a greenlet, and each real thread has its own.
 
 A soft time limit can be raised at any line that a blocked thread runs, and must not stop the
 others. So a waiter takes no mutex: it only adds itself to a dict, and removes itself. Only the
@@ -69,6 +70,8 @@ class WaitingRequest:
         """Stops the renewal of its ticket. Nothing is sent to Redis."""
         if self._renewer:
             self._renewer.waiting.pop(self.token, None)
+            if threads.hub_may_stop():  # The renewer's greenlet would never close its connections.
+                self._renewer.end_if_idle()
 
     def wake(self) -> None:
         """Has its owner ask again. Only the renewer's thread calls this, and never blocks in it."""
@@ -167,7 +170,7 @@ class _SharedRenewer:
             return
         for waiter in waiters:
             if waiter.is_abandoned():
-                waiter.leave()
+                self.waiting.pop(waiter.token, None)
                 waiter.wake()  # If its owner is only slow, it joins again when it asks.
             elif not waiter.request.pause():
                 waiter.wake()  # Its own timer is due. If it does not ask, it becomes abandoned.
@@ -200,7 +203,13 @@ class _SharedRenewer:
                 waiter.wake()
 
 
-_renewers = threads.per_process(WeakKeyDictionary[Store, _SharedRenewer])
+_renewers_per_hub = threads.per_process(
+    lambda: threads.per_hub(WeakKeyDictionary[Store, _SharedRenewer])
+)
+
+
+def _renewers() -> WeakKeyDictionary[Store, _SharedRenewer]:
+    return _renewers_per_hub()()
 
 
 def _end_idle_renewers() -> None:

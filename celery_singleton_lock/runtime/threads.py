@@ -48,6 +48,24 @@ def per_process(make: Callable[[], T]) -> Callable[[], T]:
     return of_this_process
 
 
+def per_hub(make: Callable[[], T]) -> Callable[[], T]:
+    """Like ``per_process``, but under gevent and eventlet each real thread has its own result until
+    that thread ends. Each has its own hub, outside which its sockets and greenlets cannot be used.
+
+    Do not call this at import, when the process may not have been patched yet.
+    """
+    if not green():
+        return per_process(make)
+    local = _original("_thread", "_local")()
+
+    def of_this_thread() -> T:
+        made: dict[int, T] = local.__dict__
+        pid = os.getpid()
+        return made[pid] if pid in made else made.setdefault(pid, make())
+
+    return of_this_thread
+
+
 class WakeableSleep:
     """One thread or greenlet sleeps in ``for_at_most``, and any other can ``wake`` it early.
 
@@ -171,6 +189,18 @@ def _original(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
+def hub_may_stop() -> bool:
+    """Whether the caller is under gevent or eventlet, in a real thread other than the main one. Its
+    hub runs only while code in that thread waits, so no greenlet may be left behind in it."""
+    if green() == "gevent":
+        return not importlib.import_module("gevent").get_hub().main_hub
+    if green() == "eventlet":
+        return bool(
+            _original("_thread", "get_ident")() != _original("threading", "main_thread")().ident
+        )
+    return False
+
+
 def native_queue() -> SimpleQueue[Any]:
     """A queue on which a real thread may block. gevent replaces the usual one with a green one."""
     queue: SimpleQueue[Any] = _original("queue", "SimpleQueue")()
@@ -236,7 +266,8 @@ def repeat(
     if uses_threading:
         start(loop, name)
         return
-    if not background.has_foreground_greenlet:
+    # A greenlet would stop with its hub. ``call_outside_real_thread`` can do without it in gevent.
+    if not (background.has_foreground_greenlet or (green() == "gevent" and hub_may_stop())):
         background.has_foreground_greenlet = True
         start_green(background.run_foreground_calls, "foreground")
     _original("_thread", "start_new_thread")(loop, ())
@@ -315,8 +346,19 @@ def call_outside_real_thread(call: Callable[[], object]) -> None:
     background = _background()
     if background.has_foreground_greenlet:
         background.foreground_calls.add(call)
+    elif green() == "gevent" and hub_may_stop():
+        # The background threads were started from a second real thread, so no greenlet makes calls.
+        _original("_thread", "start_new_thread")(_call_and_run_hub, (call,))
     else:
         call()
+
+
+def _call_and_run_hub(call: Callable[[], object]) -> None:
+    """The body of a real thread that makes one call, and ends with any greenlets that it starts."""
+    gevent = importlib.import_module("gevent")
+    gevent.spawn(call)
+    gevent.wait()
+    gevent.get_hub().destroy(destroy_loop=True)
 
 
 def log_errors(step: Callable[[], Any]) -> Any:

@@ -23,6 +23,7 @@ _LOCATE_EVERY = 0.5
 
 class Pool:
     """Safe to share between threads or greenlets. It takes no lock, so a fork cannot strand one.
+    Under gevent and eventlet, each real thread has connections of its own.
 
     An ordinary pool fails at once for a while after Redis has failed. A ``background`` pool belongs
     to one background thread, which has the time to try every request and to ask Sentinel often.
@@ -35,7 +36,7 @@ class Pool:
         self._taken_at = monotonic()
         #: A stack with one entry for each connection that may be taken: an open connection, or None
         #: for one that has yet to be opened. A forked process must not use its parent's sockets.
-        self._idle: Callable[[], list[Connection | None]] = threads.per_process(
+        self._idle: Callable[[], list[Connection | None]] = threads.per_hub(
             lambda: [None] * server.address.max_connections
         )
 
@@ -54,7 +55,7 @@ class Pool:
         return connection
 
     def close(self) -> None:
-        """Closes this process's idle connections. The next request opens a new one."""
+        """Closes the idle connections that the caller could use. Its next request opens one."""
         idle, taken = self._idle(), []
         with suppress(IndexError):  # Each is taken out first, so that no other thread uses it.
             while True:

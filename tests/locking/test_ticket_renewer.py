@@ -210,3 +210,12 @@ def test_greenlets_share_one_subscription(celery_setup, patches):
     report = run_caller(celery_setup, "tests.locking.waiting_greenlets", patches)
 
     assert report == {"subscriptions": 1, "order": list(range(20))}
+
+
+@pytest.mark.worker(count=0)
+@pytest.mark.parametrize("patches", ["gevent", "gevent without threads", "eventlet"])
+def test_real_threads_take_turns_with_greenlets(celery_setup, patches):
+    order = run_caller(celery_setup, "tests.locking.real_threads", patches)
+
+    coroutines = [] if patches == "eventlet" else ["coroutine", "main coroutine"]
+    assert order == ["first", "impatient gave up", "thread", "greenlet", "other", *coroutines]
