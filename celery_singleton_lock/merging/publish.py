@@ -179,39 +179,49 @@ class _Outgoing:
             message.assign_run(before.get("gen") or message.call, rank)
         try:
             if message.policy.merges:
-                self._verdict = verdict = store.claim(message)
-                # The run spans a workflow that has already ended. Naming that run as the parent
-                # keeps the call from being merged into it.
-                if verdict.workflow and self._has_ended(verdict.workflow):
-                    message = self._message = replace(message, parent=verdict.workflow)
-                    self._verdict = verdict = store.claim(message)
-                if isinstance(verdict, Send):
-                    message.assign_run(verdict.run_name, verdict.rank)
-                    self._note_time(verdict.sent_at)
+                sent_at = self._claim_run()
             elif message.policy.keeps_order and message.identity and not message.delay:
                 message.identify(message.id or uuid())
-                self._ticket = store.draw_ticket(message)
-                self._note_time(self._ticket)
-            elif self._extra.get("sent_at"):
-                pass  # It is a retry, which keeps the time of its first message.
-            elif message.policy.keeps_order:
-                chosen_id = "" if message.is_retry else self._chosen_id
-                self._note_time(cancelling.server_time(store, chosen_id))
-            # Under "allow", only its task id can cancel a call that is still on the broker.
-            elif not self._chosen_id:
-                self._note_time(cancelling.BEFORE_ANY_CANCEL)
-            elif not (message.is_step or message.is_retry):
-                self._note_time(cancelling.server_time(store, self._chosen_id))
+                sent_at = self._ticket = store.draw_ticket(message)
+            else:
+                sent_at = self._time_of_call()
+            # A cancel tells earlier calls from later ones by this field of the header. A retry
+            # keeps the time of its first message.
+            self._extra["sent_at"] = self._extra.get("sent_at") or sent_at
         # The message is published all the same, and the worker claims when it arrives. Under
         # "latest" the caller's clock gives it a rank.
         except Unavailable:
             if message.policy.replaces and not message.is_retry:
                 message.assign_run(None, str(time.time_ns() // 1000))
 
-    def _note_time(self, now: str | None) -> None:
-        """Puts the time of the call into the header, for a cancel to tell earlier calls from later
-        ones. A retry keeps the time of its first message."""
-        self._extra["sent_at"] = self._extra.get("sent_at") or now
+    def _claim_run(self) -> str | None:
+        """Sets ``_verdict``, and returns the time of the call in Redis if it needs a message."""
+        self._verdict = verdict = self._store.claim(self._message)
+        # The run spans a workflow that has already ended. Naming that run as the parent keeps the
+        # call from being merged into it.
+        if verdict.workflow and self._has_ended(verdict.workflow):
+            self._message = replace(self._message, parent=verdict.workflow)
+            self._verdict = verdict = self._store.claim(self._message)
+        if isinstance(verdict, Joined):
+            return None
+        self._message.assign_run(verdict.run_name, verdict.rank)
+        return verdict.sent_at
+
+    def _time_of_call(self) -> str | None:
+        """The time of a call that neither claims nor draws a ticket, and so has not learnt it from
+        Redis. That is one under "allow", or one under "wait" with a countdown or no identity."""
+        message = self._message
+        if self._extra.get("sent_at"):  # It is a retry, which has its time already.
+            return None
+        if message.policy.keeps_order:
+            return cancelling.server_time(self._store, "" if message.is_retry else self._chosen_id)
+        # Under "allow", only its task id can cancel a call that is still on the broker. So Redis is
+        # asked only if the caller chose that id, which an earlier, cancelled call may have had too.
+        if not self._chosen_id:
+            return cancelling.BEFORE_ANY_CANCEL
+        if message.is_step or message.is_retry:
+            return None
+        return cancelling.server_time(self._store, self._chosen_id)
 
     def _has_ended(self, task_id: str) -> bool:
         """Whether the backend has a spanning job's result. It is stored a moment before the
@@ -336,9 +346,7 @@ class _Outgoing:
         except for beat, which would log an error at each tick.
         """
         task = self._task
-        report.merged(
-            task, None, verdict.id, verdict.trace, may_have_span=bool(self._message.trace)
-        )
+        report.merged(task, None, verdict.id, verdict.trace)
         if self._message.policy.refuses and not call_options.is_tick(self._options):
             raise DuplicateTask(verdict.id, task.name)
         result = joined_result(task, verdict.id)

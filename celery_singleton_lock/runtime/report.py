@@ -54,17 +54,14 @@ def _send(signal: Any, task: Task, holder: Holder, **fields: object) -> None:
 
 
 def acquired(task: Task, holder: Holder, waited: float) -> None:
-    if logger.isEnabledFor(logging.DEBUG):
-        about(logging.DEBUG, "acquired", task, holder.task_id, "has its locks after %.3f s", waited)
+    about(logging.DEBUG, "acquired", task, holder.task_id, "has its locks after %.3f s", waited)
     if signals.lock_acquired.is_in_use:
         _send(signals.lock_acquired, task, holder, waited=waited)
     tracing.acquired(task, holder, waited)
 
 
 def released(task: Task, holder: Holder, held: float) -> None:
-    if logger.isEnabledFor(logging.DEBUG):
-        message = "released its locks after %.3f s"
-        about(logging.DEBUG, "released", task, holder.task_id, message, held)
+    about(logging.DEBUG, "released", task, holder.task_id, "released its locks after %.3f s", held)
     if signals.lock_released.is_in_use:
         _send(signals.lock_released, task, holder, held=held)
 
@@ -112,20 +109,11 @@ def gave_up(task: Task, task_id: str, what: str) -> None:
     about(logging.INFO, "gave_up", task, task_id, "has waited too long for %s", what)
 
 
-def merged(
-    task: Task,
-    task_id: str | None,
-    into: str | None,
-    trace: str | None = None,
-    *,
-    may_have_span: bool = True,
-) -> None:
+def merged(task: Task, task_id: str | None, into: str | None, trace: str | None = None) -> None:
     """Reports that a call has joined the run ``into``, or was replaced if that is None. ``task_id``
     is None for a call that sent no message, and ``trace`` identifies the run's span.
-    ``may_have_span`` is false if the call has already looked for a span of its own, and found none.
     """
-    if may_have_span:
-        tracing.merged(into, trace)
+    tracing.merged(into, trace)
     if logger.isEnabledFor(logging.INFO):
         who = f"{task.name}[{task_id}]" if task_id else f"A call to {task.name}"
         what = f"joined {task.name}[{into}]" if into else "was replaced by a newer call"

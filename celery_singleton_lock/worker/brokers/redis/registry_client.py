@@ -70,7 +70,7 @@ class RegistryClient:
         command, source_or_hash = script(name, __package__).command(by_hash)
         # Only the pool's client carries out the transport option ``retry_on_timeout``.
         if connection and not connection.retry_on_timeout:
-            connection.send_packed_command([_packed(command, source_or_hash, *words)])
+            connection.send_command(command, source_or_hash, *words)
             return connection.read_response()
         return self._redis.execute_command(command.decode(), source_or_hash, *words)
 
@@ -100,13 +100,6 @@ class RegistryClient:
         """The key of this worker's entries, which is KEYS[5] of each script. A worker that recovers
         a dead one passes that one's name."""
         return f"{self._unacked}.held.{worker}"
-
-
-def _packed(*words: bytes | str | float) -> bytes:
-    """A request in Redis's protocol. Redis-py would make a Python call to encode each word."""
-    encoded = [word if isinstance(word, bytes) else str(word).encode() for word in words]
-    parts = [b"$%d\r\n%b\r\n" % (len(word), word) for word in encoded]
-    return b"*%d\r\n%b" % (len(parts), b"".join(parts))
 
 
 class BackgroundClient:
