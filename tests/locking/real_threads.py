@@ -57,9 +57,9 @@ def take_in_coroutine(name):
 
 
 async def cancel_as_it_asks():
+    store.pool.command("CLIENT", "PAUSE", 100)
     cancelled = asyncio.create_task(visit("cancelled"))
-    await asyncio.sleep(0)
-    green.sleep(0)  # Its request starts.
+    await asyncio.sleep(0.01)
     cancelled.cancel()
     await asyncio.wait([cancelled])
 
