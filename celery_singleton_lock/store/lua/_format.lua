@@ -41,7 +41,8 @@ local PERMIT = {
 
   -- A job's held permit that stands for a run also has the fields of RUN, and these.
   -- [closing] The run's body has ended or is being cut off, so no new call may join it as a running job. The locks
-  -- are still held, and calls within min_interval still join the run, through the state's `recent`.
+  -- are still held, and calls within min_interval still join the run, through the state's `recent`. Under
+  -- lock_wait, the run's permits at its other locks get this field too.
   sealed = 'boolean',
   copied = 'boolean', -- a copy of its message has arrived, or may have, so the message's marker must outlast the ack
   -- cancel.lua has marked the run, which keeps its locks until it has stopped. No new call joins it, and

@@ -40,16 +40,18 @@ local function time_out(job, marker_key, marker)
 end
 
 -- Whether the lock that the verdict names will be released shortly, so that limit_wait allows at least a lease for
--- it. That is so if the job's `active` run is closing, was cancelled, or is being stopped for this call under
--- "restart". It is also so if a holder of the lock has sent this message, as its retry or as the next step of its
--- workflow. It is never so for a pause, a rate, or a wait for earlier calls.
+-- it. That is so if a holder of the lock is closing (`sealed`), or has sent this message: as its retry, as the next
+-- step of its workflow, or as a call of its own task. It is also so if the job's `active` run was cancelled, or is
+-- being stopped for this call under "restart". It is never so for a pause, a rate, or a wait for earlier calls.
 local function is_about_to_be_free(locks, verdict, active)
-  if verdict.cause == 'closing' and verdict.lock == 1 then return true end
   if verdict.cause == 'paused' or verdict.cause == 'rate' or not verdict.lock then return false end
   if verdict.lock == 1 and active and (message.policy.restarts or active.fields.cancelled) then return true end
-  for _, permit in pairs((message.is_retry or message.is_step) and all_permits(locks[verdict.lock]) or {}) do
-    local has_sent_it = permit and permit.id and (permit.id == message.id or permit.id == message.parent)
-    if has_sent_it and permit.fence then return true end
+  for _, permit in pairs(all_permits(locks[verdict.lock])) do
+    if permit and permit.fence then
+      local has_sent_it = permit.id and (permit.id == message.id or permit.id == message.parent)
+      local comes_after_it = message.is_retry or message.is_step or permit.task == holder.task
+      if permit.sealed or has_sent_it and comes_after_it then return true end
+    end
   end
   return false
 end

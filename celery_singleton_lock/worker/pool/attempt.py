@@ -304,30 +304,33 @@ class Attempt:
         return [list(part) if part else None for part in parts] if any(parts) else []
 
     def _close_run(self, grant: Grant, succeeded: bool) -> bool:
-        """Marks the run as "closing" in Redis, if its policy merges calls and anyone can see its
-        outcome before the release. Returns whether the job was cancelled, in which case ``run``
-        drops that outcome. A cancel goes unnoticed here if no request is made, or if Redis is down.
+        """Marks the run as "closing" in Redis, if anyone can see its outcome before the release.
+        Returns whether the job was cancelled, in which case ``run`` drops that outcome. A cancel
+        goes unnoticed here if no request is made, or if Redis is down.
 
         Celery stores the result and sends callbacks before any hook can release the locks. A caller
-        who has seen that outcome and calls again must get a new run, and not join this one. Only
-        after a success do calls still join, for the rest of ``min_interval``. The locks stay held.
+        who has seen that outcome and calls again must get a new run. So that call must neither join
+        this run, nor give up on its locks because of ``lock_wait``. A task that neither merges
+        calls nor has a ``lock_wait`` saves the request. Only after a success do calls still join,
+        for the rest of ``min_interval``. The locks stay held.
         """
         if self._acquisition.is_cancelled:  # The body was stopped, and is being dropped already.
             return False
         delivery, message, request = self._delivery, self._delivery.message, self._request
         is_cancelled = isinstance(grant.stopped_by, stopping.JobCancelled)
+        may_give_up = message.lock_wait is not None
+        needs_mark = message.policy.merges or may_give_up
         # If this fails, the release ends the run a moment later. A soft time limit is meant for the
         # body, which has ended, so it must not fail the job.
         with suppress(Unavailable, SoftTimeLimitExceeded):
-            if message.policy.merges and self._is_outcome_visible(succeeded):
+            if needs_mark and self._is_outcome_visible(succeeded):
                 interval = message.min_interval if succeeded else 0
-                is_cancelled |= bool(delivery.store.mark_closing(delivery.holder, interval))
-            # Under "wait" and "allow" mark_closing.lua does not run, so Redis is asked about a
-            # cancel only if a next step would be sent. A step of a spanned workflow asks under
-            # every policy: it is cancelled with the spanning job, which its own permit does not
-            # show.
+                is_cancelled |= delivery.store.mark_closing(delivery.holder, interval, may_give_up)
+            # Where mark_closing.lua does not run, as under "wait", Redis is asked about a cancel
+            # only if a next step would be sent. A step of a spanned workflow asks under every
+            # policy: it is cancelled with the spanning job, which its own permit does not show.
             has_successor = request.chain or request.callbacks or request.chord
-            if message.spanned_by or (has_successor and not message.policy.merges):
+            if message.spanned_by or (has_successor and not needs_mark):
                 is_cancelled = is_cancelled or self._is_cancelled(grant)
         return is_cancelled
 
