@@ -48,9 +48,7 @@ def call(lease: Lease, body: Callable[[], Any], *, interrupts: bool, is_job: boo
     on_main_thread = False
     if threads.green():
         greenlet = importlib.import_module("greenlet").getcurrent()
-        lease.interrupt = partial(
-            threads.call_outside_real_thread, partial(_throw, lease, greenlet)
-        )
+        lease.interrupt = partial(threads.hub_caller(), partial(_throw, lease, greenlet))
     elif on_main_thread := threading.get_ident() == threading.main_thread().ident:
         _install_signal_handler()
         _in_main_thread.append(lease)
@@ -124,17 +122,10 @@ def _on_signal(_: int, frame: FrameType | None) -> None:
 
 
 def _throw(lease: Grant, greenlet: Any) -> None:
-    """Raises the lease's error in the body's greenlet. That is done from the hub, because ``throw``
+    """Raises the lease's error in the body's greenlet. Its hub calls this, because ``throw``
     switches away from its caller, and nothing would switch back to an ordinary greenlet."""
-
-    def from_hub() -> None:
-        if lease.interrupt and _in_body(greenlet.gr_frame):
-            lease.interrupt = None
-            greenlet.throw(lease.interruption())
-        elif lease.interrupt:
-            lease.interrupt()
-
-    if threads.green() == "gevent":
-        importlib.import_module("gevent").get_hub().loop.run_callback(from_hub)
-    else:
-        importlib.import_module("eventlet.hubs").get_hub().schedule_call_global(0, from_hub)
+    if lease.interrupt and _in_body(greenlet.gr_frame):
+        lease.interrupt = None
+        greenlet.throw(lease.interruption())
+    elif lease.interrupt:
+        lease.interrupt()

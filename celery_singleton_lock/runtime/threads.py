@@ -361,6 +361,19 @@ def _call_and_run_hub(call: Callable[[], object]) -> None:
     gevent.get_hub().destroy(destroy_loop=True)
 
 
+def hub_caller() -> Callable[[Callable[[], object]], Any]:
+    """Returns a function with which any thread can have a hub make a call, after a short pause.
+    Under gevent that is this real thread's hub, and under eventlet the foreground greenlet's."""
+    if green() == "gevent":
+        gevent = importlib.import_module("gevent")
+        loop = gevent.get_hub().loop
+        return partial(loop.run_callback_threadsafe, gevent.spawn_later, 0.02, loop.run_callback)
+    hubs = importlib.import_module("eventlet.hubs")
+    return lambda call: call_outside_real_thread(
+        lambda: hubs.get_hub().schedule_call_global(0, call)
+    )
+
+
 def log_errors(step: Callable[[], Any]) -> Any:
     """Returns the result of ``step``, or logs its exception as a bug and returns None. An error
     in the handling of one message must not end a background thread or a worker."""

@@ -16,8 +16,9 @@ else:
 import asyncio
 import json
 import time
+from contextlib import suppress
 
-from celery_singleton_lock import LockUnavailable, hold, signals
+from celery_singleton_lock import LockLost, LockUnavailable, SingletonTask, hold, signals
 from celery_singleton_lock.store import store_of
 from harness import network_guard, wait_until
 from tests.support.apps import app_from_environment
@@ -81,6 +82,18 @@ def line_up(*calls):
     wait_until(lambda: len(order) == before + len(calls), timeout=5)
 
 
+@app.task(base=SingletonTask, locks=["c"], lock_ttl=1)
+def lose_lock():
+    store.pool.command("DEL", store.server.key("lock:c"))
+    time.sleep(5)
+    raise AssertionError("the body was not interrupted")
+
+
+def call_directly():
+    with suppress(LockLost):
+        lose_lock()
+
+
 @signals.lock_lost.connect
 def note_loss(**_):
     time.sleep(0.01)  # It yields, like a receiver that uses the network.
@@ -99,5 +112,7 @@ if sys.argv[1] != "eventlet":
     with hold("b", ttl=1):
         store.pool.command("DEL", store.server.key("lock:b"))
         wait_until(lambda: lost, "the loss to be reported", timeout=5)
+    call_directly()
+    in_real_thread(call_directly)
 wait_until(lambda: subscriptions() <= 1, "the threads' subscriptions to end", timeout=2)
 print(json.dumps(order))

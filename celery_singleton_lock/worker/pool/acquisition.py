@@ -79,7 +79,7 @@ class Acquisition:
     #: keeps its claim and any ticket.
     has_gone_back = False
     #: Whether ``drop`` has ended the message as cancelled, before, during or after its body.
-    #: ``Attempt.release`` then tells finish.lua "cancelled", which removes the cancel's notes.
+    #: ``Attempt.release`` then tells finish.lua "cancelled", which removes the notes of its name.
     is_cancelled = False
     #: If the delivery is a follower: the followed run's "status" and "result", as Celery has them.
     followed: dict[str, Any]
