@@ -18,6 +18,7 @@ MODULES = (
     *("celery.apps.worker", "celery.worker.consumer", "celery.worker.control"),
     *("celery.worker.strategy", "celery.concurrency.prefork", "celery.backends.redis"),
     *("celery.events.dispatcher", "kombu.transport.redis", "kombu.transport.pyamqp"),
+    "fakeredis",  # It imports numpy if that is installed, which adds to billiard's pickling table.
 )
 
 
