@@ -6,7 +6,7 @@ from pathlib import Path
 
 from celery import Celery
 
-from benchmarks import python_calls, round_trips
+from benchmarks import python_calls, round_trips, samples
 from benchmarks.contenders import OURS, SETUPS
 from benchmarks.tally import Tally
 
@@ -22,6 +22,8 @@ if role := os.environ["BENCH_COUNT_AS"]:
     round_trips.count(DIRECTORY / role)
 if role := os.environ["BENCH_COUNT_CALLS_AS"]:
     python_calls.count(DIRECTORY, role)
+if role := os.environ["BENCH_SAMPLE_AS"]:
+    samples.take(DIRECTORY, role)
 
 
 def _behind(*names, **options):

@@ -34,6 +34,7 @@ class Rig:
         latency: float = 0,
         count_round_trips: bool = False,
         count_calls: bool = False,
+        take_samples: bool = False,
     ) -> None:
         self.contender = contender
         self.server = RedisServer()
@@ -52,6 +53,7 @@ class Rig:
                 "BENCH_LEASE": str(lease),
                 "BENCH_COUNT_AS": role if count_round_trips else "",
                 "BENCH_COUNT_CALLS_AS": role if count_calls else "",
+                "BENCH_SAMPLE_AS": role if take_samples else "",
             }
 
         self.worker = Worker(

@@ -1,12 +1,13 @@
 """The measures, by name. Each is given the ``Bench``, and yields its tables."""
 
-from benchmarks.measures import counts, deploys, load, memory, network, throughput, waiting
+from benchmarks.measures import counts, deploys, load, memory, network, profile, throughput, waiting
 
 MEASURES = {
     "jobs": throughput.jobs,
     "results": throughput.results,
     "duplicates": throughput.duplicates,
     "counts": counts.counts,
+    "profile": profile.profile,
     "round-trips": network.round_trips,
     "latency": network.latency,
     "typical": network.typical,
