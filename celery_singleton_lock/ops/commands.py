@@ -155,11 +155,20 @@ def cancel(app: Celery, target: str, args: Any, kwargs: Any) -> Answer:
         lines = lines or [f"Redis knows of no call of {target} that waits."]
         lines.append("Running jobs go on. To stop one, give its id, or --args or --kwargs.")
     elif target in app.tasks:
-        lines = lines or [f"Redis knows of no run or message of this job of {target}."]
+        lines = lines or [
+            f"Redis knows of no run or message of this job of {target}.",
+            "The cancel is noted all the same, and ends the earlier calls that Redis cannot see.",
+            'One such is a "wait" call that is counting down, or in a retry\'s backoff.',
+        ]
     elif not calls:
         lines.append(f"No call waits for a lock named {target!r}, and Redis knows of no such id.")
         if near := _similar_task(app, target):
             lines.append(f"Did you mean the task {near}?")
+        else:
+            lines += [
+                "If it is a singleton's call that Redis cannot see yet, a worker will drop it.",
+                "If it is an ordinary task's call, use revoke() or `celery control revoke`.",
+            ]
     data = {"cancelled": [call._asdict() for call in calls]}
     return Answer(
         data, "\n".join(map(words.printable, lines)), Exit.OK if calls else Exit.NOT_FOUND

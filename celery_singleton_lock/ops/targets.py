@@ -49,9 +49,7 @@ def resolve(
         raise ConfigurationError(f"kwargs must be a dict, not {type(kwargs).__name__}")
     has_arguments = args is not None or kwargs is not None
     if isinstance(target, Task):
-        if not hasattr(target, "singleton_options"):
-            raise ConfigurationError(f"{target.name} does not have base=SingletonTask")
-        return Resolved(app or target.app, task=target)
+        return Resolved(app or target.app, task=_singleton(target))
     if isinstance(target, str):
         app = app_or_current(app)
         name = target if target in app.tasks else target.strip()
@@ -94,12 +92,19 @@ def _is_task_name(app: Celery, name: str) -> bool:
 
 def task_named(app: Celery, name: str) -> Any:
     """Returns the singleton task of that name, or raises with the closest name as a hint."""
-    if _is_task_name(app, name) and hasattr(app.tasks[name], "singleton_options"):
-        return app.tasks[name]
+    if _is_task_name(app, name):
+        return _singleton(app.tasks[name])
     names = [each for each, task in app.tasks.items() if hasattr(task, "singleton_options")]
     near = [each for each in names if each.endswith(name)] or get_close_matches(name, names)
     hint = f": did you mean {near[0]}?" if near else ""
     raise ConfigurationError(f"{name!r} is not a singleton task of this app{hint}")
+
+
+def _singleton(task: Task) -> Any:
+    """Returns the task, or raises if it is an ordinary one."""
+    if not hasattr(task, "singleton_options"):
+        raise ConfigurationError(f"{task.name} does not have base=SingletonTask")
+    return task
 
 
 def refuse_template(app: Celery, name: str) -> None:

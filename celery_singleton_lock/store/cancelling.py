@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -18,6 +19,8 @@ EVERY_TOKEN = "*"
 #: The ``Message.sent_at`` of a call under "allow" whose task id is new. A cancel of that id cannot
 #: be meant for an earlier call, so the caller need not ask Redis for the time.
 BEFORE_ANY_CANCEL = "0"
+#: The form of the task ids that Celery draws: a random UUID.
+_DRAWN_ID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[0-9a-f]{4}-[0-9a-f]{12}")
 
 
 class CancelledCall(NamedTuple):
@@ -67,8 +70,13 @@ def cancel(
 
 
 def cancel_id(store: Store, task_id: str) -> None:
-    """Cancels the calls that have been made with this id. It changes no record, and wakes none."""
-    store.run("cancel_id", [keys.REVOKED], {"id": task_id, "revoked_for": ms(REVOKED_FOR)})
+    """Cancels the calls that have been made with this id. It changes no record, and wakes none.
+
+    Celery draws the ids of a workflow's steps as the workflow starts, so such an id also cancels a
+    step that has yet to be sent. Any other id is a name that its user may give to a new workflow.
+    """
+    fields = present(id=task_id, may_be_step=bool(_DRAWN_ID.fullmatch(task_id)))
+    store.run("cancel_id", [keys.REVOKED], fields | {"revoked_for": ms(REVOKED_FOR)})
 
 
 def about_running(holder: Holder, message: Message) -> Question:
@@ -82,6 +90,7 @@ def about_unstarted(holder: Holder, message: Message) -> Question:
     records = holder.records[: 2 if message.variant else 1]
     name = None if message.name_may_repeat else message.call
     more = present(call=name, age=ms(message.age), jobs=len(records))
+    more |= present(is_step=message.is_step, parent=message.parent)
     return Question(about_running(holder, message).fields | more, records)
 
 

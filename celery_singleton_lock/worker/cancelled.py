@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,7 @@ from .delivery import ignores_result
 from .main import merged
 
 if TYPE_CHECKING:
-    from celery import Task
+    from celery import Celery, Task
 
 _OUTCOMES = states.SUCCESS, states.FAILURE
 
@@ -30,7 +31,7 @@ def has_outcome(task: Task, task_id: str) -> bool:
 
 def store_for_id(task: Task, task_id: str) -> None:
     """Stores ``REVOKED`` under the id alone, for a process that does not have the message."""
-    _mark(task, task_id, None, store_result=True)
+    task.backend.mark_as_revoked(task_id, cancelling.REASON)
 
 
 def store(task: Task, request: Context) -> None:
@@ -40,15 +41,47 @@ def store(task: Task, request: Context) -> None:
     stored an outcome just before it died."""
     stores = not ignores_result(task, request)
     if stores and shares_results(task) and _keeps_result(task, request):
-        if request.chain:  # Celery has one flag for the id and for its chain.
-            *later, following = request.chain
-            options = following.get("options", {})
-            rest = Context(
-                options, id=options.get("task_id"), group=options.get("group_id"), chain=later
+        stores = False
+    task.backend.mark_as_revoked(request.id, cancelling.REASON, request, store_result=stores)
+    store_for_unsent(task.app, task.backend, request.chain or ())
+
+
+def store_for_unsent(app: Celery, backend: Any, signatures: Iterable[Any]) -> None:
+    """Stores ``REVOKED`` for each task of these signatures, which will never be sent. If they are
+    members of a chord whose body is not among them, that chord fails.
+
+    Celery's ``mark_as_failure`` would leave the members of a group, and their callers, waiting.
+    """
+    steps = list(tasks_in(signatures))
+    ids, error = {step.id for step in steps}, TaskRevokedError(cancelling.REASON)
+    for step in steps:
+        task = app.tasks.get(step.task)
+        if step.id and not (task and ignores_result(task, step)):
+            backend.store_result(step.id, error, states.REVOKED, request=step)
+        if step.chord and ids.isdisjoint(each.id for each in tasks_in([step.chord])):
+            backend.on_chord_part_return(step, states.REVOKED, error)
+
+
+def tasks_in(signatures: Iterable[Any]) -> Iterator[Context]:
+    """Each single task of these signatures, through nested chains, groups and chords, as the
+    request that its message would make. The signatures may be plain dicts."""
+    for signature in signatures:
+        kind, parts = signature.get("subtask_type"), signature.get("kwargs")
+        if kind == "chord":
+            members = parts["header"]  # This is a group, or a list of its members.
+            yield from tasks_in([members] if isinstance(members, Mapping) else members)
+            yield from tasks_in(filter(None, [parts.get("body")]))
+        elif kind in ("chain", "group"):
+            yield from tasks_in(parts["tasks"])
+        else:
+            options = signature.get("options", {})
+            yield Context(
+                {**signature, **options},
+                id=options.get("task_id"),
+                group=options.get("group_id"),
+                errbacks=options.get("link_error"),
+                stamps={name: options.get(name) for name in options.get("stamped_headers") or ()},
             )
-            _mark(task, rest.id, rest, store_result=bool(rest.id))
-        request, stores = Context(vars(request), chain=None), False
-    _mark(task, request.id, request, store_result=stores)
 
 
 def end(task: Task, request: Context) -> dict[str, Any]:
@@ -74,16 +107,3 @@ def _keeps_result(task: Task, request: Context) -> bool:
     with suppress(Unavailable):
         return cancelling.keeps_result(store_of(task.app), task_id, sent_at)
     return False
-
-
-def _mark(task: Task, task_id: str, request: Context | None, *, store_result: bool) -> None:
-    """Celery's ``mark_as_revoked`` would leave the callers of the chain's later steps waiting."""
-    error = TaskRevokedError(cancelling.REASON)
-    task.backend.mark_as_failure(
-        task_id,
-        error,
-        request=request,
-        store_result=store_result,
-        call_errbacks=False,
-        state=states.REVOKED,
-    )

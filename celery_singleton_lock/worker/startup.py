@@ -86,6 +86,8 @@ class SingletonWorkerStep(bootsteps.StartStopStep):
         if self._store and tasks_with_locks(app):
             self._prepare_for_singletons(worker, patches, self._store)
         patches.apply(tasks.before_task_is_replaced, workflows.pass_on_stamps)
+        if self._store:
+            patches.apply(tasks.before_chord_fails, workflows.end_chord_if_cancelled)
         patches.apply(shutdown.after_worker_stops, worker, self.end)
         if self._store and pool.kind_of(worker.pool) == "prefork":
             self._renewer = worker.singleton_renewer = ChildLeaseRenewer(
@@ -185,6 +187,7 @@ def prepare_child(**_: Any) -> None:
     hooks.install_for_deliveries()
     Patches().apply(tasks.before_task_is_replaced, workflows.pass_on_stamps)
     if setup := vars(current_process()).pop("singleton_setup", None):
+        Patches().apply(tasks.before_chord_fails, workflows.end_chord_if_cancelled)
         heartbeat.use_table(setup.table.open_for_writing())
         # ``ChildLeaseRenewer`` asks Redis whether this child's job is cancelled, and signals it.
         current_process().singleton_has_polling_parent = True

@@ -288,6 +288,36 @@ def test_a_cancel_by_id_spares_a_later_call_with_that_id(bench, policy, sender):
     assert bench.runs[0] == (0,)
 
 
+@pytest.mark.parametrize("countdown", [None, 500])
+@pytest.mark.parametrize("policy", ["allow", *WITH_AN_IDENTITY])
+def test_a_cancel_by_id_ends_a_step_that_has_yet_to_be_sent(bench, policy, countdown):
+    first, task = bench.task(), bench.task(on_duplicate=policy, locks=["printer"])
+    result = chain(first.si("first"), task.si("step").set(countdown=countdown)).delay()
+    control.cancel(result)
+    bench.advance(5)
+    assert_revoked(result)
+
+    task.delay("step")
+    bench.advance(A_DAY)
+    assert [run[1] for run in bench.runs] == ["first", "step"]
+
+
+@pytest.mark.parametrize("earlier", ["none, and the id is a name", "found", "dropped"])
+def test_a_new_chain_can_have_a_cancelled_id(bench, earlier):
+    first, task = bench.task(), bench.task()
+    task_id = uuid() if earlier in ("found", "dropped") else "nightly"
+    if earlier == "found":
+        task.apply_async(["old"], task_id=task_id, countdown=500)
+    elif earlier == "dropped":
+        chain(first.si("first"), task.si("old")).apply_async(task_id=task_id)
+    cancelling.cancel_id(bench.app, task_id)
+    bench.advance(1)
+
+    chain(first.si("first"), task.si("new")).apply_async(task_id=task_id)
+    bench.advance(A_DAY)
+    assert [run[1] for run in bench.runs if run[1] != "first"] == ["new"]
+
+
 @pytest.mark.parametrize("policy", ["allow", "join", "wait"])
 def test_a_cancelled_message_stores_nothing_over_a_later_call_with_its_id(bench, policy):
     task, after = bench.task(on_duplicate=policy, locks=["printer"]), bench.task()

@@ -96,6 +96,9 @@ def test_a_cancelled_run_is_idle_at_once_and_can_still_be_released(in_memory):
     [
         (["books.post"], 3, "Running jobs go on"),
         (["books.post", "--args", "[1]"], 3, "no run or message of this job"),
+        (["books.post", "--args", "[1]"], 3, "The cancel is noted all the same"),
+        (["4e32009e-3b39-4969-ad7b-8f0f593d560c"], 3, "ordinary task's call, use revoke()"),
+        (["celery.chord"], 2, "does not have base=SingletonTask"),
         (["books.pots"], 3, "Did you mean the task books.post?"),
         (["books.post", "--args", "[]"], 2, "'account'"),
         (["books.audit", "--args", '["a"]'], 2, "Cancel one call by its id"),

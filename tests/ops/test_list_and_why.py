@@ -203,7 +203,7 @@ def test_why_explains_a_grace_period(app, redis_server):
         (["sync", "--args", "[[1]]"], "cannot fill the lock"),
         (["sync", "--args", "7"], "not an array"),
         (["snyc", "--args", "[7]"], "'snyc' is not a singleton task"),
-        (["celery.chord"], "is not a singleton task"),
+        (["celery.chord"], "celery.chord does not have base=SingletonTask"),
     ],
 )
 def test_a_wrong_target_is_a_usage_error(app, words, message):

@@ -98,7 +98,7 @@ def test_hold_and_direct_calls_wait_too_and_release_ends_no_pause(app):
     ("words", "message"),
     [
         (["shop.free"], "takes no lock"),
-        (["celery.chord"], "is not a singleton task"),
+        (["celery.chord"], "celery.chord does not have base=SingletonTask"),
         (["account:{account}"], "is a template"),
         ([""], "locks are named"),
         (["shop.bill", "--for", "soon"], "such as 90s"),

@@ -8,6 +8,11 @@
 -- In a cancelled job's record, the state's `cancelled` says when that was. It ends the earlier calls that Redis did
 -- not know of, such as followers, and calls under "wait" that have a countdown.
 local CANCELLED = 'cancelled '
+-- This prefix and a task id are a member of `revoked` if a cancel by that id has found no message, and the id may be
+-- that of a workflow's step which has yet to be sent. Such a step is newer than the cancel, but ends all the same. The
+-- note expires with the bare id (see note_cancelled_id), so no call joins a step that it ends. finish.lua removes it
+-- once a message with that id has been dropped, so that the id can be used again.
+local UNSENT_STEP = 'unsent step '
 -- This prefix and a cancelled task id are a member of `revoked` once the result under that id must be left alone.
 -- Either a later call has used the id again, or the result is final: control.cancel has stored REVOKED for a call
 -- that had not started, or has found an outcome there. A worker that drops a cancelled message which was sent before
@@ -37,10 +42,11 @@ end
 
 -- Notes a task id as cancelled at the time `at`, in microseconds. It also adds the bare id, as revoke.lua does, for
 -- `revoked_for` milliseconds, which keeps calls from joining its message. It removes KEEPS_RESULT, since this cancel
--- covers the later call too. It changes no record and wakes nobody, and its caller has to call raise_last_cancel.
+-- covers the later call too, and UNSENT_STEP, since cancel.lua calls this for a message that it has found. It changes
+-- no record and wakes nobody, and its caller has to call raise_last_cancel.
 local function note_cancelled_id(revoked_key, id, at, revoked_for)
   redis.call('ZADD', revoked_key, score_of_time(at), CANCELLED .. id, now + revoked_for, id)
-  redis.call('ZREM', revoked_key, KEEPS_RESULT .. id)
+  redis.call('ZREM', revoked_key, KEEPS_RESULT .. id, UNSENT_STEP .. id)
 end
 
 -- Increases the score of LAST_CANCEL by at least 1, which makes workers check their messages with countdowns again.
@@ -78,6 +84,8 @@ local function is_cancelled(revoked_key, some_message, token, ticket, jobs)
   local id_score = some_message.id and score_of_note(revoked_key, CANCELLED .. some_message.id)
   if id_score then
     if sent_by and score_of_time(sent_by) <= id_score then return true end
+    local is_later_step = some_message.is_step and some_message.parent -- Another task has sent it.
+    if is_later_step and now < (score_of_note(revoked_key, UNSENT_STEP .. some_message.id) or 0) then return true end
     local name = not some_message.name_may_repeat and some_message.call
     if name and score_of_note(revoked_key, CANCELLED .. name) then return true end
     if token and score_of_note(revoked_key, CANCELLED .. token) then return true end

@@ -80,9 +80,10 @@ if outcome.event ~= 'die' then remove_lost_run(job, message.call) end
 -- With no claim and no placeholder (`expected`) left, cancel.lua needs no list of the job's waiting processes.
 if not (next(state.claims) or state.expected) then state.waiting_elsewhere = nil end
 -- The marker below keeps a copy of a cancelled message from running, so the cancel's notes of its name and its token
--- are removed. Those of its task id stay, because another message may have that id: a retry, or a second call.
+-- are removed, and so is UNSENT_STEP. The other notes of its task id stay, because another message may have that id:
+-- a retry, or a second call.
 if args.outcome == 'cancelled' then
-  redis.pcall('ZREM', job.revoked_key, CANCELLED .. message.call, CANCELLED .. holder.token)
+  redis.pcall('ZREM', job.revoked_key, CANCELLED .. message.call, CANCELLED .. holder.token, UNSENT_STEP .. (message.id or ''))
 end
 
 -- The worker may yet die before it acknowledges the message, and this marker then keeps the next delivery from

@@ -1,4 +1,4 @@
-"""How a task runs in the pool: ``Task.replace``, a request's errbacks, and Celery's tracer."""
+"""How a task runs in the pool: ``Task.replace``, errbacks, a failed chord, and Celery's tracer."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ from typing import Any
 from celery import Task
 from celery.app import trace
 from celery.app.task import Context
+from celery.backends.base import Backend
 from celery.utils.threads import get_ident
 from kombu import uuid
 
 from ...patches import patch
 from ...patches.checks import expect_attributes, expect_parameters, replace
+from ...runtime.threads import log_errors
 
 
 @patch("Task.replace")
@@ -41,6 +43,30 @@ def before_task_is_replaced(prepare: Callable[[Task, Any], None]) -> None:
     expect_parameters(Task.replace, "sig")
     expect_attributes(Context, "errbacks")  # For extra_errback.
     replace(Task, "replace", wrap)
+
+
+@patch("Backend.chord_error_from_stack")
+@cache
+def before_chord_fails(end_instead: Callable[[Any, Any], bool]) -> None:
+    """A chord fails in whichever process ends its last member, and Celery sends no signal for it.
+    So ``end_instead`` first gets the backend and the chord's body. If it returns True, Celery
+    neither stores the body's failure nor calls its errbacks. It is installed once for a process.
+
+    If Celery changes it: a cancelled job whose spanned workflow had a chord's member left to run
+    ends with ``ChordError``. The worker takes the plain path.
+    """
+
+    def wrap(celerys_fail: Callable[..., Any]) -> Callable[..., Any]:
+        def end_or_fail(self: Backend, callback: Any, *args: Any, **kwargs: Any) -> Any:
+            if log_errors(lambda: end_instead(self, callback)):
+                return None
+            return celerys_fail(self, callback, *args, **kwargs)
+
+        return end_or_fail
+
+    expect_attributes(Backend, "chord_error_from_stack")
+    expect_parameters(Backend.chord_error_from_stack, "callback")
+    replace(Backend, "chord_error_from_stack", wrap)
 
 
 @contextmanager

@@ -12,9 +12,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from celery import Task, states
+from celery import Celery, Task, states
 from celery.app.task import Context
 from celery.canvas import StampingVisitor
+from kombu.utils.functional import maybe_list
 
 from ...config.locks import PermitSpec
 from ...config.policies import POLICIES
@@ -209,6 +210,32 @@ def end_after_revoked_step(request: Context, **_: Any) -> None:
     workflow, but no errback is called for it, so the spanning job is ended here. Its outcome is
     "discarded", so its followers run the job themselves."""
     _end_linked_jobs(request.errbacks or (), ERRBACK, "discarded")
+
+
+def end_chord_if_cancelled(backend: Any, body: Any) -> bool:
+    """Celery is about to fail this body of a chord, since a member has failed or was dropped. If
+    the body is cancelled with a spanning job, this ends it as a dropped step and returns True.
+
+    The body may have that job's id and errbacks, so Celery would turn the job's ``REVOKED`` into
+    ``FAILURE`` and call them. Every member has ended by now, so the job's locks can be freed.
+    """
+    steps = list(cancelled.tasks_in([body]))
+    if not (steps and _is_cancelled(backend.app, steps[0])):
+        return False
+    cancelled.store_for_unsent(backend.app, backend, [body, *(body.options.get("chain") or ())])
+    # A body that is a chain has its errbacks itself, and one that is a group in its members.
+    for errbacks in (body.options.get("link_error"), *(step.errbacks for step in steps)):
+        _end_linked_jobs(maybe_list(errbacks) or (), ERRBACK, "discarded")
+    return True
+
+
+def _is_cancelled(app: Celery, step: Context) -> bool:
+    """Whether a job that spans this step's workflow was cancelled. False if Redis is down."""
+    if tokens := workflow_steps.ended_with(step):
+        with suppress(Unavailable):
+            question = cancelling.about_workflow(tokens)
+            return bool(cancelling.find_cancelled(store_of(app), [question]))
+    return False
 
 
 def _end_linked_jobs(links: Any, name: str, outcome: Outcome) -> None:
