@@ -9,7 +9,8 @@ from typing import Any
 from harness import reaper
 from harness.binaries import ROOT
 
-RELEASED_COMMIT = "7a2fb3a"
+#: The release from which the working tree's users upgrade.
+RELEASED_VERSION, RELEASED_COMMIT = "0.2.0", "7a2fb3a"
 VERSIONS = ("released", "current")
 _PACKAGE = "celery_singleton_lock"
 

@@ -36,6 +36,16 @@ def objects():
     }
     if "rate" in inspect.signature(Lock).parameters:
         found["lock with a rate"] = Lock("api", rate="10/s", burst=5)
+    if control := getattr(library, "control", None):
+        listed = control.ListedEntry("waiting", "account:7", "job", "own id", waiters=2)
+        found |= {
+            "cancelled call": control.CancelledCall("job", "own id", "queued"),
+            "finding": control.Finding("ok", "version", "Redis 7"),
+            "listing": control.Listing([listed], [listed], [], 0, []),
+            "pause": control.Pause(5, False, entry),
+            "release": control.Release([(entry, "released")], found["status"]),
+            "sweep": control.Sweep(False, 1, ["lock:a"], [], []),
+        }
     for name in library.__all__:
         if inspect.isclass(cls := getattr(library, name)) and issubclass(cls, BaseException):
             found[name] = cls("text")

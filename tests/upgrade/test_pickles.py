@@ -16,6 +16,7 @@ import pytest
 
 from celery_singleton_lock import Lock, pickles
 from harness import running_on
+from harness.versions import RELEASED_VERSION
 from tests.support import TIMEOUT
 
 SAMPLES = json.loads(Path(__file__).with_name("pickles.json").read_text())
@@ -61,7 +62,7 @@ def test_a_process_loads_a_sample_before_it_has_imported_the_library():
 
 
 def test_the_last_release_loads_what_this_one_pickles(written_now):
-    known = list(SAMPLES.values())[-1]
+    known = SAMPLES[RELEASED_VERSION]
 
     loaded = run("released", "read", {name: written_now[name] for name in known})
 
