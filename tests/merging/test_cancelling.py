@@ -302,6 +302,18 @@ def test_a_cancel_by_id_ends_a_step_that_has_yet_to_be_sent(bench, policy, count
     assert [run[1] for run in bench.runs] == ["first", "step"]
 
 
+@pytest.mark.parametrize("policy", ["latest", "restart"])
+def test_a_step_that_was_cancelled_before_it_was_sent_replaces_no_call(bench, policy):
+    first, task = bench.task(), bench.task(on_duplicate=policy, unique_on=[])
+    result = chain(first.si("first").set(countdown=1), task.si("step")).delay()
+    task.apply_async(["call"], countdown=4)
+    control.cancel(result)
+    bench.advance(A_DAY)
+
+    assert_revoked(result)
+    assert [run[1] for run in bench.runs] == ["first", "call"]
+
+
 @pytest.mark.parametrize("earlier", ["none, and the id is a name", "found", "dropped"])
 def test_a_new_chain_can_have_a_cancelled_id(bench, earlier):
     first, task = bench.task(), bench.task()

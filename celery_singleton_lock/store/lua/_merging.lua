@@ -35,7 +35,9 @@ end
 -- message with a rank also replaces the lower ranks, whether or not its claim is still there.
 local function confirm_claim(job, run_name, due)
   local claim = job.state.claims[run_name]
-  if message.rank then note_published_rank(job, claim) end
+  -- A step that was cancelled or revoked before it was sent will not run, so it must replace no call. If its id is
+  -- only being used again, is_replaced notes its rank when it arrives.
+  if message.rank and not (message.is_step and is_revoked(job, message)) then note_published_rank(job, claim) end
   if not claim then return end
   local run = run_of_claim(run_name, claim)
   if claim.call ~= message.call then
