@@ -71,7 +71,14 @@ def tasks_in(signatures: Iterable[Any]) -> Iterator[Context]:
             members = parts["header"]  # This is a group, or a list of its members.
             yield from tasks_in([members] if isinstance(members, Mapping) else members)
             yield from tasks_in(filter(None, [parts.get("body")]))
-        elif kind in ("chain", "group"):
+        elif kind == "chain":
+            steps, options = list(tasks_in(parts["tasks"])), signature.get("options", {})
+            # If the chain is a chord's member, Celery tells its last step so only as it sends it.
+            if steps and options.get("chord") and not steps[-1].chord:
+                group, index = options.get("group_id"), options.get("group_index")
+                steps[-1].update(chord=options["chord"], group=group, group_index=index)
+            yield from steps
+        elif kind == "group":
             yield from tasks_in(parts["tasks"])
         else:
             options = signature.get("options", {})

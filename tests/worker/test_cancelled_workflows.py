@@ -41,6 +41,9 @@ SHAPES = {
     "two groups": lambda first: chain(first, pair(), pair(), step.si()),
     # The dropped member ends first, so the chord fails in the process of the one that runs on.
     "a member runs on": lambda first: group(first, step.si().set(countdown=500)) | step.si(),
+    "a chain as the body": lambda first: chord(
+        [first, step.si().set(countdown=500)], chain(step.si(), step.si())
+    ),
     "a failure": lambda first: group(fails.si(), step.si("member")) | step.si(),
 }
 
@@ -71,6 +74,17 @@ def test_a_spanning_job_stays_revoked_when_a_chords_members_are_dropped(celery_s
     with pytest.raises((ChordError, ValueError)):
         failed.get(TIMEOUT)
     assert len(journal.runs("errback of ChordError")) == 1
+    assert (journal.runs("never"), celery_setup.records("bug")) == ([], [])
+
+
+def test_a_chord_fails_when_a_spanning_member_is_cancelled_in_its_own_chord(celery_setup):
+    shape = "a chain as the body"
+    outer = chord([spanning.si(shape), step.si("member")], step.si()).delay()
+    journal.wait_started(shape)
+    spanning.cancel_job(shape)
+    journal.open(shape)
+
+    wait_until(lambda: outer.state == "FAILURE")  # get() would raise the member's error already.
     assert (journal.runs("never"), celery_setup.records("bug")) == ([], [])
 
 
