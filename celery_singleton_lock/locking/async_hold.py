@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
+from ..errors import ConfigurationError
 from ..runtime import threads
 from . import executor
 from .lease import Grant
@@ -27,6 +28,11 @@ _WAIT_IF_CANCELLED = 0.25
 
 async def wait_for(request: LockRequest) -> Grant:
     """Asks for the locks until they are granted. On any error, it withdraws the request."""
+    if threads.select_stops_hub():  # The greenlets that talk to Redis would never run.
+        raise ConfigurationError(
+            "async with hold() cannot work where gevent has patched sockets but not select: "
+            "call gevent.monkey.patch_all() without select=False"
+        )
     loop, woken = asyncio.get_running_loop(), asyncio.Event()
 
     def wake() -> None:

@@ -201,6 +201,14 @@ def hub_may_stop() -> bool:
     return False
 
 
+def select_stops_hub() -> bool:
+    """Whether the process is under gevent, and no greenlet runs while a thread waits in ``select``,
+    as an asyncio loop does."""
+    return green() == "gevent" and not (
+        importlib.import_module("gevent.monkey").is_module_patched("select")
+    )
+
+
 def native_queue() -> SimpleQueue[Any]:
     """A queue on which a real thread may block. gevent replaces the usual one with a green one."""
     queue: SimpleQueue[Any] = _original("queue", "SimpleQueue")()

@@ -213,6 +213,11 @@ def test_greenlets_share_one_subscription(celery_setup, patches):
 
 
 @pytest.mark.worker(count=0)
+def test_a_coroutine_is_refused_if_its_loop_would_stop_gevent(celery_setup):
+    assert "select" in run_caller(celery_setup, "tests.locking.unpatched_select")
+
+
+@pytest.mark.worker(count=0)
 @pytest.mark.parametrize("patches", ["gevent", "gevent without threads", "eventlet"])
 def test_real_threads_take_turns_with_greenlets(celery_setup, patches):
     order = run_caller(celery_setup, "tests.locking.real_threads", patches)
