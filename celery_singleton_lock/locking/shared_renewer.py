@@ -98,7 +98,8 @@ class WaitingRequest:
 
 
 class _SharedRenewer:
-    """The waiters of one process at one store. It has a thread only while it is needed."""
+    """The waiters at one store of one process, or under gevent and eventlet of one real thread. It
+    has a thread only while it is needed."""
 
     def __init__(self) -> None:
         self.name = waiter_name()

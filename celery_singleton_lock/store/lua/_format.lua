@@ -229,7 +229,8 @@ local ORDER_ENTRY = {
 --                       waited for, or 0 if it waited for its task's pause or for earlier calls
 --     timed_out_cause   the cause of that wait, if it had one
 --     only_token        lock_wait alone has made this marker, for the delivery with this token, so the marker is no
---                       sign of a copy. Another delivery's request removes the field, and so does any other write
+--                       sign of a copy. Another delivery's request removes the field, and so do
+--                       update_pending_marker and finish.lua
 --     copied            a copy may still arrive, so the marker is not deleted when the message is acknowledged
 --     minder            [deciding token] the delivery that is going to give the message its outcome, or has
 --     minded_until      [copies blocked until] until then, every other delivery of the message has to wait.

@@ -76,7 +76,7 @@ local function cancel_runs()
   local is_stopped = args.stops_running and active and is_chosen(active.fields)
   if is_stopped and active.state ~= 'closing' then
     -- A run has a name (`gen`) if its policy merges calls. It then learns of the cancel from mark_closing.lua, and
-    -- stores no outcome. Under "wait" and "allow" that script does not run, so the body may still store one, unless
+    -- stores no outcome. Under "wait" and "allow" that script may not run, so the body may still store one, unless
     -- its holder has missed a heartbeat (`doubt` has passed) and so is most likely dead.
     local may_store_outcome = active.state == 'running' and not active.fields.gen and now < active.fields.doubt
     note(active.fields, active.state, state.run, may_store_outcome)
