@@ -18,7 +18,6 @@ MODULES = (
     *("celery.apps.worker", "celery.worker.consumer", "celery.worker.control"),
     *("celery.worker.strategy", "celery.concurrency.prefork", "celery.backends.redis"),
     *("celery.events.dispatcher", "kombu.transport.redis", "kombu.transport.pyamqp"),
-    "fakeredis",  # It imports numpy if that is installed, which adds to billiard's pickling table.
 )
 
 
@@ -38,6 +37,8 @@ def snapshot():
             found[f"{path}.{name}"] = contents(value)
             if issubclass(type(value), type) and (value.__module__, value.__name__) == (path, name):
                 found |= {f"{path}.{name}.{k}": contents(v) for k, v in vars(value).items()}
+    # This is Python's own table, to which numpy adds. fakeredis imports numpy if it is installed.
+    found.pop("billiard.reduction.ForkingPickler._copyreg_dispatch_table", None)
     for name in celery.signals.__all__:
         found[f"signal {name}"] = list(getattr(celery.signals, name).receivers)
     for name, logger in list(logging.root.manager.loggerDict.items()):
