@@ -9,7 +9,8 @@ from celery import shared_task
 from celery.signals import worker_init
 
 from celery_singleton_lock import SingletonTask
-from celery_singleton_lock.worker.brokers.rabbitmq import holds
+from celery_singleton_lock.worker.brokers.copies import MessageCopy
+from celery_singleton_lock.worker.brokers.rabbitmq import holds, moved
 from tests.support import TIMEOUT, journal, short_lease, wait_until
 from tests.support.brokers import on_brokers
 from tests.support.deliveries import wait_until_settled
@@ -126,3 +127,32 @@ def test_a_job_whose_acknowledgement_a_silent_link_has_swallowed_runs_once(
 
     celery_setup.start_worker().wait_for_record("copy", task_id=result.id)
     assert len(journal.runs("unheard")) == 1
+
+
+@pytest.mark.leaves_keys
+@pytest.mark.worker(count=0)
+@pytest.mark.settings(singleton_lock_ttl=30)  # After half a lease, a marker stays anyway.
+@on_brokers("classic")
+def test_a_job_runs_once_if_the_worker_that_moved_it_dies_before_its_ack(
+    celery_setup, broker, lock_server
+):
+    """The test plays that worker, which could not reach Redis to leave a marker either."""
+    journal.open("moved")
+    journal.open("next")
+    result = usual.delay("moved")
+    with celery_setup.app.connection_for_write() as connection:
+        original = wait_until(lambda: connection.default_channel.basic_get("celery"), "the message")
+        header = moved.header_for(original, "dying@worker")
+        MessageCopy.of(original, "celery", header).publish(connection, TIMEOUT)
+        celery_setup.start_worker()
+        result.get(TIMEOUT)
+
+        later = usual.delay("next")
+        later.get(TIMEOUT)
+        # The later job's marker is written as its record goes, and deleted after the first's.
+        wait_until(lambda: not lock_server.client.keys("*:job:*"), "both jobs to end")
+        marker = f"*:ran:call:{later.message.call}"
+        wait_until(lambda: not lock_server.client.keys(marker), "markers to be deleted")
+
+    celery_setup.wait_for_record("copy", task_id=result.id)
+    assert len(journal.runs("moved")) == 1

@@ -14,7 +14,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from ...store import Store, Unavailable
-from ..brokers import Broker
+from ..brokers import Broker, was_moved
 
 if TYPE_CHECKING:
     from .request import SingletonRequest
@@ -43,7 +43,10 @@ class MarkerCleanup:
         # Another worker requeues this one's messages if it is silent for a lease. That cannot have
         # happened to a message that arrived less than half a lease ago.
         is_recent = monotonic() - request.received_at < self._store.settings.ttl / 2
-        is_only_delivery = not (request.was_delivered_before or request.was_republished)
+        # The original of a moved message comes back if its worker dies before acknowledging it.
+        is_only_delivery = not (
+            request.was_delivered_before or request.was_republished or was_moved(request.message)
+        )
         is_held = self._broker.has(request.message)
         self._broker.acknowledge(request.message)
         if (name := request.header.get("call")) and is_recent and is_only_delivery and is_held:
