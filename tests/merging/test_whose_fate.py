@@ -1,8 +1,9 @@
 """A merged call gets the outcome of a run that did all that it asked, and no other outcome."""
 
 import pytest
-from celery import chord, shared_task, states
+from celery import Task, chord, shared_task, states
 from celery.exceptions import TaskRevokedError
+from kombu.exceptions import OperationalError
 
 from celery_singleton_lock import SingletonTask
 from tests.support import TIMEOUT, journal, wait_until
@@ -84,6 +85,28 @@ def test_a_run_that_adds_to_its_chord_is_not_followed(celery_setup):
 
 
 @pytest.mark.worker(count=0)
+class CannotBeSent(Task):
+    def apply_async(self, args, *_, **__):
+        raise {"broker": OperationalError, "other": ValueError}[args[0]]
+
+
+@shared_task(base=CannotBeSent)
+def unsendable(cause): ...
+
+
+def test_a_follower_does_not_share_a_failure_to_send_the_runs_next_step(celery_setup):
+    for cause in ("broker", "other"):  # Celery handles these two errors in different places.
+        first = (job.s(cause, cause) | unsendable.si(cause)).delay()
+        journal.wait_started(cause)
+        second = (job.s(cause, cause) | part.si(7)).delay()
+        wait_in_line(celery_setup, second.parent)
+        journal.open(cause)
+
+        assert second.get(TIMEOUT) == 7
+        wait_until(first.parent.failed)
+        assert len(journal.runs(cause)) == 2
+
+
 def test_a_joined_call_shares_the_fate_of_the_run_and_not_of_a_follower(celery_setup):
     app, joined = celery_setup.app, {}
 

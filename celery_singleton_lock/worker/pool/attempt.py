@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -71,6 +72,8 @@ class Attempt:
     #: Whether ``before_start`` or the body is running. A hook such as ``on_failure`` can call
     #: ``retry()`` after that, and ``stop_if_cancelled`` must not raise there.
     _is_in_body = False
+    #: Whether the body has returned a value. The task can still fail after that.
+    _has_returned = False
     #: Whether the body has added to its workflow, or cut it short. Followers must then run the body
     #: themselves, because taking its outcome would not make that change to their own workflows.
     #: ``SingletonTask.add_to_chord`` sets this too.
@@ -137,11 +140,11 @@ class Attempt:
         lease.enter(grant)
         parent.note_start(grant)
         self._update_header()
-        links_before, succeeded, has_outcome = self._workflow_links(), False, True
+        links_before, has_outcome = self._workflow_links(), True
         is_cut_off, self._is_in_body = False, True
         try:
             value = self._call_body(grant, body)
-            succeeded = True
+            self._has_returned = True
             return value
         except (Retry, Ignore):
             # Celery stores no outcome for these, so the run is not marked as closing below. For a
@@ -166,7 +169,7 @@ class Attempt:
             if grant.run:  # If Redis loses its data now, it is restored as closing ("sealed").
                 grant.run["sealed"] = True
             # A cancelled job's value or error is replaced by ``Dropped``, but an exit is not.
-            if has_outcome and self._close_run(grant, succeeded) and not is_cut_off:
+            if has_outcome and self._close_run(grant, self._has_returned) and not is_cut_off:
                 self._acquisition.drop(Cancelled())
 
     def stop_if_cancelled(self) -> None:
@@ -233,8 +236,8 @@ class Attempt:
         """Runs finish.lua for a delivery that had its locks, which ends its run and frees them.
 
         Followers may take the outcome (``followable``) unless the body raised ``Ignore`` or changed
-        its workflow. They can read it (``readable``) if it is stored in a backend that all callers
-        share, which rpc:// is not.
+        its workflow, or that workflow could not go on. They can read it (``readable``) if it is
+        stored in a backend that all callers share, which rpc:// is not.
         """
         delivery, task = self._delivery, self._task
         # A body that failed after it lost its locks probably failed for that reason. Its followers
@@ -244,7 +247,9 @@ class Attempt:
         is_stored = delivery.message.stores_result or (
             outcome == "failed" and task.store_errors_even_if_ignored
         )
-        followable = outcome != "ignored" and not self.changed_workflow
+        followable = not (
+            outcome == "ignored" or self.changed_workflow or self._could_not_go_on(outcome)
+        )
         readable = is_stored and shares_results(task)
         end = partial(delivery.end, outcome=outcome, followable=followable, readable=readable)
         if outcome == "failed" and not readable and delivery.message.policy.merges:
@@ -252,6 +257,17 @@ class Attempt:
             end = partial(end, error=shared_errors.pack(task, value))
         lease.leave(grant)
         grant.release(end)
+
+    def _could_not_go_on(self, outcome: Outcome) -> bool:
+        """Whether the task fails although its body has returned, and it had a callback or a next
+        step to send. That failure is this call's own, as a follower has other steps.
+
+        For some errors Celery stores the failure only after the release, and its state still says
+        ``SUCCESS``. The error is then being raised through the release.
+        """
+        has_failed = outcome == "failed" or sys.exc_info()[1] is not None
+        had_to_send = self._request.chain or self._request.callbacks
+        return self._has_returned and has_failed and bool(had_to_send)
 
     def _call_body(self, grant: Grant, body: Callable[[], Any]) -> Any:
         """Stores ``STARTED``, and calls the body so that a lost lock, a newer call or a cancel can
