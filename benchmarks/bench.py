@@ -1,14 +1,20 @@
 """What every measure is given: the run's options, its rigs, and rounds in which they alternate."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+
+import psutil
 
 from benchmarks.rig import Rig
 from benchmarks.table import Figures, Table
 
 WARM_UP = 200
+#: A virtual machine's host can give its cores to other guests, which may halve a rate. A trial
+#: from which it has stolen more than this share of a core is repeated, up to that many tries.
+_MOST_STOLEN, _MOST_TRIES = 0.05, 4
 
 
 @dataclass
@@ -60,7 +66,7 @@ class Bench:
         table, labels = Table(title, {label: [] for label in trials}), list(trials)
         for _ in range(self.rounds or rounds):
             for label in labels:
-                table.rows[label].append(trials[label]())
+                table.rows[label].append(_least_disturbed(trials[label]))
             labels = labels[1:] + labels[:1]
         return table
 
@@ -68,3 +74,21 @@ class Bench:
         self, title: str, rigs: list[Rig], trial: Callable[[Rig], Figures], rounds: int
     ) -> Table:
         return self.alternate(title, {rig.contender: partial(trial, rig) for rig in rigs}, rounds)
+
+
+def _least_disturbed(trial: Callable[[], Figures]) -> Figures:
+    """The figures of the try from which the host has stolen the least time, whatever they are. A
+    trial that gives no rate is run once."""
+    tries: list[tuple[float, Figures]] = []
+    for _ in range(_MOST_TRIES):
+        stolen, started = _seconds_stolen(), time.monotonic()
+        figures = trial()
+        share = (_seconds_stolen() - stolen) / (time.monotonic() - started)
+        tries.append((share, figures))
+        if share <= _MOST_STOLEN or not any(column.endswith("/s") for column in figures):
+            break
+    return min(tries, key=lambda each: each[0])[1]
+
+
+def _seconds_stolen() -> float:
+    return getattr(psutil.cpu_times(), "steal", 0)  # Only Linux reports it.

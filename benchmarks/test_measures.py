@@ -51,6 +51,15 @@ def test_every_measure_prints_a_table(capsys):
     assert set(re.findall(r"^\[(\S+)\]", printed.out, re.MULTILINE)) == set(MEASURES)
 
 
+def test_a_rate_is_measured_again_while_the_host_steals_time(monkeypatch):
+    stolen = iter([0, 9, 9, 9])  # Before and after each try.
+    monkeypatch.setattr("benchmarks.bench._seconds_stolen", lambda: next(stolen))
+    rates = iter([{"jobs/s": 2}, {"jobs/s": 1}])
+    bench = Bench([], rounds=1, scale=1, concurrency=2, lease=30)
+
+    assert bench.alternate("", {"a": lambda: next(rates)}, 1).values("a", "jobs/s") == [1]
+
+
 def test_a_job_that_runs_twice_or_never_fails_its_measure(monkeypatch):
     bench = Bench([PLAIN], rounds=1, scale=0.001, concurrency=2, lease=30)
     with bench.new_rigs([PLAIN]) as [rig]:
