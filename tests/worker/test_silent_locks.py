@@ -65,6 +65,7 @@ def test_singletons_wait_in_order_and_leave_the_loop_and_the_pool_to_others(
     celery_setup, lock_server, link
 ):
     assert needs_no_line.delay("before").get(TIMEOUT) == "before"
+    assert_ordinary_tasks_run()  # So that job has left the only slot, and needs Redis no more.
     with hold("printer"):
         pages = [in_line(celery_setup, print_page.delay("early"))]
         link.blackhole()
