@@ -17,6 +17,8 @@ from harness.binaries import ROOT
 
 #: Seconds without a job ending, after which the rest are given up.
 PATIENCE = 60
+#: The roles of a rig's Python processes.
+PROCESSES = ("caller", "main", "children")
 
 
 class BenchmarkError(Exception):

@@ -9,11 +9,10 @@ from benchmarks import python_calls
 from benchmarks.bench import Bench
 from benchmarks.contenders import CONTENDERS, PLAIN
 from benchmarks.monitor import commands
-from benchmarks.rig import Rig
+from benchmarks.rig import PROCESSES, Rig
 from benchmarks.round_trips import LOCK_DB
 from benchmarks.table import Figures, Table
 
-_PROCESSES = ("caller", "main", "children")
 _NOTE = (
     "caller, main, children: Python calls in those processes. +: more than in plain Celery\n  "
     "lock commands, other commands: Redis commands, with scripts and the commands that they call"
@@ -63,7 +62,7 @@ def _counted(rig: Rig, jobs: int) -> Iterator[Figures]:
         yield figures
     calls = python_calls.so_far(rig.directory) - before
     about_locks = sum(database == LOCK_DB for database, _ in seen)
-    figures |= {process: calls[process] / jobs for process in _PROCESSES}
+    figures |= {process: calls[process] / jobs for process in PROCESSES}
     figures["lock commands"] = about_locks / jobs
     figures["other commands"] = (len(seen) - about_locks) / jobs
 
@@ -74,4 +73,4 @@ def _add_differences(table: Table) -> None:
         return
     for rounds in table.rows.values():
         for figures, plain in zip(rounds, table.rows[PLAIN], strict=True):
-            figures |= {f"{process} +": figures[process] - plain[process] for process in _PROCESSES}
+            figures |= {f"{process} +": figures[process] - plain[process] for process in PROCESSES}

@@ -7,11 +7,10 @@ from benchmarks import samples
 from benchmarks.bench import Bench
 from benchmarks.contenders import OURS, PLAIN
 from benchmarks.measures.throughput import JOBS, send_and_run
-from benchmarks.rig import Rig
+from benchmarks.rig import PROCESSES, Rig
 from benchmarks.table import Figures, Table
 from celery_singleton_lock.store.scripts import script
 
-_PROCESSES = ("caller", "main", "children")
 _SCRIPTS = ("claim", "confirm", "deliver", "finish")
 #: A round gives some 350 samples of the children, so ten tell parts of 10 µs apart.
 _ROUNDS = 10
@@ -35,7 +34,7 @@ def profile(bench: Bench) -> Iterator[Table]:
 def _by_part(rig: Rig, totals: Table) -> dict[str, list[Figures]]:
     """Shares out each process's measured time among the parts, in proportion to their samples."""
     rows: dict[str, list[Figures]] = {part: [{}] for part in (samples.CELERY, *samples.PARTS)}
-    for process in _PROCESSES:
+    for process in PROCESSES:
         taken, column = samples.so_far(rig.directory, process), f"{process} µs"
         spent = median(totals.values(rig.contender, column))
         for part, number in taken.items():

@@ -169,7 +169,7 @@ class Attempt:
             if grant.run:  # If Redis loses its data now, it is restored as closing ("sealed").
                 grant.run["sealed"] = True
             # A cancelled job's value or error is replaced by ``Dropped``, but an exit is not.
-            if has_outcome and self._close_run(grant, self._has_returned) and not is_cut_off:
+            if has_outcome and self._close_run(grant) and not is_cut_off:
                 self._acquisition.drop(Cancelled())
 
     def stop_if_cancelled(self) -> None:
@@ -319,7 +319,7 @@ class Attempt:
         parts = (request.chain, request.callbacks, request.errbacks, request.chord)
         return [list(part) if part else None for part in parts] if any(parts) else []
 
-    def _close_run(self, grant: Grant, succeeded: bool) -> bool:
+    def _close_run(self, grant: Grant) -> bool:
         """Marks the run as "closing" in Redis, if anyone can see its outcome before the release.
         Returns whether the job was cancelled, in which case ``run`` drops that outcome. A cancel
         goes unnoticed here if no request is made, or if Redis is down.
@@ -339,8 +339,8 @@ class Attempt:
         # If this fails, the release ends the run a moment later. A soft time limit is meant for the
         # body, which has ended, so it must not fail the job.
         with suppress(Unavailable, SoftTimeLimitExceeded):
-            if needs_mark and self._is_outcome_visible(succeeded):
-                interval = message.min_interval if succeeded else 0
+            if needs_mark and self._is_outcome_visible():
+                interval = message.min_interval if self._has_returned else 0
                 is_cancelled |= delivery.store.mark_closing(delivery.holder, interval, may_give_up)
             # Where mark_closing.lua does not run, as under "wait", Redis is asked about a cancel
             # only if a next step would be sent. A step of a spanned workflow asks under every
@@ -350,12 +350,12 @@ class Attempt:
                 is_cancelled = is_cancelled or self._is_cancelled(grant)
         return is_cancelled
 
-    def _is_outcome_visible(self, succeeded: bool) -> bool:
+    def _is_outcome_visible(self) -> bool:
         """Whether anyone can learn of the outcome before the locks are released: from a stored
         result or error, or from a callback, an errback or a next step. If not, ``_close_run`` saves
         its request, and calls may join the run until the release. Signals and events do not
         count."""
         request = self._request
-        if not succeeded and (request.errbacks or self._task.store_errors_even_if_ignored):
+        if not self._has_returned and (request.errbacks or self._task.store_errors_even_if_ignored):
             return True
         return bool(self._delivery.message.requires or request.callbacks or request.chain)
