@@ -241,15 +241,24 @@ def test_coroutines_keep_to_a_rate_without_polling(app, asks):
     assert len(asks) < 8 * 50
 
 
-def test_a_loop_that_stops_holds_up_nobody(app, redis_server):
+def test_a_loop_that_stops_holds_up_nobody(app, redis_server, monkeypatch):
     room, loop = Room(), asyncio.new_event_loop()
+    steps, submit = [], executor.submit
+
+    def noted(step):
+        steps.append(future := submit(step))
+        return future
+
+    monkeypatch.setattr(executor, "submit", noted)
     with ThreadPoolExecutor() as threads:
         rival = hold("a")
         threads.submit(rival.__enter__).result()
         waiter = loop.run_until_complete(line_up(redis_server.client, room.visit("late", "a")))
+        for step in steps:  # A request that is still on its way could be granted the lock.
+            assert step.result(TIMEOUT) is None
         rival.__exit__()
 
-    with hold("a", wait=5):
+    with hold("a", wait=TIMEOUT):
         room.visitors.append("first")
     loop.run_until_complete(waiter)
     loop.close()
