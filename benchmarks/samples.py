@@ -18,7 +18,7 @@ PARTS = {
     "building requests": ("store",),
     "the job's identity": ("config",),
     "the parent's table": ("locking.lease_table",),
-    "the lease": ("locking", "runtime.threads"),
+    "the lease": ("locking", "runtime.threads", "runtime.green"),
     "logs, signals and spans": ("runtime", "signals"),
     "the header": ("worker.delivery", "merging.header", "merging.variants", "merging.requirements"),
     "the call": ("merging", "patches"),

@@ -15,7 +15,7 @@ from contextlib import suppress
 from functools import partial
 
 from ..errors import ConfigurationError
-from ..runtime import threads
+from ..runtime import green, threads
 from . import executor
 from .lease import Grant
 from .lock_request import LockRequest
@@ -28,7 +28,7 @@ _WAIT_IF_CANCELLED = 0.25
 
 async def wait_for(request: LockRequest) -> Grant:
     """Asks for the locks until they are granted. On any error, it withdraws the request."""
-    if threads.select_stops_hub():  # The greenlets that talk to Redis would never run.
+    if green.select_stops_hub():  # The greenlets that talk to Redis would never run.
         raise ConfigurationError(
             "async with hold() cannot work where gevent has patched sockets but not select: "
             "call gevent.monkey.patch_all() without select=False"

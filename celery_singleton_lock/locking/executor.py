@@ -17,7 +17,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from ..runtime import threads
+from ..runtime import green, threads
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ def submit(step: Callable[[], T]) -> Future[T]:
     """Steps start in the order in which they come, each in a copy of its caller's context."""
     future: Future[T] = Future()
     executor, in_context = _executor(), partial(copy_context().run, step)
-    if threads.green() == "gevent":
+    if green.library() == "gevent":
         # Shared greenlets would all be in one real thread's hub, which others cannot count on.
         executor.in_greenlets.add(future)
         future.add_done_callback(executor.in_greenlets.discard)

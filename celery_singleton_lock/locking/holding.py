@@ -16,7 +16,7 @@ from ..config.locks import UNLIMITED, Lock, PermitSpec
 from ..errors import ConfigurationError, LockUnavailable
 from ..patches import internals
 from ..patches.receivers import connect_first
-from ..runtime import threads
+from ..runtime import green, threads
 from ..store import Holder, Store, locking_store, random_name
 from . import async_hold, interrupt, lease
 from .lease import Grant, Lease, Owner
@@ -231,7 +231,7 @@ def _release_leftover_leases(task: Any, **_: Any) -> None:
     it, and the heartbeat would renew that lease for ever. Green pools are skipped: a greenlet is
     interrupted only where it waits, and there would be thousands of leases to go through.
     """
-    for grant in () if threads.green() else lease.grants():
+    for grant in () if green.library() else lease.grants():
         if grant.ends_with_task and lease.is_mine(grant) and not task.request.is_eager:
             _leave_and_release(grant)
 

@@ -19,11 +19,14 @@ from typing import Any
 
 from celery import Task
 
-from ..runtime import threads
+from ..runtime import green, threads
 from .lease import Grant, Lease
 
 #: This signal is ignored by default, so a late one does no harm, and Celery does not use it.
 _SIGNAL = signal.SIGURG
+
+#: Seconds between tries to interrupt a body, while its stack is one where nothing may be raised.
+_TRY_EVERY = 0.02
 
 _LIBRARY = __name__.partition(".")[0]
 
@@ -46,9 +49,9 @@ def call(lease: Lease, body: Callable[[], Any], *, interrupts: bool, is_job: boo
         return body()
     lease.interrupts = interrupts
     on_main_thread = False
-    if threads.green():
+    if green.library():
         greenlet = importlib.import_module("greenlet").getcurrent()
-        lease.interrupt = partial(threads.hub_caller(), partial(_throw, lease, greenlet))
+        lease.interrupt = partial(_hub_caller(), partial(_throw, lease, greenlet))
     elif on_main_thread := threading.get_ident() == threading.main_thread().ident:
         _install_signal_handler()
         _in_main_thread.append(lease)
@@ -108,7 +111,7 @@ def _start_signalling(lease: Grant) -> None:
     def signal_repeatedly() -> None:
         while lease.interrupt:
             signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
-            time.sleep(0.02)
+            time.sleep(_TRY_EVERY)
 
     threads.start(signal_repeatedly, "interrupt")
 
@@ -119,6 +122,22 @@ def _on_signal(_: int, frame: FrameType | None) -> None:
         if lease.interrupt and (error := lease.interruption()) and _in_body(frame):
             lease.interrupt = None
             raise error
+
+
+def _hub_caller() -> Callable[[Callable[[], object]], Any]:
+    """Returns a function with which any thread can have a hub make a call, after a short pause.
+    Under gevent that is the hub of the real thread that calls this, so it must be called before the
+    body starts. Under eventlet it is the hub that runs ``threads.call_outside_real_thread``."""
+    if green.library() == "gevent":
+        gevent = importlib.import_module("gevent")
+        loop = gevent.get_hub().loop
+        return partial(
+            loop.run_callback_threadsafe, gevent.spawn_later, _TRY_EVERY, loop.run_callback
+        )
+    hubs = importlib.import_module("eventlet.hubs")
+    return lambda call: threads.call_outside_real_thread(
+        lambda: hubs.get_hub().schedule_call_global(0, call)
+    )
 
 
 def _throw(lease: Grant, greenlet: Any) -> None:

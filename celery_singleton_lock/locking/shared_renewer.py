@@ -19,7 +19,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
-from ..runtime import report, threads
+from ..runtime import green, report, threads
 from ..store import Store, waiter_name
 from .lock_request import RENEW_EVERY, LockRequest
 from .ticket_renewer import TicketRenewer
@@ -70,7 +70,7 @@ class WaitingRequest:
         """Stops the renewal of its ticket. Nothing is sent to Redis."""
         if self._renewer:
             self._renewer.waiting.pop(self.token, None)
-            if threads.hub_may_stop():  # The renewer's greenlet would never close its connections.
+            if green.hub_may_stop():  # The renewer's greenlet would never close its connections.
                 self._renewer.end_if_idle()
 
     def wake(self) -> None:

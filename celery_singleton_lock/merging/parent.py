@@ -8,7 +8,7 @@ import threading
 
 from ..locking import lease
 from ..locking.lease import Grant
-from ..runtime import threads
+from ..runtime import green
 
 
 def running_job() -> str | None:
@@ -31,5 +31,5 @@ _in_main_thread: Grant | None = None
 def note_start(grant: Grant) -> None:
     """Called as a run starts, to remember it if it runs on the process's main thread."""
     global _in_main_thread  # noqa: PLW0603
-    if threading.current_thread() is threading.main_thread() and not threads.green():
+    if threading.current_thread() is threading.main_thread() and not green.library():
         _in_main_thread = grant

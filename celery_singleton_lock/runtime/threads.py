@@ -16,13 +16,10 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
-from kombu.utils.compat import detect_environment
-
-from . import report
+from . import green, report
 
 T = TypeVar("T")
 
@@ -54,9 +51,9 @@ def per_hub(make: Callable[[], T]) -> Callable[[], T]:
 
     Do not call this at import, when the process may not have been patched yet.
     """
-    if not green():
+    if not green.library():
         return per_process(make)
-    local = _original("_thread", "_local")()
+    local = green.original("_thread", "_local")()
 
     def of_this_thread() -> T:
         made: dict[int, T] = local.__dict__
@@ -75,7 +72,7 @@ class WakeableSleep:
 
     def __init__(self) -> None:
         # If gevent has patched sockets but not threads, a usual lock would stop every greenlet.
-        module = importlib.import_module("gevent.thread") if green() == "gevent" else None
+        module = importlib.import_module("gevent.thread") if green.library() == "gevent" else None
         #: It is unlocked while a ``wake`` has not yet ended a sleep.
         self._lock = module.allocate_lock() if module else threading.Lock()
         self._lock.acquire()
@@ -174,47 +171,6 @@ _background = per_process(_Background)
 _worker_end_hooks: list[Callable[[], None]] = []
 
 
-def green() -> str | None:
-    """The library that has patched this process ("gevent" or "eventlet"), or None."""
-    environment: str = detect_environment()
-    return None if environment == "default" else environment
-
-
-def _original(module: str, name: str) -> Any:
-    """An attribute of the standard library, as it was before gevent or eventlet patched it."""
-    if green() == "gevent":
-        return importlib.import_module("gevent.monkey").get_original(module, name)
-    if green() == "eventlet":
-        return getattr(importlib.import_module("eventlet.patcher").original(module), name)
-    return getattr(importlib.import_module(module), name)
-
-
-def hub_may_stop() -> bool:
-    """Whether the caller is under gevent or eventlet, in a real thread other than the main one. Its
-    hub runs only while code in that thread waits, so no greenlet may be left behind in it."""
-    if green() == "gevent":
-        return not importlib.import_module("gevent").get_hub().main_hub
-    if green() == "eventlet":
-        return bool(
-            _original("_thread", "get_ident")() != _original("threading", "main_thread")().ident
-        )
-    return False
-
-
-def select_stops_hub() -> bool:
-    """Whether the process is under gevent, and no greenlet runs while a thread waits in ``select``,
-    as an asyncio loop does."""
-    return green() == "gevent" and not (
-        importlib.import_module("gevent.monkey").is_module_patched("select")
-    )
-
-
-def native_queue() -> SimpleQueue[Any]:
-    """A queue on which a real thread may block. gevent replaces the usual one with a green one."""
-    queue: SimpleQueue[Any] = _original("queue", "SimpleQueue")()
-    return queue
-
-
 def start(
     function: Callable[[], object], name: str, *, daemon: bool | None = True
 ) -> threading.Thread:
@@ -233,7 +189,7 @@ def start_green(function: Callable[[], object], name: str) -> None:
     """Like ``start``, but under gevent it uses a greenlet even if threads are not patched. This is
     for a function that is mostly asleep in gevent's hub: in a real thread, that crashes the
     interpreter as it exits."""
-    if green() == "gevent":
+    if green.library() == "gevent":
         importlib.import_module("gevent").spawn(log_errors, function)
     else:
         start(function, name)
@@ -254,8 +210,8 @@ def repeat(
     may call ``until``, so it must be cheap and change nothing. With ``may_be_green``, the thread is
     a greenlet under gevent and eventlet, and so can use green locks and sockets.
     """
-    background, key, uses_threading = _background(), object(), may_be_green or not green()
-    sleep = time.sleep if uses_threading else _original("time", "sleep")
+    background, key, uses_threading = _background(), object(), may_be_green or not green.library()
+    sleep = time.sleep if uses_threading else green.original("time", "sleep")
 
     def loop() -> None:
         try:
@@ -275,10 +231,10 @@ def repeat(
         start(loop, name)
         return
     # A greenlet would stop with its hub. ``call_outside_real_thread`` can do without it in gevent.
-    if not (background.has_foreground_greenlet or (green() == "gevent" and hub_may_stop())):
+    if not (background.has_foreground_greenlet or _in_second_gevent_thread()):
         background.has_foreground_greenlet = True
         start_green(background.run_foreground_calls, "foreground")
-    _original("_thread", "start_new_thread")(loop, ())
+    green.original("_thread", "start_new_thread")(loop, ())
 
 
 class OnDemandThread:
@@ -354,11 +310,16 @@ def call_outside_real_thread(call: Callable[[], object]) -> None:
     background = _background()
     if background.has_foreground_greenlet:
         background.foreground_calls.add(call)
-    elif green() == "gevent" and hub_may_stop():
+    elif _in_second_gevent_thread():
         # The background threads were started from a second real thread, so no greenlet makes calls.
-        _original("_thread", "start_new_thread")(_call_and_run_hub, (call,))
+        green.original("_thread", "start_new_thread")(_call_and_run_hub, (call,))
     else:
         call()
+
+
+def _in_second_gevent_thread() -> bool:
+    """Whether gevent has patched the process, and this real thread is not the main one."""
+    return green.library() == "gevent" and green.hub_may_stop()
 
 
 def _call_and_run_hub(call: Callable[[], object]) -> None:
@@ -367,19 +328,6 @@ def _call_and_run_hub(call: Callable[[], object]) -> None:
     gevent.spawn(call)
     gevent.wait()
     gevent.get_hub().destroy(destroy_loop=True)
-
-
-def hub_caller() -> Callable[[Callable[[], object]], Any]:
-    """Returns a function with which any thread can have a hub make a call, after a short pause.
-    Under gevent that is this real thread's hub, and under eventlet the foreground greenlet's."""
-    if green() == "gevent":
-        gevent = importlib.import_module("gevent")
-        loop = gevent.get_hub().loop
-        return partial(loop.run_callback_threadsafe, gevent.spawn_later, 0.02, loop.run_callback)
-    hubs = importlib.import_module("eventlet.hubs")
-    return lambda call: call_outside_real_thread(
-        lambda: hubs.get_hub().schedule_call_global(0, call)
-    )
 
 
 def log_errors(step: Callable[[], Any]) -> Any:

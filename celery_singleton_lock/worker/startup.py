@@ -16,7 +16,7 @@ from ..errors import ConfigurationError
 from ..locking import heartbeat
 from ..locking.lease_table import SharedLeaseTable
 from ..merging.header import text_of
-from ..runtime import report, threads
+from ..runtime import green, report, threads
 from ..store import Store, Unavailable, store_of
 from .main import inspection, sweeper
 from .main.child_leases import ChildLeaseRenewer
@@ -126,7 +126,7 @@ class SingletonWorkerStep(bootsteps.StartStopStep):
         # Usually the first lease starts the heartbeat, so a process that runs only ordinary tasks
         # has no such thread. Under gevent and eventlet the heartbeat also starts a greenlet, which
         # has to live in the worker's own thread, and the first lease might be taken in another.
-        if self._store and threads.green():
+        if self._store and green.library():
             heartbeat.start()
 
     def end(self) -> None:

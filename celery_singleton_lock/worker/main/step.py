@@ -26,7 +26,7 @@ from typing import Any
 
 from celery import bootsteps
 
-from ...runtime import report, threads
+from ...runtime import green, report, threads
 from ...store import store_of
 from ...store.loop_store import LoopStore
 from ..brokers import Broker, broker_of
@@ -150,7 +150,7 @@ class SingletonStep(bootsteps.StartStopStep):
         shutdown has begun."""
         # Under gevent and eventlet, Celery notices a shutdown only when its read from the broker
         # times out. The waiters would be held up for those seconds.
-        if self._celery.is_stopping() and threads.green():
+        if self._celery.is_stopping() and green.library():
             self._stop_early()
             return
         threads.log_errors(self._tick_messages)

@@ -18,7 +18,7 @@ from celery.exceptions import TaskRevokedError, TimeLimitExceeded
 
 from ...locking import lease
 from ...patches.receivers import connect_first
-from ...runtime import threads
+from ...runtime import green
 from ...store import Outcome, cancelling
 from ...store.verdicts import Cancelled, Replaced
 from ..delivery import Delivery
@@ -150,7 +150,7 @@ def _outcome_without_after_return(value: object) -> tuple[str, Exception] | None
         return states.REVOKED, TaskRevokedError(cancelling.REASON)
     # Under gevent, Celery learns of a hard time limit only after task_postrun.
     error: Any = sys.exc_info()[1]
-    if threads.green() == "gevent" and isinstance(error, importlib.import_module("gevent").Timeout):
+    if green.library() == "gevent" and isinstance(error, importlib.import_module("gevent").Timeout):
         return states.FAILURE, TimeLimitExceeded(error.seconds)
     return None
 

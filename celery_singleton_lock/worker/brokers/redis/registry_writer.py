@@ -8,7 +8,7 @@ from typing import Any
 
 from redis import RedisError
 
-from ....runtime import threads
+from ....runtime import green, threads
 from .registry_client import BackgroundClient, FailureLog, RegistryClient
 
 #: Seconds to wait for each reply of Redis.
@@ -35,7 +35,7 @@ class Writer:
         #: Each write with its purpose, which is logged if the write fails.
         self._pending = threads.WriteQueue[tuple[str, Write]]()
         #: The thread blocks on this while it has nothing to write.
-        self._wake_ups = threads.native_queue()
+        self._wake_ups = green.native_queue()
         self._succeeded_at = 0.0
         self._started = self._closed = False
 
