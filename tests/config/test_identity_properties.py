@@ -15,7 +15,11 @@ from kombu import serialization
 
 from celery_singleton_lock import SingletonTask
 
-pytestmark = [pytest.mark.leaves_keys, pytest.mark.settings(singleton_lock_ttl=600)]
+pytestmark = [
+    pytest.mark.leaves_keys,
+    pytest.mark.settings(singleton_lock_ttl=600),
+    pytest.mark.usefixtures("same_examples"),
+]
 
 seeded = settings(
     derandomize=True,

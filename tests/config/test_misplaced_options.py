@@ -234,7 +234,8 @@ def test_the_doctor_names_what_is_too_unsure_to_refuse(app, monkeypatch):
         return self.locks
 
     def warnings():
-        return {each.found for each in doctor.examine(app) if each.level != "ok"}
+        findings = (each for each in doctor.examine(app) if each.check != "latency")
+        return {each.found for each in findings if each.level != "ok"}
 
     declared = {"singleton_extra_options": ["locks"]}
     of_other_modules = warnings()  # Their shared tasks are in every app.

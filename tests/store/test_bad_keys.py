@@ -6,7 +6,8 @@ import pytest
 from celery import shared_task
 
 from celery_singleton_lock import SingletonError, SingletonTask, hold
-from tests.support import TIMEOUT, TTL, journal, wait_until
+from tests.store import LONG_TIMEOUTS
+from tests.support import TIMEOUT, journal, wait_until
 from tests.support.leaks import library_keys
 from tests.support.lines import LONG_TTL, in_line
 from tests.support.records import logged
@@ -14,6 +15,8 @@ from tests.support.records import logged
 pytestmark = [pytest.mark.settings(singleton_lock_ttl=LONG_TTL), pytest.mark.worker(concurrency=2)]
 
 PREFIX = "{singleton}:1:"
+#: Short enough to wait out, and long enough for a heartbeat to be late on a busy machine.
+LEASE = 4
 DAMAGES = {
     "wrong type": lambda client, key: client.set(key, "text"),
     "no JSON": lambda client, key: client.hset(key, "state", "{"),
@@ -35,13 +38,15 @@ def report(name):
 
 
 @pytest.fixture
-def records(request, caplog):
+def records(request, redis_server, caplog):
     """Gives the records with an action: the caller's, and those of the workers if there are any."""
 
     def records(action):
         has_workers = "celery_setup" in request.fixturenames
         workers = request.getfixturevalue("celery_setup").records(action) if has_workers else []
-        return logged(caplog, action) + workers
+        # A thread that an earlier test has left can warn of that test's server.
+        own = [each for each in logged(caplog, action) if f":{redis_server.port} " in each.message]
+        return own + workers
 
     return records
 
@@ -115,7 +120,7 @@ def test_a_caller_still_merges_and_locks_beside_a_bad_key(app, redis_server, dam
 
 
 @pytest.mark.leaves_keys
-@pytest.mark.settings(singleton_lock_ttl=TTL)
+@pytest.mark.settings(singleton_lock_ttl=LEASE, singleton_lock_options=LONG_TIMEOUTS)
 @pytest.mark.worker(pool="threads", concurrency=4)
 def test_a_bad_record_loses_no_other_lease_of_its_process(celery_setup, redis_server, records):
     accounts = [f"secret {damage}" for damage in DAMAGES]
@@ -125,7 +130,7 @@ def test_a_bad_record_loses_no_other_lease_of_its_process(celery_setup, redis_se
 
     for account, damage in zip(accounts, DAMAGES.values(), strict=True):
         damage(redis_server.client, f"{PREFIX}lock:account:{account}")
-    time.sleep(TTL * 1.25)  # A lease that was not renewed has lapsed by now.
+    time.sleep(LEASE)  # A lease that was not renewed has lapsed by now.
     journal.open("go")
 
     assert healthy.get(TIMEOUT) == "healthy"

@@ -4,7 +4,7 @@ import pytest
 
 from celery_singleton_lock.store import BadKey, admin, keys
 from tests.support.leaks import library_keys
-from tests.support.stage import JOB, LEASE, WAITER, kind
+from tests.support.stage import JOB, LEASE, kind
 
 pytestmark = pytest.mark.leaves_keys
 
@@ -40,19 +40,17 @@ def keep_asking(stage, seconds, *deliveries, running=None):
 
 @pytest.mark.parametrize("policy", MERGING)
 @pytest.mark.parametrize("names", ["abc", [None, "a", "b"], ["a", None, "b"], ["a", "b", None]])
-def test_variants_run_in_the_order_of_their_calls_however_they_arrive(stage, policy, names):
-    wakeups = stage.store.wakeups(WAITER)
+def test_variants_run_in_the_order_of_their_calls_however_they_arrive(stage, woken, policy, names):
     first, second, third = (stage.receive(variant(stage, name, policy)) for name in names)
     assert is_held_back(stage, third)
     assert is_held_back(stage, second)
 
     run(stage, first)
-    assert {token for token, _ in wakeups.wait(1)} >= {second.holder.token}
+    assert second.holder.token in woken()
     assert is_held_back(stage, third)
     run(stage, second)
     run(stage, third)
     assert library_keys(stage.client) == []
-    wakeups.close()
 
 
 def test_a_call_that_replaces_another_does_not_take_its_place(stage):
@@ -174,17 +172,16 @@ def test_a_call_made_after_the_one_that_began_to_wait_gets_a_lease_of_its_own(st
     run(stage, last)
 
 
-def test_a_call_that_is_replaced_while_it_waits_for_earlier_ones_is_woken(stage):
+def test_a_call_that_is_replaced_while_it_waits_for_earlier_ones_is_woken(stage, woken):
     stage.start(step(stage))
     waiting = stage.receive(stage.send("latest"))
     assert is_held_back(stage, waiting)
-    wakeups = stage.store.wakeups(WAITER)
+    woken()
 
     step(stage)
 
-    assert [token for token, _ in wakeups.wait(1)] == [waiting.holder.token]
+    assert woken() == [waiting.holder.token]
     assert stage.ask(waiting) == "replaced"
-    wakeups.close()
 
 
 @pytest.mark.parametrize(("policy", "waits"), [("latest", True), ("join", False)])

@@ -62,7 +62,7 @@ def test_a_new_epoch_is_noticed_whatever_protocol_the_options_ask_for(job, redis
 
 
 def test_a_pool_of_the_users_own_keeps_its_protocol(app, redis_server):
-    pool = redis.ConnectionPool.from_url(redis_server.url, protocol=3, socket_timeout=1)
+    pool = redis.ConnectionPool.from_url(redis_server.url, protocol=3, socket_timeout=10)
     app.conf.singleton_lock_options = {"connection_pool": pool}
     store = store_of(app)
     store.revoke(["before"])

@@ -23,7 +23,7 @@ from tests.support.command_line import cli
 from tests.support.records import LOGGER, logged
 from tests.support.stage import JOB, LEASE, WAITER, kind
 
-pytestmark = pytest.mark.leaves_keys
+pytestmark = [pytest.mark.leaves_keys, pytest.mark.usefixtures("same_examples")]
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "250"))
 seeded = settings(
@@ -246,7 +246,9 @@ def damage(client, key, rng):
     return text
 
 
-def test_a_damaged_key_gives_an_answer_or_is_named_and_harms_no_other(app, stage, caplog):
+def test_a_damaged_key_gives_an_answer_or_is_named_and_harms_no_other(
+    app, stage, redis_server, caplog
+):
     caplog.set_level(logging.WARNING, LOGGER)
     scene, store, bad_keys = Scene(stage), stage.store, 0
     prefix = store.settings.prefix
@@ -275,7 +277,8 @@ def test_a_damaged_key_gives_an_answer_or_is_named_and_harms_no_other(app, stage
         assert [error.__cause__ for error in errors if "unknown" in str(error)] == [], case
         assert set(admin.look_at_all(store).unreadable) <= {key}, case
         assert store.renew([(scene.bystander, None)])[1:] == (set(), set()), case
-        assert logged(caplog, "unavailable") == [], case
+        # A thread that an earlier test has left can warn of that test's server.
+        assert f":{redis_server.port} " not in str(logged(caplog, "unavailable")), case
         bad_keys += bool(errors)
 
     assert bad_keys > EXAMPLES / 10

@@ -14,13 +14,16 @@ from celery_singleton_lock.config.locks import PermitSpec
 from celery_singleton_lock.config.policies import POLICIES
 from celery_singleton_lock.store import Holder, Message, Restorable, store_of
 from celery_singleton_lock.store.verdicts import Joined, Send
-from tests.support import TIMEOUT, TTL, journal, wait_until
+from tests.store import LONG_TIMEOUTS
+from tests.support import LONG_TTL, TIMEOUT, journal, short_lease, wait_until
+
+pytestmark = pytest.mark.settings(singleton_lock_options=LONG_TIMEOUTS)
 
 
 @shared_task(base=SingletonTask, on_duplicate="latest", unique_on=[], acks_late=True, bind=True)
 def save(self, text):
     if text == "old" and not self.request.retries:
-        self.retry(countdown=2, throw=False)
+        self.retry(countdown=0, queue="unread", throw=False)
         return
     journal.work(text)
 
@@ -43,11 +46,14 @@ def job():
     pass
 
 
-def test_a_retry_of_a_run_that_has_ended_does_not_overwrite_newer_arguments(celery_setup):
+def test_a_retry_of_a_run_that_has_ended_does_not_overwrite_newer_arguments(
+    celery_setup, redis_server
+):
     old = save.delay("old")
     old.get(TIMEOUT)
     celery_setup.wait_for_log(f"[{old.id}] succeeded")
     save.delay("new").get(TIMEOUT)
+    assert redis_server.client.rpoplpush("unread", "celery")  # The retry arrives only now.
 
     celery_setup.wait_for_log("was replaced by a newer call")
     assert [run.label for run in journal.runs()] == ["new"]
@@ -79,6 +85,7 @@ def test_a_receiver_that_blocks_does_not_delay_the_interruption(app):
     assert order == [True]
 
 
+@short_lease
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_forked_process_learns_that_the_lease_has_ended(app):
     with hold("a", app=app) as lease:
@@ -90,9 +97,10 @@ def test_a_forked_process_learns_that_the_lease_has_ended(app):
     assert os.waitpid(child, 0)[1] == 0
 
 
+@short_lease
 def test_a_holder_does_not_restore_its_lock_after_the_grace_period(app, redis_server):
     store = store_of(app)
-    holder = Holder("cut off", [PermitSpec("a")], 100 * TTL)
+    holder = Holder("cut off", [PermitSpec("a")], LONG_TTL)
     granted = store.acquire(holder)
     redis_server.client.flushall()
     with hold("a", wait=TIMEOUT, app=app):
@@ -105,7 +113,7 @@ def test_a_holder_does_not_restore_its_lock_after_the_grace_period(app, redis_se
 @pytest.mark.leaves_keys
 def test_a_claim_from_before_a_failover_is_not_joined(app, redis_server):
     def claim(name):
-        message = Message("t", POLICIES["rerun"], TTL, name, name, identity="1")
+        message = Message("t", POLICIES["rerun"], LONG_TTL, name, name, identity="1")
         return message, store_of(app).claim(message)
 
     first, verdict = claim("first")

@@ -1,12 +1,13 @@
 """The store for Celery's loop gives up on a reply early, and loses nothing by that."""
 
+import time
 from contextlib import closing, suppress
 
 import pytest
 
 from celery_singleton_lock.store import Unavailable, store_of
 from celery_singleton_lock.store.loop_store import LoopStore
-from tests.support import wait_until
+from tests.support import TIMEOUT, wait_until
 
 pytestmark = pytest.mark.core
 
@@ -37,8 +38,15 @@ def test_writes_that_failed_arrive_before_any_later_request(store, lock_proxy, l
     assert lock_store.client.zrange(REVOKED, 0, -1) == list("abc")
 
 
+@pytest.mark.settings(singleton_lock_options={"socket_timeout": TIMEOUT})
 def test_it_learns_to_wait_for_a_distant_server(store, lock_proxy):
-    lock_proxy.latency = 0.75  # Three times as long as it waits at first.
+    connection, started = store.pool.connection, time.monotonic()
+    lock_proxy.blackhole()
     assert not answers(store)
+    assert time.monotonic() - started < TIMEOUT  # It did not wait for the socket's timeout.
+
+    lock_proxy.latency = 0.75
+    assert lock_proxy.latency >= 3 * connection.reply_within
+    lock_proxy.heal()
 
     wait_until(lambda: all(answers(store) for _ in range(3)), "three replies in a row")

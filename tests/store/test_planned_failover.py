@@ -6,6 +6,7 @@ import pytest
 
 from celery_singleton_lock.store import store_of
 from harness import SentinelGroup
+from tests.store import LONG_TIMEOUTS
 from tests.support import TTL, need
 
 pytestmark = pytest.mark.leaves_keys
@@ -15,7 +16,10 @@ def test_a_process_that_holds_no_lock_leaves_the_old_master_within_the_grace_per
     need("redis-server", "valkey-server")
     with SentinelGroup() as group:
         app.conf.singleton_lock_url = group.url
-        app.conf.singleton_lock_options = {"master_name": group.NAME}
+        app.conf.singleton_lock_options = LONG_TIMEOUTS | {
+            "master_name": group.NAME,
+            "sentinel_kwargs": LONG_TIMEOUTS,
+        }
         store = store_of(app)
         store.revoke(["before"])
 

@@ -9,8 +9,9 @@ from celery_singleton_lock.config.locks import UNLIMITED, Rate
 from celery_singleton_lock.merging.variants import job_permit_specs
 from celery_singleton_lock.store import admin, keys
 from tests.support.leaks import library_keys
+from tests.support.records import logged
 from tests.support.released_store import ReleasedStore, released
-from tests.support.stage import JOB, LEASE, WAITER, kind
+from tests.support.stage import JOB, LEASE, kind
 
 pytestmark = [pytest.mark.core, pytest.mark.leaves_keys]
 
@@ -39,14 +40,6 @@ def why(delivery):
 
 def tokens(*deliveries):
     return [each.holder.token for each in deliveries]
-
-
-@pytest.fixture
-def woken(stage):
-    """The tokens that were woken since it was last called."""
-    wakeups = stage.store.wakeups(WAITER)
-    yield lambda: [token for token, _ in wakeups.wait(0.05)]
-    wakeups.close()
 
 
 def test_only_the_front_of_a_line_is_told_when_to_ask(stage, woken):
@@ -246,7 +239,7 @@ def test_only_a_live_holder_is_called_hung(stage, caplog, is_alive):
     caplog.set_level("WARNING", "celery_singleton_lock")
     for _ in range(10):
         stage.claim(stage.message())
-    assert [record.action for record in caplog.records] == ["stuck"] * is_alive
+    assert len(logged(caplog, "stuck")) == is_alive
     assert [entry.state for entry in stage.look(JOB)] == ["running"]
 
 

@@ -8,6 +8,7 @@ from celery import shared_task
 
 from celery_singleton_lock import LockUnavailable, SingletonTask, hold
 from harness import RedisCluster, SentinelGroup, release_port, reserve_port
+from tests.store import LONG_TIMEOUTS
 from tests.support import journal, need, wait_until
 from tests.support.apps import make_app
 from tests.support.leaks import library_keys
@@ -16,7 +17,7 @@ PASSWORD = "hunter2"
 
 pytestmark = [
     pytest.mark.worker(count=0, concurrency=2),
-    pytest.mark.settings(singleton_lock_ttl=4),
+    pytest.mark.settings(singleton_lock_ttl=4, singleton_lock_options=LONG_TIMEOUTS),
 ]
 
 
@@ -260,7 +261,7 @@ def test_sentinel_comes_from_the_broker(assert_locks_work, start_redis):
             broker_url=f"sentinel://:{PASSWORD}@{down.host}:{down.port}/0;{group.url}",
             broker_transport_options={
                 "master_name": group.NAME,
-                "sentinel_kwargs": {"password": "watchword"},
+                "sentinel_kwargs": {"password": "watchword", **LONG_TIMEOUTS},
             },
         )
 

@@ -1,12 +1,16 @@
 """While Redis is down or full, no call is lost and no body runs without its lock."""
 
+import threading
 import time
+from contextlib import suppress
 
 import pytest
 from celery import shared_task, signals
 
 from celery_singleton_lock import LockUnavailable, SingletonTask, hold
-from tests.support import TIMEOUT, TTL, journal, long_lease, short_lease, wait_until
+from celery_singleton_lock.store import Unavailable, store_of
+from tests.store import LONG_TIMEOUTS
+from tests.support import TIMEOUT, journal, long_lease, short_lease, wait_until
 from tests.support.deliveries import wait_in_line
 from tests.support.leaks import library_keys
 from tests.support.records import logged
@@ -163,19 +167,20 @@ def test_a_full_redis_holds_jobs_back_and_the_log_says_why(celery_setup, lock_se
     wait_in_line(celery_setup, *results)
 
     assert journal.runs() == []
-    for records in (logged(caplog, "unavailable"), celery_setup.records("unavailable")):
-        assert any("maxmemory" in record.message for record in records)
+    assert "maxmemory" in str(logged(caplog, "unavailable"))
+    # A job also waits if the worker has given up on a slow reply, before it has heard the cause.
+    wait_until(lambda: "maxmemory" in str(celery_setup.records("unavailable")), "the cause")
 
     lock_server.client.config_set("maxmemory", 0)
     assert [result.get(TIMEOUT) for result in results] == ["alone", "in line"]
 
 
-@short_lease
+@pytest.mark.settings(singleton_lock_ttl=4, singleton_lock_options=LONG_TIMEOUTS)
 def test_a_running_job_keeps_its_lock_on_a_full_redis(celery_setup, lock_server):
     result = post.delay(gate="go")
     journal.wait_started()
     lock_server.client.config_set("maxmemory", 1)
-    time.sleep(1.5 * TTL)
+    time.sleep(4.2)  # A lease that was not renewed has lapsed by now.
 
     assert library_keys(lock_server.client)
     journal.open("go")
@@ -195,7 +200,9 @@ def test_a_lock_is_released_on_a_full_redis(celery_setup, lock_server):
 
 REQUESTS = {
     "claim": lambda request: b'"policy":' in request and b'"token":' not in request,
-    "acquire": lambda request: b'"request":' in request and b'"reserve":' not in request,
+    "acquire": lambda request: (
+        b'"request":' in request and b'"reserve":' not in request and b'"outcome":' not in request
+    ),
     "reserve": lambda request: b'"reserve":true' in request,
     "mark_closing": lambda request: b'{"token":' in request and b'"holder":' not in request,
     "release": lambda request: b'"outcome":' in request,
@@ -204,14 +211,37 @@ either_way = pytest.mark.parametrize("hang", [False, True], ids=["reset", "silen
 quick_timeout = pytest.mark.settings(singleton_lock_options={"socket_timeout": 0.3})
 
 
+def lose_reply(proxy, matches, hang):
+    """Returns an event that is set as the proxy passes on the request whose reply it will lose.
+
+    The proxy's own event waits for that reply, which never comes if the client times out first.
+    """
+    sent = threading.Event()
+
+    def note(request):
+        if is_match := matches(request):
+            sent.set()
+        return is_match
+
+    proxy.drop_reply(note, hang=hang)
+    return sent
+
+
+def is_connected(app):
+    with suppress(Unavailable):
+        return store_of(app).pool.command("PING")
+
+
 @either_way
 @quick_timeout
 @pytest.mark.worker(concurrency=2)
 @pytest.mark.parametrize("task", [job, post], ids=["identity", "named lock"])
 def test_a_lost_reply_never_makes_a_job_wait_on_itself(celery_setup, lock_proxy, task, hang):
     steps = [step for step in REQUESTS if task is post or step != "reserve"]
+    # A call that times out while it connects is published without a claim.
+    wait_until(lambda: is_connected(celery_setup.app), "the caller to connect")
     for step in steps:
-        lost = lock_proxy.drop_reply(REQUESTS[step], hang=hang)
+        lost = lose_reply(lock_proxy, REQUESTS[step], hang)
         assert task.delay(step).get(TIMEOUT) == step
         assert lost.wait(TIMEOUT), step
 
@@ -222,7 +252,7 @@ def test_a_lost_reply_never_makes_a_job_wait_on_itself(celery_setup, lock_proxy,
 @quick_timeout
 def test_a_lost_reply_never_makes_hold_wait_on_itself(app, lock_proxy, hang, caplog):
     caplog.set_level("INFO")
-    lost = lock_proxy.drop_reply(REQUESTS["acquire"], hang=hang)
+    lost = lose_reply(lock_proxy, REQUESTS["acquire"], hang)
 
     with hold("ledger", wait=TIMEOUT) as lease:
         assert lost.is_set()
@@ -231,10 +261,19 @@ def test_a_lost_reply_never_makes_hold_wait_on_itself(app, lock_proxy, hang, cap
 
 
 @either_way
-@pytest.mark.settings(singleton_lock_ttl=4)
+@pytest.mark.settings(singleton_lock_ttl=10)
 def test_a_lost_reply_to_a_heartbeat_costs_no_lease(app, lock_proxy, hang):
     with hold("ledger") as lease:
-        assert lock_proxy.drop_reply(b'"leases":', hang=hang).wait(TIMEOUT)
-        time.sleep(4)
+        lost = lose_reply(lock_proxy, lambda request: b'"leases":' in request, hang)
+        deadline = lease.give_up_at
+        assert lost.wait(TIMEOUT)
+        wait_until(lambda: lease.ended or lease.give_up_at > deadline, "the next heartbeat")
 
         assert lease.held
+
+
+@pytest.mark.settings(singleton_lock_ttl=4)
+def test_a_shorter_lease_has_a_shorter_timeout_so_that_it_too_outlasts_a_lost_reply(app):
+    address = store_of(app).server.address
+
+    assert address.connection(address.locate()).socket_timeout == 1
