@@ -101,7 +101,8 @@ def test_a_waiting_job_is_traced_to_the_holder_of_its_lock(celery_setup):
 def test_calls_that_take_turns_are_shown_in_their_order(celery_setup):
     ids = [in_turn.delay().id for _ in range(3)]
     journal.wait_started()
-    wait_until(lambda: len(in_turn.lock_status().jobs) == 3, timeout=TIMEOUT)
+    states = ["running", "waiting", "waiting"]  # A call is "queued" until the worker has it.
+    wait_until(lambda: [job.state for job in in_turn.lock_status().jobs] == states, timeout=TIMEOUT)
     assert [job.task_id for job in in_turn.lock_status().jobs] == ids
     told = cli(celery_setup.app, "why", ids[2]).stdout
     assert "number 2 in line for its turn" in told
@@ -132,11 +133,12 @@ def test_the_tickets_of_a_dead_worker_are_not_shown(celery_setup):
 
 
 @pytest.mark.leaves_keys
-@pytest.mark.settings(singleton_lock_ttl=0.5)
-def test_a_dead_holder_and_a_message_that_never_came_are_overdue(app):
+def test_a_dead_holder_and_a_message_that_never_came_are_overdue(app, stage):
     abandon(app, "account:1")
     sync.delay(1)
-    wait_until(lambda: sync.lock_status(1).jobs[0].overdue)
+    assert not sync.lock_status(1).jobs[0].overdue
+    stage.wait(31)
+    assert sync.lock_status(1).jobs[0].overdue
     told = str(sync.lock_status(1))
     assert "It is overdue: its queue has a backlog or no worker" in told
     assert "has missed a heartbeat" in told

@@ -8,7 +8,7 @@ from celery import shared_task
 from celery_singleton_lock import LockUnavailable, SingletonTask, hold
 from celery_singleton_lock.locking.holding import without_waiting
 from harness import RedisCluster, SentinelGroup
-from tests.support import TIMEOUT, journal
+from tests.support import TIMEOUT, journal, wait_until
 from tests.support.command_line import cli, data
 from tests.support.lines import in_line
 from tests.support.stories import values
@@ -50,6 +50,7 @@ def test_running_jobs_finish_and_new_ones_wait_in_order(celery_setup, target, ta
     running.get(TIMEOUT)
     in_line(celery_setup, waiting[-1])
     other.delay().get(TIMEOUT)
+    wait_until(lambda: other.lock_status().state == "idle", "the release that follows its result")
 
     assert len(journal.runs()) == 1
     assert data(app, "why", waiting[0].id)["state"] == "paused"

@@ -5,7 +5,7 @@ from celery import shared_task
 
 from celery_singleton_lock import LockLost, SingletonTask, hold
 from celery_singleton_lock.store import admin, store_of
-from tests.support import TIMEOUT, journal, short_lease, wait_until
+from tests.support import LONG_TTL, TIMEOUT, journal, short_lease, wait_until
 from tests.support.command_line import abandon, cli, data
 
 
@@ -65,11 +65,11 @@ def test_a_lock_that_changed_hands_since_it_was_read_is_left_alone(app):
         assert data(app, "why", "disk")["state"] == "held"
 
 
-@pytest.mark.settings(singleton_lock_ttl=3)
-def test_a_holder_that_beats_again_since_it_was_read_is_refused(app):
+def test_a_holder_that_beats_again_since_it_was_read_is_refused(app, stage):
     store, bid = store_of(app), abandon(app, "disk")
-    wait_until(lambda: admin.look(store, ["lock:disk"]).entries[0].overdue)
+    stage.wait(LONG_TTL)
     read = admin.look(store, ["lock:disk"]).entries
+    assert read[0].overdue
     store.renew([(bid, None)])
     assert admin.free(store, read) == "refused"
     store.release(bid)
