@@ -56,8 +56,8 @@ def body(self, job, plan=None):
     if plan.get("retries_first"):
         self.retry(countdown=0, queue="nobody", throw=False)
     with journal.record(str(job), side=side):
-        if seconds := plan.get("holds_gil"):
-            ctypes.PyDLL(None).sleep(seconds)
+        if pipe := plan.get("holds_gil_at"):  # It blocks until the named pipe has a writer.
+            os.close(ctypes.PyDLL(None).open(os.fsencode(pipe), os.O_RDONLY))
         if gate := plan.get("spins_until"):  # It never yields to another greenlet.
             while not Path(gate).exists():
                 ctypes.CDLL(None).usleep(10_000)

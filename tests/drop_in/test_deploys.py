@@ -1,6 +1,7 @@
 """A crash, a move to the drop-ins, a rollback, an outage, and a RabbitMQ broker."""
 
 import itertools
+import os
 import signal
 import uuid
 
@@ -27,9 +28,15 @@ def fleet(request):
 short_lease = pytest.mark.parametrize("fleet", [1], indirect=True)
 
 
-def wait_out_a_lease(fleet):
-    fleet.redis.set("clock", 1, px=1300)
-    wait_until(lambda: not fleet.redis.exists("clock"), "a lease to pass")
+def wait_for_renewal(fleet, keys):
+    """Until each of the keys expires later than it does now."""
+    ends = {key: fleet.redis.pexpiretime(key) for key in keys}
+    assert min(ends.values()) > 0
+
+    def not_renewed():
+        return [key for key, end in ends.items() if fleet.redis.pexpiretime(key) <= end]
+
+    wait_until(lambda: not not_renewed(), lambda: f"the renewal of {not_renewed()}", interval=0.1)
 
 
 @short_lease
@@ -40,7 +47,7 @@ def test_a_killed_workers_keys_lapse_unless_their_messages_come_back(fleet):
     for job, (name, side) in (jobs | {name: (name, "new") for name in late}).items():
         fleet.call(side, name, job, "new", gate="never")
     journal.wait_started(count=6)
-    wait_until(lambda: fleet.redis.hlen("unacked") == 2, "the others to be acknowledged", timeout=5)
+    wait_until(lambda: fleet.redis.hlen("unacked") == 2, "the others to be acknowledged")
 
     worker.kill()
 
@@ -51,12 +58,14 @@ def test_a_killed_workers_keys_lapse_unless_their_messages_come_back(fleet):
     fleet.redis.delete("unacked", "unacked_index")  # the two messages that would come back
 
 
-@short_lease
+# A key's first renewal comes after its timeout of 1 s, and over 2 s before it would lapse.
+@pytest.mark.parametrize("fleet", [4.5], indirect=True)
 def test_a_job_keeps_its_key_past_its_timeout_unless_it_releases_it(fleet, tmp_path):
     # A prefork child that holds the GIL cannot renew, and its main process has to. A body that
     # does not yield stops every greenlet, and a real thread has to.
-    spins = {"spins_until": str(tmp_path / "end")}
-    plans = {"prefork": {"holds_gil": 2}, "threads": {}, "gevent": spins, "eventlet": spins}
+    os.mkfifo(pipe := tmp_path / "pipe")
+    holds_gil, spins = {"holds_gil_at": str(pipe)}, {"spins_until": str(tmp_path / "end")}
+    plans = {"prefork": holds_gil, "threads": {}, "gevent": spins, "eventlet": spins}
     workers = [
         fleet.start_worker("new", pool, pool=pool, concurrency=4, wait=False) for pool in plans
     ]
@@ -73,14 +82,15 @@ def test_a_job_keeps_its_key_past_its_timeout_unless_it_releases_it(fleet, tmp_p
         fleet.call("old", "singleton.plain", pool, pool, gate="end", **plan)
     journal.wait_started(count=16)
 
-    wait_out_a_lease(fleet)
+    wait_for_renewal(fleet, [fleet.key(name, pool) for name in NAMES for pool in plans])
 
     calls = itertools.product(SIDES, NAMES, plans)
     assert [each for each in calls if fleet.call(*each, "nobody")] == []
     assert not any(fleet.has_key(name, f"frees {pool}") for name in NAMES for pool in plans)
     (tmp_path / "end").touch()
     journal.open("end")
-    assert len(journal.wait_ended(count=16)) == 16
+    with pipe.open("r+b", buffering=0):
+        assert len(journal.wait_ended(count=16)) == 16
 
 
 @short_lease

@@ -209,10 +209,15 @@ def test_under_unlock_before_run_a_body_can_wait_for_its_own_job(fleet, job, wor
 
 
 def test_a_child_that_dies_leaves_no_key(fleet, job):
-    """All die at once, because Celery may take five seconds to notice a death."""
+    """All die at once, because Celery may take five seconds to notice a death.
+
+    The worker is a new one. Celery takes the death of a child that has survived a terminate, as in
+    another test, for a terminate of the job that it has by then.
+    """
+    fleet.start_worker("new", job)
     calls = [("old", "once.plain"), ("old", "once.late"), ("new", "singleton.late")]
     for caller, name in calls:
-        fleet.call(caller, name, job, "new", gate=job, then="die")
+        fleet.call(caller, name, job, job, gate=job, then="die")
     journal.wait_started(job, 3)
 
     journal.open(job)

@@ -1,5 +1,6 @@
 """Whose key a lease changes. Each body runs in this process, through a worker's tracer."""
 
+import time
 import uuid
 
 import pytest
@@ -10,9 +11,10 @@ from celery.exceptions import Ignore, SoftTimeLimitExceeded
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from celery_singleton_lock.drop_in import key_lease, main_process
+from celery_singleton_lock.drop_in import backup_renewal, key_lease, main_process
 from harness import Proxy, wait_until
 from tests.drop_in.tasks import LIBRARIES, base_of, once_setting
+from tests.support import TIMEOUT
 
 LEASE = 0.5
 #: For a test that waits for a lease to pass, in code that the two libraries share.
@@ -48,6 +50,15 @@ def make(request, server):
     return make
 
 
+@pytest.fixture
+def skip_ahead(monkeypatch):
+    """Moves the leases' clock on by some seconds. Redis's clock does not follow."""
+    skips = []
+    for module in (key_lease, backup_renewal):
+        monkeypatch.setattr(module, "monotonic", lambda: time.monotonic() + sum(skips))
+    return skips.append
+
+
 def run(task, task_id):
     return build_tracer(task.name, task, app=task.app)(task_id, [], {}, {"id": task_id})
 
@@ -57,16 +68,20 @@ def wait_for_no_key(client):
 
 
 @one_library
-def test_a_later_calls_key_is_not_renewed(make, client):
+def test_a_later_calls_key_is_not_renewed(make, client, skip_ahead):
+    def left_after_a_renewal(value):
+        client.set("key", value, ex=100)
+        skip_ahead(201)
+        task.request.singleton_key_lease.step_if_due()  # Its thread may have been first.
+        return client.ttl("key")
+
     def body():
-        assert client.ttl("key") >= 0  # The key has no timeout, so this is its lease.
-        client.set("key", str(uuid.uuid4()), px=300)  # as after release_lock() and another call
-        wait_for_no_key(client)
-        return "it timed out"
+        assert left_after_a_renewal(task.request.id) > 500
+        return left_after_a_renewal(str(uuid.uuid4()))  # as after release_lock() and another call
 
-    task = make(body)
+    task = make(body, lease=600)
 
-    assert run(task, task.delay().id).retval == "it timed out"
+    assert 0 < run(task, task.delay().id).retval <= 100
 
 
 def test_a_message_that_finds_another_calls_key_leaves_its_timeout(make, client):
@@ -125,21 +140,27 @@ def test_a_soft_time_limit_as_the_body_returns_ends_the_lease(make, client, monk
 
 
 @one_library
-def test_a_body_keeps_its_key_while_the_backends_connection_is_silent(make, client, server):
+def test_a_body_keeps_its_key_while_the_backends_connection_is_silent(
+    make, client, server, skip_ahead
+):
     def body():
-        assert proxy.drop_reply(b"EVAL", hang=True).wait(5)
-        client.set("clock", 1, px=1000)
-        wait_until(lambda: not client.exists("clock"), "a lease to pass")
+        silence = proxy.drop_reply(b"EVAL", hang=True)
         try:
-            return client.exists("key")
+            skip_ahead(201)  # The usual renewal is due after a third of the lease.
+            assert silence.wait(TIMEOUT)
+            client.expire("key", 100)
+            skip_ahead(200)
+            wait_until(lambda: client.ttl("key") > 500, "a renewal on another connection")
+            return "renewed"
         finally:
             proxy.cut()
 
-    task = make(body, lease=0.8)
+    task = make(body, lease=600)
     with Proxy(server.port) as proxy:
-        task.app.conf.singleton_backend_url = proxy.url
+        # The backend's own client must not give up on the silent connection and renew after all.
+        task.app.conf.singleton_backend_url = f"{proxy.url}?socket_timeout=600"
 
-        assert run(task, task.delay().id).retval == 1
+        assert run(task, task.delay().id).retval == "renewed"
 
 
 @one_library
