@@ -116,6 +116,10 @@ class RabbitMQ(Process):
             self._mapper.start()
         return super().start(wait=wait)
 
+    def wait_ready(self, timeout: float = 180):
+        """Its start takes so much CPU that a busy machine can need over a minute for it."""
+        return super().wait_ready(timeout)
+
     def close(self) -> None:
         super().close()
         self._mapper.close()

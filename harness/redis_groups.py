@@ -76,6 +76,9 @@ class SentinelGroup(_Group):
             config="\n".join(lines),
             client_options={"password": self._sentinel_password or None},
         )
+        # After a pause of 2 s, a Sentinel would do nothing for 30 s. Redis 6 lacks this command.
+        with contextlib.suppress(redis.ResponseError):
+            self.sentinel.client.execute_command("SENTINEL", "DEBUG", "tilt-trigger", 600_000)
         credentials = f":{password}@" if password else ""
         self.url = f"sentinel://{credentials}{HOST}:{self.sentinel.port}/0"
         wait_until(self._knows_replica, "Sentinel to find the replica")

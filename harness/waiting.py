@@ -19,8 +19,11 @@ def wait_until(
     ``what`` ends the sentence "waited 30 s for ...". A function is called only on failure.
     """
     deadline = time.monotonic() + timeout
-    while not (value := condition()):
-        if time.monotonic() > deadline:
+    while True:
+        # The clock is read first, so a pause after a false answer is followed by another look.
+        is_last_look = time.monotonic() > deadline
+        if value := condition():
+            return value
+        if is_last_look:
             raise TimeoutError(f"waited {timeout:g} s for {what() if callable(what) else what}")
         time.sleep(interval)
-    return value

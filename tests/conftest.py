@@ -1,6 +1,7 @@
 """Ends each test with the checks for leaked keys and for connections to unknown addresses, and adds
 logs to the report of a failure."""
 
+import gc
 import os
 
 import pytest
@@ -21,6 +22,13 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "first_install: the test's Redis starts empty, instead of with an old epoch"
     )
+
+
+def pytest_collection_finish():
+    # A full collection of all that has been imported would stop every proxy, heartbeat and test of
+    # this process, for half a second on a busy machine.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

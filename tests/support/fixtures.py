@@ -20,6 +20,7 @@ from celery.result import AsyncResult
 from pytest_celery import CeleryTestBackend, CeleryTestBroker, CeleryWorkerCluster
 
 from celery_singleton_lock.locking import heartbeat
+from celery_singleton_lock.locking.release_retries import ReleaseRetries
 from harness import Journal, Proxy, RedisServer
 from tests.support import LONG_TTL, TTL, need
 from tests.support.apps import make_app
@@ -49,6 +50,9 @@ def _is_foreign(finalizer: Callable[[Celery], object], test_module: ModuleType) 
 @pytest.fixture(autouse=True)
 def isolation(request, tmp_path_factory, monkeypatch) -> Iterator[None]:
     """A new journal, no broker from the developer's shell, and no task or app left over."""
+    # An earlier test's releases would be tried at its Redis for an hour. The queue is replaced, not
+    # emptied, because the heartbeat puts back the release that it is trying just now.
+    heartbeat._heartbeat().retries = ReleaseRetries()
     monkeypatch.setenv(Journal.VARIABLE, str(tmp_path_factory.mktemp("journal")))
     for name in ("BROKER_URL", "BROKER_READ_URL", "BROKER_WRITE_URL", "RESULT_BACKEND"):
         monkeypatch.delenv(f"CELERY_{name}", raising=False)
@@ -161,8 +165,6 @@ def celery_setup_app(celery_setup_config) -> Iterator[Celery]:
     app.test_is_over = True
     app.close()
     kombu.pools.reset()
-    # Otherwise they would be tried at this test's Redis for an hour.
-    heartbeat._heartbeat().retries.pending.clear()
 
 
 @pytest.fixture
