@@ -25,7 +25,7 @@ def burst(task: Task) -> None:
 
 def long_job() -> None:
     calls, results = [], []
-    while len(calls) < 2 or time.monotonic() < calls[0] + 2.7 * tasks.LEASE:
+    while len(calls) < 2 or time.monotonic() < calls[0] + 1.8 * tasks.LEASE:
         calls.append(time.monotonic())
         results.append(tasks.export.delay())
         time.sleep(0.4)
@@ -52,7 +52,7 @@ def slow_beat(beat: Beat) -> None:
 
 
 def _show(task: Task, moments: dict[str, list[float]]) -> None:
-    runs = journal.runs(task.name)
+    runs = journal.ended(task.name)  # Beat's last tick may have started one more just now.
     [(kind, times)] = moments.items()
     print(timeline.draw(moments, runs), end="\n\n")
     print(

@@ -7,7 +7,7 @@ from celery import Celery
 from celery_singleton_lock import SingletonTask
 from harness import Journal
 
-LEASE = 1.5
+LEASE = 3
 BEAT_PERIOD = 0.5
 BEAT_BODY = 1.8
 
@@ -30,7 +30,7 @@ def sync(account_id):
 
 @app.task(name="export", base=SingletonTask, lock_ttl=LEASE)
 def export():
-    journal.work("export", seconds=3 * LEASE)
+    journal.work("export", seconds=2 * LEASE)
     return "exported"
 
 

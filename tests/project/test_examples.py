@@ -9,7 +9,6 @@ import sys
 
 import pytest
 from celery import shared_task
-from prometheus_client import CollectorRegistry
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -121,9 +120,11 @@ def test_the_signals_feed_prometheus(celery_setup, tmp_path):
     celery_setup.start_worker(env=env, settings={"include": ["examples.metrics"]})
 
     def sample(name, task):
-        registry = CollectorRegistry()
-        MultiProcessCollector(registry, tmp_path / "metrics")
-        return registry.get_sample_value(f"singleton_{name}", {"task": task.name})
+        # A file that a process has only just made is empty, and the collector would raise at it.
+        files = [str(path) for path in (tmp_path / "metrics").iterdir() if path.stat().st_size]
+        samples = (s for metric in MultiProcessCollector.merge(files) for s in metric.samples)
+        wanted = f"singleton_{name}", {"task": task.name}
+        return next((s.value for s in samples if (s.name, s.labels) == wanted), None)
 
     measured.delay("a")
     journal.wait_started()

@@ -11,6 +11,7 @@ import psutil
 import pytest
 import redis
 from celery import shared_task
+from celery.signals import worker_ready
 
 from celery_singleton_lock import SingletonTask, hold
 from harness import Proxy
@@ -36,6 +37,12 @@ def locked(name):
     return name
 
 
+@worker_ready.connect
+def stall(sender, **_):
+    if sender.app.conf.get("stall_before_the_loop"):
+        journal.work("stall", gate="loop")
+
+
 @pytest.fixture
 def proxy(redis_server):
     with Proxy(redis_server.port) as proxy:
@@ -44,9 +51,18 @@ def proxy(redis_server):
 
 @pytest.fixture
 def client(proxy):
-    with redis.Redis.from_url(proxy.url, socket_timeout=1) as client:
+    with redis.Redis.from_url(proxy.url, socket_timeout=TIMEOUT) as client:
         client.ping()
         yield client
+
+
+def ask_in_vain(client, *command, expecting):
+    """Only a command that is to time out gets a short timeout."""
+    connection = client.connection_pool.get_connection()
+    connection.send_command(*command)
+    if expecting is redis.TimeoutError and not connection.can_read(timeout=0.5):
+        raise redis.TimeoutError
+    connection.read_response()
 
 
 @pytest.mark.parametrize("pool", [pool for pool in POOLS if pool != "solo"])
@@ -97,6 +113,17 @@ def test_a_forked_worker_ends_like_any_other_process(celery_setup):
     worker.restart()
     worker.kill()
     assert worker.returncode == -signal.SIGKILL
+
+
+@pytest.mark.worker(count=0, pool="solo")
+def test_a_command_reaches_a_ready_worker_whose_loop_has_not_begun(celery_setup):
+    worker = celery_setup.start_worker(settings={"stall_before_the_loop": True}, wait=False)
+    journal.wait_started("stall")
+
+    celery_setup.app.control.revoke("early")
+    journal.open("loop")
+
+    worker.wait_for_log("flagged as revoked: early")
 
 
 @pytest.mark.worker(count=2, concurrency=1)
@@ -185,7 +212,7 @@ def test_the_proxy_adds_latency(proxy, client):
 def test_a_fault_lasts_until_the_proxy_heals(proxy, client, fault, error):
     getattr(proxy, fault)()
     with pytest.raises(error):
-        client.ping()
+        ask_in_vain(client, "PING", expecting=error)
 
     proxy.heal()
     assert client.ping()
@@ -207,8 +234,8 @@ def test_a_request_whose_reply_is_dropped_still_takes_effect(proxy, client, hang
 
     assert client.incr("counter") == 1
     with pytest.raises(error):
-        client.incr("counter")
-    assert dropped.is_set()
+        ask_in_vain(client, "INCR", "counter", expecting=error)
+    assert dropped.wait(TIMEOUT)
     assert client.incr("counter") == 3
 
 
@@ -217,6 +244,7 @@ def test_the_leak_check_catches_a_key_that_would_have_expired(start_redis):
     client.mset({"{singleton}:1:epoch": 1, "{singleton}:1:ran:a": 1, "foreign": 1})
     check_for_leaks([client])
 
-    client.set("{singleton}:1:job:a", 1, px=900)
+    client.set("{singleton}:1:job:a", 1, px=600_000)
     with pytest.raises(pytest.fail.Exception, match="job:a"):
-        check_for_leaks([client], timeout=1.2)
+        check_for_leaks([client], timeout=0.1)
+    assert client.pttl("{singleton}:1:job:a") == -1  # So it could not have expired in the wait.
