@@ -67,7 +67,7 @@ def assert_one_job_with_its_whole_backoff(result):
 
 
 @pytest.mark.core
-@pytest.mark.settings(singleton_lock_ttl=1)
+@pytest.mark.settings(singleton_lock_ttl=BACKOFF * 0.75)
 def test_calls_join_a_backoff_that_is_longer_than_the_lease(celery_setup, redis_server):
     first, calls = backing_off(flaky), []
 

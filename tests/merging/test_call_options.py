@@ -7,6 +7,7 @@ import pytest
 from celery import shared_task, states
 
 from celery_singleton_lock import SingletonTask
+from tests.merging.workers import frozen
 from tests.support import TIMEOUT, journal
 from tests.support.deliveries import wait_until_settled
 
@@ -79,7 +80,8 @@ def test_calls_for_later_run_once_at_the_earliest_time_asked_for(celery_setup, r
     celery_setup.start_worker()
     called_at = time.monotonic()
 
-    late, early, between = (job.apply_async(countdown=seconds) for seconds in (3, 1, 2))
+    with frozen(celery_setup.worker):
+        late, early, between = (job.apply_async(countdown=seconds) for seconds in (3, 1, 2))
 
     assert between.id == early.id
     assert late.get(TIMEOUT) == early.get(TIMEOUT) == "done"

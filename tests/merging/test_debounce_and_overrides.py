@@ -1,6 +1,7 @@
 """``debounce`` on the task, and ``on_duplicate`` on one call."""
 
 import time
+from datetime import datetime
 
 import pytest
 from celery import shared_task
@@ -16,12 +17,12 @@ DEBOUNCE = 1.5
 
 @shared_task(base=SingletonTask, on_duplicate="latest", unique_on=[], debounce=DEBOUNCE)
 def index(text):
-    journal.work("index", text=text)
+    journal.work("index", text=text, at=time.time())
 
 
 @shared_task(base=SingletonTask, on_duplicate="rerun", debounce=DEBOUNCE)
 def recount():
-    journal.work("recount")
+    journal.work("recount", at=time.time())
 
 
 @shared_task(base=SingletonTask, min_interval=600, bind=True)
@@ -32,20 +33,27 @@ def receipt(self, gate=None, retries=0):
     return self.request.id
 
 
+@pytest.mark.worker(count=0)
 def test_latest_counts_from_the_last_call_and_rerun_from_the_first(celery_setup, redis_server):
-    first_at = time.monotonic()
+    first_at = time.time()
     index.delay("a")
     first = recount.delay()
     time.sleep(DEBOUNCE / 3)
-    last_at = time.monotonic()
+    last_at = time.time()
     index.delay("ab")
     assert recount.delay().id == first.id
+
+    etas = (datetime.fromisoformat(each["headers"]["eta"]) for each in celery_setup.queued())
+    _, recount_due, index_due = (eta.timestamp() for eta in etas)
+    assert first_at + DEBOUNCE <= recount_due < last_at + DEBOUNCE <= index_due
+
+    celery_setup.start_worker()
     wait_until_settled(redis_server)
 
     (indexed,), (recounted,) = journal.runs("index"), journal.runs("recount")
-    assert indexed.details == {"text": "ab"}
-    assert indexed.start >= last_at + DEBOUNCE
-    assert first_at + DEBOUNCE <= recounted.start < indexed.start
+    assert indexed.details["text"] == "ab"
+    assert indexed.details["at"] >= last_at + DEBOUNCE
+    assert recounted.details["at"] >= first_at + DEBOUNCE
 
 
 @pytest.mark.leaves_keys

@@ -8,6 +8,7 @@ from celery import chain, chord, group, shared_task, states, uuid
 from celery.exceptions import ChordError, Ignore
 
 from celery_singleton_lock import ResultUnavailable, SingletonTask
+from tests.merging.workers import frozen
 from tests.support import TIMEOUT, journal, wait_until
 from tests.support.deliveries import wait_in_line, wait_until_settled
 
@@ -212,8 +213,8 @@ def test_if_the_run_is_lost_one_follower_runs_and_the_rest_follow_it(celery_setu
 
 @pytest.mark.settings(singleton_lock_ttl=2)
 def test_a_follower_runs_itself_if_the_whole_worker_of_the_run_is_killed(celery_setup):
+    celery_setup.start_worker(args=["--queues=spare"])  # Before the short lease begins.
     running(job, 7)
-    celery_setup.start_worker(args=["--queues=spare"])
     follower = chain_behind(celery_setup, job.s(7).set(queue="spare"))
 
     celery_setup.worker.kill()
@@ -227,10 +228,11 @@ def test_a_follower_runs_itself_if_the_whole_worker_of_the_run_is_killed(celery_
 def test_a_follower_runs_itself_if_the_queued_job_is_revoked(celery_setup):
     journal.open("go")
     celery_setup.start_worker()
-    leader = job.apply_async([7], countdown=1)
-    follower = job.apply_async([7], countdown=1.5, task_id=uuid())
 
-    leader.revoke()
+    with frozen(celery_setup.worker):
+        leader = job.apply_async([7], countdown=1)
+        follower = job.apply_async([7], countdown=1.5, task_id=uuid())
+        leader.revoke()
 
     assert follower.get(TIMEOUT) == 7
     assert [run.task_id for run in journal.runs()] == [follower.id]

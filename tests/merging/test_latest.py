@@ -6,6 +6,7 @@ from celery.exceptions import TaskRevokedError
 from kombu.exceptions import OperationalError
 
 from celery_singleton_lock import SingletonTask
+from tests.merging.workers import frozen
 from tests.support import TIMEOUT, journal
 from tests.support.lines import in_line
 
@@ -48,7 +49,8 @@ def assert_replaced(*results):
 
 @pytest.mark.core
 def test_ten_calls_with_a_countdown_give_one_run_with_the_last_arguments(celery_setup):
-    *older, newest = [save.apply_async((f"draft {n}",), countdown=1) for n in range(10)]
+    with frozen(celery_setup.worker):
+        *older, newest = [save.apply_async((f"draft {n}",), countdown=1) for n in range(10)]
 
     assert newest.get(TIMEOUT) == "draft 9"
     assert_replaced(*older)
@@ -96,12 +98,16 @@ def test_if_the_newest_publish_fails_the_older_call_still_runs(celery_setup, mon
 
 
 def test_the_newest_calls_time_counts_whether_it_is_sooner_or_later(celery_setup):
-    for_later = save.apply_async(("for later",), countdown=1.5)
-    assert save.delay("for now").get(TIMEOUT) == "for now"
+    with frozen(celery_setup.worker):
+        for_later = save.apply_async(("for later",), countdown=1.5)
+        for_now = save.delay("for now")
+    assert for_now.get(TIMEOUT) == "for now"
     assert_replaced(for_later)
 
-    soon = save.apply_async(("soon",), countdown=0.8)
-    assert save.apply_async(("less soon",), countdown=1.2).get(TIMEOUT) == "less soon"
+    with frozen(celery_setup.worker):
+        soon = save.apply_async(("soon",), countdown=0.8)
+        less_soon = save.apply_async(("less soon",), countdown=1.2)
+    assert less_soon.get(TIMEOUT) == "less soon"
     assert_replaced(soon)
     assert labels() == ["for now", "less soon"]
 

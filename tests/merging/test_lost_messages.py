@@ -17,7 +17,8 @@ from kombu.exceptions import OperationalError
 from celery_singleton_lock import SingletonTask
 from harness import Process, Proxy
 from harness.binaries import ROOT
-from tests.support import TIMEOUT, TTL, journal, long_lease, short_lease
+from tests.merging.workers import frozen
+from tests.support import LONG_TTL, TIMEOUT, TTL, journal, long_lease, short_lease
 from tests.support.deliveries import wait_until_settled
 from tests.support.leaks import library_keys
 
@@ -140,10 +141,11 @@ def test_a_revoked_job_leaves_no_claim_and_ends_those_who_joined_it(
 
 def test_a_call_for_later_is_not_merged_into_a_revoked_countdown(celery_setup):
     celery_setup.start_worker()
-    first = job.apply_async(countdown=2)
-    first.revoke()
 
-    second = job.apply_async(countdown=2.5)
+    with frozen(celery_setup.worker):
+        first = job.apply_async(countdown=1)
+        first.revoke()
+        second = job.apply_async(countdown=1.5)
 
     assert second.get(TIMEOUT) == "done"
     assert [run.task_id for run in journal.runs()] == [second.id]
@@ -176,8 +178,10 @@ def test_a_job_that_a_worker_finds_expired_leaves_no_claim(celery_setup, redis_s
 @short_lease
 def test_calls_run_again_within_a_lease_of_a_purge(celery_setup):
     job.delay(), strict.delay()
-    lapsed_at = time.monotonic() + TTL
     assert celery_setup.app.control.purge() == 2
+    # A claim is trusted from its confirmation, which a caller does not wait for. Redis has had both
+    # by the time that it answers the purge.
+    lapsed_at = time.monotonic() + TTL
     celery_setup.start_worker()
     time.sleep(max(lapsed_at - time.monotonic(), 0))
 
@@ -210,7 +214,7 @@ def test_a_backlog_of_many_leases_gives_one_run_and_its_chain_finishes(celery_se
         time.sleep(0.05)
     messages = len(celery_setup.queued())
 
-    celery_setup.start_worker(concurrency=4)
+    celery_setup.start_worker(concurrency=4, settings={"singleton_lock_ttl": LONG_TTL})
 
     assert first_in_line.get(TIMEOUT) == "other"
     assert {result.get(TIMEOUT) for result in results} == {"done"}

@@ -1,6 +1,5 @@
 """``"latest"`` never starves: a job starts within ``max_wait`` of its oldest unserved call."""
 
-import itertools
 import math
 import time
 from datetime import timedelta
@@ -46,38 +45,40 @@ class Editor:
 
     def __init__(self, task, label, countdown=None):
         self.task, self.label, self.countdown = task, label, countdown
-        self.called_at = []
+        self.called_at, self.returned_at = [], []
 
     def call(self):
         self.called_at.append(time.monotonic())
         self.task.apply_async([self.label, len(self.called_at)], countdown=self.countdown)
+        self.returned_at.append(time.monotonic())
 
     def starts(self):
         return [run.start for run in journal.runs(self.label)]
 
-    def first_pause(self):
-        """A slow machine can hold up the calls for so long that the job rightly runs."""
-        pairs = itertools.pairwise(self.called_at)
-        return next((a for a, b in pairs if b - a > self.countdown * 0.8), self.called_at[-1])
+    def pauses(self):
+        """The times of the calls that may rightly have run: the last, and any that a slow machine
+        has kept the next call from replacing in time."""
+        pairs = zip(self.called_at, [*self.returned_at[1:], math.inf], strict=True)
+        return [at for at, replaced_by in pairs if replaced_by - at > self.countdown * 0.9]
 
     def was_held_for(self, seconds):
         earliest = self.called_at[0] + seconds - self.countdown - CALL_EVERY
-        return self.starts()[0] >= min(earliest, self.first_pause())
+        return self.starts()[0] >= min(earliest, self.pauses()[0])
 
     def ended_on_the_newest(self):
         edits = [run.details["edit"] for run in journal.runs(self.label)]
         return edits == sorted(set(edits)) and edits[-1] == len(self.called_at)
 
 
-def keep_calling(editors, until_run, before_each=lambda: None):
+def keep_calling(editors, until_run, before_each=lambda: None, is_enough=lambda: True):
     def call_and_look():
         before_each()
         for editor in editors:
             editor.call()
-        return all(editor.starts() for editor in until_run)
+        return all(editor.starts() for editor in until_run) and is_enough()
 
     def starved():
-        return f"runs of {[editor.label for editor in until_run if not editor.starts()]}"
+        return f"more runs than {[(editor.label, len(editor.starts())) for editor in until_run]}"
 
     wait_until(call_and_look, starved, interval=CALL_EVERY, timeout=TIMEOUT)
 
@@ -89,15 +90,16 @@ def test_steady_calls_put_a_job_off_for_max_wait_and_no_longer(celery_setup, red
     endless = Editor(only_once_quiet, "endless", countdown=0.6)
     editors = [explicit, least, tenfold, endless]
 
-    keep_calling(editors, until_run=editors[:3])
+    # One pause in the calls can let all three run long before their max_wait.
+    keep_calling(editors, until_run=editors[:3], is_enough=lambda: len(explicit.starts()) >= 4)
     wait_until_settled(redis_server)
 
     assert explicit.was_held_for(2)
     assert least.was_held_for(LEAST_DEFAULT)
     assert tenfold.was_held_for(13)
     assert endless.was_held_for(math.inf)
-    # Each run starts the wait anew: the job is neither starved again nor run for every call.
-    assert 3 <= len(explicit.starts()) < len(explicit.called_at) / 3
+    # Each run starts the wait anew: the job has run again and again, but not for every call.
+    assert len(explicit.starts()) - len(explicit.pauses()) < len(explicit.called_at) / 3
     assert [editor.label for editor in editors if not editor.ended_on_the_newest()] == []
 
 

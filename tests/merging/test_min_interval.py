@@ -63,6 +63,7 @@ def test_two_beat_schedulers_give_one_run_per_period(celery_setup):
     journal.wait_started(count=3)
     for beat in beats:
         beat.stop()
+    tick.delay().get(TIMEOUT)  # This runs the claim of a beat that was killed before it published.
 
     # A fence is the server's time of the grant, in microseconds, and the interval counts from it.
     gaps = [(b.fence - a.fence) / 1e6 for a, b in itertools.pairwise(journal.runs())]

@@ -1,5 +1,7 @@
 """``spans_workflow``: a job keeps its identity and its locks until its workflow has ended."""
 
+import time
+
 import pytest
 from celery import chain, chord, group, shared_task
 
@@ -164,10 +166,12 @@ def test_a_workflows_callback_is_not_stranded_with_a_dead_worker(celery_setup, r
 
 
 def test_max_hold_bounds_a_workflow_that_never_ends(celery_setup):
+    called_at = time.monotonic()
     goes_nowhere.delay(7)
-    wait_until(lambda: any(job.workflow for job in goes_nowhere.lock_status(7).jobs), "the span")
+    wait_until(lambda: celery_setup.queued("nobody"), "the workflow to be sent")
 
     assert locked_step.delay(7).get(TIMEOUT) is None
+    assert journal.runs("locked")[0].start - called_at >= goes_nowhere.max_hold - 0.01
 
 
 def test_a_job_that_is_a_step_of_its_own_workflow_fails_instead_of_waiting(celery_setup):

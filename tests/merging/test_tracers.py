@@ -8,6 +8,7 @@ from celery import shared_task, signals
 
 from celery_singleton_lock import SingletonTask
 from celery_singleton_lock.config.headers import HEADER
+from tests.merging.workers import frozen
 from tests.support import TIMEOUT, journal, max_overlap
 from tests.support.deliveries import wait_in_line
 
@@ -65,8 +66,9 @@ def test_a_task_whose_call_is_wrapped_later_still_locks(celery_setup, how):
 
 
 def test_a_header_named_headers_does_not_hide_the_envelope(celery_setup):
-    save.apply_async(["old"], countdown=1, headers=NESTED)
-    newest = save.apply_async(["new"], countdown=2, headers=NESTED)
+    with frozen(celery_setup.worker):
+        save.apply_async(["old"], countdown=1, headers=NESTED)
+        newest = save.apply_async(["new"], countdown=2, headers=NESTED)
 
     assert [run.task_id for run in journal.wait_ended()] == [newest.id]
 

@@ -85,11 +85,12 @@ def test_a_job_that_the_worker_names_otherwise_leaves_no_claim(celery_setup, red
 
 def test_a_job_that_the_main_process_ends_is_not_joined_afterwards(celery_setup, redis_server):
     with pytest.raises(TimeLimitExceeded):
-        by_tenant.apply_async([True], time_limit=0.5).get(TIMEOUT)
+        by_tenant.apply_async([True], time_limit=1).get(TIMEOUT)
     assert by_tenant.delay().get(TIMEOUT) == "done"
 
     terminated = by_tenant.delay(True)
-    journal.wait_started("by tenant", count=3)
+    # The runs are not counted, because a time limit can end a job before its body has begun.
+    wait_until(lambda: terminated.id in {run.task_id for run in journal.runs()}, "the job to start")
     celery_setup.app.control.revoke(terminated.id, terminate=True, signal="KILL")
     wait_until(terminated.ready, "the job to end")
     assert by_tenant.delay().get(TIMEOUT) == "done"

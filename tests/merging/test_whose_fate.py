@@ -84,7 +84,6 @@ def test_a_run_that_adds_to_its_chord_is_not_followed(celery_setup):
     assert sums == [6] * 6
 
 
-@pytest.mark.worker(count=0)
 class CannotBeSent(Task):
     def apply_async(self, args, *_, **__):
         raise {"broker": OperationalError, "other": ValueError}[args[0]]
@@ -107,6 +106,7 @@ def test_a_follower_does_not_share_a_failure_to_send_the_runs_next_step(celery_s
         assert len(journal.runs(cause)) == 2
 
 
+@pytest.mark.worker(count=0)
 def test_a_joined_call_shares_the_fate_of_the_run_and_not_of_a_follower(celery_setup):
     app, joined = celery_setup.app, {}
 
