@@ -23,6 +23,7 @@ class Probe(bootsteps.StartStopStep):
         super().__init__(consumer, **kwargs)
         Probe.here, self.conf = self, consumer.app.conf
         self.arrivals, self.messages, self.jobs, self.copies = [], {}, [], []
+        self.confirmations = []
         self.broker = broker_of(
             consumer,
             lambda message: message.headers.get("task") in (waiter.name, job.name),
@@ -102,13 +103,23 @@ def drive(panel, action, ids=(), **options):
         return probe.broker.replace_with_copy(*messages, then=probe.copies.append, **options)
     if action == "copies":
         return probe.copies
+    if action == "confirm":
+        return probe.broker.confirm_acknowledgements(lambda: probe.confirmations.append(True))
+    if action == "confirmations":
+        return probe.confirmations
+    if action == "plans_an_adjustment":
+        return probe.broker._window._is_adjustment_planned
     method = getattr(probe.broker, action)
     return [method(message, **options) for message in messages] if ids else method()
 
 
-def ask(worker, action, *ids, **options):
-    # A worker that has said "ready" may not yet listen for commands.
+def wait_for_pong(worker):
+    """A worker that has said "ready" may not yet listen for commands."""
     wait_until(lambda: worker.app.control.ping([worker.hostname()]), "a pong", timeout=TIMEOUT)
+
+
+def ask(worker, action, *ids, **options):
+    wait_for_pong(worker)
     arguments = {"action": action, "ids": ids, **options}
     (reply,) = worker.app.control.broadcast(
         "drive", arguments, destination=[worker.hostname()], reply=True, timeout=TIMEOUT
@@ -116,6 +127,19 @@ def ask(worker, action, *ids, **options):
     (answer,) = reply.values()
     assert not isinstance(answer, dict), answer
     return answer
+
+
+def wait_for_the_broker(worker):
+    """Until the broker has carried out every request that the worker has sent without waiting."""
+    before = len(ask(worker, "confirmations"))
+    ask(worker, "confirm")
+    wait_until(lambda: ask(worker, "confirmations")[before:], "the broker's answer")
+
+
+def pause(worker):
+    """RabbitMQ goes on delivering until it has handled the worker's cancellations."""
+    ask(worker, "pause")
+    wait_for_the_broker(worker)
 
 
 def arrivals(worker, count):

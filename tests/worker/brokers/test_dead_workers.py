@@ -63,7 +63,7 @@ def test_a_worker_that_wakes_up_cannot_acknowledge_what_another_has_by_now(celer
 @pytest.mark.worker(pool="solo")
 @pytest.mark.settings(
     broker_transport_options={
-        "visibility_timeout": 1,
+        "visibility_timeout": VERDICT - 1,
         "unacked_restore_interval": 0.2,
         "unacked_restore_throttle": 1,
     }
@@ -108,13 +108,16 @@ def test_what_is_given_back_in_an_outage_reaches_a_server_that_returns_empty(cel
     arrivals(celery_setup.worker, 3)
     broker.server.stop()
     wait_until(lambda: "Cannot connect" in celery_setup.worker.logs(), "the worker to notice")
+    wait_until(lambda: "could not give messages back" in celery_setup.logs(), "a write to fail")
 
     broker.server.start()
 
     broker.wait_for(ready=0, unacknowledged=3)
 
 
-@pytest.mark.settings(probe_lease=30)
+# Visibility timeouts are first restarted when the machine has been up for a third of one. With the
+# usual hour that is overdue, and costs a request whenever the lease thread first finds a message.
+@pytest.mark.settings(probe_lease=30, broker_transport_options={"visibility_timeout": 10**9})
 @on_brokers("redis")
 def test_a_message_costs_two_requests_as_in_plain_celery_and_idling_none(celery_setup, broker):
     def run_a_job():

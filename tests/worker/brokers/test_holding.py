@@ -8,7 +8,16 @@ import pytest
 
 from tests.support import TIMEOUT, journal, wait_until
 from tests.support.brokers import on_brokers
-from tests.worker.brokers.probe import SETTINGS, arrivals, ask, job, plain, send_waiters
+from tests.worker.brokers.probe import (
+    SETTINGS,
+    arrivals,
+    ask,
+    job,
+    pause,
+    plain,
+    send_waiters,
+    wait_for_the_broker,
+)
 
 pytestmark = [
     pytest.mark.settings(**SETTINGS, worker_cancel_long_running_tasks_on_connection_loss=False),
@@ -42,7 +51,9 @@ def test_a_message_that_is_taken_up_or_acknowledged_leaves_no_room_behind(celery
     arrivals(celery_setup.worker, 20)
     ask(celery_setup.worker, "acknowledge", *ids[1:])
     ask(celery_setup.worker, "take_prefetch_slot", ids[0])
-    time.sleep(0.7)
+    if broker.kind == "classic":
+        wait_until(lambda: not ask(celery_setup.worker, "plans_an_adjustment"), "the adjustment")
+    wait_for_the_broker(celery_setup.worker)
     for _ in range(WINDOW):
         plain.delay("never")
     broker.wait_for(ready=1, unacknowledged=WINDOW)
@@ -76,7 +87,7 @@ def test_what_a_paused_worker_gives_back_goes_to_another_in_order(celery_setup, 
     first = celery_setup.worker
     ids = send_waiters(10)
     arrivals(first, 10)
-    ask(first, "pause")
+    pause(first)
     send_later = job.apply_async(["go"], task_id="later")
     ask(first, "give_back", *ids)
     broker.wait_for(ready=11, unacknowledged=0)
@@ -119,7 +130,7 @@ def test_a_warm_shutdown_gives_back_at_once_and_acknowledges_as_it_drains(
     broker.wait_for(ready=110, unacknowledged=1)
     journal.open("long")
     assert worker.wait() == 0
-    assert broker.counts() == (110, 0)
+    broker.wait_for(ready=110, unacknowledged=0)
     assert "Traceback" not in worker.logs()
 
 

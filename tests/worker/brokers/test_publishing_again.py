@@ -14,6 +14,7 @@ from tests.worker.brokers.probe import (
     SETTINGS,
     arrivals,
     ask,
+    pause,
     replace_with_copy,
     send_waiters,
     waiter,
@@ -85,7 +86,7 @@ def test_a_copy_has_everything_and_goes_to_one_queue(celery_setup, broker):
         )
     payload, content_type, headers, properties = described(take(app, "other"))
     arrivals(worker, 1)
-    ask(worker, "pause")
+    pause(worker)
 
     assert replace_with_copy(worker, "sent", {"new": 1})
 
@@ -112,7 +113,7 @@ def test_it_survives_a_dead_connection(celery_setup, broker):
         worker = celery_setup.start_worker(settings={"broker_write_url": broker.url(writing.port)})
         first, second = send_waiters(2)
         arrivals(worker, 2)
-        ask(worker, "pause")
+        pause(worker)
         assert replace_with_copy(worker, first)
         writing.cut()
         if broker.kind != "redis":
@@ -129,7 +130,7 @@ def test_a_message_is_kept_if_the_broker_refuses_its_copy(celery_setup, broker):
     worker = celery_setup.start_worker()
     ids = send_waiters(2)
     arrivals(worker, 2)
-    ask(worker, "pause")
+    pause(worker)
     broker.set_policy("singleton$", max_length=1, overflow="reject-publish")
 
     assert [replace_with_copy(worker, each) for each in ids] == [True, False]
@@ -143,7 +144,7 @@ def test_a_copy_of_a_natively_delayed_message_forgets_that_way(celery_setup, bro
     worker = celery_setup.start_worker()
     waiter.apply_async(task_id="sent", countdown=1.5)
     arrivals(worker, 1)
-    ask(worker, "pause")
+    pause(worker)
 
     assert replace_with_copy(worker, "sent")
 

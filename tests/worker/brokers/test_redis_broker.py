@@ -37,6 +37,10 @@ def assert_jobs_wait_and_run(celery_setup):
     assert values(results) == [0, 1]
 
 
+def wait_for_a_brpop(broker):
+    wait_until(lambda: broker.server.client.info("clients")["blocked_clients"], "a BRPOP")
+
+
 @pytest.mark.leaves_keys
 @pytest.mark.settings(**SETTINGS, probe_lease=1)
 @on_brokers("redis")
@@ -101,7 +105,10 @@ def test_a_solo_workers_line_does_not_starve_ordinary_tasks(celery_setup, broker
 def test_no_brpop_is_open_once_a_soft_shutdown_has_begun(celery_setup, broker):
     post.delay("running", "go")
     journal.wait_started()
-    wait_until(lambda: broker.server.client.info("clients")["blocked_clients"], "a BRPOP")
+    # Celery begins a soft shutdown only if the main process has heard of the job's start.
+    inspect = celery_setup.app.control.inspect(limit=1)
+    wait_until(lambda: any((inspect.active() or {}).values()), "the job to be active")
+    wait_for_a_brpop(broker)
     broker.proxy.latency = 0.2
 
     celery_setup.worker.signal(signal.SIGQUIT)
@@ -159,6 +166,7 @@ def test_an_acl_that_bars_the_scripts_leads_to_the_plain_path(celery_setup, brok
     shut_down(running)
 
     worker = celery_setup.start_worker()
+    wait_for_a_brpop(broker)  # A connection that is cut while idle is replaced unnoticed.
     broker.cut()
     wait_until(lambda: worker.logs().count("Connected to") == 2, "a second connection")
 

@@ -44,6 +44,8 @@ def connect(proxy):
         registry = registry or Registry("worker", lease, lambda name, count: None)
         registry.connect(connection.default_channel)
         stack.callback(registry.close)
+        # Its first renewal, which comes at once, must not revive it in ``take_for_dead``.
+        wait_until(lambda: registry._recovery._checked_at, "the first renewal", interval=0.005)
         return registry
 
     with ExitStack() as stack:
