@@ -13,6 +13,7 @@ from tests.support import TIMEOUT, journal, wait_until
 from tests.support.brokers import on_brokers
 from tests.support.stories import shut_down
 from tests.worker.brokers import test_plain_path  # noqa: F401  It reads CHANGE_KOMBU.
+from tests.worker.brokers.probe import wait_for_pong
 
 # A cancel is remembered in Redis for weeks.
 pytestmark = [pytest.mark.worker(concurrency=2), pytest.mark.leaves_keys]
@@ -134,7 +135,8 @@ def end_countdowns(celery_setup):
     workflow = two_steps.delay("never", countdown=500)
     celery_setup.wait_for_log(f"{ordinary.name}[{workflow.id}] received")
     chained = chain(in_order.si("due later").set(countdown=500), ordinary.si("next")).delay()
-    soon = in_order.apply_async(["due later"], countdown=2.5)
+    # A cancel in the last second or so leaves a message to its countdown, and then to the pool.
+    soon = in_order.apply_async(["due later"], countdown=3.5)
     for _ in range(2):
         ordinary.delay("fills the pool", "pool")
     journal.wait_started("fills the pool", 2)
@@ -153,6 +155,7 @@ def test_a_cancel_ends_countdowns_and_a_workflow_in_its_last_step(celery_setup, 
         [stats] = celery_setup.app.control.inspect(timeout=TIMEOUT, limit=1).stats().values()
         return stats["prefetch_count"]
 
+    wait_for_pong(celery_setup.worker)
     usual = prefetch_count()
     end_countdowns(celery_setup)
 
@@ -264,14 +267,16 @@ def skipping():
     indirect=["broker_server"],
 )
 def test_a_job_gives_up_through_autoretry_and_its_errback(celery_setup, broker, change):
-    celery_setup.start_worker(env={"CHANGE_KOMBU": change})
+    worker = celery_setup.start_worker(env={"CHANGE_KOMBU": change})
     running = skipping.delay()
     journal.wait_started("skipping")
     with pytest.raises(LockUnavailable, match="its job"):
         skipping.delay().get(TIMEOUT)
     with hold("printer"):
+        worker.freeze()  # The job must not give up before the second call has joined it.
         first = retrying.apply_async(link_error=ordinary.si("errback"))
         joined = retrying.delay()
+        worker.thaw()
         assert ordinary.delay("meanwhile").get(TIMEOUT) == "meanwhile"  # It has the only free slot.
         for result in first, joined:
             with pytest.raises(LockUnavailable, match="printer"):

@@ -45,13 +45,16 @@ from celery import Celery
 from celery_singleton_lock import hold
 
 app = Celery(broker=sys.argv[1])
-app.conf.singleton_lock_ttl = 1
+app.conf.singleton_lock_ttl = 6
 with hold("before the fork"):
     pass
 child = os.fork() == 0
 with hold(f"after:{child}") as lease:
-    time.sleep(2)
-    os.write(1, json.dumps(lease.held).encode() + b" ")  # one write: both end at once
+    unrenewed, deadline = lease.give_up_at, time.monotonic() + 10
+    while lease.give_up_at == unrenewed and time.monotonic() < deadline:
+        time.sleep(0.02)
+    is_kept = lease.give_up_at > unrenewed and lease.held
+    os.write(1, json.dumps(is_kept).encode() + b" ")  # one write: both end at once
 os._exit(0) if child else os.wait()
 """
 

@@ -7,6 +7,7 @@ import time
 import pytest
 from celery import shared_task, states, uuid
 from celery.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostError
+from celery.worker.request import Request
 
 from celery_singleton_lock import SingletonTask
 from tests.support import TIMEOUT, TTL, journal, long_lease, short_lease, wait_until
@@ -18,6 +19,15 @@ pytestmark = [long_lease, pytest.mark.worker(concurrency=2)]
 ERRORS = {"kill": WorkerLostError, "time limit": TimeLimitExceeded, "terminate": TaskRevokedError}
 
 
+class AwaitsTheBody(Request):
+    """Keeps the worker's loop, which enforces a time limit, waiting until the body has begun."""
+
+    def on_accepted(self, pid, time_accepted):
+        super().on_accepted(pid, time_accepted)
+        if any(self.time_limits):
+            journal.wait_started()
+
+
 def hang_the_first_time(on_sigterm=None):
     earlier = journal.runs()
     if on_sigterm and not earlier:
@@ -27,12 +37,12 @@ def hang_the_first_time(on_sigterm=None):
     return "done"
 
 
-@shared_task(base=SingletonTask, locks=["printer"])
+@shared_task(base=SingletonTask, locks=["printer"], Request=AwaitsTheBody)
 def job():
     return hang_the_first_time()
 
 
-@shared_task(base=SingletonTask)
+@shared_task(base=SingletonTask, Request=AwaitsTheBody)
 def deaf():
     return hang_the_first_time(signal.SIG_IGN)
 
@@ -42,6 +52,7 @@ def deaf():
     acks_late=True,
     reject_on_worker_lost=True,
     acks_on_failure_or_timeout=False,
+    Request=AwaitsTheBody,
 )
 def requeued():
     return hang_the_first_time(signal.SIG_IGN)

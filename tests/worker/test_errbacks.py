@@ -5,6 +5,7 @@ import signal
 
 import pytest
 from celery import shared_task
+from celery.worker.request import Request
 
 from celery_singleton_lock import SingletonTask, hold
 from tests.support import TIMEOUT, journal, wait_until
@@ -14,7 +15,15 @@ from tests.support.lines import LONG_TTL
 pytestmark = [pytest.mark.settings(singleton_lock_ttl=LONG_TTL), pytest.mark.worker(concurrency=1)]
 
 
-@shared_task(base=SingletonTask, locks=["account"], time_limit=0.5)
+class AwaitsTheBody(Request):
+    """Keeps the worker's loop, which enforces the time limit, waiting until the body has begun."""
+
+    def on_accepted(self, pid, time_accepted):
+        super().on_accepted(pid, time_accepted)
+        journal.wait_started("hangs")
+
+
+@shared_task(base=SingletonTask, locks=["account"], time_limit=0.5, Request=AwaitsTheBody)
 def hangs(order):
     journal.work("hangs", gate="never")
 

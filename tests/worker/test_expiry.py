@@ -7,7 +7,7 @@ from celery import shared_task
 from celery.exceptions import TaskRevokedError
 
 from celery_singleton_lock import JobLost, SingletonTask
-from tests.support import TIMEOUT, journal, short_lease
+from tests.support import TIMEOUT, journal
 from tests.support.deliveries import wait_in_line
 
 EXPIRES = 5
@@ -22,7 +22,8 @@ def sync(account, page=0):
 @pytest.mark.core
 @pytest.mark.leaves_keys
 @pytest.mark.worker(concurrency=2)
-@short_lease
+# A call joins a running job only within half a lease of its last heartbeat.
+@pytest.mark.settings(singleton_lock_ttl=EXPIRES)
 def test_a_killed_workers_jobs_expire_only_if_they_had_not_started(celery_setup):
     shared, alone = (sync.apply_async([name], expires=EXPIRES) for name in ("shared", "alone"))
     journal.wait_started(count=2)

@@ -10,6 +10,7 @@ from celery_singleton_lock import SingletonTask
 from tests.support import TIMEOUT, journal, wait_until
 from tests.support.brokers import on_brokers
 from tests.support.stories import ran_on, wait_for_delivery, work
+from tests.worker.brokers.probe import wait_for_pong
 
 pytestmark = pytest.mark.worker(count=0, concurrency=2)
 
@@ -67,7 +68,7 @@ def test_a_job_of_a_shared_queue_runs_once_though_another_worker_gets_it_again(
 def test_each_worker_that_gets_its_own_delivery_runs_it(celery_setup, broker, other_queue):
     workers = start_workers(celery_setup, "shared", other_queue)
     for worker in workers:  # A worker subscribes in its loop's first turn.
-        celery_setup.app.control.ping([worker.hostname()], timeout=TIMEOUT)
+        wait_for_pong(worker)
 
     publish("job")
 

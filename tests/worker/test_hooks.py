@@ -160,8 +160,9 @@ def test_prerun_and_postrun_pair_outside_the_locks(celery_setup):
     retried, ignored = (join.apply_async([None, then], **traced) for then in ("retry", "ignore"))
     wait_for_story(ignored, "prerun", "BEFORE_START", "BODY", "postrun")
     retried.get(TIMEOUT)
-    wait_until(lambda: story(retried).count("postrun") == 2, lambda: str(story(retried)))
-    assert story(retried).count("prerun") >= 2
+    turns = story(retried).count("prerun")  # A retry that has to wait takes two turns.
+    assert turns >= 2
+    wait_until(lambda: story(retried).count("postrun") == turns, lambda: str(story(retried)))
 
     running = join.apply_async(["go"], **traced)
     wait_for_story(running, "prerun", *RUN[:2])
