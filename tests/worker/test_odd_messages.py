@@ -5,6 +5,7 @@ import uuid
 
 import pytest
 from celery import shared_task
+from celery.result import AsyncResult
 
 from celery_singleton_lock import SingletonTask, hold
 from tests.support import journal, wait_until
@@ -72,7 +73,11 @@ def assert_each_runs_once(celery_setup, redis_server, labels):
 
 
 @pytest.mark.parametrize("kind", IDS)
-def test_a_task_id_may_be_anything_that_celery_takes(celery_setup, redis_server, kind, caplog):
+def test_a_task_id_may_be_anything_that_celery_takes(
+    celery_setup, redis_server, kind, caplog, monkeypatch
+):
+    # A result unsubscribes when it is collected, and the backend makes no key of some of these ids.
+    monkeypatch.setattr(AsyncResult, "__del__", lambda _: None)
     app, sent = celery_setup.app, {}
     with hold("account", app=app):  # so that some have to wait
         for task in (plain, joins, locks, latest, waits, retries):
