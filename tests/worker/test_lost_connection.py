@@ -1,10 +1,11 @@
 """A worker loses its connection to the broker, with jobs that wait and jobs that run."""
 
 import pytest
-from celery import shared_task, states, uuid
+from celery import shared_task, signals, states, uuid
 
 from celery_singleton_lock import SingletonTask, hold
-from tests.support import TIMEOUT, journal, wait_until
+from celery_singleton_lock.worker.brokers.rabbitmq import holds
+from tests.support import LONG_TTL, TIMEOUT, journal, wait_until
 from tests.support.brokers import on_brokers
 from tests.support.deliveries import is_alive, stored_state, wait_in_line
 from tests.support.stories import (
@@ -18,6 +19,13 @@ from tests.support.stories import (
 
 CONCURRENCY = 2
 WINDOW = 2 * CONCURRENCY
+
+
+@signals.worker_init.connect
+def leave_waiters_in_their_queue(sender, **_):
+    """Their move to RabbitMQ's holding queue would leave extra room in the window for a moment."""
+    if __name__ in sender.app.conf.imports:
+        holds.FIRST_HOLD = LONG_TTL
 
 
 @shared_task(base=SingletonTask, on_duplicate="wait", unique_on=[], locks=["ledger"])
@@ -96,6 +104,8 @@ def test_waiters_keep_their_order_and_take_no_room_in_the_prefetch_window(celery
 def test_an_acks_late_job_goes_on_and_runs_once(celery_setup, broker):
     result = acks_late.delay()
     journal.wait_started()
+    for _ in range(2):  # By the second reply, the main process knows that the job has started.
+        assert celery_setup.app.control.ping(limit=1, timeout=TIMEOUT)
 
     broker.cut()
 

@@ -189,6 +189,7 @@ def test_a_copy_changes_nothing_that_is_shown_of_its_job(celery_setup, monitor):
     assert ask(celery_setup, "query_task", ids=[job.id])[job.id][0] == "active"
     journal.open("go")
     celery_setup.wait_for_record("copy")
+    monitor.wait_for(job, states.SUCCESS)  # The copy can be dropped before the child reports.
     monitor.catch_up()
     assert monitor.kinds(job) == ["received", "started", "succeeded"]
 

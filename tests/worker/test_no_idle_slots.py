@@ -4,9 +4,10 @@ import signal
 from collections import Counter
 
 import pytest
-from celery import shared_task
+from celery import shared_task, signals
 
 from celery_singleton_lock import Lock, SingletonTask, hold
+from celery_singleton_lock.worker.brokers.rabbitmq import holds
 from tests.support import TIMEOUT, journal
 from tests.support.brokers import on_brokers
 from tests.support.deliveries import wait_in_line
@@ -16,6 +17,13 @@ from tests.support.stories import numbers_run, ran_on, values, wait_until_empty,
 pytestmark = [pytest.mark.settings(singleton_lock_ttl=LONG_TTL), pytest.mark.worker(concurrency=2)]
 
 RATE = 4
+
+
+@signals.worker_init.connect
+def leave_waiters_in_their_queue(sender, **_):
+    """One that is on its way to RabbitMQ's holding queue as its lock frees can be overtaken."""
+    if __name__ in sender.app.conf.imports:
+        holds.FIRST_HOLD = LONG_TTL
 
 
 @shared_task(base=SingletonTask, on_duplicate="allow", locks=[Lock("api", limit=6)])

@@ -58,12 +58,17 @@ def errors(label):
 def test_the_copy_that_renews_a_long_jobs_message_never_acts_while_its_worker_lives(
     celery_setup, broker, redis_server
 ):
+    def all_that_run_have_copies():
+        """On a slow machine, the time limit can end its job before the last copy is made."""
+        running = len(results) - bool(errors("too long"))
+        return broker.control.counts(broker.vhost, "celery.singleton") == (0, running)
+
     tasks = {"killed": usual, "killed late": late, "terminated": usual, "unlocked": goes_on}
     results = {
         name: task.apply_async([name], link_error=errback.s()) for name, task in tasks.items()
     }
     results["too long"] = late.apply_async(["too long"], link_error=errback.s(), time_limit=3)
-    wait_until(lambda: broker.control.counts(broker.vhost, "celery.singleton") == (0, len(results)))
+    wait_until(all_that_run_have_copies)
 
     for label in ("killed", "killed late"):
         os.kill(journal.wait_started(label)[0].pid, signal.SIGKILL)

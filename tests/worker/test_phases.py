@@ -1,6 +1,7 @@
 """The table of a delivery's phases, and what each move tells whom. No worker runs here."""
 
 import logging
+import threading
 from collections import Counter
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -23,6 +24,11 @@ def paths(path=(Phase.RECEIVED,)):
     for phase in sorted(MOVES[path[-1]]):
         if Counter(path)[phase] < 2:
             yield from paths((*path, phase))
+
+
+def own_records(caplog):
+    """Threads that earlier tests have started can log too."""
+    return [record for record in caplog.records if record.thread == threading.get_ident()]
 
 
 class Recorder:
@@ -116,7 +122,7 @@ def test_after_any_moves_a_delivery_is_in_the_tables_of_its_phase_and_no_others(
         expected = of_a_waiter[phase] if main.waiter else set()
         assert [phase] == (phases[-1:] or [Phase.RECEIVED])
         assert main.tables_that_have_it() == expected | {"running"} & {phase.value}, phases
-    assert caplog.records == []
+    assert own_records(caplog) == []
 
 
 def test_a_job_that_does_not_wait_costs_nothing_but_its_acknowledgement():
@@ -164,7 +170,7 @@ def test_a_hook_that_celery_calls_after_the_end_changes_nothing(before, to, capl
 
     assert not main.mover.move(to, main.request)
 
-    assert (main.request.phase, main.calls, caplog.records) == (before, [], [])
+    assert (main.request.phase, main.calls, own_records(caplog)) == (before, [], [])
 
 
 def test_a_move_that_the_table_lacks_is_logged_and_still_leaves_nothing_behind(caplog):
@@ -172,7 +178,7 @@ def test_a_move_that_the_table_lacks_is_logged_and_still_leaves_nothing_behind(c
 
     main.move(Phase.WAITING, Phase.REPUBLISHED)
 
-    (record,) = caplog.records
+    (record,) = own_records(caplog)
     assert (record.levelno, record.action) == (logging.ERROR, "bug")
     assert "'waiting' to 'republished'" in record.message
     assert main.tables_that_have_it() == set()
@@ -184,4 +190,4 @@ def test_a_message_is_acknowledged_even_if_its_end_cannot_be_recorded(caplog):
     main.request.delivery = Mock(side_effect=KeyError)
 
     assert main.move(Phase.WAITING, Phase.ACKNOWLEDGED) == ["celery.forget", "markers.acknowledge"]
-    assert [record.action for record in caplog.records] == ["bug"]
+    assert [record.action for record in own_records(caplog)] == ["bug"]

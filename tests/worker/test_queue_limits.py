@@ -6,6 +6,7 @@ The limits are set by policy, which no client can see, unless a test says otherw
 import contextlib
 import signal
 import time
+from functools import partial
 
 import pytest
 from celery import shared_task
@@ -30,8 +31,8 @@ MESSAGE_TTL = 2
 def scale_down(sender, **_):
     conf = sender.app.conf
     if __name__ in conf.imports:
-        holds.FIRST_HOLD, publisher.TIMEOUT = conf.get("test_first_hold", 0.5), 2
-        holds.FIRST_HOLD_IF_RUNNING = holds.FIRST_HOLD
+        holds.FIRST_HOLD = holds.FIRST_HOLD_IF_RUNNING = conf.get("test_first_hold", 0.5)
+        publisher.TIMEOUT = conf.get("test_publish_timeout", publisher.TIMEOUT)
         budget.BYTES = budget._LEAST_FOR_BODIES = conf.get("test_budget", budget.BYTES)
 
 
@@ -148,12 +149,15 @@ def test_a_worker_whose_only_slot_has_a_moved_job_fetches_nothing(celery_setup, 
     journal.wait_started("late")
     wait_until(lambda: broker.control.counts(broker.vhost, "celery") == (0, 0))
     assert_only_the_next_job_fetches("go")
+    broker.wait_for(ready=0, unacknowledged=0)  # Its copy would pass for the next moved message.
 
     with printer():
         rejects.delay("waited", requeue=False, gate="later")
         wait_until_moved(broker, 1)
     journal.wait_started("waited")
-    time.sleep(1)  # The window is corrected after half a second.
+    time.sleep(0.6)  # A timer corrects the window after half a second.
+    for _ in range(2):  # The loop fires the timers that are due before it reads a second ping.
+        assert celery_setup.app.control.ping(limit=1, timeout=TIMEOUT)
     assert_only_the_next_job_fetches("later")
     broker.wait_for(ready=0, unacknowledged=0)
 
@@ -163,13 +167,14 @@ def test_a_job_that_ends_in_a_drain_leaves_no_copy(celery_setup, broker, redis_s
     result = late.delay()
     wait_until_moved(broker, 1)
     celery_setup.worker.signal(signal.SIGTERM)
-    celery_setup.wait_for_log("Warm shutdown")
-    time.sleep(1)
+    with celery_setup.app.connection_for_read() as connection:
+        look = partial(connection.default_channel.queue_declare, "celery", passive=True)
+        wait_until(lambda: not look().consumer_count, "the worker to stop fetching")
     journal.open("go")
 
     assert celery_setup.worker.wait() == 0
     assert result.successful()
-    assert broker.counts() == (0, 0)
+    broker.wait_for(ready=0, unacknowledged=0)
     # Had the copy gone to another worker, it could stay on the broker for days.
     (marker,) = redis_server.client.keys("*:ran:call:*")
     assert redis_server.client.ttl(marker) > 13 * 24 * 3600
@@ -265,6 +270,7 @@ def test_a_tasks_own_rejections_count_and_reach_the_dead_letter_exchange(celery_
     wait_until_moved(broker, 1)
     journal.open("later")
     wait_for_dead_letters(4)
+    broker.wait_for(ready=0, unacknowledged=0)  # Its copy would pass for the next moved message.
     with printer():
         rejects.delay("after a wait", requeue=True)
         wait_until_moved(broker, 1)
@@ -358,6 +364,7 @@ class TestAlarm:
 
     @on_brokers("classic")
     @pytest.mark.worker(count=0)
+    @pytest.mark.settings(test_publish_timeout=2)
     def test_ordinary_tasks_and_waiters_go_on(self, celery_setup, broker):
         with printer():
             late.delay()

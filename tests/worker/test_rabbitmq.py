@@ -9,6 +9,7 @@ from celery_singleton_lock import Lock, ResultUnavailable, SingletonTask
 from harness import Proxy
 from tests.support import POOLS, TIMEOUT, journal, max_overlap, wait_until
 from tests.support.leaks import library_keys
+from tests.support.lines import wait_for_tickets
 from tests.support.rabbitmq import shared_rabbitmq  # noqa: F401
 
 pytestmark = [pytest.mark.settings(singleton_lock_ttl=30), pytest.mark.worker(concurrency=2)]
@@ -112,13 +113,13 @@ def test_waiters_run_in_order_on_one_message_each(celery_setup, pool):
 
 
 @pytest.mark.worker(count=2)
-def test_readers_overlap_and_a_writer_is_alone_in_its_turn(celery_setup):
+def test_readers_overlap_and_a_writer_is_alone_in_its_turn(celery_setup, redis_server):
     results = [read.delay("early 1"), read.delay("early 2")]
     journal.wait_started(count=2)
     results.append(write.delay())
-    celery_setup.wait_for_log("waits for")
+    wait_for_tickets(redis_server.client, 1)
     results.append(read.delay("late"))
-    celery_setup.wait_for_log("waits for", count=2)
+    wait_for_tickets(redis_server.client, 2)
     journal.open("read")
     for result in results:
         result.get(TIMEOUT)
@@ -179,6 +180,8 @@ def test_a_job_that_ends_before_its_lost_connection_is_back_runs_once(
 def test_a_job_that_is_cancelled_with_its_connection_runs_again(celery_setup, broker_proxy):
     acked_late.delay()
     (cancelled,) = journal.wait_started()
+    for _ in range(2):  # By the second reply, the main process knows that the job has started.
+        assert celery_setup.app.control.ping(limit=1, timeout=TIMEOUT)
     broker_proxy.cut()
 
     _, again = journal.wait_started(count=2)

@@ -114,10 +114,10 @@ def test_a_copy_of_an_attempt_that_retries_does_not_fork_the_job(celery_setup, r
 def test_four_copies_of_a_countdown_job_give_one_run_and_leave_its_result(
     celery_setup, redis_server, outcome
 ):
-    journal.open("go")
     result = tracked.apply_async([outcome == states.FAILURE], countdown=2)
     for _ in range(3):
         deliver_again(celery_setup, result)
+    journal.open("go")  # Until now the message is held, even if its countdown has run out.
 
     journal.wait_ended()
     wait_until_settled(redis_server)

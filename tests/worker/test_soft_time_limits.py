@@ -1,7 +1,5 @@
 """A soft time limit is meant for a body, but it can fire before one starts or after it ends."""
 
-import time
-
 import pytest
 from celery import shared_task, signals
 from celery.exceptions import Ignore
@@ -51,7 +49,8 @@ def hang_until_the_limit(celery_setup, lock_proxy):
         lock_proxy.blackhole()
         journal.open(gate)
         celery_setup.wait_for_log("Soft time limit (3s) exceeded")
-        time.sleep(0.3)  # The signal follows the log line, and nothing shows its arrival.
+        # The signal follows the log line, and is sent before the worker's loop does anything else.
+        assert celery_setup.app.control.ping(limit=1, timeout=TIMEOUT)
         lock_proxy.cut()  # or the interrupted request would arrive late
         lock_proxy.heal()
 

@@ -17,7 +17,7 @@ from celery_singleton_lock.worker.pool import workflows
 from tests.support import LONG_TTL, TIMEOUT, journal, wait_until
 from tests.support.stories import shut_down
 
-SHORT = 1
+SHORT = 3
 
 pytestmark = [
     pytest.mark.skipif(celery.version_info < (5, 7), reason="Celery 5.7 is the first to spawn"),
@@ -80,7 +80,7 @@ def test_a_child_gets_the_epoch_and_the_stamps_and_is_renewed_for(celery_setup, 
     os.mkfifo(pipe := tmp_path / "pipe")
     result = keeps_the_gil.delay(str(pipe))
     journal.wait_started()
-    with pytest.raises(LockUnavailable), hold("ledger", wait=2 * SHORT):
+    with pytest.raises(LockUnavailable), hold("ledger", wait=SHORT + 0.5):
         pass
     pipe.open("w").close()
 

@@ -1,7 +1,6 @@
 """A worker that stops, stalls or loses its broker holds a lock for as long as the body runs."""
 
 import ctypes
-import signal
 import time
 
 import pytest
@@ -12,6 +11,7 @@ from tests.support import TIMEOUT, TTL, journal, long_lease, short_lease
 from tests.support.brokers import on_brokers
 from tests.support.deliveries import is_alive, wait_in_line
 from tests.support.leaks import library_keys
+from tests.support.stories import begin_warm_shutdown
 
 pytestmark = [long_lease, pytest.mark.worker(concurrency=2)]
 
@@ -44,6 +44,14 @@ def stall(self, library=None):
         if library:  # A call through PyDLL keeps the GIL. One through CDLL only never yields.
             getattr(ctypes, library)(None).sleep(3 * TTL)
     return self.lease.held
+
+
+def begin_to_drain(celery_setup, pool):
+    """Sends SIGTERM once the main process has read its child's report of the job's start. Before
+    that it would give the message back, and a copy would stay in the queue."""
+    for _ in range(2 if pool == "prefork" else 0):  # The first reply can precede that read.
+        assert celery_setup.app.control.ping(limit=1, timeout=TIMEOUT)
+    begin_warm_shutdown(celery_setup.worker)
 
 
 def assert_waits_for_the_body(celery_setup, first, second, lapsed_at):
@@ -92,8 +100,7 @@ def test_a_call_made_once_a_killed_worker_has_missed_a_heartbeat_is_not_lost(cel
 def test_a_lock_is_held_through_a_warm_shutdown_until_the_body_ends(celery_setup, pool):
     first = rerun.delay()
     journal.wait_started()
-    celery_setup.worker.signal(signal.SIGTERM)
-    celery_setup.wait_for_log("Warm shutdown")
+    begin_to_drain(celery_setup, pool)
     lapsed_at = time.monotonic() + 1.5 * TTL
     celery_setup.start_worker(args=["--queues=spare"])
 
@@ -105,8 +112,7 @@ def test_a_lock_is_held_through_a_warm_shutdown_until_the_body_ends(celery_setup
 def test_a_warm_shutdown_leaves_no_lock_behind(celery_setup, redis_server, pool):
     first = job.delay()
     journal.wait_started()
-    celery_setup.worker.signal(signal.SIGTERM)
-    celery_setup.wait_for_log("Warm shutdown")
+    begin_to_drain(celery_setup, pool)
     assert job.delay().joined
 
     journal.open("go")
