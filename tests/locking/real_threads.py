@@ -57,12 +57,19 @@ def take_in_coroutine(name):
     asyncio.run(visit(name))
 
 
+async def stay():
+    """If it is granted the lock before its cancellation comes, it is cancelled inside."""
+    async with hold("a", wait=5, app=app):
+        await asyncio.Event().wait()
+
+
 async def cancel_as_it_asks():
     store.pool.command("CLIENT", "PAUSE", 100)
-    cancelled = asyncio.create_task(visit("cancelled"))
+    cancelled = asyncio.create_task(stay())
     await asyncio.sleep(0.01)
     cancelled.cancel()
     await asyncio.wait([cancelled])
+    assert cancelled.cancelled()
 
 
 def tickets():
@@ -75,11 +82,12 @@ def subscriptions():
 
 def line_up(*calls):
     with hold("a"):
-        before = len(order)
+        greenlets = []
         for number, call in enumerate(calls, 1):
-            green.spawn(*call)
+            greenlets.append(green.spawn(*call))
             wait_until(lambda: tickets() == number, timeout=5, interval=0.005)  # noqa: B023
-    wait_until(lambda: len(order) == before + len(calls), timeout=5)
+    for greenlet in greenlets:  # Until it has ended, its event loop keeps another from starting.
+        greenlet.wait() if sys.argv[1] == "eventlet" else greenlet.get()
 
 
 @app.task(base=SingletonTask, locks=["c"], lock_ttl=1)

@@ -169,7 +169,7 @@ def test_a_cancellation_at_any_await_leaves_nothing_held(app, redis_server, agai
         """Awaits a visit, which is cancelled as it reaches its await of that number."""
 
         def __init__(self, at):
-            self.at = at
+            self.at, self.reached = at, 0
 
         def __await__(self):
             steps, error = Room().visit(0, "a", "b").__await__(), None
@@ -178,6 +178,7 @@ def test_a_cancellation_at_any_await_leaves_nothing_held(app, redis_server, agai
                     future = steps.throw(error) if error else next(steps)
                 except StopIteration:
                     return
+                self.reached = number
                 if number == self.at or (again and number > self.at):
                     time.sleep(0.02)  # The request is under way, or is answered and not yet read.
                     asyncio.current_task().cancel()
@@ -186,13 +187,14 @@ def test_a_cancellation_at_any_await_leaves_nothing_held(app, redis_server, agai
                 except asyncio.CancelledError as cancelled:
                     error = cancelled
 
-    async def visit(at):
-        await Cancelled(at)
+    async def visit(steps):
+        await steps
 
     async def is_cancelled(at):
         async with hold("b"):
-            visitor = asyncio.create_task(visit(at))
-            await until(lambda: visitor.done() or tickets(redis_server.client))
+            visitor = asyncio.create_task(visit(steps := Cancelled(at)))
+            # A wake-up that came before the first answer would let it skip the await of its turn.
+            await until(lambda: visitor.done() or steps.reached)
         await asyncio.wait([visitor])
         return visitor.cancelled()
 
@@ -302,7 +304,6 @@ def test_waiters_get_their_turn_after_trouble(app, lock_server, lock_proxy, trou
 
 
 @pytest.mark.leaves_keys
-@pytest.mark.settings(singleton_lock_ttl=1)
 def test_the_loop_never_talks_to_redis_even_when_that_is_silent(app, lock_proxy, monkeypatch):
     talkers, use = set(), Pool.use
 
@@ -313,8 +314,8 @@ def test_the_loop_never_talks_to_redis_even_when_that_is_silent(app, lock_proxy,
     async def main():
         async with hold("a") as lease, hold("a") as inner:
             lock_proxy.blackhole()
-            while inner.held:  # It notices before the heartbeat's watch does.
-                await asyncio.sleep(0)
+            lease.give_up_at = time.monotonic()
+            assert not inner.held  # It notices before the heartbeat's watch does.
             with pytest.raises(LockLost):
                 lease.check()
         with pytest.raises(LockUnavailable, match="Redis cannot be used"):

@@ -11,7 +11,7 @@ import pytest
 from celery import shared_task
 
 from celery_singleton_lock import Lock, LockLost, LockUnavailable, SingletonTask, hold
-from tests.support import POOLS, TIMEOUT, TTL, journal, long_lease
+from tests.support import POOLS, TIMEOUT, TTL, journal, long_lease, wait_until
 from tests.support.lines import in_line, tickets, wait_for_tickets
 from tests.support.records import logged
 
@@ -116,8 +116,10 @@ def test_after_its_wait_a_hold_raises_and_keeps_nothing(app, redis_server):
 def test_a_literal_name_stays_out_of_the_log_and_the_error(app, caplog):
     caplog.set_level("DEBUG", "celery_singleton_lock")
 
-    with hold("mail:secret"), ThreadPoolExecutor() as threads:
-        error = threads.submit(hold("mail:secret", wait=0.1).__enter__).exception()
+    with ThreadPoolExecutor() as threads, hold("mail:secret"):
+        error = threads.submit(hold("mail:secret", wait=0).__enter__).exception()
+        threads.submit(work_under, "mail:secret", "waiter")
+        wait_until(lambda: logged(caplog, "waiting"), "the hold to wait")
 
     assert "its lock is taken" in str(error)
     assert any("its lock" in record.message for record in logged(caplog, "waiting", task_name=None))

@@ -66,6 +66,7 @@ def test_the_renewers_thread_ends_with_a_worker_unless_one_waits(app, redis_serv
         await visitor
 
     asyncio.run(main())
+    wait_until(lambda: len(waiter_threads()) <= 1, "a second thread to find the first serving")
     [thread] = waiter_threads()
     if not is_waiting:
         threads.end_idle_threads()
@@ -134,8 +135,11 @@ def test_a_waiter_that_joins_as_the_thread_ends_is_served(only_wakeups, redis_se
     monkeypatch.setattr(shared_renewer, "_END_AFTER_IDLE", 0)
     with ThreadPoolExecutor() as pool:
         with hold("a"):
-            assert pool.submit(hold("a", wait=0.2).__enter__).exception()
-            assert is_ending.wait(TIMEOUT)
+            first = pool.submit(take, "a")
+            wait_until(lambda: subscriptions(redis_server.client))
+        assert first.result() == "taken"
+        assert is_ending.wait(TIMEOUT)
+        with hold("a"):
             waiting = pool.submit(take, "a")
             wait_for_tickets(redis_server.client, 1)
             has_joined.set()
@@ -188,8 +192,8 @@ def test_a_soft_time_limit_at_any_line_of_a_wait_harms_no_other_waiter(app, redi
 @pytest.mark.parametrize("has_turn", [True, False], ids=["its turn comes", "its wait is over"])
 def test_a_waiter_that_never_leaves_is_dropped_after_a_lease(app, redis_server, has_turn):
     """A signal's exception can come just as a thread begins to withdraw its request."""
-    holder, wait = Holder(random_name(), locks.named(["a"]), 0.5), TIMEOUT if has_turn else 1
-    request = LockRequest(store_of(app), holder, Owner.here(), wait, None, [])
+    holder = Holder(random_name(), locks.named(["a"]), 0.5)
+    request = LockRequest(store_of(app), holder, Owner.here(), TIMEOUT, None, [])
     woken = threading.Event()
 
     with hold("a"):
@@ -198,6 +202,7 @@ def test_a_waiter_that_never_leaves_is_dropped_after_a_lease(app, redis_server, 
         assert woken.wait(TIMEOUT)  # The new subscription does that.
         assert not waiter.ask()
         if not has_turn:
+            request._deadline = 0
             wait_until(lambda: not is_any_waiting(app), timeout=5)
 
     with hold("a", wait=5):
