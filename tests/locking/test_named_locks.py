@@ -154,14 +154,19 @@ def test_a_flooded_tenant_leaves_the_rest_of_a_global_limit_to_others(celery_set
 
 @pytest.mark.worker(count=2, concurrency=3)
 def test_several_flooded_tenants_take_turns_at_a_global_limit(celery_setup, redis_server):
-    results = [export.delay(tenant, gate="go") for tenant in "abc" for _ in range(15)]
+    gates = [f"{tenant}{number}" for tenant in "abc" for number in range(15)]
+    results = [export.delay(gate[0], gate=gate) for gate in gates]
+    gate_of = {result.id: gate for result, gate in zip(results, gates, strict=True)}
     wait_for_tickets(redis_server.client, 42)
     results.append(in_line(celery_setup, export.delay("small")))
-    journal.open("go")
+    for ended in range(4):  # One permit frees at a time, so the jobs start in the line's order.
+        journal.open(gate_of[journal.wait_started(count=3 + ended)[ended].task_id])
+    journal.wait_started(count=7)
+    journal.open_all()
     finish(results)
 
-    # Ahead of it: three that ran, and three that had their tenant's permit. Two start beside it.
-    assert labels().index("small") <= 8
+    # Ahead of it: three that ran, and three that had their tenant's permit.
+    assert labels().index("small") == 6
     assert all(Counter(labels()[:24])[tenant] >= 4 for tenant in "abc"), labels()
     assert max(journal.max_overlap(tenant) for tenant in "abc") == 2
     assert journal.max_overlap() == 3

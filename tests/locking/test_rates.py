@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from itertools import pairwise
 
 import pytest
 from celery import shared_task
@@ -14,8 +13,8 @@ from tests.support.lines import in_line, wait_for_tickets
 from tests.support.stories import values
 
 HOURLY = Lock("hourly", rate="1/h")
-#: A body notes its start a moment after its grant, and that moment varies on a busy machine.
-JITTER = 0.25
+#: A start may be 20 ms late without delaying the next one, which then follows it that much sooner.
+FORGIVEN = 0.021
 
 
 @shared_task(base=SingletonTask, on_duplicate="allow", locks=[Lock("api:{user}", rate="10/s")])
@@ -55,9 +54,11 @@ def digest(self):
 
 
 def assert_spaced(runs, gap):
-    for first, earlier in enumerate(runs):
-        for steps, later in enumerate(runs[first:]):
-            assert later.start - earlier.start > steps * gap - JITTER
+    """A fence is the time of its grant. A body may note its own start any time after that."""
+    grants = sorted(run.fence / 1e6 for run in runs)
+    for first, earlier in enumerate(grants):
+        for steps, later in enumerate(grants[first:]):
+            assert later - earlier > steps * gap - FORGIVEN
 
 
 def scripts_run(client):
@@ -84,10 +85,13 @@ def test_jobs_that_waited_for_a_slot_do_not_start_in_a_bunch(celery_setup):
         results = [fetch.delay("a", gate="go") for _ in range(8)]
     journal.wait_started()
     time.sleep(0.8)  # Meanwhile their turns come.
+    slot_freed = time.time()
     journal.open("go")
     values(results)
 
-    assert_spaced(journal.runs()[1:], 0.1)
+    later = journal.runs()[1:]
+    assert all(run.fence / 1e6 > slot_freed for run in later)
+    assert_spaced(later, 0.1)
 
 
 @pytest.mark.leaves_keys
@@ -141,7 +145,7 @@ def test_calls_that_take_turns_keep_their_order_and_their_distance(celery_setup)
     values([in_turn.delay(number) for number in range(3)])
 
     assert [run.label for run in journal.runs()] == [0, 1, 2]
-    assert all(b.start - a.start > 0.6 - JITTER for a, b in pairwise(journal.runs()))
+    assert_spaced(journal.runs(), 0.6)
 
 
 def test_only_ordinary_calls_wait_for_the_interval_and_release_ends_it(celery_setup, redis_server):
