@@ -5,6 +5,7 @@ import json
 import logging
 import subprocess
 import sys
+import threading
 
 import pytest
 from celery import signals
@@ -99,7 +100,8 @@ def install_again(monkeypatch, caplog):
     def install():
         with caplog.at_level(logging.WARNING):
             installation.install()
-        return caplog.records
+        # An earlier test's background threads may still warn that their Redis is gone.
+        return [record for record in caplog.records if record.thread == threading.get_ident()]
 
     return install
 

@@ -8,7 +8,7 @@ import pytest
 from celery import shared_task
 from celery.signals import worker_init
 
-from celery_singleton_lock import LockLost, LockUnavailable, SingletonTask, hold, signals
+from celery_singleton_lock import LockLost, SingletonTask, hold, signals
 from tests.support import TIMEOUT, journal, wait_until
 from tests.support.lines import in_line
 
@@ -58,12 +58,20 @@ def hung(account):
     journal.work(gate="never")
 
 
-@shared_task(base=SingletonTask, on_duplicate="latest", unique_on=[])
+@shared_task(base=SingletonTask, on_duplicate="latest", unique_on=[], locks=["draft"])
 def save(text):
     pass
 
 
-@shared_task(base=SingletonTask, lock_ttl=2)
+def save_twice(text):
+    """Returns the first call, which cannot start before the second has replaced it."""
+    with hold("draft"):
+        first = save.delay(text)
+        save.delay(text)
+    return first
+
+
+@shared_task(base=SingletonTask)
 def slow():
     journal.work(gate="go")
 
@@ -99,13 +107,16 @@ def test_a_job_that_waits_and_runs_sends_waiting_acquired_and_released_once_each
 
 
 def test_a_hold_sends_the_same_signals_with_no_sender(app):
-    with hold("a", "b"), ThreadPoolExecutor() as threads:
-        assert isinstance(
-            threads.submit(hold("b", wait=0.1).__enter__).exception(), LockUnavailable
-        )
+    def take():
+        with hold("b", wait=TIMEOUT):
+            pass
 
     nobody = {"sender": None, "task_id": None}
-    assert heard("lock_acquired") == [nobody | {"locks": ["a", "b"], "waited": 0}]
+    with ThreadPoolExecutor() as threads, hold("a", "b"):
+        threads.submit(take)
+        heard("job_waiting")
+        assert heard("lock_acquired") == [nobody | {"locks": ["a", "b"], "waited": 0}]
+
     assert heard("job_waiting") == [nobody | {"lock": "b"}]
     assert len(heard("lock_released", **nobody, locks=["a", "b"])) == 1
 
@@ -117,7 +128,7 @@ def test_call_merged_names_the_call_and_the_job_that_took_it(celery_setup):
     follower = in_line(celery_setup, sync.apply_async((7, "go"), task_id="follower"))
     journal.open("go")
     follower.get(TIMEOUT)
-    replaced, _ = (save.apply_async((text,), countdown=1) for text in "ab")
+    replaced = save_twice("text")
 
     assert heard("call_merged", 3) == [
         {"sender": sync.name, "task_id": None, "into": running.id},
@@ -157,9 +168,11 @@ def test_a_run_that_stays_open_while_calls_merge_is_warned_of_at_doubling_counts
     def warnings():
         return [record["text"] for record in heard("log", 0, action="stuck")]
 
+    # The caller's lease decides when a run is old. The worker's is long, so no heartbeat is missed.
+    celery_setup.configure(singleton_lock_ttl=1)
     running = slow.delay()
     (run,) = journal.wait_started("job")
-    time.sleep(max(run.start + 2.1 - time.monotonic(), 0))  # only a run older than its lease
+    time.sleep(max(run.start + 1.1 - time.monotonic(), 0))  # only a run older than its lease
     for _ in range(9):
         slow.delay()
     assert warnings() == []
@@ -186,13 +199,13 @@ def test_arguments_stay_out_of_the_librarys_log(celery_setup):
     journal.wait_started("job")
     sync.delay(SECRET, gate="go")
     lost = in_line(celery_setup, hung.delay(SECRET))
-    for _ in range(2):
-        save.apply_async((SECRET,), countdown=0.5)
+    save_twice(SECRET)
     journal.open("go")
     lost.get(TIMEOUT, propagate=False)
     sync(SECRET)
     heard("log", 2, action="merged")
     heard("log", action="released", task_id=lost.id)
+    heard("log", action="lost")  # A thread of its own reports that.
 
     records = heard("log")
     assert {"acquired", "released", "waiting", "merged", "lost"} <= {r["action"] for r in records}

@@ -6,7 +6,7 @@ import pytest
 from celery import shared_task
 
 from celery_singleton_lock import LockUnavailable, SingletonTask
-from tests.support import TIMEOUT, journal, short_lease, wait_until
+from tests.support import TIMEOUT, journal, wait_until
 from tests.support.lines import in_line
 from tests.support.records import logged
 
@@ -77,8 +77,8 @@ def test_a_worker_does_not_start_a_job_that_a_call_is_running(celery_setup, call
 
 
 @ways
-@short_lease  # The wait is one lease.
 def test_a_call_gives_up_after_a_bounded_wait(celery_setup, call):
+    celery_setup.configure(singleton_lock_ttl=1)  # The wait is one lease. The worker's stays long.
     job.delay("worker")
     journal.wait_started()
 

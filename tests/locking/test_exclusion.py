@@ -19,7 +19,7 @@ def job(gate=None):
     return "done"
 
 
-@shared_task(base=SingletonTask, unique_on=[], on_lock_lost="continue", bind=True)
+@shared_task(base=SingletonTask, lock_ttl=TTL, unique_on=[], on_lock_lost="continue", bind=True)
 def stubborn(self, name):
     with journal.record(name):
         journal.wait_at(name)
@@ -68,7 +68,11 @@ def test_a_body_that_lasts_three_leases_and_is_called_throughout_runs_alone(cele
 
 
 def overtake_while_frozen(celery_setup, task, **worker_options):
-    """Freezes the first worker in the run "old", until a second one has started the run "new"."""
+    """Freezes the first worker in the run "old", until a second one has started the run "new".
+
+    Only the task's lease may be short. With a short one for the workers, the second would soon take
+    the first for dead, and fail the old job with ``JobLost``.
+    """
     old = task.delay("old")
     journal.wait_started("old")
     celery_setup.worker.freeze()
@@ -81,7 +85,6 @@ def overtake_while_frozen(celery_setup, task, **worker_options):
 
 @pytest.mark.core
 @pytest.mark.worker(pool="solo")
-@short_lease
 def test_a_holder_frozen_past_its_lease_leaves_its_successors_lock_alone(celery_setup):
     sleeper = celery_setup.worker
     old, new = overtake_while_frozen(celery_setup, stubborn, pool="prefork")
@@ -101,7 +104,6 @@ def test_a_holder_frozen_past_its_lease_leaves_its_successors_lock_alone(celery_
 
 
 @pytest.mark.worker(pool="solo")
-@short_lease
 def test_a_holder_that_wakes_after_its_lease_is_told_so(celery_setup):
     sleeper = celery_setup.worker
     old, _ = overtake_while_frozen(celery_setup, own_ttl)

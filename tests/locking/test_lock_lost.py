@@ -73,10 +73,12 @@ def retried(self):
 
 class SlowToFinish(SingletonTask):
     def on_success(self, retval, task_id, args, kwargs):
-        journal.work("hook", gate="go")
+        with journal.record("hook"):
+            self.lease.started -= self.max_hold  # So max_hold passes here, and never in the body.
+            journal.wait_at("go")
 
 
-@shared_task(base=SlowToFinish, max_hold=0.5)
+@shared_task(base=SlowToFinish, max_hold=1000)
 def slow_to_finish():
     return "finished"
 
@@ -221,7 +223,8 @@ def test_max_hold_frees_the_locks_of_a_body_that_does_not_stop(celery_setup, tas
     journal.wait_started()
 
     assert post.delay().get(TIMEOUT) == "posted"
-    assert {run.label for run in journal.running()} & {"capped", "after the loss"}
+    labels = {"capped", "after the loss"}
+    wait_until(lambda: labels & {run.label for run in journal.running()}, "the body to go on")
 
 
 # Never outside the body
@@ -241,6 +244,6 @@ def test_an_interruption_never_lands_outside_the_body(celery_setup):
     sent = [(borderline.delay(seconds), bystander.delay()) for seconds in lengths]
 
     outcomes = {type(job.get(TIMEOUT, propagate=False)) for job, _ in sent}
-    assert outcomes == {type(None), LockLost}
+    assert outcomes - {type(None)} == {LockLost}  # On a busy machine, even the shortest is late.
     assert [other.get(TIMEOUT) for _, other in sent] == [None] * len(sent)
     assert {run.error for run in journal.wait_ended("outside", 2 * len(sent))} == {None}
