@@ -4,7 +4,9 @@ import os
 import signal
 
 import pytest
+from billiard import current_process
 from celery import shared_task
+from celery.exceptions import WorkerLostError
 from celery.worker.request import Request
 
 from celery_singleton_lock import SingletonTask, hold
@@ -64,6 +66,24 @@ def one_job_for_all(request, exc, traceback):
     note("one job", request, exc, traceback)
 
 
+def identity_that_kills_a_child():
+    """The first pool child that asks dies, and so has not yet been granted the job's lock."""
+    if current_process().name.startswith("ForkPoolWorker") and not journal.runs("death"):
+        journal.work("death")
+        os.kill(os.getpid(), signal.SIGKILL)
+    return "the same"
+
+
+@shared_task(base=SingletonTask, unique_on=identity_that_kills_a_child)
+def dies_before_its_grant():
+    return "ran"
+
+
+@shared_task
+def slow_errback(request, exc, traceback):
+    journal.work("errback", gate="go")
+
+
 def failures(label):
     return {run.details["id"]: run.details for run in journal.ended(label)}
 
@@ -118,3 +138,15 @@ def test_an_errback_on_the_failed_jobs_own_lock_runs_once(celery_setup, redis_se
 
     (run,) = journal.runs("clean up")
     assert (run.details["id"], run.details["error_args"]) == (result.id, ["no order 7"])
+
+
+def test_no_call_joins_a_job_that_failed_before_its_grant_while_its_errback_runs(celery_setup):
+    failed = dies_before_its_grant.apply_async(link_error=slow_errback.s())
+    with pytest.raises(WorkerLostError):
+        failed.get(TIMEOUT)
+    journal.wait_started("errback")
+
+    again = dies_before_its_grant.delay()
+    journal.open("go")
+
+    assert again.get(TIMEOUT) == "ran"

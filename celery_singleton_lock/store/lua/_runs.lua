@@ -237,8 +237,8 @@ local function is_revoked(job, fields)
 end
 
 -- Takes the task id off a claim whose own message will not run, because it was revoked or withdrawn, or has timed
--- out. The run becomes 'unsure', so no call joins it, and a retry's claim becomes an ordinary one. The claim stays
--- for one more lease, in which a follower can start the run or be confirmed as its message.
+-- out or failed. The run becomes 'unsure', so no call joins it, and a retry's claim becomes an ordinary one. The claim
+-- stays for one more lease, in which a follower can start the run or be confirmed as its message.
 local function clear_claim_id(job, run, lease)
   local claim = run.fields
   claim.id, claim.stamps, claim.ends = nil, nil, now + lease

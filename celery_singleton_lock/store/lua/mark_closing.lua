@@ -3,14 +3,26 @@
 -- pool runs this when a body ends whose outcome someone can see, if its policy merges calls or its task has a
 -- lock_wait, and the main process when a body is cut off. It frees no lock: finish.lua does that later.
 --   KEYS   the job's record; under lock_wait, also the records of the holder's other locks
---   args   token: nothing changes unless it holds the active run;
+--   args   token: that of the holder, whose run is marked if it is the active one;
+--          call and ttl: the message's name and its lease, which only the main process sends;
 --          min_interval: sent only if the body succeeded. Calls within it join the run all the same
 --   reply  cancelled: present if the run was cancelled. The pool then drops the body's outcome, and stores REVOKED
 --include records runs
 
 local job = prepare_job(open_record(next_key()))
 local run = job.state.run == args.token and active_run(job)
-if not run then return '' end
+if not run then
+  -- Celery can fail a message before it is granted its locks, as when its child dies. Its run is then still a claim.
+  for run_name, claim in pairs(args.call and job.state.claims or {}) do
+    if claim.call == args.call then
+      write_even_if_full()
+      clear_claim_id(job, run_of_claim(run_name, claim), args.ttl)
+      save_record(job)
+      break
+    end
+  end
+  return ''
+end
 
 write_even_if_full()
 apply_event(job, run, 'close')

@@ -215,7 +215,7 @@ class Watcher:
         if saved:
             request.saved_holder_and_message = saved
             with suppress(BadKey):
-                self.store.mark_closing(saved[0])
+                self.store.mark_closing(saved[0], message=saved[1])
         if is_dead and self._children:  # Free a dead child's locks before its job is requeued.
             self._children.release_dead(self.store)
 
