@@ -86,7 +86,7 @@ class LockRequest:
             answer = self._try_once()
             if isinstance(answer, Grant):
                 return answer
-            if monotonic() >= self._deadline or not may_wait.get():
+            if self._is_out_of_time() or not may_wait.get():
                 who, waited = self.holder.task or "hold()", monotonic() - self._started
                 raise LockUnavailable(f"{who} waited {waited:.1f} s: {answer}")
             if self.holder.waiter or not self.verdict:
@@ -117,6 +117,11 @@ class LockRequest:
     def withdraw(self) -> None:
         """Gives up its ticket, and any permit that Redis has reserved or granted for it."""
         lease.release(self.store, partial(Store.release, holder=self.holder), self.holder.token)
+
+    def _is_out_of_time(self) -> bool:
+        """Never true while the last answer is an empty server's pause, however late it is read."""
+        is_fresh = self.verdict and self.verdict.cause == "fresh"
+        return monotonic() >= self._deadline and not is_fresh
 
     def _try_once(self) -> Grant | str:
         """The grant, or else the reason to give in ``LockUnavailable``."""

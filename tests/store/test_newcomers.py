@@ -11,6 +11,7 @@ import pytest
 from celery import shared_task
 
 from celery_singleton_lock import LockUnavailable, SingletonTask, hold
+from celery_singleton_lock.locking.lock_request import LockRequest
 from tests.support import TIMEOUT, journal, wait_until
 from tests.support.apps import app_from_environment
 from tests.support.brokers import on_brokers
@@ -103,6 +104,21 @@ def test_a_first_install_pauses_once_and_for_less_than_a_lease(celery_setup, loc
         assert lease.held
     assert 2.9 < time.monotonic() - started < TIMEOUT
     assert run_caller(celery_setup, __name__) == {"held": True}
+
+
+def test_a_hold_that_reads_of_the_pause_only_after_its_end_asks_again(
+    app, lock_server, monkeypatch
+):
+    lock_server.client.flushall()
+    reason = LockRequest._reason
+
+    def late(request, verdict):
+        time.sleep(verdict.lasts / 1000 + 0.05)
+        return reason(request, verdict)
+
+    monkeypatch.setattr(LockRequest, "_reason", late)
+    with hold("ledger", wait=0) as lease:
+        assert lease.held
 
 
 if __name__ == "__main__":
