@@ -78,7 +78,9 @@ def test_singletons_wait_in_order_and_leave_the_loop_and_the_pool_to_others(
     assert [run.label for run in journal.runs()] == ["before"]
 
     link.heal()
-    jobs += [needs_no_line.delay(number) for number in range(10, 15)]
+    jobs += [needs_no_line.delay(number) for number in range(10, 12)]
+    journal.wait_started(0)  # By now the others have their permits, and wait only for the slot.
+    jobs += [needs_no_line.delay(number) for number in range(12, 15)]
     assert values(pages) == ["early", "late"]
     assert values(jobs) == numbers_run() == list(range(15))
     assert lock_server.client.zrange("{singleton}:1:revoked", 0, -1) == ["some id"]
