@@ -1,6 +1,7 @@
 """Cold and soft shutdowns, ``cancel_consumer`` and broadcasts lose no message and stall no line."""
 
 import os
+import signal
 
 import pytest
 from celery import shared_task
@@ -11,6 +12,7 @@ from kombu.common import Broadcast
 
 from celery_singleton_lock import SingletonTask, hold
 from celery_singleton_lock.worker.main import budget
+from celery_singleton_lock.worker.main.line import Line
 from tests.support import TIMEOUT, journal, wait_until
 from tests.support.brokers import on_brokers
 from tests.support.deliveries import wait_in_line
@@ -23,6 +25,17 @@ pytestmark = pytest.mark.worker(concurrency=2)
 def prepare(sender, **_):
     if sender.app.conf.get("no_bodies"):
         budget.BYTES = budget._LEAST_FOR_BODIES = 0
+    if sender.app.conf.get("quits_in_a_tick"):
+        Line._found_by_renewal = quit_once_if_told
+
+
+def quit_once_if_told(line, found_by_renewal=Line._found_by_renewal):
+    """Each tick calls this while it has the waiters' mutex."""
+    if journal.is_open("quit"):
+        journal.close("quit")
+        signal.raise_signal(signal.SIGQUIT)
+        journal.wait_at("end of the tick")
+    return found_by_renewal(line)
 
 
 @celeryd_init.connect
@@ -83,6 +96,33 @@ def test_waiters_and_new_calls_go_on_during_a_soft_shutdown(celery_setup, broker
         celery_setup.start_worker()
 
     assert values(results) == numbers_run() == [0, 1, 2, 3]
+
+
+quits_in_a_tick = pytest.mark.settings(
+    worker_soft_shutdown_timeout=90, worker_enable_soft_shutdown_on_idle=True, quits_in_a_tick=True
+)
+
+
+@quits_in_a_tick
+def test_a_change_to_the_line_that_never_ends_does_not_prevent_a_soft_shutdown(celery_setup):
+    journal.open("quit")
+
+    celery_setup.wait_for_log("Initiating Soft Shutdown")
+
+
+@pytest.mark.leaves_keys
+@quits_in_a_tick
+@on_brokers("redis", "classic")
+def test_waiters_go_on_if_a_soft_shutdown_interrupts_a_change_to_the_line(celery_setup, broker):
+    with hold("printer"):
+        results = [in_turn.delay(number) for number in range(3)]
+        wait_in_line(celery_setup, *results)
+        journal.open("end of the tick")
+        journal.open("quit")
+        celery_setup.wait_for_log("Initiating Soft Shutdown")
+        celery_setup.start_worker()
+
+    assert values(results) == numbers_run() == [0, 1, 2]
 
 
 @on_brokers("redis", "classic")

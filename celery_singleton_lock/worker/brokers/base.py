@@ -133,8 +133,7 @@ class Broker:
 
     def is_in_use(self) -> bool:
         """Whether the calling thread is already inside a method of this object.
-        ``SingletonStep._stop_early`` asks this in a signal handler. If so, it gives nothing back,
-        and leaves that to ``stop``."""
+        ``SingletonStep`` asks this in a signal handler, which must then give nothing back."""
         return mutexes.is_held_by_this_thread(self._mutex)
 
     # For messages

@@ -34,7 +34,7 @@ from ..patches import patches_of
 from ..patches.consumer import PoolSubmitter
 from ..patches.mutexes import check_mutexes, is_held_by_this_thread
 from ..patches.requests import check_message_class, task_name_of
-from ..patches.shutdown import before_soft_shutdown
+from ..patches.shutdown import before_soft_shutdown, delay_soft_shutdown_while
 from ..patches.worker_state import WorkerState
 from ..pool import workflows
 from .cancel_checker import CancelChecker
@@ -126,6 +126,8 @@ class SingletonStep(bootsteps.StartStopStep):
         if not self._has_started:  # The pool did not exist yet when this step was made.
             self._has_started = True
             self._store.start()
+            worker = consumer.controller
+            patches_of(worker).apply(delay_soft_shutdown_while, worker, self._is_in_a_change)
             if self._celery.is_solo():
                 self._pool.around_jobs(
                     SoloPoolThread(self._tick_during_solo_job, self._broker.resume).during_a_job
@@ -188,14 +190,19 @@ class SingletonStep(bootsteps.StartStopStep):
         soft shutdown's pause, and their lines would stand still for all that time. Under gevent and
         eventlet ``_tick`` calls this too. It also stops fetching, and starts the drain's thread.
 
-        This can run in a signal handler. If that has interrupted a change to the line or to the
-        broker, it leaves everything to ``stop``.
+        This can run in a signal handler. ``delay_soft_shutdown_while`` keeps that out of a change
+        to the line or to the broker. If it has interrupted one all the same, this leaves everything
+        to ``stop``.
         """
-        line = self._watcher.line
-        if line and not (is_held_by_this_thread(line.waiters.mutex) or self._broker.is_in_use()):
+        if self._watcher.line and not self._is_in_a_change():
             self._broker.pause()
             self._broker.give_back(self._close_line() or ())
             self._start_drain_thread()
+
+    def _is_in_a_change(self) -> bool:
+        """Whether the calling thread holds the waiters' mutex or the broker's."""
+        line = self._watcher.line
+        return bool(line and is_held_by_this_thread(line.waiters.mutex)) or self._broker.is_in_use()
 
     @logging_errors
     def stop(self, consumer: Any) -> None:

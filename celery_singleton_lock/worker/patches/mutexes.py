@@ -22,6 +22,6 @@ def check_mutexes() -> None:
 
 
 def is_held_by_this_thread(mutex: Any) -> bool:
-    """``mutex`` is a ``threading.RLock``. ``SingletonStep._stop_early`` asks this of the waiters'
-    mutex and of the broker's, and does nothing if its thread has either."""
+    """``mutex`` is a ``threading.RLock``. In a signal handler, ``SingletonStep`` asks this of the
+    waiters' mutex and of the broker's, and gives back no waiter if its thread has either."""
     return bool(mutex._is_owned())

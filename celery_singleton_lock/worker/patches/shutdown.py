@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+import signal
+import threading
+import time
 from collections.abc import Callable
+from functools import partial
+from itertools import count
+from types import FrameType
 from typing import Any
 
 from ...patches import patch
 from ...patches.checks import expect_module_to_use, replace
-from ...runtime import threads
+from ...runtime import green, threads
+
+#: A signal that comes at a bad moment is sent again after this many seconds, and at most this many
+#: times, so that a worker whose loop is stuck can still be stopped.
+_SEND_AGAIN_AFTER, _MOST_DELAYS = 0.005, 200
 
 
 @patch("WorkController.wait_for_soft_shutdown")
@@ -31,6 +41,36 @@ def before_soft_shutdown(worker: Any, step: Callable[[], None]) -> None:
         return step_and_pause
 
     replace(worker, "wait_for_soft_shutdown", with_step)
+
+
+@patch("the handlers of SIGQUIT and SIGTERM")
+def delay_soft_shutdown_while(worker: Any, is_busy: Callable[[], bool]) -> None:
+    """A soft shutdown's whole pause is spent in a signal handler, so whatever that has interrupted
+    stays half done. If that was a change to the line, the step of ``before_soft_shutdown`` could
+    not give back the waiters. So a signal that comes while ``is_busy()`` is sent again a moment
+    later. SIGTERM is included for Celery's ``REMAP_SIGTERM``. Under gevent and eventlet there is no
+    need, because that step runs in a greenlet. Call this once Celery has installed its handlers.
+
+    If Celery changes it: such a signal leaves the waiters in their lines until the pause is over.
+    """
+    has_pause = worker.app.conf.worker_soft_shutdown_timeout > 0
+    if not has_pause or green.library() or threading.current_thread() != threading.main_thread():
+        return
+    delays, main_thread = count(), threading.get_ident()
+
+    def send_again(number: int) -> None:
+        time.sleep(_SEND_AGAIN_AFTER)
+        signal.pthread_kill(main_thread, number)
+
+    def handle(celerys: Callable[..., object], number: int, frame: FrameType | None) -> None:
+        if is_busy() and next(delays) < _MOST_DELAYS:
+            threads.start(partial(send_again, number), "signal")
+        else:
+            celerys(number, frame)
+
+    for number in (signal.SIGQUIT, signal.SIGTERM):
+        if callable(handler := signal.getsignal(number)):
+            signal.signal(number, partial(handle, handler))
 
 
 @patch("Blueprint.on_stopped")
