@@ -67,6 +67,7 @@ values = st.recursive(
 
 
 @both_libraries
+@pytest.mark.usefixtures("same_examples")
 def test_keys_equal_the_real_packages(library):
     def body(x, y=0, *rest, z=1, **more): ...
 

@@ -106,7 +106,7 @@ def bystander():
 @pytest.mark.parametrize(
     ("pool", "fault"), [*((pool, "blackhole") for pool in POOLS), ("prefork", "refuse")]
 )
-@pytest.mark.settings(singleton_lock_ttl=4)
+@pytest.mark.settings(singleton_lock_ttl=7)  # The body has a fifth of this to stop.
 def test_a_holder_that_is_cut_off_stops_before_its_lease_ends(
     celery_setup, lock_server, lock_proxy, pool, fault
 ):

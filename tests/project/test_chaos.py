@@ -18,7 +18,6 @@ def chaos(*args):
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
 
 
-@pytest.mark.timeout(240)
 def test_the_promises_hold_through_a_short_run_of_faults(tmp_path):
     faults = "kill_child,kill_worker,freeze_worker,stop_worker,cut,refuse,drop_replies"
     options = ["--seed", 1, "--seconds", 6, "--rate", 12, "--calm", 0.5, "--faults", faults]
@@ -31,7 +30,6 @@ def test_the_promises_hold_through_a_short_run_of_faults(tmp_path):
     assert "| `redis`: " in chaos("--table", tmp_path).stdout
 
 
-@pytest.mark.timeout(240)
 def test_a_give_back_that_drops_its_messages_is_caught(tmp_path):
     done = chaos("--seed", 1, "--plant", "give-back-dropped", "--out", tmp_path)
 

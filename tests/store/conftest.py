@@ -1,19 +1,8 @@
 import pytest
 
-from celery_singleton_lock.locking import heartbeat
-from celery_singleton_lock.locking.release_retries import ReleaseRetries
 from celery_singleton_lock.store import keys
-from tests.config.conftest import same_examples  # noqa: F401
 from tests.support import TIMEOUT
 from tests.support.stage import WAITER, stage  # noqa: F401
-
-
-@pytest.fixture(autouse=True)
-def no_release_outlives_its_test():
-    """A ``hold()`` that cannot reach Redis has its release tried for an hour, with a warning every
-    10 s. The queue is replaced, since a try that is under way would refill one that was cleared."""
-    yield
-    heartbeat._heartbeat().retries = ReleaseRetries()
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """When Redis loses its keys, the running job keeps going and no other starts beside it."""
 
 import time
+from functools import partial
 
 import pytest
 from celery import shared_task
@@ -137,8 +138,10 @@ def test_a_holder_outlives_a_sentinel_failover_that_loses_its_lock(celery_setup,
 
 @pytest.mark.worker(count=0)
 def test_a_holder_outlives_a_sentinel_failover_that_brings_back_an_earlier_one(group):
-    with hold("ledger", ttl=100):
-        wait_until(lambda: library_keys(group.replica.client), "the lock to be replicated")
+    with hold("ledger", ttl=100) as lease:
+        # The lock's key is there before its permit, since hold() has waited in its line.
+        permits = partial(group.replica.client.hvals, "{singleton}:1:lock:ledger")
+        wait_until(lambda: str(lease.fence) in str(permits()), "the permit to be replicated")
         group.replication.refuse()
     holder = start_holder()
 

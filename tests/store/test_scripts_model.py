@@ -606,7 +606,6 @@ class Scripts(RuleBasedStateMachine):
         pytest.fail("\n".join(["deadlock:", *stuck, f"permits: {sorted(self.permits())}"]))
 
 
-@pytest.mark.timeout(240)
 @pytest.mark.usefixtures("same_examples")
 @pytest.mark.leaves_keys  # Each example makes this check itself.
 def test_the_scripts_keep_their_promises_in_any_order_of_events(stage):

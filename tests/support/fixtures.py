@@ -17,6 +17,7 @@ import kombu.pools
 import pytest
 from celery import Celery, _state
 from celery.result import AsyncResult
+from hypothesis.internal.conjecture import providers
 from pytest_celery import CeleryTestBackend, CeleryTestBroker, CeleryWorkerCluster
 
 from celery_singleton_lock.locking import heartbeat
@@ -74,6 +75,16 @@ def quiet_old_results() -> None:
             unsubscribe(result)
 
     AsyncResult.__del__ = unless_over
+
+
+@pytest.fixture
+def same_examples(monkeypatch) -> Iterator[None]:
+    """Even with a fixed seed, Hypothesis draws some values from the literals in every imported
+    module of the project. Without this, a test's examples depend on which tests ran before it."""
+    monkeypatch.setattr(providers, "_get_local_constants", providers.Constants)
+    providers.CONSTANTS_CACHE.cache.clear()
+    yield
+    providers.CONSTANTS_CACHE.cache.clear()
 
 
 # Servers

@@ -58,15 +58,21 @@ class LocalWorker(CeleryTestWorker, HasRecords):
     def restart(self) -> None:
         self.container.process.restart()
 
-    def begin_cold_shutdown(self) -> None:
-        """Sends SIGQUIT, once the main process knows of the jobs that have started.
+    def catch_up(self) -> None:
+        """Waits until the main process has handled what had reached it before this call, such as a
+        prefork child's report that its job has started, or a timer that was due.
 
-        Celery cancels only a job whose start a prefork child has reported, and waits for any other
-        to end. A report that was written before a ping is read in the same turn of the worker's
-        loop at the latest, so it has been handled when a second ping is answered.
+        That is read in the same turn of the worker's loop as a ping at the latest, so it has been
+        handled when a second ping is answered.
         """
-        for _ in range(2 if "--pool=prefork" in self.command else 0):
+        for _ in range(2):
             assert self.app.control.ping([self.hostname()], timeout=TIMEOUT)
+
+    def begin_cold_shutdown(self) -> None:
+        """Sends SIGQUIT, once the main process knows of the jobs that have started. Celery cancels
+        only a job whose start a prefork child has reported, and waits for any other to end."""
+        if "--pool=prefork" in self.command:
+            self.catch_up()
         self.signal(SIGQUIT)
 
 

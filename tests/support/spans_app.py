@@ -49,10 +49,11 @@ def report(number):
     journal.work("report", gate="go")
 
 
-@app.task(base=SingletonTask, name="hung", max_hold=0.2, bind=True)
+@app.task(base=SingletonTask, name="hung", max_hold=1000, bind=True)
 def hung(self):
     if not self.request.retries:
         try:
+            self.lease.started -= 1000  # So max_hold ends here, and nowhere else.
             journal.wait_at("never")
         except LockLost:
             raise self.retry(countdown=0) from None

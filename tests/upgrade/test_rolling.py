@@ -9,8 +9,6 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-import pytest
-
 from tests.support import journal, wait_until
 from tests.upgrade.fleet import Call
 from tests.upgrade.tasks import LIMIT
@@ -58,7 +56,6 @@ def wait_until_all_work(workers):
     wait_until(all_work, "every worker to run jobs", interval=0.1)
 
 
-@pytest.mark.timeout(240)
 def test_a_rolling_upgrade_and_a_rollback_lose_and_repeat_nothing(fleet, redis_server):
     def start_worker(version):
         return fleet.start_worker(version, concurrency=2)

@@ -227,7 +227,6 @@ STORIES = [
 ]
 
 
-@pytest.mark.timeout(240)
 def test_every_mix_of_versions_acts_as_one(fleet, redis_server):
     for version in VERSIONS:
         fleet.start_worker(version, concurrency=3)

@@ -64,8 +64,7 @@ def fill_the_window(celery_setup, gate):
 
     results = [ordinary.delay(gate) for _ in range(3 * WINDOW)]
     wait_until(lambda: taken() >= WINDOW, "a full window")
-    for _ in range(2):  # It could have taken more meanwhile.
-        assert celery_setup.app.control.ping(limit=1, timeout=TIMEOUT)
+    celery_setup.worker.catch_up()  # It could have taken more meanwhile.
     count = taken()
     journal.open(gate)
     values(results)
@@ -104,8 +103,7 @@ def test_waiters_keep_their_order_and_take_no_room_in_the_prefetch_window(celery
 def test_an_acks_late_job_goes_on_and_runs_once(celery_setup, broker):
     result = acks_late.delay()
     journal.wait_started()
-    for _ in range(2):  # By the second reply, the main process knows that the job has started.
-        assert celery_setup.app.control.ping(limit=1, timeout=TIMEOUT)
+    celery_setup.worker.catch_up()
 
     broker.cut()
 

@@ -156,8 +156,7 @@ def test_a_worker_whose_only_slot_has_a_moved_job_fetches_nothing(celery_setup, 
         wait_until_moved(broker, 1)
     journal.wait_started("waited")
     time.sleep(0.6)  # A timer corrects the window after half a second.
-    for _ in range(2):  # The loop fires the timers that are due before it reads a second ping.
-        assert celery_setup.app.control.ping(limit=1, timeout=TIMEOUT)
+    celery_setup.worker.catch_up()
     assert_only_the_next_job_fetches("later")
     broker.wait_for(ready=0, unacknowledged=0)
 

@@ -180,8 +180,7 @@ def test_a_job_that_ends_before_its_lost_connection_is_back_runs_once(
 def test_a_job_that_is_cancelled_with_its_connection_runs_again(celery_setup, broker_proxy):
     acked_late.delay()
     (cancelled,) = journal.wait_started()
-    for _ in range(2):  # By the second reply, the main process knows that the job has started.
-        assert celery_setup.app.control.ping(limit=1, timeout=TIMEOUT)
+    celery_setup.worker.catch_up()
     broker_proxy.cut()
 
     _, again = journal.wait_started(count=2)

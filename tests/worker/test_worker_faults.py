@@ -49,8 +49,8 @@ def stall(self, library=None):
 def begin_to_drain(celery_setup, pool):
     """Sends SIGTERM once the main process has read its child's report of the job's start. Before
     that it would give the message back, and a copy would stay in the queue."""
-    for _ in range(2 if pool == "prefork" else 0):  # The first reply can precede that read.
-        assert celery_setup.app.control.ping(limit=1, timeout=TIMEOUT)
+    if pool == "prefork":
+        celery_setup.worker.catch_up()
     begin_warm_shutdown(celery_setup.worker)
 
 
