@@ -83,10 +83,12 @@ class LockRequest:
                 if isinstance(outer, Grant) and outer.stopped_by and outer.interrupt:
                     outer.interrupt = None
                     raise outer.stopped_by
-            answer = self._try_once()
+            asked_at = monotonic()
+            answer = self._try_once(asked_at)
             if isinstance(answer, Grant):
                 return answer
-            if self._is_out_of_time() or not may_wait.get():
+            # Not the time now: this thread may have been held up since Redis answered.
+            if asked_at >= self._deadline or not may_wait.get():
                 who, waited = self.holder.task or "hold()", monotonic() - self._started
                 raise LockUnavailable(f"{who} waited {waited:.1f} s: {answer}")
             if self.holder.waiter or not self.verdict:
@@ -118,14 +120,9 @@ class LockRequest:
         """Gives up its ticket, and any permit that Redis has reserved or granted for it."""
         lease.release(self.store, partial(Store.release, holder=self.holder), self.holder.token)
 
-    def _is_out_of_time(self) -> bool:
-        """Never true while the last answer is an empty server's pause, however late it is read."""
-        is_fresh = self.verdict and self.verdict.cause == "fresh"
-        return monotonic() >= self._deadline and not is_fresh
-
-    def _try_once(self) -> Grant | str:
+    def _try_once(self, asked_at: float) -> Grant | str:
         """The grant, or else the reason to give in ``LockUnavailable``."""
-        store, holder, asked_at = self.store, self.holder, monotonic()
+        store, holder = self.store, self.holder
         self._ask_at = math.inf
         try:
             ticket_ttl = holder.ttl if holder.waiter else 0
