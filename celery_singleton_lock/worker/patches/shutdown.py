@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import threading
 import time
@@ -16,7 +17,7 @@ from ...patches.checks import expect_module_to_use, replace
 from ...runtime import green, threads
 
 #: A signal that comes at a bad moment is sent again after this many seconds, and at most this many
-#: times, so that a worker whose loop is stuck can still be stopped.
+#: times in a worker's life, so that one whose loop is stuck can still be stopped.
 _SEND_AGAIN_AFTER, _MOST_DELAYS = 0.005, 200
 
 
@@ -43,13 +44,13 @@ def before_soft_shutdown(worker: Any, step: Callable[[], None]) -> None:
     replace(worker, "wait_for_soft_shutdown", with_step)
 
 
-@patch("the handlers of SIGQUIT and SIGTERM")
+@patch("the handler of a cold shutdown's signal")
 def delay_soft_shutdown_while(worker: Any, is_busy: Callable[[], bool]) -> None:
     """A soft shutdown's whole pause is spent in a signal handler, so whatever that has interrupted
     stays half done. If that was a change to the line, the step of ``before_soft_shutdown`` could
     not give back the waiters. So a signal that comes while ``is_busy()`` is sent again a moment
-    later. SIGTERM is included for Celery's ``REMAP_SIGTERM``. Under gevent and eventlet there is no
-    need, because that step runs in a greenlet. Call this once Celery has installed its handlers.
+    later. Under gevent and eventlet there is no need, because that step runs in a greenlet. Call
+    this once Celery has installed its handlers.
 
     If Celery changes it: such a signal leaves the waiters in their lines until the pause is over.
     """
@@ -68,7 +69,8 @@ def delay_soft_shutdown_while(worker: Any, is_busy: Callable[[], bool]) -> None:
         else:
             celerys(number, frame)
 
-    for number in (signal.SIGQUIT, signal.SIGTERM):
+    is_remapped = os.environ.get("REMAP_SIGTERM") == "SIGQUIT"
+    for number in (signal.SIGQUIT, signal.SIGTERM) if is_remapped else (signal.SIGQUIT,):
         if callable(handler := signal.getsignal(number)):
             signal.signal(number, partial(handle, handler))
 
