@@ -84,6 +84,9 @@ local CLAIM = {
   -- [age unknown] Under "latest": a worker made this claim, for a message that arrived with neither a claim
   -- nor a rank, such as one from send_task. Its rank tells when it arrived, not when it was sent.
   arrived = 'boolean',
+  -- A delivery that Celery has failed before its grant: its message's name and its token. No call joins that
+  -- message. The claim stays, because the message may be requeued, or a follower may take its place.
+  failed = {call = 'string!', token = 'string!'},
 }
 
 -- A run that has ended, with the fields of RUN. It is stored in the run's marker, ran:gen:<run name>, for

@@ -13,7 +13,7 @@ local function transitions_from(state)
     -- Nothing is stored about the run.
     return {call = 'unsure', retry = 'backoff', start = 'running'}
   elseif state == 'unsure' then
-    -- A claim whose message may not be on the broker: it is still being published, is overdue, or was revoked.
+    -- A claim whose message may not be on the broker: it is still being published, is overdue or revoked, or has failed.
     return {confirm = 'queued', retry = 'backoff', start = 'running', clear_id = 'unsure', drop = 'none'}
   elseif state == 'queued' then
     -- A claim whose message is on the broker.
@@ -46,10 +46,12 @@ local IS_PERMIT = {running = true, spanning = true, closing = true}
 
 -- Whether a call may join this claim or permit, and send no message of its own. It must have a task id to give
 -- to the call. It must be of this epoch, as one that a failover brought back may have ended long ago. And its
--- message or its heartbeat must not be overdue: `doubt` is the time until which it is trusted. This is not the
--- whole test: is_revoked is separate, and is_sure_to_serve in _merging.lua asks for more.
+-- message or its heartbeat must not be overdue: `doubt` is the time until which it is trusted. Nor may Celery
+-- have failed its message. This is not the whole test: is_revoked is separate, and is_sure_to_serve in
+-- _merging.lua asks for more.
 local function is_trusted(fields)
-  return fields.id and fields.epoch == epoch_start and now < fields.doubt
+  local has_failed = fields.failed and fields.failed.call == fields.call
+  return fields.id and fields.epoch == epoch_start and now < fields.doubt and not has_failed
 end
 
 -- The run that a claim stands for. It is in 'backoff' if the claim is for a retry, and else 'queued' or
@@ -237,8 +239,8 @@ local function is_revoked(job, fields)
 end
 
 -- Takes the task id off a claim whose own message will not run, because it was revoked or withdrawn, or has timed
--- out or failed. The run becomes 'unsure', so no call joins it, and a retry's claim becomes an ordinary one. The claim
--- stays for one more lease, in which a follower can start the run or be confirmed as its message.
+-- out. The run becomes 'unsure', so no call joins it, and a retry's claim becomes an ordinary one. The claim stays
+-- for one more lease, in which a follower can start the run or be confirmed as its message.
 local function clear_claim_id(job, run, lease)
   local claim = run.fields
   claim.id, claim.stamps, claim.ends = nil, nil, now + lease

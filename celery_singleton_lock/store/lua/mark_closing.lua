@@ -4,7 +4,7 @@
 -- lock_wait, and the main process when a body is cut off. It frees no lock: finish.lua does that later.
 --   KEYS   the job's record; under lock_wait, also the records of the holder's other locks
 --   args   token: that of the holder, whose run is marked if it is the active one;
---          call and ttl: the message's name and its lease, which only the main process sends;
+--          call: the name of the holder's message, whose claim is marked otherwise. Only the main process sends it;
 --          min_interval: sent only if the body succeeded. Calls within it join the run all the same
 --   reply  cancelled: present if the run was cancelled. The pool then drops the body's outcome, and stores REVOKED
 --include records runs
@@ -12,11 +12,11 @@
 local job = prepare_job(open_record(next_key()))
 local run = job.state.run == args.token and active_run(job)
 if not run then
-  -- Celery can fail a message before it is granted its locks, as when its child dies. Its run is then still a claim.
-  for run_name, claim in pairs(args.call and job.state.claims or {}) do
+  -- Celery can fail a message before it is granted its locks, at a hard time limit or when its child dies.
+  for _, claim in pairs(args.call and job.state.claims or {}) do
     if claim.call == args.call then
       write_even_if_full()
-      clear_claim_id(job, run_of_claim(run_name, claim), args.ttl)
+      claim.failed = {call = args.call, token = args.token}
       save_record(job)
       break
     end

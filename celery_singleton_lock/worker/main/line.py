@@ -71,9 +71,6 @@ class Line:
         #: Whether waiters that Redis did not answer during an outage have yet to ask again. It is
         #: true from the first failed request until no waiter is due.
         self._is_resuming_after_outage = False
-        #: Whether the jobs in ``waiters.ready`` may be ones that an outage held up. It is true from
-        #: the first failed request until a tick finds no such waiter due, and none ready.
-        self._has_jobs_from_outage = False
         #: The records at which ``control.cancel`` has ended messages since the last tick, as its
         #: wake-ups have told.
         self._records_with_a_cancel: set[str] = set()
@@ -97,8 +94,7 @@ class Line:
         """Whether every new job must join the line, even one that usually goes straight to the
         pool. There it would block a slot until Redis timed out, or overtake jobs that wait here. On
         the plain path, ``Watcher`` publishes such a job again with a countdown instead."""
-        would_overtake = self._has_jobs_from_outage and bool(self.waiters.ready)
-        return would_overtake or self._is_resuming_after_outage or self._is_redis_down()
+        return self._is_resuming_after_outage or self._is_redis_down()
 
     def admit(self, request: SingletonRequest) -> bool:
         """Makes a request a waiter, and asks Redis for its locks. ``Watcher`` calls this as a
@@ -206,8 +202,6 @@ class Line:
                 *self.deadlines.check(),
             ):
                 self._due.add(waiter)
-            if not (self._is_resuming_after_outage or self.waiters.ready):
-                self._has_jobs_from_outage = False
         self._ask_due()
         self.ready.announce_free_slots()
 
@@ -368,7 +362,7 @@ class Line:
             seconds = _ASK_AFTER_BAD_KEY
         self.deadlines.ask_again_in(waiter, seconds)
         if verdict.cause == "outage":
-            self._is_resuming_after_outage = self._has_jobs_from_outage = True
+            self._is_resuming_after_outage = True
             self._due.add(waiter)
         elif verdict.cause == "paused" and waiter.awaited:
             self._backlog.note_pause(waiter.awaited)

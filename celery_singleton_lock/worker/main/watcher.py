@@ -115,8 +115,9 @@ class Watcher:
             )
         # Most jobs find their locks free, so they save a round trip by asking only in the pool. A
         # message asks here first if it has named locks or must keep its order, if it may be a copy,
-        # if it already has a ticket number, or if its call has chosen another policy. During an
-        # outage every message joins the line, and on the plain path none does.
+        # if it already has a ticket number, or if its call has chosen another policy. Every
+        # message joins the line during an outage, and while jobs whose turn has come wait for a
+        # pool slot, or it would overtake them. On the plain path none does.
         takes_ticket_on_arrival = (
             options.takes_ticket_on_arrival
             or request.may_be_a_copy
@@ -125,7 +126,8 @@ class Watcher:
         )
         line = self.line
         waits_for_redis = line is not None and line.is_waiting_for_redis()
-        if line and (takes_ticket_on_arrival or waits_for_redis) and self._broker.holds:
+        must_line_up = takes_ticket_on_arrival or waits_for_redis or (line and line.waiters.ready)
+        if line and must_line_up and self._broker.holds:
             return line.admit(request)
         request.may_be_a_copy = False
         if waits_for_redis:
@@ -207,15 +209,16 @@ class Watcher:
     def mark_run_closing(self, request: SingletonRequest, is_dead: bool) -> None:
         """Celery is about to store an outcome for a body that has not returned: at a hard time
         limit, a terminate or its child's death. This saves the job's holder and message, and stops
-        calls from joining the run, which keeps its locks. Only with ``is_dead``, which says that
-        the pool has lost the job, are the locks of dead children freed here."""
+        calls from joining the run, whether or not it has its locks yet. Only with ``is_dead``,
+        which says that the pool has lost the job, are the locks of dead children freed here."""
         saved = self.leases.holder_and_message(request) or request.saved_holder_and_message
         if not saved and (delivery := request.delivery()):
             saved = delivery.holder, delivery.message
         if saved:
-            request.saved_holder_and_message = saved
+            holder, message = request.saved_holder_and_message = saved
+            may_give_up = message.lock_wait is not None
             with suppress(BadKey):
-                self.store.mark_closing(saved[0], message=saved[1])
+                self.store.mark_closing(holder, all_locks=may_give_up, call=message.call)
         if is_dead and self._children:  # Free a dead child's locks before its job is requeued.
             self._children.release_dead(self.store)
 
