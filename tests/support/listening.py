@@ -7,14 +7,15 @@ eventlet a greenlet does so later, on any broker. A revoke that is sent in betwe
 import contextlib
 from typing import Any
 
-from celery.worker.consumer import Control
-
 from harness import wait_until
 from tests.support import TIMEOUT
 
 
 def listen_for_commands(sender: Any, **_: Any) -> None:
     """A receiver of ``worker_ready``, which Celery sends just before it logs "ready"."""
+    # Not at the top: an app that uses Sentry must set it up before the consumer is imported.
+    from celery.worker.consumer import Control
+
     control = next((step for step in sender.steps if isinstance(step, Control)), None)
     if control is None:
         return
