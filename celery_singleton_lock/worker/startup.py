@@ -18,6 +18,7 @@ from ..locking.lease_table import SharedLeaseTable
 from ..merging.header import text_of
 from ..runtime import green, report, threads
 from ..store import Store, Unavailable, store_of
+from ..store.scripts import script
 from .main import inspection, sweeper
 from .main.child_leases import ChildLeaseRenewer
 from .main.request import SingletonRequest
@@ -118,6 +119,10 @@ class SingletonWorkerStep(bootsteps.StartStopStep):
         if pool.kind_of(worker.pool) == "prefork":
             patches.apply(pool.remember_sent_jobs, worker.pool, _is_singleton_request)
         sweeper.start(store, lambda: self.has_ended)
+        # Putting these scripts together takes longer than many a job. Forked children inherit them,
+        # which matters most where ``worker_max_tasks_per_child`` is low.
+        for name in ("deliver", "mark_closing", "finish"):
+            script(name)
 
     def start(self, worker: Any) -> None:
         """Celery calls this once, after it has started the pool. It logs the one warning that lists
