@@ -154,6 +154,7 @@ def turns(bench: Bench) -> Iterator[Table]:
                     wait_for_line(rig, count)
                     slots.enter_context(_slots_taken(rig, 1 if stopping else bench.concurrency))
                     spare = workers.enter_context(_another_worker(rig, bench))
+                    time.sleep(0.5)  # A new worker tells others that it is idle at its next tick.
                     if stopping:
                         rig.worker.signal(signal.SIGTERM)
                         rig.worker.wait_for_log("Warm shutdown")
@@ -174,7 +175,7 @@ def turns(bench: Bench) -> Iterator[Table]:
             "its pool is full": partial(trial, False),
         }
         title = f"One worker has {count:,} waiters when their lock frees, and another is idle"
-        table = bench.alternate(title, trials, 1)
+        table = bench.alternate(title, trials, 3)
         table.note = f"meanwhile: before the first worker's jobs ended, {OVERDUE} s later at most"
         yield table
 
