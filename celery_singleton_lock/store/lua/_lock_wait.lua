@@ -2,6 +2,10 @@
 -- deliver.lua also uses give_up_turn for a cancelled message. In these functions, `locks` are the records of the
 -- holder's locks, of which `job` is the first, and `marker_key` is the key of the message's marker.
 
+-- A message that waits behind a reserved permit of its own job asks again after this many milliseconds, because
+-- nothing wakes it if that permit's message starts another run, and so its lock_wait begins.
+local RESERVATION_POLL_INTERVAL = 1000
+
 -- Keeps later calls from joining or waiting for a message that was cancelled or has timed out. finish.lua would do
 -- that too, but only once the message has had a pool slot. This removes its entry in the call order and its
 -- placeholder, but not its permits or tickets, which `release` does. For a cancel, its claim is withdrawn. For a
@@ -56,17 +60,32 @@ local function is_about_to_be_free(locks, verdict, active)
   return false
 end
 
+-- Whether all that is in the way is another message of the job that waits for a pool slot, under a policy that
+-- merges calls. This message usually follows that one, or has replaced it.
+local function is_behind_unstarted_message(job, verdict)
+  if not message.policy.merges or verdict.lock ~= 1 or verdict.cause then return false end
+  for _, permit in pairs(all_permits(job)) do
+    if permit and permit.fence then return false end
+  end
+  return true
+end
+
 -- Applies lock_wait to the verdict 'wait'. If that time has passed, it frees the holder's permits and tickets and
 -- returns 'timedout'. Otherwise it returns the same verdict, whose `lasts` then has the message ask again by its
 -- deadline. The time runs from `waits_since` in the message's marker, which all of its deliveries share. Pauses, a
 -- lock's rate and earlier calls count. A grace period, min_interval and a wait for the active run's outcome neither
--- start that clock nor time out, but they do not stop a clock that has started.
+-- start that clock nor time out, but they do not stop a clock that has started. Nor does a wait behind an unstarted
+-- message of the job start it.
 local function limit_wait(locks, marker_key, verdict, active)
   local job, request, awaited = locks[1], args.request, locks[verdict.lock or 0]
   local is_for_min_interval = verdict.cause == 'rate' and (awaited == job or awaited == job.order_record)
   if request.waits_for_outcome or verdict.cause == epoch_kind or is_for_min_interval then return verdict end
   local marker = read_marker(marker_key) or {}
   local is_counting = marker.pending and is_storable_number(marker.waits_since)
+  if not is_counting and is_behind_unstarted_message(job, verdict) then
+    verdict.lasts = RESERVATION_POLL_INTERVAL
+    return verdict
+  end
   local waits_since = is_counting and marker.waits_since or now
   -- Even with a lock_wait of 0, a job must not fail because the last holder is just releasing. It gets a lease.
   local limit = is_about_to_be_free(locks, verdict, active) and math.max(message.lock_wait, message.ttl) or message.lock_wait
