@@ -87,8 +87,9 @@ class LockRequest:
             answer = self._try_once(asked_at)
             if isinstance(answer, Grant):
                 return answer
-            # Not the time now: this thread may have been held up since Redis answered.
-            if asked_at >= self._deadline or not may_wait.get():
+            # An answer counts as of its request, since this thread may have been held up after it.
+            answered_at = asked_at if self.verdict else monotonic()
+            if answered_at >= self._deadline or not may_wait.get():
                 who, waited = self.holder.task or "hold()", monotonic() - self._started
                 raise LockUnavailable(f"{who} waited {waited:.1f} s: {answer}")
             if self.holder.waiter or not self.verdict:
