@@ -341,19 +341,25 @@ class Store:
         return bool(self.run("hold_for_workflow", names, {}, holder=encoded)["held"])
 
     def mark_closing(
-        self, holder: Holder, interval: float = 0, all_locks: bool = False, call: str | None = None
+        self,
+        holder: Holder,
+        interval: float = 0,
+        all_locks: bool = False,
+        failed: Message | None = None,
     ) -> bool:
         """Keeps new calls from joining the holder's run, whose outcome is about to be visible.
 
         ``interval`` is the job's ``min_interval`` if it has succeeded. Calls join within that. With
         ``all_locks``, jobs under ``lock_wait`` can see at each of its locks that it is closing.
-        With ``call``, its message's name, calls do not join that message before its grant either.
+        ``failed`` is its message if Celery has failed that, perhaps before it had a run to close.
         Returns whether the run was cancelled, in which case its outcome must be dropped.
         """
         # After a failure, requests are refused for a while without trying Redis. This one tries
         # anyway, because it is of no use once the outcome is visible.
         self.server.retry_at = 0
-        fields = present(token=holder.token, min_interval=ms(interval), call=call)
+        fields = present(token=holder.token, min_interval=ms(interval))
+        if failed:
+            fields["failed"] = {"call": failed.call, "ttl": ms(holder.ttl)}
         records = holder.records if all_locks else holder.records[:1]
         return bool(self.run("mark_closing", records, fields))
 

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.leaves_keys
 def fail(stage, message):
     """What the main process does at a hard time limit, or when a child has died."""
     delivery = stage.receive(message)
-    stage.store.mark_closing(delivery.holder, call=message.call)
+    stage.store.mark_closing(delivery.holder, failed=message)
     return delivery
 
 
@@ -20,15 +20,28 @@ def is_joined(stage):
     return kind(stage.claim(stage.message())) == "joined"
 
 
-@pytest.mark.parametrize("follower", [False, True], ids=["alone", "with a follower"])
-def test_no_call_joins_it_if_its_child_is_granted_the_locks_before_the_kill(stage, follower):
-    failed = fail(stage, stage.send())
-    assert not is_joined(stage)
-    if follower:
+@pytest.mark.parametrize("kind_of_message", ["first", "followed", "follower", "from send_task"])
+def test_no_call_joins_it_if_its_child_is_granted_the_locks_before_the_kill(stage, kind_of_message):
+    if kind_of_message == "follower":
+        stage.send()
+    send = stage.message if kind_of_message == "from send_task" else stage.send
+    failed = fail(stage, send(needs_own_id=kind_of_message == "follower"))
+    if kind_of_message == "followed":
         stage.send()
 
-    assert stage.ask(failed) == "granted"
+    for _ in range(2):  # It asks again if the reply is lost.
+        assert stage.ask(failed) == "granted"
+        assert stage.runs() == "closing"
 
+    assert not is_joined(stage)
+
+
+def test_no_call_joins_it_and_it_leaves_nothing_once_it_is_over(stage):
+    failed = fail(stage, stage.message())
+    stage.store.finish(None, failed.message, "discarded")
+    assert not stage.client.keys("*:job:*")
+
+    fail(stage, stage.send())
     assert not is_joined(stage)
 
 

@@ -1,10 +1,12 @@
 """With ``lock_wait=0``, a job does not fail for a run that has only to release its locks."""
 
+import signal
+
 import pytest
 from celery import shared_task
 
 from celery_singleton_lock import SingletonTask
-from tests.support import TIMEOUT, journal
+from tests.support import TIMEOUT, journal, wait_until
 from tests.support.deliveries import wait_in_line
 
 pytestmark = pytest.mark.worker(concurrency=2)
@@ -58,3 +60,23 @@ def test_a_call_that_a_task_makes_of_itself_runs(celery_setup):
         journal.open(policy)
 
         assert second.get(TIMEOUT) == "loop"
+
+
+@shared_task(base=SingletonTask, locks=["printer"], lock_wait=0)
+def ignores_sigterm():
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    journal.work("body", gate="go")
+
+
+def test_a_call_made_after_a_terminate_was_seen_runs(celery_setup):
+    terminated = ignores_sigterm.delay()
+    journal.wait_started("body")
+    celery_setup.worker.catch_up()
+    terminated.revoke(terminate=True)
+    wait_until(terminated.ready, "the job to show as revoked")
+
+    second = TASKS["join"].delay("another job with that lock", gate="go")
+    wait_in_line(celery_setup, second)
+    journal.open("go")
+
+    assert second.get(TIMEOUT) == "another job with that lock"

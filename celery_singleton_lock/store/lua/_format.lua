@@ -84,9 +84,6 @@ local CLAIM = {
   -- [age unknown] Under "latest": a worker made this claim, for a message that arrived with neither a claim
   -- nor a rank, such as one from send_task. Its rank tells when it arrived, not when it was sent.
   arrived = 'boolean',
-  -- A delivery that Celery has failed before its grant: its message's name and its token. No call joins that
-  -- message. The claim stays, because the message may be requeued, or a follower may take its place.
-  failed = {call = 'string!', token = 'string!'},
 }
 
 -- A run that has ended, with the fields of RUN. It is stored in the run's marker, ran:gen:<run name>, for
@@ -165,6 +162,9 @@ local STATE = {
   started = STARTED,  -- the message that has started that run
   lost = {['*'] = STARTED}, -- by message name, the messages that had started when their worker died
   recent = DONE,      -- under "join" and "raise": the last run, if it did not fail and its min_interval has not passed
+  -- The last delivery that Celery has failed before its grant: its message's name, and its token. mark_closing.lua
+  -- writes this, and finish.lua removes it. No call joins that delivery, even if it is then granted its locks.
+  failed = {call = 'string!', token = 'string!', ends = 'number!'},
   cancelled = {       -- the job was cancelled: see _cancelled.lua
     ends = 'number!',
     at = 'digits!',   -- when, in microseconds. A message whose `sent_at` is not above this is cancelled

@@ -38,7 +38,8 @@ local function confirm_claim(job, run_name, due)
   -- A step that was cancelled or revoked before it was sent will not run, so it must replace no call. If its id is
   -- only being used again, is_replaced notes its rank when it arrives.
   if message.rank and not (message.is_step and is_revoked(job, message)) then note_published_rank(job, claim) end
-  if not claim then return end
+  -- A confirmation can come so late that Celery has failed the message, which no call may join any more.
+  if not claim or job.state.failed and job.state.failed.call == message.call then return end
   local run = run_of_claim(run_name, claim)
   if claim.call ~= message.call then
     -- The message is a follower. It becomes the claim's message if the present one is unsure, or could not serve

@@ -177,6 +177,7 @@ local function last_deadline(state)
   extend_to(state.newest)
   extend_to(state.ordered)
   extend_to(state.cancelled)
+  extend_to(state.failed)
   return ends
 end
 

@@ -13,7 +13,7 @@ local function transitions_from(state)
     -- Nothing is stored about the run.
     return {call = 'unsure', retry = 'backoff', start = 'running'}
   elseif state == 'unsure' then
-    -- A claim whose message may not be on the broker: it is still being published, is overdue or revoked, or has failed.
+    -- A claim whose message may not be on the broker: it is still being published, is overdue, or was revoked.
     return {confirm = 'queued', retry = 'backoff', start = 'running', clear_id = 'unsure', drop = 'none'}
   elseif state == 'queued' then
     -- A claim whose message is on the broker.
@@ -46,12 +46,10 @@ local IS_PERMIT = {running = true, spanning = true, closing = true}
 
 -- Whether a call may join this claim or permit, and send no message of its own. It must have a task id to give
 -- to the call. It must be of this epoch, as one that a failover brought back may have ended long ago. And its
--- message or its heartbeat must not be overdue: `doubt` is the time until which it is trusted. Nor may Celery
--- have failed its message. This is not the whole test: is_revoked is separate, and is_sure_to_serve in
--- _merging.lua asks for more.
+-- message or its heartbeat must not be overdue: `doubt` is the time until which it is trusted. This is not the
+-- whole test: is_revoked is separate, and is_sure_to_serve in _merging.lua asks for more.
 local function is_trusted(fields)
-  local has_failed = fields.failed and fields.failed.call == fields.call
-  return fields.id and fields.epoch == epoch_start and now < fields.doubt and not has_failed
+  return fields.id and fields.epoch == epoch_start and now < fields.doubt
 end
 
 -- The run that a claim stands for. It is in 'backoff' if the claim is for a retry, and else 'queued' or
@@ -168,8 +166,8 @@ end
 
 -- Prepares an opened record for this file's functions, and returns it. No script runs when a time passes, so this
 -- applies what has happened since the last one: claims have expired, a retry has become overdue, the active run's
--- lease has lapsed, or `lost`, `recent`, the rank state (`newest`) or a cancel have expired. It changes the record
--- only in memory, so a script that just reads can call it too.
+-- lease has lapsed, or `lost`, `recent`, `failed`, the rank state (`newest`) or a cancel have expired. It changes the
+-- record only in memory, so a script that just reads can call it too.
 local function prepare_job(job)
   local state = job.state
   job.is_job, state.claims = true, state.claims or {}
@@ -194,6 +192,7 @@ local function prepare_job(job)
   if state.recent and state.recent.ends <= now then state.recent = nil end
   if state.newest and state.newest.ends <= now then state.newest = nil end
   if state.cancelled and state.cancelled.ends <= now then state.cancelled = nil end
+  if state.failed and state.failed.ends <= now then state.failed = nil end
   return job
 end
 

@@ -197,11 +197,10 @@ local function start_run(verdict, granted_before)
   permit.call, permit.gen, permit.stored = message.call, message.run_name, message.stores_result
   permit.stamps, permit.trace = message.stamps, message.trace
   if granted_before then run.state, permit.copied = 'none', granted_before.fields.copied end
+  apply_event(job, run, 'start', permit)
   -- At a hard time limit, Celery stores the failure first and kills the child later. A child that gets its grant
   -- in between starts a run that is closing already.
-  local has_failed = run.fields.failed and run.fields.failed.token == holder.token
-  apply_event(job, run, 'start', permit)
-  if has_failed then apply_event(job, run, 'close') end
+  if job.state.failed and job.state.failed.token == holder.token then apply_event(job, run, 'close') end
   -- If a follower starts the run, the run's first message may still arrive, and will then have to follow. So the
   -- run is marked as having followers (`shared`), which makes finish.lua leave its marker.
   local is_follower = message.run_name ~= nil and message.run_name ~= message.call and not message.is_retry

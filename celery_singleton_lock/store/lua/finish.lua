@@ -77,6 +77,7 @@ elseif permit then
   if run.state == 'done' and permit.gen then record_ended_run(permit) end
 end
 if outcome.event ~= 'die' then remove_lost_run(job, message.call) end
+if state.failed and state.failed.call == message.call then state.failed = nil end
 -- With no claim and no placeholder (`expected`) left, cancel.lua needs no list of the job's waiting processes.
 if not (next(state.claims) or state.expected) then state.waiting_elsewhere = nil end
 -- The marker below keeps a copy of a cancelled message from running, so the cancel's notes of its name and its token

@@ -4,27 +4,27 @@
 -- lock_wait, and the main process when a body is cut off. It frees no lock: finish.lua does that later.
 --   KEYS   the job's record; under lock_wait, also the records of the holder's other locks
 --   args   token: that of the holder, whose run is marked if it is the active one;
---          call: the name of the holder's message, whose claim is marked otherwise. Only the main process sends it;
+--          failed: the message's name (`call`) and its lease (`ttl`). Only the main process sends this, as the
+--          delivery that it has failed may not have been granted its locks yet;
 --          min_interval: sent only if the body succeeded. Calls within it join the run all the same
 --   reply  cancelled: present if the run was cancelled. The pool then drops the body's outcome, and stores REVOKED
 --include records runs
 
 local job = prepare_job(open_record(next_key()))
 local run = job.state.run == args.token and active_run(job)
-if not run then
-  -- Celery can fail a message before it is granted its locks, at a hard time limit or when its child dies.
-  for _, claim in pairs(args.call and job.state.claims or {}) do
-    if claim.call == args.call then
-      write_even_if_full()
-      claim.failed = {call = args.call, token = args.token}
-      save_record(job)
-      break
-    end
-  end
-  return ''
-end
+if not (run or args.failed) then return '' end
 
 write_even_if_full()
+if not run then
+  -- Celery can fail a message before its grant, at a hard time limit or when its child dies. Its claim becomes
+  -- overdue, so calls send followers. The claim is not withdrawn, because the message may be requeued.
+  job.state.failed = {call = args.failed.call, token = args.token, ends = now + args.failed.ttl}
+  for _, claim in pairs(job.state.claims) do
+    if claim.call == args.failed.call then claim.doubt = now end
+  end
+  save_record(job)
+  return ''
+end
 apply_event(job, run, 'close')
 if args.min_interval and not run.fields.cancelled then set_recent_run(job, run.fields, args.min_interval) end
 save_record(job)

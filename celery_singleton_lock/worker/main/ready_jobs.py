@@ -62,6 +62,13 @@ class ReadyJobs:
             if free > 0 and not self._idle_workers.is_this_one_idle:
                 self._idle_workers.announce(is_idle=True)
 
+    def submit_without_slots(self) -> None:
+        """Sends the pool every ready job that may start, even if it is full. ``Watcher`` calls this
+        before a new job goes straight to the pool, where that would take the next free slot ahead
+        of them all. Call it without the waiters' mutex."""
+        while waiter := self._take_next(even_without_slot=True):
+            self._pool.submit(waiter.request)
+
     def submit_after_end(self) -> None:
         """Any thread calls this when a job has ended, to have the loop ``submit`` on its next turn.
 

@@ -115,9 +115,8 @@ class Watcher:
             )
         # Most jobs find their locks free, so they save a round trip by asking only in the pool. A
         # message asks here first if it has named locks or must keep its order, if it may be a copy,
-        # if it already has a ticket number, or if its call has chosen another policy. Every
-        # message joins the line during an outage, and while jobs whose turn has come wait for a
-        # pool slot, or it would overtake them. On the plain path none does.
+        # if it already has a ticket number, or if its call has chosen another policy. During an
+        # outage every message joins the line, and on the plain path none does.
         takes_ticket_on_arrival = (
             options.takes_ticket_on_arrival
             or request.may_be_a_copy
@@ -126,12 +125,13 @@ class Watcher:
         )
         line = self.line
         waits_for_redis = line is not None and line.is_waiting_for_redis()
-        must_line_up = takes_ticket_on_arrival or waits_for_redis or (line and line.waiters.ready)
-        if line and must_line_up and self._broker.holds:
+        if line and (takes_ticket_on_arrival or waits_for_redis) and self._broker.holds:
             return line.admit(request)
         request.may_be_a_copy = False
         if waits_for_redis:
             self.must_wait(request, Wait(cause="outage"))
+        elif line and line.waiters.ready:
+            line.ready.submit_without_slots()
         return waits_for_redis
 
     def _is_back_on_broker(self, request: SingletonRequest) -> bool:
@@ -212,13 +212,14 @@ class Watcher:
         calls from joining the run, whether or not it has its locks yet. Only with ``is_dead``,
         which says that the pool has lost the job, are the locks of dead children freed here."""
         saved = self.leases.holder_and_message(request) or request.saved_holder_and_message
+        failed_before_grant = None
         if not saved and (delivery := request.delivery()):
-            saved = delivery.holder, delivery.message
+            saved, failed_before_grant = (delivery.holder, delivery.message), delivery.message
         if saved:
             holder, message = request.saved_holder_and_message = saved
             may_give_up = message.lock_wait is not None
             with suppress(BadKey):
-                self.store.mark_closing(holder, all_locks=may_give_up, call=message.call)
+                self.store.mark_closing(holder, all_locks=may_give_up, failed=failed_before_grant)
         if is_dead and self._children:  # Free a dead child's locks before its job is requeued.
             self._children.release_dead(self.store)
 
