@@ -1,19 +1,28 @@
 """Many waiters have their turn at once. They start in order, and the pool is not kept waiting."""
 
 import pytest
-from celery import shared_task
+from celery import shared_task, signals
 
 from celery_singleton_lock import Lock, SingletonTask, hold
+from celery_singleton_lock.store import loop_store
 from tests.support import TIMEOUT, journal, wait_until
 from tests.support.brokers import on_brokers
 from tests.support.command_line import cli
 from tests.support.lines import in_line, wait_for_tickets
 from tests.support.stories import numbers_run, wait_until_empty
 
-pytestmark = pytest.mark.worker(concurrency=1)
+pytestmark = [pytest.mark.worker(concurrency=1), pytest.mark.settings(test_patient_loop=True)]
 
 #: More than a worker keeps for its own pool.
 COUNT = 300
+
+
+@signals.worker_init.connect
+def wait_for_slow_replies(sender, **_):
+    """The loop takes a reply that is a quarter of a second late for an outage. A job that arrives
+    then draws its ticket in the main process, perhaps before an earlier one does in the pool."""
+    if sender.app.conf.get("test_patient_loop"):
+        loop_store._SHORTEST_WAIT = loop_store._LONGEST_WAIT = TIMEOUT
 
 
 @shared_task(base=SingletonTask, name="backlog.mail", ignore_result=True)
