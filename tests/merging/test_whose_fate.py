@@ -93,6 +93,7 @@ class CannotBeSent(Task):
 def unsendable(cause): ...
 
 
+@pytest.mark.core
 def test_a_follower_does_not_share_a_failure_to_send_the_runs_next_step(celery_setup):
     for cause in ("broker", "other"):  # Celery handles these two errors in different places.
         first = (job.s(cause, cause) | unsendable.si(cause)).delay()

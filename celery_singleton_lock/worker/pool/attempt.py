@@ -74,6 +74,9 @@ class Attempt:
     _is_in_body = False
     #: Whether the body has returned a value. The task can still fail after that.
     _has_returned = False
+    #: Whether Celery had a callback or a next step to send when the body returned. The request
+    #: cannot show that later, because Celery 5.5 takes a step off the chain before it sends it.
+    _had_to_send = False
     #: Whether the body has added to its workflow, or cut it short. Followers must then run the body
     #: themselves, because taking its outcome would not make that change to their own workflows.
     #: ``SingletonTask.add_to_chord`` sets this too.
@@ -145,6 +148,7 @@ class Attempt:
         try:
             value = self._call_body(grant, body)
             self._has_returned = True
+            self._had_to_send = bool(self._request.chain or self._request.callbacks)
             return value
         except (Retry, Ignore):
             # Celery stores no outcome for these, so the run is not marked as closing below. For a
@@ -265,9 +269,7 @@ class Attempt:
         For some errors Celery stores the failure only after the release, and its state still says
         ``SUCCESS``. The error is then being raised through the release.
         """
-        has_failed = outcome == "failed" or sys.exc_info()[1] is not None
-        had_to_send = self._request.chain or self._request.callbacks
-        return self._has_returned and has_failed and bool(had_to_send)
+        return self._had_to_send and (outcome == "failed" or sys.exc_info()[1] is not None)
 
     def _call_body(self, grant: Grant, body: Callable[[], Any]) -> Any:
         """Stores ``STARTED``, and calls the body so that a lost lock, a newer call or a cancel can
