@@ -94,12 +94,13 @@ def unsendable(cause): ...
 
 
 @pytest.mark.core
+@pytest.mark.worker(concurrency=1)
 def test_a_follower_does_not_share_a_failure_to_send_the_runs_next_step(celery_setup):
+    """With one pool slot, the failure is stored by the time that the follower could read it."""
     for cause in ("broker", "other"):  # Celery handles these two errors in different places.
         first = (job.s(cause, cause) | unsendable.si(cause)).delay()
         journal.wait_started(cause)
         second = (job.s(cause, cause) | part.si(7)).delay()
-        wait_in_line(celery_setup, second.parent)
         journal.open(cause)
 
         assert second.get(TIMEOUT) == 7
