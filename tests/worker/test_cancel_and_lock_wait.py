@@ -95,8 +95,10 @@ def test_a_job_is_ended_wherever_it_is(celery_setup, broker):
         with pytest.raises((ChordError, TaskRevokedError)):
             gathered.get(TIMEOUT)
 
-    sent = celery_setup.app.send_task(in_order.name, ["counting down"], countdown=2)
+    sent = celery_setup.app.send_task(in_order.name, ["counting down"], countdown=3.5)
     celery_setup.wait_for_log(f"{sent.id}] received")
+    # Redis dates this message from its age, and so too late by the time that a request takes.
+    time.sleep(1)
     cancel(in_order, "counting down")
 
     workflow = spanning.delay()
