@@ -7,25 +7,16 @@ import time
 import pytest
 from celery import shared_task, states, uuid
 from celery.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostError
-from celery.worker.request import Request
 
 from celery_singleton_lock import SingletonTask
 from tests.support import TIMEOUT, TTL, journal, long_lease, short_lease, wait_until
 from tests.support.deliveries import is_alive, stored_state, wait_in_line
+from tests.support.time_limits import AwaitsTheBody
 
 # A lease that outlasts the test: whatever frees a lock here, it is not its expiry.
 pytestmark = [long_lease, pytest.mark.worker(concurrency=2)]
 
 ERRORS = {"kill": WorkerLostError, "time limit": TimeLimitExceeded, "terminate": TaskRevokedError}
-
-
-class AwaitsTheBody(Request):
-    """Keeps the worker's loop, which enforces a time limit, waiting until the body has begun."""
-
-    def on_accepted(self, pid, time_accepted):
-        super().on_accepted(pid, time_accepted)
-        if any(self.time_limits):
-            journal.wait_started()
 
 
 def hang_the_first_time(on_sigterm=None):

@@ -7,22 +7,14 @@ import pytest
 from billiard import current_process
 from celery import shared_task
 from celery.exceptions import WorkerLostError
-from celery.worker.request import Request
 
 from celery_singleton_lock import SingletonTask, hold
 from tests.support import TIMEOUT, journal, wait_until
 from tests.support.deliveries import is_alive, wait_until_settled
 from tests.support.lines import LONG_TTL
+from tests.support.time_limits import AwaitsTheBody
 
 pytestmark = [pytest.mark.settings(singleton_lock_ttl=LONG_TTL), pytest.mark.worker(concurrency=1)]
-
-
-class AwaitsTheBody(Request):
-    """Keeps the worker's loop, which enforces the time limit, waiting until the body has begun."""
-
-    def on_accepted(self, pid, time_accepted):
-        super().on_accepted(pid, time_accepted)
-        journal.wait_started("hangs")
 
 
 @shared_task(base=SingletonTask, locks=["account"], time_limit=0.5, Request=AwaitsTheBody)
